@@ -1,0 +1,102 @@
+"""What a solve reports beside the posterior, and the error that failures raise."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ._pytree import Pytree
+from ._solver import Status
+
+_CAUSES = {
+    Status.INVALID_PRIOR: "the prior holds NaN or inf, or its covariance has a negative variance or is not "
+    "symmetric and positive semidefinite. If that matrix is a factor or a table of variances, wrap it in "
+    "jmmse.Factor or jmmse.Diagonal. The posterior of a failed problem is NaN too.",
+    Status.INVALID_NOISE: "the noise has a negative or NaN variance, or is a matrix that is not symmetric and "
+    "positive definite at this precision. Give a table of variances, zeros included, as jmmse.Diagonal.",
+    Status.INVALID_H: "H holds NaN or inf in a row that is observed. Mend it, or leave that row out with mask.",
+    Status.INVALID_Y: "y holds NaN or inf. If those values are missing, pass mask=np.isfinite(y).",
+    Status.UNDETERMINED: "the prior is flat in a direction that H and y say nothing about. Give that coordinate "
+    "a finite prior variance, or add observations.",
+    Status.CONTRADICTORY: "exact observations in y (noise 0) contradict each other or what the prior holds to be "
+    "certain. Give the noise a positive variance.",
+    Status.OVERFLOW: "the answer is too large for this precision. Rescale H, y and the prior to units nearer 1.",
+    Status.ILL_CONDITIONED: "H is so nearly collinear, for a prior this vague, that rounding would leave no "
+    "correct digit. Centre the columns of H, drop redundant ones, or narrow the prior.",
+}
+_FLOAT64 = (
+    " This was computed in float32. For float64, pass float64 arrays and call "
+    'jax.config.update("jax_enable_x64", True) first: without it JAX narrows float64 arrays silently.'
+)
+
+
+class EstimationError(ValueError):
+    """Some problems of a batch have no answer. The message says which, why and what to do.
+
+    >>> prior = jmmse.Gaussian([0.0], 1.0)
+    >>> try:
+    ...     jmmse.posterior(prior, [[1.0]], [[1.0], [float("nan")]], noise=1.0)
+    ... except jmmse.EstimationError as error:
+    ...     print(str(error)[:54])
+    1 of 2 problems failed. The first, at index 1, has sta
+    """
+
+
+class Info(Pytree):
+    """The evidence and the status of each problem.
+
+    Attributes:
+        log_evidence: log p(y), of the batch's shape; NaN for a failed problem.
+        status: A `Status` as an integer, of the batch's shape.
+
+    >>> _, info = jmmse.posterior(jmmse.Gaussian([0.0], 1.0), [[1.0]], [[0.0], [np.nan]], noise=1.0, check=False)
+    >>> info.ok.tolist(), jmmse.Status(int(info.status[1])).name
+    ([True, False], 'INVALID_Y')
+    """
+
+    _fields = ("log_evidence", "status")
+    log_evidence: Array
+    status: Array
+
+    def __init__(self, log_evidence: Array, status: Array) -> None:
+        self._set_fields(log_evidence, status)
+
+    @property
+    def ok(self) -> Array:
+        """Whether each problem has an answer."""
+        return self.status == Status.OK
+
+    def raise_if_failed(self) -> None:
+        """Raise `EstimationError` if any problem failed. Call it outside ``jit``."""
+        count, first, code = map(int, _first_failure(self.status)) if self.status.size else (0, 0, 0)
+        if not count:
+            return
+        status = Status(code)
+        index = tuple(map(int, np.unravel_index(first, self.status.shape)))
+        subject = "The problem"
+        if index:
+            subject = f"{count} of {self.status.size} problems failed. The first, at index "
+            subject += f"{index if len(index) > 1 else index[0]},"
+        needs_digits = status in (Status.OVERFLOW, Status.ILL_CONDITIONED) and self.log_evidence.dtype == jnp.float32
+        raise EstimationError(
+            f"{subject} has status {status.name}: {_CAUSES[status]}{_FLOAT64 if needs_digits else ''}"
+            " With check=False, a failed problem gets NaN and info.ok says which did."
+        )
+
+
+def raise_if_known(info: Info, all_ok: Array) -> None:
+    """The check of an eager call. `all_ok` comes from its computation, so success costs no other."""
+    with contextlib.suppress(jax.errors.ConcretizationTypeError):  # under jit or vmap there is no value yet
+        if not all_ok:
+            info.raise_if_failed()
+
+
+@jax.jit
+def _first_failure(status: Array) -> tuple[Array, Array, Array]:
+    """Reductions only: their results are on every host, wherever the status lies."""
+    failed = status != 0
+    position = jnp.arange(status.size).reshape(status.shape)
+    first = jnp.where(failed, position, status.size).min()
+    return failed.sum(), first, jnp.where(position == first, status, 0).max()

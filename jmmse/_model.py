@@ -1,0 +1,74 @@
+"""Checks on the arguments that describe y = Hθ + w, shared by every operation that takes them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ._arrays import broadcast_batches, float_type, split_mask
+from ._covariance import Covariance, Factor, as_covariance
+from ._gaussian import Gaussian
+from ._solver import Form, Problem
+
+
+class Observations(NamedTuple):
+    """Checked arguments, not yet converted: that happens inside the compiled computation."""
+
+    H: Any  # (..., m, n)
+    y: Any  # (..., m)
+    noise: Covariance
+    masks: tuple[Any, ...]  # each (..., m)
+
+    @property
+    def mask(self) -> Array | None:
+        """Where every mask is true."""
+        mask = None
+        for other in self.masks:
+            mask = other if mask is None else mask & other
+        return mask
+
+    def problem(self, prior: Gaussian) -> Problem:
+        """The batch as the solver takes it."""
+        dtype = float_type(self.H, self.y, *jax.tree.leaves((prior, self.noise)))
+        noise, form = self.noise._operands(dtype)[0], self.noise._form
+        if isinstance(self.noise, Factor):
+            noise, form = Factor(noise)._matrix(self.H.shape[-2]), Form.DENSE
+        H, y = jnp.asarray(self.H, dtype), jnp.asarray(self.y, dtype)[..., None]
+        mask = self.mask
+        return prior._problem(H, y, noise, form, None if mask is None else mask[..., None])
+
+
+def observations(n: int, prior_batch: tuple[int, ...], H: Any, y: Any, noise: Any, mask: Any) -> Observations:
+    """Check shapes and types against a prior of n coordinates."""
+    (H, H_present), (y, y_present) = split_mask(H, "H"), split_mask(y, "y")
+    H_shape, y_shape = np.shape(H), np.shape(y)
+    if len(H_shape) < 2 or H_shape[-1] != n:
+        hint = " Is it transposed?" if H_shape[-2:-1] == (n,) else ""
+        hint = " For one regressor pass H[:, None], for one observation H[None]." if len(H_shape) == 1 else hint
+        raise ValueError(f"H must have shape (..., m, {n}), a column for each coordinate of the prior, not {H_shape}.{hint}")
+    m = H_shape[-2]
+    counted = f"H has {m} rows"
+    if y_shape[-1:] != (m,):
+        hint = " Move the observations to the last axis." if m in y_shape else ""
+        raise ValueError(f"y must have shape (..., {m}), since {counted}, not {y_shape}.{hint}")
+    noise = as_covariance(noise, "noise")
+    noise._check_size(m, "noise", counted)
+    masks = [a for a in (y_present, None if H_present is None else H_present.all(-1)) if a is not None]
+    batches = {"prior": prior_batch, "H": H_shape[:-2], "y": y_shape[:-1], "noise": noise._batch_shape}
+    if mask is not None:
+        mask, present = split_mask(mask, "mask")
+        if jnp.result_type(mask) != bool:
+            raise TypeError("mask must be boolean, True where y is observed. For zeros and ones, pass mask != 0.")
+        if mask.shape[-1:] != (m,):
+            raise ValueError(f"mask must have shape (..., {m}), since {counted}, not {mask.shape}.")
+        masks.append(mask if present is None else mask & present)
+        batches["mask"] = mask.shape[:-1]
+    broadcast_batches(**batches)
+    return Observations(H, y, noise, tuple(masks))
+
+
+def check_implementation(implementation: Any) -> None:
+    if not (implementation is None or (isinstance(implementation, str) and implementation in ("xla", "native"))):
+        raise ValueError(f'implementation must be "xla", "native" or None, not {implementation!r}.')

@@ -1,0 +1,68 @@
+"""The posterior of the linear Gaussian model."""
+
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+
+from ._gaussian import Gaussian
+from ._info import Info, raise_if_known
+from ._model import Observations, check_implementation, observations
+from ._solver import solve
+
+
+def posterior(
+    prior: Gaussian,
+    H: Any,
+    y: Any,
+    *,
+    noise: Any,
+    mask: Any = None,
+    check: bool = True,
+    implementation: str | None = None,
+) -> tuple[Gaussian, Info]:
+    """The distribution of θ given y = Hθ + w, for a batch of independent problems.
+
+    With θ ~ N(μ, P), w ~ N(0, R) and K = PHᴴ(HPHᴴ + R)⁻¹, the posterior has mean μ + K(y - Hμ),
+    the minimum mean square error estimate, and covariance P - KHP. Leading axes broadcast.
+
+    Args:
+        prior: A `Gaussian` over n coordinates.
+        H: Shape ``(..., m, n)``.
+        y: Shape ``(..., m)``.
+        noise: The covariance of w, in any form that `Gaussian` takes. A variance of 0 is an exact
+            observation and ``inf`` a missing one. A matrix must be positive definite.
+        mask: Boolean, ``(..., m)``, true where y is observed. What lies under a false is never
+            used. A NumPy masked array brings its own mask.
+        check: Whether a failed problem raises, outside ``jit`` and ``vmap``. Otherwise it gets
+            NaN and a status.
+        implementation: ``"native"`` for the fused kernel, ``"xla"`` for plain JAX, or None for
+            the fastest.
+
+    Returns:
+        The posterior, and an `Info` with each problem's log evidence and status.
+
+    Raises:
+        EstimationError: If a problem fails and `check` is true.
+
+    >>> prior = jmmse.Gaussian([0.0], 1.0)
+    >>> post, info = jmmse.posterior(prior, [[1.0], [1.0], [1.0]], [1.0, 2.0, 3.0], noise=1.0)
+    >>> post.mean, post.var
+    (Array([1.5], dtype=float32), Array([0.25], dtype=float32))
+    """
+    if not isinstance(prior, Gaussian):
+        raise TypeError(f"prior must be a jmmse.Gaussian(mean, cov), not {type(prior).__name__}.")
+    check_implementation(implementation)
+    seen = observations(prior._size, prior.batch_shape, H, y, noise, mask)
+    post, info, all_ok = _posterior(prior, seen, implementation)
+    if check:
+        raise_if_known(info, all_ok)
+    return post, info
+
+
+@partial(jax.jit, static_argnames="implementation")
+def _posterior(prior: Gaussian, seen: Observations, implementation: str | None) -> tuple[Gaussian, Info, Array]:
+    solution = solve(seen.problem(prior), implementation)
+    info = Info(solution.log_evidence[..., 0, 0], solution.status[..., 0, 0])
+    return Gaussian._from_solution(solution), info, info.ok.all()

@@ -1,0 +1,125 @@
+"""A prior as n independent observations: Z(θ - μ) ~ N(0, diag(sd²)), with det Z = 1.
+
+Each row of Z is one coordinate less its regression on those taken before it. A singular prior
+has rows with sd = 0, and a flat coordinate has sd = inf.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .inputs import is_symmetric, split_flat
+from .linalg import abs2, adjoint, diagonal, diagonal_matrix, every, hermitian, matmul, total
+from .problem import Form, Problem, roundoff
+
+
+class Innovations(NamedTuple):
+    Z: Array  # (n, n)
+    sd: Array  # (n, 1)
+    spread: Array  # (n, 1), the prior standard deviation of each coordinate
+    root: Any  # Z L, for a prior given as a factor L
+    blur: Array  # (1, 1), by how much rounding is magnified in Z
+    play: Array  # (n, 1), the largest sd that rounding could have hidden in a row with sd = 0
+    valid: Array  # (1, 1)
+
+
+def innovations(p: Problem) -> Innovations:
+    flat, prior = split_flat(p)
+    n, dtype = p.H.shape[-1], p.H.dtype
+    valid = every(jnp.isfinite(prior))
+    root, hidden = None, 0.0
+    if p.prior_form == Form.DIAGONAL:
+        sd = spread = jnp.sqrt(prior)
+        Z, valid = jnp.eye(n, dtype=dtype), valid & every(prior >= 0)
+    elif p.prior_form == Form.DENSE:
+        spread, hidden = jnp.sqrt(diagonal(prior)), (_null_pivot(prior)) ** 0.5
+        Z, sd, semidefinite = _eliminate(hermitian(prior))
+        valid = valid & is_symmetric(prior) & semidefinite
+    else:
+        spread = _norms(prior)
+        Z, sd, root = _orthogonalize(prior, pivoting=True)
+    blur = jnp.where(sd > 0, spread / sd, 1).max(-2, keepdims=True)
+    sd, play = jnp.where(flat, jnp.inf, sd), hidden * spread
+    return Innovations(Z, sd, jnp.where(flat, jnp.inf, spread), root, blur, play, valid)
+
+
+def triangularize(F: Array) -> Array:
+    """The lower Cholesky factor of F Fᴴ, with a zero column for each zero pivot."""
+    _, sd, root = _orthogonalize(F, pivoting=False)
+    return jnp.tril(matmul(F, adjoint(_divide(root, sd))), -1) + diagonal_matrix(sd)
+
+
+def largest(score: Array) -> Array:
+    """True at the first largest entry of each column."""
+    return jnp.arange(score.shape[-2])[:, None] == jnp.argmax(score, -2, keepdims=True)
+
+
+def pick(rows: Array, a: Array) -> Array:
+    """The row of `a` where the column `rows` is true. Unlike a gather, this shards like a sum."""
+    return jnp.where(rows, a, 0).sum(-2, keepdims=True)
+
+
+def _divide(a: Array, b: Array) -> Array:
+    return jnp.where(b > 0, a / b, 0)
+
+
+def _norms(a: Array) -> Array:
+    return jnp.sqrt(abs2(a).sum(-1, keepdims=True))
+
+
+def _null_pivot(P: Array) -> float:
+    return (2 + P.shape[-1]) * roundoff(P.dtype)
+
+
+def _eliminate(P: Array) -> tuple[Array, Array, Array]:
+    """Semidefinite Cholesky elimination, taking first the coordinate that is least explained."""
+    variance = diagonal(P)
+    spread = jnp.sqrt(variance)
+
+    def step(_: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        S, Z, sd, left, valid = state
+        chosen = largest(jnp.where(left, _divide(diagonal(S), variance), -jnp.inf))
+        row, pivot = pick(chosen, S), pick(chosen, diagonal(S))
+        alive = pivot > _null_pivot(P) * pick(chosen, variance)
+        # What remains of an indefinite matrix is not small.
+        small = jnp.abs(row.mT) <= roundoff(P.dtype) ** 0.5 * spread * pick(chosen, spread)
+        valid &= alive | every(small | ~left)
+        left &= ~chosen
+        slope = jnp.where(left & alive, adjoint(row) / pivot, 0)
+        sd = jnp.where(chosen & alive, jnp.sqrt(pivot), sd)
+        return S - slope * row, Z - slope * pick(chosen, Z), sd, left, valid
+
+    n = P.shape[-1]
+    Z = jnp.zeros_like(P) + jnp.eye(n, dtype=P.dtype)
+    start = P, Z, jnp.zeros_like(spread), jnp.ones_like(spread, bool), every(variance >= 0)
+    _, Z, sd, _, valid = lax.fori_loop(0, n, step, start)
+    return Z, sd, valid
+
+
+def _orthogonalize(L: Array, pivoting: bool) -> tuple[Array, Array, Array]:
+    """Gram-Schmidt on the rows of L: Z, the norms of the orthogonal rows Z L, and those rows."""
+    n, spread = L.shape[-2], _norms(L)
+    negligible = 16 * n * roundoff(L.dtype) ** 2 * spread
+
+    def step(j: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        Y, Z, sd, left = state
+        chosen = jnp.arange(n)[:, None] == j
+        if pivoting:
+            chosen = largest(jnp.where(left, _divide(_norms(Y), spread), -1))
+        # Projecting a second time keeps a short row accurate beside long ones.
+        y = pick(chosen, Y)
+        again = _divide(matmul(_divide(jnp.conj(Y), sd), y.mT), sd).mT
+        y, z = y - matmul(again, Y), pick(chosen, Z) - matmul(again, Z)
+        norm = jnp.sqrt(total(abs2(y)))
+        norm = jnp.where(norm <= pick(chosen, negligible), 0, norm)
+        y = jnp.where(norm == 0, 0, y)
+        left &= ~chosen
+        slope = jnp.where(left, _divide(matmul(Y, adjoint(_divide(y, norm))), norm), 0)
+        Y, Z = jnp.where(chosen, y, Y - slope * y), jnp.where(chosen, z, Z - slope * z)
+        return Y, Z, jnp.where(chosen, norm, sd), left
+
+    Z = jnp.zeros_like(spread) + jnp.eye(n, dtype=L.dtype)
+    start = L, Z, jnp.zeros_like(spread), jnp.ones_like(spread, bool)
+    Y, Z, sd, _ = lax.fori_loop(0, n, step, start)
+    return Z, sd, Y

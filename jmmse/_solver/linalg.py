@@ -1,0 +1,152 @@
+"""Batched linear algebra in plain JAX: full precision, broadcasting, and safe on every JAX."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+from jax import Array, lax
+
+# Up to this size a few fused passes over the batch beat a library call per matrix.
+SMALL = 2
+
+# Before 0.12, two batched LAPACK calls side by side can deadlock XLA's CPU thread pool.
+LAPACK_CAN_HANG = jax.__version_info__ < (0, 12)
+
+
+def adjoint(a: Array) -> Array:
+    return jnp.conj(a.mT)
+
+
+def hermitian(a: Array) -> Array:
+    """The Hermitian part."""
+    return a / 2 + adjoint(a) / 2
+
+
+def abs2(a: Array) -> Array:
+    return a.real**2 + a.imag**2 if jnp.iscomplexobj(a) else a**2
+
+
+def eye_like(a: Array) -> Array:
+    return jnp.eye(a.shape[-2], dtype=a.dtype)
+
+
+def diagonal(a: Array) -> Array:
+    """The real part of the diagonal, as a column."""
+    return jnp.where(jnp.eye(a.shape[-1], dtype=bool), a.real, 0).sum(-1, keepdims=True)
+
+
+def diagonal_matrix(column: Array) -> Array:
+    return jnp.where(jnp.eye(column.shape[-2], dtype=bool), column, 0)
+
+
+def total(a: Array) -> Array:
+    """The sum over both event axes, which are kept."""
+    return a.sum((-2, -1), keepdims=True)
+
+
+def every(a: Array) -> Array:
+    return a.all((-2, -1), keepdims=True)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """a @ b at full precision: a GPU would otherwise round float32 to 10 bits."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def gram(a: Array) -> Array:
+    """a aᴴ, exactly Hermitian."""
+    return hermitian(matmul(a, adjoint(a)))
+
+
+def lower_half(a: Array) -> Array:
+    """The lower triangular X with X + Xᴴ = a, for Hermitian a."""
+    return jnp.tril(a) - diagonal_matrix(diagonal(a)) / 2
+
+
+@jax.custom_jvp
+def cholesky(a: Array) -> Array:
+    """The lower Cholesky factor of a Hermitian matrix; not finite if there is none."""
+    return _by_size(_cholesky_by_columns, partial(lax.linalg.cholesky, symmetrize_input=False), a)
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    G = cholesky(*primals)
+    # A matrix that failed must not turn a zero cotangent into NaN.
+    safe = jnp.where(every(jnp.isfinite(G) & (diagonal(G) > 0)), G, eye_like(G))
+    whitened = solve_lower(safe, adjoint(solve_lower(safe, tangents[0])))
+    return G, matmul(safe, lower_half(whitened))
+
+
+def solve_lower(G: Array, b: Array) -> Array:
+    """G⁻¹ b for lower triangular G."""
+    return _solve(G, b, lower=True)
+
+
+def solve_adjoint(G: Array, b: Array) -> Array:
+    """G⁻ᴴ b for lower triangular G."""
+    return _solve(adjoint(G), b, lower=False)
+
+
+def _solve(T: Array, b: Array, lower: bool) -> Array:
+    def substitute(T: Array, b: Array, lower: bool) -> Array:
+        library = partial(jax.scipy.linalg.solve_triangular, lower=lower)
+        return _by_size(partial(_solve_by_rows, lower=lower), library, T, b)
+
+    # Adding zeros gives b the result's shape, type and sharding.
+    b = b + jnp.zeros_like(total(T))
+    return lax.custom_linear_solve(
+        lambda x: matmul(T, x),
+        b,
+        solve=lambda _, b: substitute(T, b, lower),
+        transpose_solve=lambda _, b: substitute(T.mT, b, not lower),
+    )
+
+
+def _by_size(loop: Callable[..., Array], library: Callable[..., Array], *args: Array) -> Array:
+    if args[0].shape[-1] == 0:
+        return args[-1]
+    if args[0].shape[-1] <= SMALL:
+        return loop(*args)
+    return lax.platform_dependent(*args, cpu=loop if LAPACK_CAN_HANG else library, default=library)
+
+
+def _repeat(count: int, step: Callable[[Any, Array], Array], start: Array) -> Array:
+    if count > SMALL:
+        return lax.fori_loop(0, count, step, start)
+    for j in range(count):
+        start = step(j, start)
+    return start
+
+
+def _line(a: Array, j: Any, axis: int) -> Array:
+    axis %= a.ndim
+    return lax.index_in_dim(a, j, axis) if isinstance(j, int) else lax.dynamic_index_in_dim(a, j, axis)
+
+
+def _cholesky_by_columns(a: Array) -> Array:
+    index = jnp.arange(a.shape[-1])
+
+    def step(j: Any, a: Array) -> Array:
+        column = _line(a, j, -1)
+        column = column / jnp.sqrt(_line(column, j, -2).real)
+        return jnp.where(index == j, column, jnp.where(index > j, a - column * adjoint(column), a))
+
+    G = _repeat(len(index), step, a)
+    return jnp.tril(G, -1) + diagonal_matrix(diagonal(G))
+
+
+def _solve_by_rows(T: Array, b: Array, lower: bool) -> Array:
+    n = T.shape[-1]
+    index = jnp.arange(n)[:, None]
+
+    def step(count: Any, b: Array) -> Array:
+        j = count if lower else n - 1 - count
+        column = _line(T, j, -1)
+        x = _line(b, j, -2) / _line(column, j, -2)
+        return jnp.where(index == j, x, jnp.where(index > j if lower else index < j, b - column * x, b))
+
+    return _repeat(n, step, b)

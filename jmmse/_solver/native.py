@@ -1,0 +1,2 @@
+def takes(p, target, reverse=False):
+    return False
