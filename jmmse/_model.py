@@ -47,7 +47,9 @@ def observations(n: int, prior_batch: tuple[int, ...], H: Any, y: Any, noise: An
     if len(H_shape) < 2 or H_shape[-1] != n:
         hint = " Is it transposed?" if H_shape[-2:-1] == (n,) else ""
         hint = " For one regressor pass H[:, None], for one observation H[None]." if len(H_shape) == 1 else hint
-        raise ValueError(f"H must have shape (..., m, {n}), a column for each coordinate of the prior, not {H_shape}.{hint}")
+        raise ValueError(
+            f"H must have shape (..., m, {n}), a column for each coordinate of the prior, not {H_shape}.{hint}"
+        )
     m = H_shape[-2]
     counted = f"H has {m} rows"
     if y_shape[-1:] != (m,):

@@ -73,7 +73,10 @@ def _precise_one(mean, P, H, y, r):
     complex_ = np.iscomplexobj(H)
     power, vast = mpmath.mpf(1 if complex_ else 0.5), mpmath.mpf(10) ** 50
     log_evidence = int(np.isinf(P).sum()) * power * mpmath.log(vast * mpmath.pi / power)
-    mean, C = mpmath.matrix(mean.tolist()), mpmath.matrix([[vast if v == np.inf else v for v in row] for row in P.tolist()])
+    mean, C = (
+        mpmath.matrix(mean.tolist()),
+        mpmath.matrix([[vast if v == np.inf else v for v in row] for row in P.tolist()]),
+    )
     for row, value, variance in zip(H.tolist(), y.tolist(), r.tolist(), strict=True):
         h = mpmath.matrix([row])
         cross = C * h.H

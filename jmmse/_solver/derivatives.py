@@ -137,7 +137,9 @@ def _sensitivity_jvp(whole: bool, primals: tuple[Problem], tangents: tuple[Probl
     d_diagonal = (jnp.conj(s.precision) * moved).real.sum(-2) + 2 * (jnp.conj(s.gain) * turned).real.sum(-2)
     d_root = None if s.root is None else matmul(s.Z, _prior_tangent(p, dp))
     d_cov = _cov_tangent(s.gain, s.cov, change)
-    ds = Sensitivity(jnp.zeros_like(s.Z), d_root, d_mean, d_cov, d_multiplier, d_gain, -d_diagonal[..., None], d_precision)
+    ds = Sensitivity(
+        jnp.zeros_like(s.Z), d_root, d_mean, d_cov, d_multiplier, d_gain, -d_diagonal[..., None], d_precision
+    )
     return s._replace(precision=s.precision[..., columns, columns]), ds
 
 

@@ -10,7 +10,7 @@ import jax.scipy.linalg
 from jax import Array, lax
 
 # Up to this size a few fused passes over the batch beat a library call per matrix.
-SMALL = 2
+SMALL = 4
 
 # Before 0.12, two batched LAPACK calls side by side can deadlock XLA's CPU thread pool.
 LAPACK_CAN_HANG = jax.__version_info__ < (0, 12)

@@ -109,7 +109,9 @@ def vary_together(args: Any) -> Any:
         return jax.typeof(a).manual_axis_type.varying
 
     axes = frozenset().union(*map(varying, jax.tree.leaves(args)))
-    return jax.tree.map(lambda a: lax.pcast(a, tuple(axes - varying(a)), to="varying") if axes - varying(a) else a, args)
+    return jax.tree.map(
+        lambda a: lax.pcast(a, tuple(axes - varying(a)), to="varying") if axes - varying(a) else a, args
+    )
 
 
 def _abstract_eval(*avals: Any, outputs: Outputs, **_: Any) -> list[Any]:

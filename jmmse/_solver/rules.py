@@ -50,14 +50,18 @@ def _lower_solve(p: Problem, outputs: Outputs, target: Target) -> dict[str, Arra
     return xla.solve(p, may_gather=target.devices == 1 and not target.exporting)._asdict()
 
 
-def _lower_tangent(args: tuple[Problem, Solution, dict[str, Array]], outputs: Outputs, _: Any = None) -> dict[str, Array]:
+def _lower_tangent(
+    args: tuple[Problem, Solution, dict[str, Array]], outputs: Outputs, _: Any = None
+) -> dict[str, Array]:
     p, at, _ = args
     batch = batch_of(jax.tree.leaves(args))
     results = _linear(*args, {o.name: o.shape(batch) for o in outputs})
     return {name: jnp.where(_failed(at, a), jnp.nan, a) for name, a in results.items()}
 
 
-def _lower_cotangent(args: tuple[Problem, Solution, dict[str, Array]], outputs: Outputs, target: Target | None = None) -> dict[str, Array]:
+def _lower_cotangent(
+    args: tuple[Problem, Solution, dict[str, Array]], outputs: Outputs, target: Target | None = None
+) -> dict[str, Array]:
     p, at, cotangents = args
     batch = batch_of(jax.tree.leaves(args))
     shapes = {o.name: o.shape(batch) for o in outputs}
@@ -130,7 +134,9 @@ def _is_zero(tangent: Any) -> bool:
     return isinstance(tangent, ad.Zero)
 
 
-def _jvp_of(function: Callable[[Any], dict[str, Array]], primals: Any, tangents: Any, tree: Any, outputs: Outputs) -> Any:
+def _jvp_of(
+    function: Callable[[Any], dict[str, Array]], primals: Any, tangents: Any, tree: Any, outputs: Outputs
+) -> Any:
     """Differentiate a plain JAX `function` with respect to the leaves that move."""
     moving = {i: t for i, t in enumerate(tangents) if not _is_zero(t)}
 
@@ -139,7 +145,9 @@ def _jvp_of(function: Callable[[Any], dict[str, Array]], primals: Any, tangents:
         return [results[o.name] for o in outputs]
 
     values, changes = jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
-    return values, [_no_change(v) if o.name == "status" else t for o, v, t in zip(outputs, values, changes, strict=True)]
+    return values, [
+        _no_change(v) if o.name == "status" else t for o, v, t in zip(outputs, values, changes, strict=True)
+    ]
 
 
 def _no_change(value: Array) -> Any:
