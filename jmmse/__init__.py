@@ -3,6 +3,7 @@
 from ._covariance import Diagonal, Factor, Isotropic
 from ._gaussian import Gaussian
 from ._info import EstimationError, Info
+from ._mixture import Mixture
 from ._posterior import posterior
 from ._solver import Status
 
@@ -13,6 +14,7 @@ __all__ = [
     "Gaussian",
     "Info",
     "Isotropic",
+    "Mixture",
     "Status",
     "posterior",
 ]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_batching import custom_vmap
 
 
 def split_mask(value: Any, name: str) -> tuple[Any, np.ndarray | None]:
@@ -60,3 +61,30 @@ def broadcast_batches(**batches: tuple[int, ...]) -> tuple[int, ...]:
     except ValueError:
         listed = ", ".join(f"{name} has {shape}" for name, shape in batches.items() if shape)
         raise ValueError(f"The batch axes (the leading ones) do not broadcast: {listed}.") from None
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    """A shape, from a sequence or from one length."""
+    return tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
+
+
+def finite(a: Array) -> Array:
+    """`a` with 0 for NaN and inf. Compute with this and write NaN last, or a failure reaches every gradient."""
+    return jnp.where(jnp.isfinite(a), a, 0)
+
+
+def safe_sqrt(variance: Array) -> Array:
+    """A square root whose gradient is 0, not NaN, at a variance that is zero or invalid."""
+    positive = variance > 0
+    return jnp.where(positive, jnp.sqrt(jnp.where(positive, variance, 1)), jnp.where(variance == 0, 0, jnp.nan))
+
+
+@custom_vmap
+def anywhere(flags: Array) -> Array:
+    """Whether any flag is set, across ``vmap`` too, so that a ``lax.cond`` on it still runs one branch."""
+    return flags.any()
+
+
+@anywhere.def_vmap
+def _anywhere_vmap(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
+    return anywhere(flags), False

@@ -1,19 +1,23 @@
 """The posterior of the linear Gaussian model."""
 
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
 
 from ._gaussian import Gaussian
 from ._info import Info, raise_if_known
+from ._mixture import Mixture
 from ._model import Observations, check_implementation, observations
+from ._reweight import mixture_posterior
 from ._solver import solve
+
+Prior = TypeVar("Prior", Gaussian, Mixture)
 
 
 def posterior(
-    prior: Gaussian,
+    prior: Prior,
     H: Any,
     y: Any,
     *,
@@ -21,14 +25,15 @@ def posterior(
     mask: Any = None,
     check: bool = True,
     implementation: str | None = None,
-) -> tuple[Gaussian, Info]:
+) -> tuple[Prior, Info]:
     """The distribution of θ given y = Hθ + w, for a batch of independent problems.
 
     With θ ~ N(μ, P), w ~ N(0, R) and K = PHᴴ(HPHᴴ + R)⁻¹, the posterior has mean μ + K(y - Hμ),
     the minimum mean square error estimate, and covariance P - KHP. Leading axes broadcast.
 
     Args:
-        prior: A `Gaussian` over n coordinates.
+        prior: A `Gaussian` over n coordinates, or a `Mixture`, whose components are each updated
+            so and reweighted by their evidence.
         H: Shape ``(..., m, n)``.
         y: Shape ``(..., m)``.
         noise: The covariance of w, in any form that `Gaussian` takes. A variance of 0 is an exact
@@ -41,7 +46,7 @@ def posterior(
             the fastest.
 
     Returns:
-        The posterior, and an `Info` with each problem's log evidence and status.
+        The posterior, of the prior's type, and an `Info` with each problem's log evidence and status.
 
     Raises:
         EstimationError: If a problem fails and `check` is true.
@@ -51,11 +56,12 @@ def posterior(
     >>> post.mean, post.var
     (Array([1.5], dtype=float32), Array([0.25], dtype=float32))
     """
-    if not isinstance(prior, Gaussian):
-        raise TypeError(f"prior must be a jmmse.Gaussian(mean, cov), not {type(prior).__name__}.")
+    if not isinstance(prior, (Gaussian, Mixture)):
+        raise TypeError(f"prior must be a jmmse.Gaussian(mean, cov) or a jmmse.Mixture, not {type(prior).__name__}.")
     check_implementation(implementation)
     seen = observations(prior._size, prior.batch_shape, H, y, noise, mask)
-    post, info, all_ok = _posterior(prior, seen, implementation)
+    update = mixture_posterior if isinstance(prior, Mixture) else _posterior
+    post, info, all_ok = update(prior, seen, implementation)
     if check:
         raise_if_known(info, all_ok)
     return post, info

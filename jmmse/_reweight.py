@@ -1,0 +1,115 @@
+"""The posterior of a mixture prior: update each component, and multiply its weight by its evidence."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ._arrays import anywhere, finite, float_type, safe_sqrt, with_rank
+from ._gaussian import Gaussian
+from ._info import Info
+from ._mixture import Mixture, normalise
+from ._model import Observations
+from ._solver import Form, Problem, Solution, Status, solve
+from ._solver.fast import log_density
+from ._solver.inputs import observed, whiten_dense_noise
+from ._solver.linalg import abs2, every, matmul, total
+from ._solver.operation import vary_together
+from ._solver.problem import density_power, first_fault
+
+
+@partial(jax.jit, static_argnames="implementation")
+def mixture_posterior(prior: Mixture, seen: Observations, implementation: str | None) -> tuple[Mixture, Info, Array]:
+    """The posterior, its `Info`, and whether no problem failed."""
+    p = _for_each_component(prior, seen)
+    exact = jnp.bool(False) if p.noise_form == Form.DENSE else anywhere(observed(p) & (p.noise == 0))
+    needs_solver = exact | anywhere(_has_spread(p.prior, p.slack) > 0)
+    each = lax.cond(needs_solver, partial(solve, implementation=implementation), _at_points, p)
+    status, log_evidence = each.status[..., 0, 0], each.log_evidence[..., 0, 0]
+
+    log_prior, _, valid = normalise(prior._log_weights.astype(log_evidence.dtype))
+    # An exact observation that contradicts a component only rules that component out.
+    live = (log_prior > -jnp.inf) & (status != Status.CONTRADICTORY)
+    fault = jnp.where(live, status, Status.OK).max(-1, keepdims=True)
+    if p.noise_form == Form.DIAGONAL and p.prior.shape[-3] > 1:
+        live = lax.cond(exact, lambda: _narrowest(p, live, implementation), lambda: live)
+    log_weights, log_sum, possible = normalise(jnp.where(live & (status == 0), log_prior + log_evidence, -jnp.inf))
+    outcome = first_fault(
+        (~valid, Status.INVALID_PRIOR),
+        (fault != 0, fault),
+        (~live.any(-1, keepdims=True), Status.CONTRADICTORY),
+        (~possible, Status.OVERFLOW),
+    )
+
+    failed = outcome != 0
+    log_weights, log_sum = (jnp.where(failed, jnp.nan, a) for a in (log_weights, log_sum))
+    post = Mixture._from_fields(log_weights, _components(each, p, failed[..., None, None]))
+    return post, Info(log_sum[..., 0], outcome[..., 0]), ~failed.any()
+
+
+def _for_each_component(prior: Mixture, seen: Observations) -> Problem:
+    """The batch with one more axis, the last, along which only the prior varies."""
+    dtype = float_type(seen.H, seen.y, *jax.tree.leaves((prior, seen.noise)))
+    p = seen._replace(H=jnp.asarray(seen.H, dtype)).problem(prior.components)
+    p = p.replace(**jax.tree.map(lambda a: a[..., None, :, :], dict(H=p.H, y=p.y, noise=p.noise, mask=p.mask)))
+    return vary_together(jax.tree.map(lambda a: with_rank(a, len(p.batch) + 2), p))
+
+
+@jax.custom_jvp
+def _has_spread(cov: Array, slack: Array | None) -> Array:
+    """Positive where a covariance is not zero, or is being differentiated: points would drop that derivative."""
+    return jnp.abs(cov)
+
+
+@_has_spread.defjvp
+def _has_spread_jvp(primals: tuple[Array, Any], _: Any) -> tuple[Array, Array]:
+    return jnp.ones_like(primals[0].real), jnp.zeros_like(primals[0].real)
+
+
+def _at_points(p: Problem) -> Solution:
+    """The solution for priors of zero covariance and no exact observation: only the likelihood is to be found."""
+    n, dtype = p.H.shape[-1], p.H.dtype
+    zero = jnp.zeros_like(p.H, shape=(*p.model_batch, n, n))
+    p, log_scale = whiten_dense_noise(p) if p.noise_form == Form.DENSE else (p, 0.0)
+    seen = observed(p)
+    H, y, sd = jnp.where(seen, p.H, 0), jnp.where(seen, p.y, 0), safe_sqrt(jnp.where(seen, p.noise, 1))
+    status = first_fault(
+        (~every(p.prior == 0) | ~every(jnp.isfinite(p.mean)), Status.INVALID_PRIOR),
+        (~every(sd > 0), Status.INVALID_NOISE),
+        (~every(jnp.isfinite(H)), Status.INVALID_H),
+        (~every(jnp.isfinite(y)), Status.INVALID_Y),
+    )
+    sd = jnp.where(sd > 0, sd, 1)
+    misfit = total(abs2((finite(y) - matmul(finite(H), finite(p.mean))) * (1 / sd)))
+    log_evidence = log_density(misfit, total(jnp.log(sd)), total(seen), density_power(dtype)) + log_scale
+    mean = jnp.broadcast_to(p.mean, (*p.batch, n, 1))
+    return Solution(mean, zero, zero, jnp.broadcast_to(log_evidence, status.shape), status)
+
+
+def _narrowest(p: Problem, live: Array, implementation: str | None) -> Array:
+    """Of the live components, those that confine y to the fewest dimensions.
+
+    Beside them, the others give an exact y no probability at all. Doubling the unit of y halves
+    its density once for each dimension, which counts them.
+    """
+    p = lax.stop_gradient(p)
+    p = p.replace(mean=jnp.zeros(p.mean.shape[-2:], p.H.dtype), y=jnp.zeros(p.y.shape[-2:], p.H.dtype))
+
+    def peak(scale: Array) -> Array:
+        return solve(p.replace(H=scale * p.H, noise=scale**2 * p.noise), implementation).log_evidence[..., 0, 0]
+
+    once, twice = jax.vmap(peak)(jnp.array([1, 2], p.noise.dtype))
+    dimensions = jnp.round((once - twice) / (density_power(p.H.dtype) * math.log(4)))
+    return live & ~(dimensions > jnp.where(live, dimensions, jnp.inf).min(-1, keepdims=True))
+
+
+def _components(each: Solution, p: Problem, failed: Array) -> Gaussian:
+    """The updated components. One that is ruled out stays a valid Gaussian, at its prior mean."""
+    mean = jnp.where(failed, jnp.nan, jnp.where(each.status == 0, each.mean, p.mean))
+    factor, cov = finite(each.factor), finite(each.cov)
+    if cov.shape[:-2] == mean.shape[:-2]:
+        factor, cov = (jnp.where(failed, jnp.nan, a) for a in (factor, cov))
+    return Gaussian._from_solution(each._replace(mean=mean, factor=factor, cov=cov))
