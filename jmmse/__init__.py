@@ -1,6 +1,8 @@
 """Bayesian minimum mean square error estimates for large batches of linear Gaussian problems."""
 
+from ._condition import condition
 from ._covariance import Diagonal, Factor, Isotropic
+from ._estimator import Estimator, estimator
 from ._gaussian import Gaussian
 from ._info import EstimationError, Info
 from ._mixture import Mixture
@@ -10,11 +12,14 @@ from ._solver import Status
 __all__ = [
     "Diagonal",
     "EstimationError",
+    "Estimator",
     "Factor",
     "Gaussian",
     "Info",
     "Isotropic",
     "Mixture",
     "Status",
+    "condition",
+    "estimator",
     "posterior",
 ]

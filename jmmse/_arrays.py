@@ -88,3 +88,14 @@ def anywhere(flags: Array) -> Array:
 @anywhere.def_vmap
 def _anywhere_vmap(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
     return anywhere(flags), False
+
+
+def check_index(index: tuple[Any, ...], batch: tuple[int, ...]) -> None:
+    """Raise as NumPy would for an index that is known: JAX clamps one that is out of range."""
+    if not any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(index)):
+        try:
+            np.broadcast_to(False, batch)[index]
+        except IndexError as error:
+            raise IndexError(
+                f"A Gaussian is indexed over its batch axes, {batch}: {error}. For coordinates, use marginal."
+            ) from None

@@ -1,6 +1,7 @@
 """What a solve reports beside the posterior, and the error that failures raise."""
 
 import contextlib
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +71,10 @@ class Info(Pytree):
 
     def raise_if_failed(self) -> None:
         """Raise `EstimationError` if any problem failed. Call it outside ``jit``."""
+        self._raise_with({})
+
+    def _raise_with(self, causes: Mapping[Status, str]) -> None:
+        """`causes` rewords those of `posterior`, for an operation whose arguments have other names."""
         count, first, code = map(int, _first_failure(self.status)) if self.status.size else (0, 0, 0)
         if not count:
             return
@@ -80,17 +85,18 @@ class Info(Pytree):
             subject = f"{count} of {self.status.size} problems failed. The first, at index "
             subject += f"{index if len(index) > 1 else index[0]},"
         needs_digits = status in (Status.OVERFLOW, Status.ILL_CONDITIONED) and self.log_evidence.dtype == jnp.float32
+        cause = causes.get(status, _CAUSES[status])
         raise EstimationError(
-            f"{subject} has status {status.name}: {_CAUSES[status]}{_FLOAT64 if needs_digits else ''}"
-            " With check=False, a failed problem gets NaN and info.ok says which did."
+            f"{subject} has status {status.name}: {cause}{_FLOAT64 if needs_digits else ''}"
+            " With check=False, a failed problem gets NaN and .ok says which did."
         )
 
 
-def raise_if_known(info: Info, all_ok: Array) -> None:
+def raise_if_known(info: Info, all_ok: Array, causes: Mapping[Status, str] | None = None) -> None:
     """The check of an eager call. `all_ok` comes from its computation, so success costs no other."""
     with contextlib.suppress(jax.errors.ConcretizationTypeError):  # under jit or vmap there is no value yet
         if not all_ok:
-            info.raise_if_failed()
+            info._raise_with(causes or {})
 
 
 @jax.jit

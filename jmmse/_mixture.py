@@ -39,8 +39,8 @@ class Mixture(Pytree):
     def __init__(self, log_weights: Any, components: Gaussian) -> None:
         if not isinstance(components, Gaussian):
             raise TypeError(
-                f"components must be one jmmse.Gaussian with means of shape (..., K, n), not {type(components).__name__}."
-                " For K points, pass jmmse.Gaussian(points, 0.0)."
+                "components must be one jmmse.Gaussian with means of shape (..., K, n), not "
+                f"{type(components).__name__}. For K points, pass jmmse.Gaussian(points, 0.0)."
             )
         log_weights, batch = as_array(log_weights, "log_weights"), components.batch_shape
         if jnp.iscomplexobj(log_weights):

@@ -42,27 +42,36 @@ class Observations(NamedTuple):
 
 def observations(n: int, prior_batch: tuple[int, ...], H: Any, y: Any, noise: Any, mask: Any) -> Observations:
     """Check shapes and types against a prior of n coordinates."""
-    (H, H_present), (y, y_present) = split_mask(H, "H"), split_mask(y, "y")
-    H_shape, y_shape = np.shape(H), np.shape(y)
+    H, H_present = split_mask(H, "H")
+    H_shape = np.shape(H)
     if len(H_shape) < 2 or H_shape[-1] != n:
         hint = " Is it transposed?" if H_shape[-2:-1] == (n,) else ""
         hint = " For one regressor pass H[:, None], for one observation H[None]." if len(H_shape) == 1 else hint
         raise ValueError(
             f"H must have shape (..., m, {n}), a column for each coordinate of the prior, not {H_shape}.{hint}"
         )
-    m = H_shape[-2]
-    counted = f"H has {m} rows"
+    batches = {"prior": prior_batch, "H": H_shape[:-2]}
+    seen = check_data(H, y, noise, mask, "y", f"H has {H_shape[-2]} rows", batches)
+    return seen if H_present is None else seen._replace(masks=(*seen.masks, H_present.all(-1)))
+
+
+def check_data(
+    H: Any, y: Any, noise: Any, mask: Any, name: str, counted: str, batches: dict[str, tuple[int, ...]]
+) -> Observations:
+    """Check what goes with the rows of H, which `counted` describes. The caller knows y as `name`."""
+    y, y_present = split_mask(y, name)
+    m, y_shape = np.shape(H)[-2], np.shape(y)
     if y_shape[-1:] != (m,):
         hint = " Move the observations to the last axis." if m in y_shape else ""
-        raise ValueError(f"y must have shape (..., {m}), since {counted}, not {y_shape}.{hint}")
+        raise ValueError(f"{name} must have shape (..., {m}), since {counted}, not {y_shape}.{hint}")
     noise = as_covariance(noise, "noise")
     noise._check_size(m, "noise", counted)
-    masks = [a for a in (y_present, None if H_present is None else H_present.all(-1)) if a is not None]
-    batches = {"prior": prior_batch, "H": H_shape[:-2], "y": y_shape[:-1], "noise": noise._batch_shape}
+    masks = [] if y_present is None else [y_present]
+    batches = batches | {name: y_shape[:-1], "noise": noise._batch_shape}
     if mask is not None:
         mask, present = split_mask(mask, "mask")
         if jnp.result_type(mask) != bool:
-            raise TypeError("mask must be boolean, True where y is observed. For zeros and ones, pass mask != 0.")
+            raise TypeError(f"mask must be boolean, True where {name} is observed. For zeros and ones, pass mask != 0.")
         if mask.shape[-1:] != (m,):
             raise ValueError(f"mask must have shape (..., {m}), since {counted}, not {mask.shape}.")
         masks.append(mask if present is None else mask & present)
