@@ -1,8 +1,10 @@
 """Bayesian minimum mean square error estimates for large batches of linear Gaussian problems."""
 
 from ._condition import condition
+from ._cost import Verification, posterior_cost, verify
 from ._covariance import Diagonal, Factor, Isotropic
 from ._estimator import Estimator, estimator
+from ._fit import Fit, fit
 from ._gaussian import Gaussian
 from ._info import EstimationError, Info
 from ._mixture import Mixture
@@ -14,12 +16,17 @@ __all__ = [
     "EstimationError",
     "Estimator",
     "Factor",
+    "Fit",
     "Gaussian",
     "Info",
     "Isotropic",
     "Mixture",
     "Status",
+    "Verification",
     "condition",
     "estimator",
+    "fit",
     "posterior",
+    "posterior_cost",
+    "verify",
 ]

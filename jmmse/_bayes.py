@@ -1,0 +1,60 @@
+"""The prior and the likelihood, each as independent Gaussian rows."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from ._solver import Form, Problem
+from ._solver.innovations import innovations
+from ._solver.inputs import observed
+from ._solver.linalg import diagonal_matrix, matmul
+
+
+class Density(NamedTuple):
+    """One factor of Bayes' rule: the k entries of Z(target - Xθ) are independent, each N(0, sd²), and det Z = 1."""
+
+    X: Array  # (k, n)
+    target: Array  # (k, 1)
+    Z: Any  # (k, k), or None for the identity
+    sd: Array  # (k, 1): 0 for a row that is exact, inf for one that is flat or missing
+    spread: Array  # (k, 1), the standard deviations before Z, and 0 for inf
+    form: Form
+
+    def rows(self, a: Array) -> Array:
+        """Z a."""
+        return a if self.Z is None else matmul(self.Z, a)
+
+    def columns(self, a: Array) -> Array:
+        """a Z."""
+        return a if self.Z is None else matmul(a, self.Z)
+
+    def size(self, theta: Array) -> Array:
+        """How large the terms of target - Xθ are."""
+        return jnp.abs(self.target) + matmul(jnp.abs(self.X), jnp.abs(theta))
+
+
+def prior_density(p: Problem) -> Density:
+    """p(θ)."""
+    n = p.H.shape[-1]
+    return _density(jnp.eye(n, dtype=p.H.dtype), p.mean, p.prior, p.prior_form, p)
+
+
+def likelihood(p: Problem) -> Density:
+    """p(y given θ)."""
+    seen = observed(p)
+    missing = jnp.where(seen, 0, jnp.inf)
+    if p.noise_form == Form.DENSE:
+        noise = jnp.where(seen & seen.mT, p.noise, diagonal_matrix(missing))
+    else:
+        noise = jnp.where(seen, p.noise, missing)
+    return _density(jnp.where(seen, p.H, 0), jnp.where(seen, p.y, 0), noise, p.noise_form, p)
+
+
+def _density(X: Array, target: Array, cov: Array, form: Form, p: Problem) -> Density:
+    if form == Form.DIAGONAL:
+        Z, sd = None, jnp.sqrt(cov) * jnp.ones((X.shape[-2], 1), cov.dtype)
+        spread = sd
+    else:
+        Z, sd, spread, *_ = innovations(p.replace(prior=cov, prior_form=form, H=X.mT))
+    return Density(X, target, Z, sd, jnp.where(spread < jnp.inf, spread, 0), form)

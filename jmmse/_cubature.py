@@ -1,0 +1,149 @@
+"""Posterior expectations by Bayes' rule, on cubature nodes that the solver proposes and cannot bias.
+
+The nodes lie at ±√n along each column of a factor F (and at ±i√n, if complex). Each is weighted
+by the prior density times the likelihood. For the true posterior the weights come out equal and
+the rule is exact; any other centre tilts them. With A the whitened rows times F, the true factor
+has AᴴA = I, which is checked, since nodes that miss a direction could not see a tilt along it.
+
+Densities are taken relative to the centre, from its whitened residuals b, so that no large
+numbers are subtracted: the log weight of the node F t is -κ|b - At|².
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ._bayes import Density, likelihood, prior_density
+from ._solver import Form, Problem, solve
+from ._solver.fast import log_density
+from ._solver.linalg import abs2, adjoint, diagonal, every, eye_like, gram, matmul, total
+from ._solver.problem import density_power, roundoff
+
+# Nodes cannot be placed on a row more finely than they are rounded, so no row counts as narrower
+# than this many roundings. That gives exact rows and singular priors a density too.
+NARROWEST = 256.0
+# A right answer may be the exact one for inputs that are off by this many roundings.
+ROUNDINGS = 8.0
+# Nodes are trusted while |AᴴA - I| is under this.
+MAX_MISFIT = 0.25
+
+
+class Moments(NamedTuple):
+    """Of each component's posterior. The last batch axis counts components."""
+
+    shift: Array  # (n, 1), the mean less the proposed centre
+    var: Array  # (n, 1)
+    log_evidence: Array  # (1, 1)
+    shift_error: Array  # (n, 1), how far rounding could move the mean
+    log_evidence_error: Array  # (1, 1)
+    trusted: Array  # (1, 1)
+
+
+class _Rows(NamedTuple):
+    """A density whitened, at the nodes."""
+
+    density: Density
+    weight: Array  # (k, 1), 1 / sd
+    widened: Array  # (k, 1), where sd was too narrow
+    A: Array  # (k, n)
+    b: Array  # (k, 1)
+
+
+def moments(p: Problem, centre: Array, spread: Array, implementation: str | None) -> Moments:
+    """`centre` and `spread`, both (n, 1), are the means and standard deviations that the solver claims."""
+    n, u, power = p.H.shape[-1], roundoff(p.H.dtype), density_power(p.H.dtype)
+    data, prior = likelihood(p), prior_density(p)
+    reach = jnp.abs(data.X).max(-2, keepdims=True, initial=0).mT
+    scale = jnp.maximum(spread, jnp.finfo(spread.dtype).tiny ** 0.5 / jnp.where(reach > 0, reach, 1))
+    # An exact observation is as wide for every component, or it would weigh them differently.
+    rows = [_whiten(data, centre, scale, scale.max(-3, keepdims=True)), _whiten(prior, centre, scale, scale)]
+
+    F = _factor([r.A for r in rows], implementation)
+    rows = [r._replace(A=matmul(r.A, F)) for r in rows]
+    curvature = gram(adjoint(rows[0].A)) + gram(adjoint(rows[1].A))
+    trusted = total(abs2(curvature - eye_like(curvature))) <= MAX_MISFIT**2
+    length = jnp.sqrt(diagonal(curvature))
+    rows = [r._replace(A=r.A / length.mT) for r in rows]
+    log_volume = total(jnp.log(diagonal(F) / length) + jnp.log(scale))
+    F = scale * F / length.mT
+    # A claimed spread far too large would have widened rows that are not narrow.
+    trusted &= every(spread <= 2 * _norms(F) + 8 * math.sqrt(u) * prior.spread)
+
+    # A steep tilt would put all the weight on one node, so first follow its slope to the top.
+    t = jnp.zeros_like(centre)
+    for _ in range(3):
+        tilt = _tilt(rows)
+        t, rows = t + tilt, [r._replace(b=r.b - matmul(r.A, tilt)) for r in rows]
+    phases = jnp.array([1, -1, 1j, -1j] if jnp.iscomplexobj(F) else [1, -1], F.dtype) * math.sqrt(n)
+    weights = jax.nn.softmax(2 * power * (jnp.conj(phases) * _tilt(rows)).real, (-2, -1))
+    off_centre = (weights * phases).sum(-1, keepdims=True)
+    var = matmul(abs2(F), n * weights.sum(-1, keepdims=True)) - abs2(matmul(F, off_centre))
+
+    misfit, log_sd, count, shift_error, log_evidence_error = map(
+        sum, zip(*(_terms(r, F, centre) for r in rows), strict=True)
+    )
+    log_evidence = log_density(misfit, log_sd - log_volume, count - n, power)
+    shift = matmul(F, t + off_centre)
+    return Moments(shift, jnp.maximum(var, 0), log_evidence, shift_error, log_evidence_error, trusted)
+
+
+def _norms(a: Array) -> Array:
+    return jnp.sqrt(abs2(a).sum(-1, keepdims=True))
+
+
+def _tilt(rows: list[_Rows]) -> Array:
+    """The slope of the log posterior along each column of F, over 2κ."""
+    first, second = (matmul(adjoint(r.A), r.b) for r in rows)
+    return first + second
+
+
+def _whiten(d: Density, centre: Array, scale: Array, exact_scale: Array) -> _Rows:
+    """The rows as a function of (θ - centre) / scale."""
+    X, u = d.rows(d.X), roundoff(d.X.dtype)
+    narrowest = NARROWEST * u * jnp.where(d.sd == 0, matmul(jnp.abs(X), exact_scale), matmul(jnp.abs(X), scale))
+    sd, widened = jnp.maximum(d.sd, narrowest), d.sd < narrowest
+    weight = jnp.where(sd > 0, 1 / sd, 0)
+    # On a row this narrow, the mere rounding of the centre would pass for a strong pull.
+    residual, size = d.rows(d.target - matmul(d.X, centre)), d.size(centre)
+    size = size if d.Z is None else matmul(jnp.abs(d.Z), size)
+    residual = jnp.where(widened & (jnp.abs(residual) <= ROUNDINGS / 2 * u * size), 0, residual)
+    return _Rows(d, weight, widened, X * scale.mT * weight, residual * weight)
+
+
+def _factor(blocks: list[Array], implementation: str | None) -> Array:
+    """The solver's F with AF orthonormal, for the stacked blocks A."""
+    zero = jnp.zeros_like(total(blocks[0]) + total(blocks[1]))
+    A = jnp.concatenate([a + zero for a in blocks], -2)
+    one, (y, mean) = jnp.ones((1, 1), A.real.dtype), (jnp.zeros((k, 1), A.dtype) for k in A.shape[-2:])
+    return solve(
+        Problem(mean, jnp.inf * one, None, A, y, one, None, Form.DIAGONAL, Form.DIAGONAL), implementation
+    ).factor
+
+
+def _terms(r: _Rows, F: Array, centre: Array) -> tuple[Array, ...]:
+    """One density's share of the misfit, the log sd, the row count, and the errors in the mean and the evidence.
+
+    The errors are first-order bounds, from moving the target, X and the covariance by their roundings.
+    """
+    d, rounding = r.density, ROUNDINGS * roundoff(F.dtype)
+    white_gain = matmul(F, adjoint(r.A))
+    gain = white_gain * r.weight.mT
+    pull = jnp.abs(d.columns(adjoint(r.b * r.weight))).mT
+    misfit, strain = total(abs2(r.b)), total(rounding * d.spread * pull)
+
+    moved = rounding * d.size(centre)
+    error = matmul(jnp.abs(gram(F)), matmul(jnp.abs(d.X).mT, rounding * pull))
+    if d.form == Form.DENSE:
+        moved += d.spread * strain
+    elif d.form != Form.DIAGONAL:
+        moved += rounding * d.spread * jnp.sqrt(misfit)
+        error += _norms(white_gain) * strain
+    error += matmul(jnp.abs(d.columns(gain)), moved)
+    error += 2 * matmul(jnp.abs(white_gain), jnp.where(r.widened, jnp.abs(r.b), 0))
+
+    counted = r.weight > 0
+    log_sd = -total(jnp.log(jnp.where(counted, r.weight, 1)))
+    return misfit, log_sd, total(counted), error, 2 * total(pull * moved) + rounding * (misfit + jnp.abs(log_sd))
