@@ -32,7 +32,7 @@ def split_mask(value: Any, name: str) -> tuple[Any, np.ndarray | None]:
         dtype = np.dtype(float)  # narrowing to 32-bit integers would wrap around
     if dtype in (np.longdouble, np.clongdouble):
         dtype = np.dtype(complex if dtype.kind == "c" else float)
-    return array.astype(dtype, copy=False), ~masked.mask if np.ma.is_masked(masked) else None
+    return array.astype(dtype, copy=False), ~np.ma.getmaskarray(masked) if np.ma.is_masked(masked) else None
 
 
 def as_array(value: Any, name: str) -> Array:

@@ -128,14 +128,17 @@ def _with_fallback(p: Problem, split: _Split, exact: bool, implementation: str |
     """`_joint_as_noise`, and `_joint_as_prior` for the problems that it cannot solve, if there are any."""
     quick = _joint_as_noise(p, split, exact, implementation)
     # Noise that is added to a far larger variance has lost its digits.
-    floor = 0 if exact else roundoff(p.H.dtype) ** 0.5 * take(diagonal(p.prior), split.rest, -2)
+    floor = 0 if exact else roundoff(p.H.dtype) ** 0.5 * p.prior[..., split.rest, split.rest, None].real
     trusted = every(diagonal(quick.factor) ** 2 > floor)
-    only_values_bad = (quick.status == Status.INVALID_Y) & every(jnp.isfinite(p.mean))
-    settled = (trusted & (quick.status == Status.OK)) | only_values_bad
+    bad_data = quick.status == Status.INVALID_Y
+    bad_mean = bad_data & ~every(jnp.isfinite(p.mean))
+    quick = quick._replace(status=jnp.where(bad_mean, jnp.int32(Status.INVALID_PRIOR), quick.status))
+    settled = trusted | bad_data
 
     def mend() -> Solution:
-        keep = Solution(settled, trusted, trusted, settled, settled)
-        return jax.tree.map(jnp.where, keep, quick, _joint_as_prior(p, split, implementation))
+        # With their observations masked, the settled problems stay off the solver's slow path.
+        mended = _joint_as_prior(p.replace(mask=observed(p) & ~trusted), split, implementation)
+        return jax.tree.map(jnp.where, Solution(settled, trusted, trusted, settled, settled), quick, mended)
 
     return lax.cond(anywhere(~settled), mend, lambda: quick)
 

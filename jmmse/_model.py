@@ -70,7 +70,7 @@ def check_data(
     batches = batches | {name: y_shape[:-1], "noise": noise._batch_shape}
     if mask is not None:
         mask, present = split_mask(mask, "mask")
-        if jnp.result_type(mask) != bool:
+        if jnp.result_type(mask) != jnp.bool:
             raise TypeError(f"mask must be boolean, True where {name} is observed. For zeros and ones, pass mask != 0.")
         if mask.shape[-1:] != (m,):
             raise ValueError(f"mask must have shape (..., {m}), since {counted}, not {mask.shape}.")

@@ -1,6 +1,5 @@
 """The posterior of a mixture prior: update each component, and multiply its weight by its evidence."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -8,17 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ._affine import as_cholesky, finite_part, root
 from ._arrays import anywhere, finite, float_type, safe_sqrt, with_rank
+from ._covariance import Covariance, Factor
 from ._gaussian import Gaussian
 from ._info import Info
 from ._mixture import Mixture, normalise
 from ._model import Observations
 from ._solver import Form, Problem, Solution, Status, solve
+from ._solver.careful import AGREEMENT_ROUNDINGS
 from ._solver.fast import log_density
 from ._solver.inputs import observed, whiten_dense_noise
-from ._solver.linalg import abs2, every, matmul, total
+from ._solver.linalg import abs2, adjoint, diagonal, every, matmul, total
 from ._solver.operation import vary_together
-from ._solver.problem import density_power, first_fault
+from ._solver.problem import density_power, first_fault, roundoff
 
 
 @partial(jax.jit, static_argnames="implementation")
@@ -34,8 +36,8 @@ def mixture_posterior(prior: Mixture, seen: Observations, implementation: str | 
     # An exact observation that contradicts a component only rules that component out.
     live = (log_prior > -jnp.inf) & (status != Status.CONTRADICTORY)
     fault = jnp.where(live, status, Status.OK).max(-1, keepdims=True)
-    if p.noise_form == Form.DIAGONAL and p.prior.shape[-3] > 1:
-        live = lax.cond(exact, lambda: _narrowest(p, live, implementation), lambda: live)
+    if p.noise_form == Form.DIAGONAL and p.prior.shape[-3] > 1 and p.prior.size:
+        live = lax.cond(exact, lambda: _narrowest(p, prior.components._cov, live, implementation), lambda: live)
     log_weights, log_sum, possible = normalise(jnp.where(live & (status == 0), log_prior + log_evidence, -jnp.inf))
     outcome = first_fault(
         (~valid, Status.INVALID_PRIOR),
@@ -89,21 +91,20 @@ def _at_points(p: Problem) -> Solution:
     return Solution(mean, zero, zero, jnp.broadcast_to(log_evidence, status.shape), status)
 
 
-def _narrowest(p: Problem, live: Array, implementation: str | None) -> Array:
-    """Of the live components, those that confine y to the fewest dimensions.
+def _narrowest(p: Problem, cov: Covariance, live: Array, implementation: str | None) -> Array:
+    """Of the live components, those that confine the exact observations to the fewest dimensions.
 
-    Beside them, the others give an exact y no probability at all. Doubling the unit of y halves
-    its density once for each dimension, which counts them.
+    Beside them, the others give what was seen no probability at all.
     """
-    p = lax.stop_gradient(p)
-    p = p.replace(mean=jnp.zeros(p.mean.shape[-2:], p.H.dtype), y=jnp.zeros(p.y.shape[-2:], p.H.dtype))
-
-    def peak(scale: Array) -> Array:
-        return solve(p.replace(H=scale * p.H, noise=scale**2 * p.noise), implementation).log_evidence[..., 0, 0]
-
-    once, twice = jax.vmap(peak)(jnp.array([1, 2], p.noise.dtype))
-    dimensions = jnp.round((once - twice) / (density_power(p.H.dtype) * math.log(4)))
-    return live & ~(dimensions > jnp.where(live, dimensions, jnp.inf).min(-1, keepdims=True))
+    (p, cov), n, dtype = lax.stop_gradient((p, cov)), p.H.shape[-1], p.H.dtype
+    exact_rows = jnp.where(observed(p) & (p.noise == 0), p.H, 0)
+    reach = root(finite_part(cov, n), n, dtype, exact_rows, implementation).F
+    size = jnp.abs(reach).max(-1, keepdims=True, initial=0)
+    reach = adjoint(reach / jnp.where(size > 0, size, 1))
+    factored = as_cholesky(Factor._from_fields(reach), reach.shape[-2], dtype, implementation)
+    is_pivot = diagonal(factored.factor) > AGREEMENT_ROUNDINGS * roundoff(dtype) * jnp.sqrt(diagonal(factored.matrix))
+    rank = is_pivot.sum((-2, -1))
+    return live & (rank == jnp.where(live, rank, reach.shape[-2]).min(-1, keepdims=True))
 
 
 def _components(each: Solution, p: Problem, failed: Array) -> Gaussian:

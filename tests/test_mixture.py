@@ -1,0 +1,126 @@
+"""Mixtures as values and as priors."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import dagger, draw, gain_form, outputs, random_cov
+from scipy import stats
+
+import jmmse
+from jmmse import Diagonal, Gaussian, Isotropic, Mixture, Status
+
+RNG = np.random.default_rng(0)
+LOG_WEIGHTS, MEANS, COVS = draw(RNG, 3), draw(RNG, 3, 2), random_cov(RNG, 3, 2)
+
+
+def bayes(log_weights, means, covs, H, y, R, xp=np):
+    """Mean, covariance and log evidence of one problem, a component at a time."""
+    means, covs, log_evidence = gain_form(means, covs, H, y, R, xp)
+    weights = xp.exp(log_weights + log_evidence) / xp.exp(log_weights).sum()
+    evidence, weights = weights.sum(), weights / weights.sum()
+    d = (means - weights @ means)[..., None]
+    return weights @ means, (weights[:, None, None] * (covs + d @ dagger(d))).sum(0), xp.log(evidence)
+
+
+@pytest.mark.parametrize("points", [False, True])
+def test_complex_components_with_dense_noise_and_masks(points):
+    means, H, y = (draw(RNG, *shape, complex_=True) for shape in [(3, 2), (2, 3, 2), (2, 3)])
+    covs, R = random_cov(RNG, 3, 2, complex_=True) * (not points), random_cov(RNG, 3, complex_=True)
+    y[1, 0] = H[1, 0] = np.nan
+    prior = Mixture(LOG_WEIGHTS, Gaussian(means, covs))
+    post, info = jmmse.posterior(prior, H, y, noise=R, mask=np.isfinite(y))
+    for i in range(2):
+        want = bayes(LOG_WEIGHTS, means, covs, H[i, i:], y[i, i:], R[i:, i:])
+        chex.assert_trees_all_close(tuple(np.asarray(a)[i] for a in outputs((post, info))), want, atol=1e-12)
+        assert_allclose(post.var[i], np.diag(want[1]).real)
+
+
+def test_a_grid_is_filtered_in_a_scan_with_one_covariance_for_all_points():
+    grid, y = np.linspace(-6, 6, 500)[:, None], draw(RNG, 4, 2, 1)
+    prior = Mixture(-(grid[:, 0] ** 2) / 2, Gaussian(grid, 0.0))
+
+    @jax.jit
+    def run(y):
+        return jax.lax.scan(lambda m, y: jmmse.posterior(m, np.eye(1), y, noise=1.0), prior.expand(2), y)[0]
+
+    post = run(y)
+    assert_allclose([post.mean, post.var], [y.sum(0) / 5, np.full((2, 1), 0.2)], atol=1e-12)
+    assert post.components._cov._batch_shape == (2, 1)
+
+
+def test_weights_survive_data_that_are_far_from_every_component_in_float32():
+    symbol = Mixture(np.zeros(2, "float32"), Gaussian(np.float32([[-1], [1]]), 0.0))
+    post, info = jmmse.posterior(symbol, np.float32([[1], [0]]), np.float32([[100, 0], [0, 3000]]), noise=1.0)
+    assert_allclose(np.exp(post.log_weights), [[0, 1], [0.5, 0.5]], atol=1e-6)
+    assert_allclose(post.log_weights[0, 0], -200, rtol=1e-5)
+    assert_allclose(info.log_evidence[0], stats.norm.logpdf([99, 0]).sum() - np.log(2), rtol=1e-6)
+
+
+def test_exact_data_rule_components_out_and_the_narrowest_that_fit_win():
+    # Nothing, the first coordinate, the second, or both are switched on.
+    prior = Mixture(np.zeros(4), Gaussian(np.zeros((4, 2)), Diagonal([[0.0, 0], [1, 0], [0, 1], [1, 1]])))
+    H, theta = np.array([[1, 0.5], [0.3, 2]]), np.array([[0, 0], [0.7, 0], [0, -1.1], [0.4, 0.2]])
+    post, _ = jmmse.posterior(prior, H, theta @ H.T, noise=0.0)
+    assert_array_equal(np.exp(post.log_weights), np.eye(4))
+    assert_allclose([post.mean, post.var], [theta, 0 * theta], atol=1e-14)
+    assert np.isfinite(post.components.cov).all()
+
+
+def test_each_failure_has_its_status():
+    log_weights, H, y, r = np.zeros((6, 2)), np.ones((6, 1, 1)), np.ones((6, 1)), np.ones(6)
+    log_weights[1], r[2], H[3], y[4], y[5] = -np.inf, -1, np.nan, np.nan, 0.5
+    prior = Mixture(log_weights, Gaussian([[-1.0], [1.0]], 0.0))
+    for r[5], last in [(1, Status.OK), (0, Status.CONTRADICTORY)]:  # by the likelihood alone, then by the solver
+        post, info = jmmse.posterior(prior, H, y, noise=Isotropic(r), check=False)
+        assert_array_equal(info.status, [0, 1, 2, 3, 4, last])
+        assert_allclose(post.mean[0], np.tanh(1))
+        for a in (*outputs((post, info)), post.var, post.log_weights, post.components.mean):
+            assert_array_equal(np.isnan(a).reshape(6, -1).all(1), ~info.ok)
+    with pytest.raises(jmmse.EstimationError, match="5 of 6"):
+        jmmse.posterior(prior, H, y, noise=Isotropic(r))
+
+
+@pytest.mark.parametrize("moving", [(0, 1, 2, 3), (0, 1, 2, 3, 4)], ids=["points", "zero variance"])
+def test_gradients_beside_a_failure(moving):
+    y = np.array([[0.3, -1.0], [np.nan, 0]])
+
+    def ours(log_weights, means, H, r, v):
+        result = jmmse.posterior(Mixture(log_weights, Gaussian(means, Isotropic(v))), H, y, noise=r)
+        return sum(jnp.where(result[1].ok, jnp.sin(a).reshape(2, -1).sum(1), 0).sum() for a in outputs(result))
+
+    def plain(log_weights, means, H, r, v):
+        return sum(jnp.sin(a).sum() for a in bayes(log_weights, means, v * np.eye(2), H, y[0], r * np.eye(2), jnp))
+
+    args = LOG_WEIGHTS, MEANS, draw(RNG, 2, 2), 0.7, 0.0
+    chex.assert_trees_all_close(*(jax.jit(jax.grad(f, moving))(*args) for f in (ours, plain)), atol=1e-11)
+
+
+def test_draws_have_the_moments():
+    mixture = Mixture([LOG_WEIGHTS, [0, -np.inf, 1]], Gaussian(MEANS, COVS))
+    draws = np.asarray(mixture.sample(jax.random.key(0), 100_000) - mixture.mean)
+    assert_allclose(draws.mean(0), 0, atol=0.02)
+    assert_allclose(np.einsum("sbi,sbj->bij", draws, draws) / 1e5, mixture.cov, atol=0.04)
+
+
+def test_a_component_of_weight_zero_counts_for_nothing_and_a_flat_one_for_all():
+    components = Gaussian([[1.0], [np.nan], [3.0]], Isotropic([2.0, 1.0, np.inf]))
+    mixture = Mixture([[5, -np.inf, -np.inf], [0, -np.inf, 0], [0, 0, -np.inf]], components)
+    assert_allclose(mixture.mean[:, 0], [1, 2, np.nan])
+    assert_allclose([mixture.mmse, mixture.cov[:, 0, 0]], [[2, np.inf, np.nan]] * 2)
+
+
+@pytest.mark.parametrize(
+    ("log_weights", "components", "error", "message"),
+    [
+        ([0, 0], [1, 2], TypeError, r"Gaussian\(points, 0.0\)"),
+        ([0, 0], Gaussian([-1, 1], 0), ValueError, r"\(K, 1\)"),
+        ([0, 0], Gaussian(MEANS, 0), ValueError, r"log_weights must have shape \(\.\.\., 3\)"),
+        (np.zeros((2, 3)), Gaussian(np.zeros((4, 3, 1)), 0), ValueError, "do not broadcast"),
+    ],
+)
+def test_misuse_is_named(log_weights, components, error, message):
+    with pytest.raises(error, match=message):
+        Mixture(log_weights, components)
