@@ -9,6 +9,7 @@ from ._solver import Form, Problem
 from ._solver.innovations import innovations
 from ._solver.inputs import observed
 from ._solver.linalg import diagonal_matrix, matmul
+from ._solver.problem import roundoff
 
 
 class Density(NamedTuple):
@@ -19,6 +20,7 @@ class Density(NamedTuple):
     Z: Any  # (k, k), or None for the identity
     sd: Array  # (k, 1): 0 for a row that is exact, inf for one that is flat or missing
     spread: Array  # (k, 1), the standard deviations before Z, and 0 for inf
+    play: Array  # (k, 1), the largest sd that rounding could have hidden in a row
     form: Form
 
     def rows(self, a: Array) -> Array:
@@ -28,6 +30,10 @@ class Density(NamedTuple):
     def columns(self, a: Array) -> Array:
         """a Z."""
         return a if self.Z is None else matmul(a, self.Z)
+
+    def absolute(self) -> "Density":
+        """The same with |Z|, which bounds rounding."""
+        return self if self.Z is None else self._replace(Z=jnp.abs(self.Z))
 
     def size(self, theta: Array) -> Array:
         """How large the terms of target - Xθ are."""
@@ -53,8 +59,9 @@ def likelihood(p: Problem) -> Density:
 
 def _density(X: Array, target: Array, cov: Array, form: Form, p: Problem) -> Density:
     if form == Form.DIAGONAL:
-        Z, sd = None, jnp.sqrt(cov) * jnp.ones((X.shape[-2], 1), cov.dtype)
-        spread = sd
-    else:
-        Z, sd, spread, *_ = innovations(p.replace(prior=cov, prior_form=form, H=X.mT))
-    return Density(X, target, Z, sd, jnp.where(spread < jnp.inf, spread, 0), form)
+        sd = jnp.sqrt(cov) * jnp.ones((X.shape[-2], 1), cov.dtype)
+        return Density(X, target, None, sd, jnp.where(sd < jnp.inf, sd, 0), jnp.zeros_like(sd), form)
+    split = innovations(p.replace(prior=cov, prior_form=form, H=X.mT))
+    spread = jnp.where(split.spread < jnp.inf, split.spread, 0)
+    play = jnp.maximum(split.play, 2 * roundoff(cov.dtype) * spread)
+    return Density(X, target, split.Z, split.sd, spread, jnp.where(split.sd < play, play, 0), form)

@@ -16,6 +16,8 @@ from ._model import Observations, check_implementation, observations
 from ._posterior import posterior
 from ._pytree import Pytree
 from ._reweight import _for_each_component
+from ._solver import Form
+from ._solver.inputs import observed
 from ._solver.linalg import abs2
 from ._solver.problem import roundoff
 
@@ -70,7 +72,7 @@ def posterior_cost(
 
     >>> prior = jmmse.Gaussian([0.0], 1.0)
     >>> cost = jmmse.posterior_cost([[0.5], [1.5], [2.5]], prior, [[1.0]], [3.0], noise=1.0)
-    >>> np.round(cost, 3).tolist()
+    >>> [round(c, 3) for c in cost.tolist()]
     [1.5, 0.5, 1.5]
     """
     return _run(_posterior_cost, u, prior, H, y, noise, mask, check, implementation)
@@ -140,7 +142,6 @@ class _Expectation(NamedTuple):
     info: Info
 
     def cost(self, u: Array) -> Array:
-        broadcast_batches(u=u.shape[:-1], the_problem=self.mmse.shape)
         # NaN is written last, so that a failed problem reaches no shared gradient.
         ok = self.info.ok
         centre, shift = (jnp.where(ok[..., None], a, 0) for a in (self.centre, self.shift))
@@ -152,6 +153,7 @@ def _posterior_cost(
     u: Array, prior: Gaussian | Mixture, seen: Observations, implementation: str | None
 ) -> tuple[Array, Info, Array]:
     e = _expectation(prior, seen, implementation)
+    broadcast_batches(u=u.shape[:-1], the_batch=e.mmse.shape)
     return e.cost(u), e.info, e.info.ok.all()
 
 
@@ -160,7 +162,7 @@ def _verify(
     u: Array, prior: Gaussian | Mixture, seen: Observations, implementation: str | None
 ) -> tuple[Verification, Info, Array]:
     e = _expectation(prior, seen, implementation)
-    broadcast_batches(u=u.shape[:-1], the_problem=e.mmse.shape)
+    broadcast_batches(u=u.shape[:-1], the_batch=e.mmse.shape)
     own_rounding = roundoff(u.dtype) * jnp.abs(u)
     u = u + jnp.zeros_like(e.centre)
     gradient = jnp.conj(jax.grad(lambda u: e.cost(u).sum())(u))
@@ -177,29 +179,37 @@ def _expectation(prior: Any, seen: Observations, implementation: str | None) -> 
         prior, seen.H, seen.y, noise=seen.noise, mask=seen.mask, check=False, implementation=implementation
     )
     centre, mmse = post.mean, post.mmse
-    # Bayes' rule corrects the solver by 0 for every input, so the derivatives are the solver's.
-    prior, seen, post, fixed_centre, fixed_mmse = lax.stop_gradient(
-        (_as_mixture(prior), seen, _as_mixture(post), centre, mmse)
-    )
+    # Bayes' rule corrects a right solver by 0 whatever the inputs, so the derivatives are the solver's.
+    fixed = lax.stop_gradient((_as_mixture(prior), seen, _as_mixture(post), centre))
+    shift, true_mmse, tolerance = _by_bayes_rule(*fixed, implementation)
+    return _Expectation(centre, shift, true_mmse + (mmse - lax.stop_gradient(mmse)), tolerance, info)
+
+
+def _by_bayes_rule(
+    prior: Mixture, seen: Observations, post: Mixture, centre: Array, implementation: str | None
+) -> tuple[Array, Array, Array]:
+    """The mean less `centre`, the MMSE and the mean's tolerance. `post` only says where to put the nodes."""
     claimed = post.components
     spread = jnp.sqrt(claimed._cov._variances(prior._size))
-    each = moments(_for_each_component(prior, seen), claimed.mean[..., None], spread, implementation)
+    p = _for_each_component(prior, seen)
+    each = moments(p, claimed.mean[..., None], spread, implementation)
 
-    # A component that the data rule out may have no finite density here, and needs none.
+    # Which components an exact observation rules out is a matter of rank, and is left to the solver.
+    exact = (observed(p) & (p.noise == 0)).any((-2, -1))[..., None] if p.noise_form == Form.DIAGONAL else False
     log_weights = prior.log_weights[..., None] + each.log_evidence[..., 0]
-    ruled_out = (post.log_weights[..., None] == -jnp.inf) & ~jnp.isfinite(log_weights)
+    ruled_out = (post.log_weights[..., None] == -jnp.inf) & (exact | ~jnp.isfinite(log_weights))
     weights = jax.nn.softmax(jnp.where(ruled_out, -jnp.inf, log_weights), -2)
 
     def average(a: Array) -> Array:
         return jnp.where(weights == 0, 0, weights * a).sum(-2)
 
-    shifts = claimed.mean - fixed_centre[..., None, :] + each.shift[..., 0]
+    shifts = claimed.mean - centre[..., None, :] + each.shift[..., 0]
     shift = average(shifts)
     apart = jnp.abs(shifts - shift[..., None, :])
     var, u = average(each.var[..., 0] + apart**2), roundoff(centre.dtype)
     errors = each.shift_error[..., 0] + apart * each.log_evidence_error[..., 0] + ROUNDINGS * u * jnp.abs(claimed.mean)
     tolerance = 4 * u**0.5 * jnp.sqrt(var) + average(jnp.where(each.trusted[..., 0], errors, jnp.nan))
-    return _Expectation(centre, shift, var.sum(-1) + (mmse - fixed_mmse), tolerance, info)
+    return shift, var.sum(-1), tolerance
 
 
 def _as_mixture(d: Gaussian | Mixture) -> Mixture:

@@ -1,4 +1,4 @@
-"""Posterior expectations by Bayes' rule, on cubature nodes that the solver proposes and cannot bias.
+"""Posterior expectations by Bayes' rule, on cubature nodes that the solver proposes but does not weigh.
 
 The nodes lie at ±√n along each column of a factor F (and at ±i√n, if complex). Each is weighted
 by the prior density times the likelihood. For the true posterior the weights come out equal and
@@ -22,9 +22,6 @@ from ._solver.fast import log_density
 from ._solver.linalg import abs2, adjoint, diagonal, every, eye_like, gram, matmul, total
 from ._solver.problem import density_power, roundoff
 
-# Nodes cannot be placed on a row more finely than they are rounded, so no row counts as narrower
-# than this many roundings. That gives exact rows and singular priors a density too.
-NARROWEST = 256.0
 # A right answer may be the exact one for inputs that are off by this many roundings.
 ROUNDINGS = 8.0
 # Nodes are trusted while |AᴴA - I| is under this.
@@ -56,10 +53,11 @@ def moments(p: Problem, centre: Array, spread: Array, implementation: str | None
     """`centre` and `spread`, both (n, 1), are the means and standard deviations that the solver claims."""
     n, u, power = p.H.shape[-1], roundoff(p.H.dtype), density_power(p.H.dtype)
     data, prior = likelihood(p), prior_density(p)
-    reach = jnp.abs(data.X).max(-2, keepdims=True, initial=0).mT
-    scale = jnp.maximum(spread, jnp.finfo(spread.dtype).tiny ** 0.5 / jnp.where(reach > 0, reach, 1))
-    # An exact observation is as wide for every component, or it would weigh them differently.
-    rows = [_whiten(data, centre, scale, scale.max(-3, keepdims=True)), _whiten(prior, centre, scale, scale)]
+    scale = _scale(spread, data, prior)
+    # The widths of exact observations differ between components by one factor, which is taken out below.
+    widest = scale.max(-3, keepdims=True)
+    narrowing = _largest(scale / widest)
+    rows = [_whiten(data, centre, scale, narrowing * widest), _whiten(prior, centre, scale, scale)]
 
     F = _factor([r.A for r in rows], implementation)
     rows = [r._replace(A=matmul(r.A, F)) for r in rows]
@@ -82,10 +80,12 @@ def moments(p: Problem, centre: Array, spread: Array, implementation: str | None
     off_centre = (weights * phases).sum(-1, keepdims=True)
     var = matmul(abs2(F), n * weights.sum(-1, keepdims=True)) - abs2(matmul(F, off_centre))
 
-    misfit, log_sd, count, shift_error, log_evidence_error = map(
-        sum, zip(*(_terms(r, F, centre) for r in rows), strict=True)
-    )
-    log_evidence = log_density(misfit, log_sd - log_volume, count - n, power)
+    terms = jax.tree.map(jnp.add, *(_terms(r, F, centre) for r in rows))
+    misfit, log_sd, count, shift_error, log_evidence_error = terms
+    shift_error += _error_from_H(rows[0], F, centre)
+    redundant = total(jnp.where(rows[0].widened & (data.sd == 0), 1 - _norms(rows[0].A) ** 2, 0))
+    log_sd -= log_volume + jnp.round(redundant) * jnp.log(narrowing)
+    log_evidence = log_density(misfit, log_sd, count - n, power)
     shift = matmul(F, t + off_centre)
     return Moments(shift, jnp.maximum(var, 0), log_evidence, shift_error, log_evidence_error, trusted)
 
@@ -100,16 +100,32 @@ def _tilt(rows: list[_Rows]) -> Array:
     return first + second
 
 
+def _scale(spread: Array, data: Density, prior: Density) -> Array:
+    """The spread of the nodes. A coordinate that the solver holds certain gets what widening will give it."""
+    u, reach = roundoff(spread.dtype), _largest(jnp.abs(data.X)).mT
+    spread += prior.spread * _largest(jnp.where(prior.play > 0, prior.play / prior.spread, 0))
+    others = _largest(reach * spread) / jnp.where(reach > 0, reach, jnp.inf)
+    least = jnp.finfo(spread.dtype).tiny ** 0.5 / jnp.where(reach > 0, reach, 1)
+    return jnp.maximum(jnp.where(spread < 16 * u * others, u ** (2 / 3) * others, spread), least)
+
+
+def _largest(a: Array) -> Array:
+    """In each column."""
+    return a.max(-2, keepdims=True, initial=0)
+
+
 def _whiten(d: Density, centre: Array, scale: Array, exact_scale: Array) -> _Rows:
     """The rows as a function of (θ - centre) / scale."""
     X, u = d.rows(d.X), roundoff(d.X.dtype)
-    narrowest = NARROWEST * u * jnp.where(d.sd == 0, matmul(jnp.abs(X), exact_scale), matmul(jnp.abs(X), scale))
+    # Nodes are rounded, by u of their spread, so no row counts as narrower than many such roundings.
+    # That gives exact rows and singular priors a density too.
+    narrowest = u ** (2 / 3) * jnp.where(d.sd == 0, matmul(jnp.abs(X), exact_scale), matmul(jnp.abs(X), scale))
+    narrowest = jnp.maximum(narrowest, d.play)
     sd, widened = jnp.maximum(d.sd, narrowest), d.sd < narrowest
     weight = jnp.where(sd > 0, 1 / sd, 0)
     # On a row this narrow, the mere rounding of the centre would pass for a strong pull.
-    residual, size = d.rows(d.target - matmul(d.X, centre)), d.size(centre)
-    size = size if d.Z is None else matmul(jnp.abs(d.Z), size)
-    residual = jnp.where(widened & (jnp.abs(residual) <= ROUNDINGS / 2 * u * size), 0, residual)
+    residual, size = d.rows(d.target - matmul(d.X, centre)), d.absolute().rows(d.size(centre))
+    residual = jnp.where(widened & (jnp.abs(residual) <= ROUNDINGS * u * size), 0, residual)
     return _Rows(d, weight, widened, X * scale.mT * weight, residual * weight)
 
 
@@ -126,24 +142,37 @@ def _factor(blocks: list[Array], implementation: str | None) -> Array:
 def _terms(r: _Rows, F: Array, centre: Array) -> tuple[Array, ...]:
     """One density's share of the misfit, the log sd, the row count, and the errors in the mean and the evidence.
 
-    The errors are first-order bounds, from moving the target, X and the covariance by their roundings.
+    The errors are first-order bounds, from rounding the residual and the covariance, and from widening.
     """
     d, rounding = r.density, ROUNDINGS * roundoff(F.dtype)
     white_gain = matmul(F, adjoint(r.A))
-    gain = white_gain * r.weight.mT
-    pull = jnp.abs(d.columns(adjoint(r.b * r.weight))).mT
-    misfit, strain = total(abs2(r.b)), total(rounding * d.spread * pull)
 
-    moved = rounding * d.size(centre)
-    error = matmul(jnp.abs(gram(F)), matmul(jnp.abs(d.X).mT, rounding * pull))
+    def pull(b: Array) -> Array:
+        return jnp.abs(d.columns(adjoint(b * r.weight))).mT
+
+    # What an exact row leaves over is rounding, and no evidence.
+    inexact = jnp.where(d.sd > 0, r.b, 0)
+    misfit, moved = total(abs2(inexact)), rounding * d.size(centre)
+    error = 2 * matmul(jnp.abs(white_gain), jnp.where(r.widened, jnp.abs(r.b), 0))
+    strain = total(rounding * d.spread * pull(jnp.where(d.spread > 0, r.b, 0)))
     if d.form == Form.DENSE:
         moved += d.spread * strain
     elif d.form != Form.DIAGONAL:
         moved += rounding * d.spread * jnp.sqrt(misfit)
         error += _norms(white_gain) * strain
-    error += matmul(jnp.abs(d.columns(gain)), moved)
-    error += 2 * matmul(jnp.abs(white_gain), jnp.where(r.widened, jnp.abs(r.b), 0))
+    error += matmul(jnp.abs(d.columns(white_gain * r.weight.mT)), moved)
 
     counted = r.weight > 0
     log_sd = -total(jnp.log(jnp.where(counted, r.weight, 1)))
-    return misfit, log_sd, total(counted), error, 2 * total(pull * moved) + rounding * (misfit + jnp.abs(log_sd))
+    evidence_error = 2 * total(pull(inexact) * moved) + rounding * (misfit + jnp.abs(log_sd))
+    return misfit, log_sd, total(counted), error, evidence_error
+
+
+def _error_from_H(r: _Rows, F: Array, centre: Array) -> Array:
+    """How far the mean moves when the rows of H, decorrelated, are rounded: they pull askew, and miss their target."""
+    d = r.density.absolute()
+    lever = matmul(jnp.abs(gram(F)), (d.rows(jnp.abs(d.X)) * r.weight).mT)
+    error = matmul(lever, jnp.abs(r.b))
+    if d.Z is not None:
+        error += matmul(jnp.abs(matmul(F, adjoint(r.A))), r.weight * d.rows(d.size(jnp.abs(centre) + _norms(F))))
+    return ROUNDINGS * roundoff(F.dtype) * error

@@ -143,7 +143,8 @@ def _learn(
     p = p.replace(y=p.y / unit, H=p.H if unknowns.prior else p.H / unit, noise=p.noise / unit / unit)
     point, score, converged, steps = maximize(p, unknowns, max_steps, implementation)
 
-    ok, noise = score.status == 0, seen.noise
+    ok = score.status == 0
+    noise: Any = seen.noise
     each = score.log_evidence - 2 * density_power(p.H.dtype) * jnp.log(unit) * total(usable)
     variances = []
     if unknowns.prior:
@@ -190,7 +191,7 @@ def _spanning_batch(p: Problem) -> tuple[Problem, Array]:
     return p.replace(y=y), seen & (total(seen & ~finite) == 0)
 
 
-def _typical(a: Array, count: Array, axis: Any = None) -> Array:
+def _typical(a: Array, count: Array | int, axis: Any = None) -> Array:
     """The root mean square of `count` entries, or 1 if they are 0. No square overflows."""
     largest = jnp.abs(a).max(axis)
     size = largest * jnp.sqrt(abs2(a / largest).sum(axis) / count)

@@ -59,7 +59,7 @@ class Score(NamedTuple):
 
     log_evidence: Array  # per problem
     status: Array  # per problem
-    count: Array  # of the sound problems that observe something
+    problems: Array  # the number of the sound problems that observe something
     gradient: Step
     information: Array  # the sum of W
     noise_information: Array  # an upper bound on the sum of tr S⁻², times s²
@@ -172,7 +172,7 @@ def _next_lengths(lengths: Array, size: Array, bend: Array, accepted: Array) -> 
 def _score(p: Problem, unknowns: Unknowns, implementation: str | None, at: Point, status: Array) -> Score:
     """A problem that has failed, by `status`, stays out."""
     n, power = p.H.shape[-1], density_power(p.H.dtype)
-    moving = {}
+    moving: dict[str, Array] = {}
     if unknowns.prior:
         p = p.replace(H=matmul(p.H, at.frame), y=p.y - matmul(p.H, at.mean))
         p = p.replace(prior=diagonal_matrix(at.sd).astype(p.H.dtype), prior_form=Form.TRIANGULAR)
@@ -209,7 +209,7 @@ def _propose(
     unknowns: Unknowns, floor: Array, at: Point, score: Score, lengths: Array
 ) -> tuple[Point, Step, Array, Array]:
     """The next point, the step in its frame, and for each part of that its slope and its size in the information."""
-    gradient, count = score.gradient, score.count
+    gradient, count = score.gradient, score.problems
     step = jax.tree.map(jnp.zeros_like, gradient)
     if unknowns.prior:
         T, T_inverse, _ = whitener(score.information / count)
