@@ -52,7 +52,7 @@ for ax, i in zip(axes.flat, rows, strict=True):
     ax.plot(years, np.exp(mean[i]), label="posterior median")
     ax.plot(years[seen[i]], np.exp(y[i, seen[i]]), "k.", markersize=4, label="data")
     ax.plot(years[hidden[i]], np.exp(y[i, hidden[i]]), "C3.", markersize=4, label="data hidden as a test")
-    ax.set(title=table.index[i], ylim=0)
+    ax.set(title=table.index[i], ylim=(0, 1.1 * np.exp(high[i].max())))
 figure.supylabel("births per woman")
 figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
 figure.savefig("fertility.png", dpi=100)
