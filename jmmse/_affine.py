@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ._arrays import anywhere, finite, safe_sqrt
+from ._arrays import anywhere, finite, over_batch, safe_sqrt
 from ._covariance import Cholesky, Covariance
 from ._solver import Form, Problem, Solution, solve
 from ._solver.linalg import abs2, adjoint, cholesky, diagonal, diagonal_matrix, every, gram, matmul
-from ._solver.problem import batch_of, roundoff
+from ._solver.problem import roundoff
 
 
 class Root(NamedTuple):
@@ -111,8 +111,7 @@ def _mapped_root(cov: Covariance, A: Array, noise: Covariance | None, implementa
 
 
 def _beside(*blocks: Array) -> Array:
-    batch = batch_of(blocks)
-    return jnp.concatenate([jnp.broadcast_to(a, batch + a.shape[-2:]) for a in blocks], -1)
+    return jnp.concatenate([over_batch(a, blocks) for a in blocks], -1)
 
 
 def _has_independent_rows(a: Array) -> Array:

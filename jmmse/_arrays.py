@@ -1,5 +1,6 @@
 """Arrays as users hold them, turned into arrays that JAX takes."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -52,6 +53,13 @@ def float_type(*arrays: Any) -> np.dtype:
 def with_rank(a: Array, rank: int) -> Array:
     """`a` with leading axes of size 1 added."""
     return a if a.ndim == rank else jnp.expand_dims(a, range(rank - a.ndim))
+
+
+def over_batch(a: Array, others: Iterable[Array]) -> Array:
+    """`a` broadcast against the batch axes of `others`, and sharded as they are. All have two event axes."""
+    for other in others:
+        a = jnp.where(jnp.ones_like(other.any((-2, -1), keepdims=True)), a, a)
+    return a
 
 
 def broadcast_batches(**batches: tuple[int, ...]) -> tuple[int, ...]:

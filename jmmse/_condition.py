@@ -102,9 +102,9 @@ class _Split(NamedTuple):
 
     def spread(self, given: Array, others: Any) -> Array:
         """A column over the given coordinates, or one entry for all of them, as a column over all n."""
-        batch, k = given.shape[:-2], len(self.place) - len(self.rest)
-        padded = [jnp.broadcast_to(given, (*batch, k, 1)), jnp.full_like(given, others, shape=(*batch, 1, 1))]
-        return jnp.take(jnp.concatenate(padded, -2), self.place, -2, mode="clip")
+        k = len(self.place) - len(self.rest)
+        padded = jnp.pad(given, [(0, 0)] * (given.ndim - 2) + [(0, 1), (0, 0)])  # k may be 0
+        return jnp.where(self.place[:, None] < k, padded[..., self.place % max(given.shape[-2], 1), :], others)
 
 
 @partial(jax.jit, static_argnames=("exact", "implementation"))

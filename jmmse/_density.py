@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ._affine import finite_part, flat_coordinates, product, root
-from ._arrays import finite, safe_sqrt
+from ._arrays import finite, over_batch, safe_sqrt
 from ._covariance import Covariance
 from ._solver import Form, Problem, Status, solve
 from ._solver.linalg import abs2, adjoint, diagonal, diagonal_matrix, every, lower_half, matmul, solve_lower, total
@@ -23,7 +23,7 @@ def draw(key: Array, mean: Array, cov: Covariance) -> Array:
     else:
         F, slack = root(cov, n, dtype)
         F = F if slack is None else _moving_factor(F, slack)
-        offset = product(F, jax.random.normal(key, (*mean.shape[:-2], F.shape[-1], 1), dtype))
+        offset = product(F, over_batch(jax.random.normal(key, (*mean.shape[:-2], F.shape[-1], 1), dtype), [F]))
     x = mean + offset
     return jnp.where(flat | jnp.isnan(x), jnp.nan, x)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ._affine import map_finite
-from ._arrays import finite, with_rank
+from ._arrays import finite, over_batch, with_rank
 from ._covariance import Cholesky, Covariance, Dense, Diagonal
 from ._solver import Form, Problem, Solution, Status, solve
 from ._solver.inputs import observed
@@ -26,7 +26,7 @@ from ._solver.linalg import (
     solve_adjoint,
     solve_lower,
 )
-from ._solver.problem import batch_of, first_fault, roundoff
+from ._solver.problem import first_fault, roundoff
 
 # One side counts as the long one if it is over this size and this many times the other.
 LONG = 128
@@ -158,17 +158,15 @@ def _reduced(p: Problem, variances: Array, columns: Array, rest: Solution) -> Pr
     F, slack = Cholesky._from_fields(rest.factor, rest.cov)._operands(columns.dtype)
     positive = (variances > 0) & (variances < jnp.inf)
     sd = jnp.where(positive, jnp.sqrt(jnp.where(positive, variances, 1)), lax.stop_gradient(variances))
-    H = jnp.concatenate([columns, jnp.broadcast_to(eye_like(columns), (*columns.shape[:-1], m))], -1)
+    H = jnp.concatenate([columns, over_batch(eye_like(columns), [columns])], -1)
     slack = blocks(jnp.where(variances == 0, variances, 0), slack)
     return p.replace(prior=blocks(sd, F), slack=slack, H=H, prior_form=Form.TRIANGULAR)
 
 
 def _rows(a: Array, index: Array) -> Array:
-    return jnp.take_along_axis(with_rank(a, index.ndim), index, -2)
+    return jnp.take_along_axis(over_batch(a, [index]), index, -2)
 
 
 def _put_rows(a: Array, index: Array, rows: Array) -> Array:
-    a = jnp.broadcast_to(a, batch_of([a, index, rows]) + a.shape[-2:])
-    return jnp.vectorize(lambda a, i, rows: a.at[i[:, 0]].set(rows), signature="(n,k),(t,i),(t,k)->(n,k)")(
-        a, index, rows
-    )
+    put = jnp.vectorize(lambda a, i, rows: a.at[i[:, 0]].set(rows), signature="(n,k),(t,i),(t,k)->(n,k)")
+    return put(*(over_batch(each, [a, index, rows]) for each in (a, index, rows)))

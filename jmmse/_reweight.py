@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ._affine import as_cholesky, finite_part, root
-from ._arrays import anywhere, finite, float_type, safe_sqrt, with_rank
+from ._arrays import anywhere, finite, float_type, over_batch, safe_sqrt, with_rank
 from ._covariance import Covariance, Factor
 from ._gaussian import Gaussian
 from ._info import Info
@@ -74,7 +74,7 @@ def _has_spread_jvp(primals: tuple[Array, Any], _: Any) -> tuple[Array, Array]:
 def _at_points(p: Problem) -> Solution:
     """The solution for priors of zero covariance and no exact observation: only the likelihood is to be found."""
     n, dtype = p.H.shape[-1], p.H.dtype
-    zero = jnp.zeros_like(p.H, shape=(*p.model_batch, n, n))
+    zero = over_batch(jnp.zeros((n, n), dtype), p.model)
     p, log_scale = whiten_dense_noise(p) if p.noise_form == Form.DENSE else (p, 0.0)
     seen = observed(p)
     H, y, sd = jnp.where(seen, p.H, 0), jnp.where(seen, p.y, 0), safe_sqrt(jnp.where(seen, p.noise, 1))
@@ -87,8 +87,7 @@ def _at_points(p: Problem) -> Solution:
     sd = jnp.where(sd > 0, sd, 1)
     misfit = total(abs2((finite(y) - matmul(finite(H), finite(p.mean))) * (1 / sd)))
     log_evidence = log_density(misfit, total(jnp.log(sd)), total(seen), density_power(dtype)) + log_scale
-    mean = jnp.broadcast_to(p.mean, (*p.batch, n, 1))
-    return Solution(mean, zero, zero, jnp.broadcast_to(log_evidence, status.shape), status)
+    return Solution(over_batch(p.mean, [status]), zero, zero, over_batch(log_evidence, [status]), status)
 
 
 def _narrowest(p: Problem, cov: Covariance, live: Array, implementation: str | None) -> Array:
