@@ -185,7 +185,7 @@ def _solve_block(*blocks: np.ndarray, shared: tuple[Any, Any], x64: bool, **opti
 
 
 def _summaries(
-    prior: Gaussian | Mixture,
+    prior: Any,
     noise: Any,
     mask: Array | None,
     y: Array,
@@ -214,5 +214,5 @@ def _raise_if_failed(dataset: xr.Dataset) -> None:
     except EstimationError as error:
         index = np.unravel_index(np.argmax(status.values != 0), status.shape)
         labels = ", ".join(f"{dim}={status.get_index(dim)[i]}" for dim, i in zip(status.dims, index, strict=True))
-        message = str(error).replace("info.ok", "the variable status")
-        raise EstimationError(f"{message} The first is at {labels}." if labels else message) from None
+        where = f" The first is at {labels}." if labels else ""
+        raise EstimationError(f"{error} In a Dataset, .ok is status == 0.{where}") from None

@@ -137,7 +137,7 @@ def test_a_failure_is_named_by_its_labels_and_costs_no_other_problem():
     good = solve(H, y, R)
     R[1, 2] = np.nan  # where y is missing, so never used
     R[3, 0] = -1
-    with pytest.raises(jmmse.EstimationError, match=r"1 of 6 .*INVALID_NOISE.*variable status.*site=d"):
+    with pytest.raises(jmmse.EstimationError, match=r"1 of 6 .*INVALID_NOISE.*site=d"):
         solve(H, y, R)
     for result in solve(H, y, R, check=False), solve(H, y.chunk(), R).compute():
         assert result.status.sel(site="d") == jmmse.Status.INVALID_NOISE
