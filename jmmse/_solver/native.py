@@ -1,2 +1,119 @@
-def takes(p, target, reverse=False):
-    return False
+"""The "native" implementation: which problems the fused kernel takes, and how they reach it."""
+
+import enum
+import functools
+import math
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from . import library
+from .inputs import whiten_dense_noise
+from .operation import Target
+from .problem import Form, Problem, Solution, batch_of
+
+# The kernel's arrays, in the order of Slot in job.h. A bar marks a cotangent.
+Slot = enum.IntEnum(  # type: ignore[misc]
+    "Slot",
+    "prior_mean prior H y noise mask mean factor cov log_evidence status mean_bar factor_bar cov_bar "
+    "log_evidence_bar prior_mean_bar prior_bar slack_bar H_bar y_bar noise_bar",
+    start=0,
+)
+
+MAX_BATCH_AXES = 8
+MAX_ROWS = 2**24  # a lane holds a row's number as a float
+MAX_ENTRIES = 2**29  # and indexes a matrix with an int
+# Beyond these sizes, BLAS on one matrix at a time beats the kernel unless there are many.
+LARGE_N, LARGE_DENSE_NOISE, MANY = 48, 64, 8
+
+
+def takes(p: Problem, target: Target, reverse: bool = False) -> bool:
+    """Whether to use the kernel. Raises if it was asked for and cannot run."""
+    if target.implementation == "xla":
+        return False
+    if target.implementation == "native":
+        if obstacle := _obstacle(p, target):
+            raise ValueError(f'implementation="native" cannot run: {obstacle} Use "xla", or None to choose.')
+        return True
+    if target.exporting or (target.platform == "cpu" and not _is_built()) or _obstacle(p, target):
+        return False
+    return p.H.shape[-1] <= LARGE_N or math.prod(p.model_batch) >= MANY
+
+
+def solve(p: Problem, wanted: Collection[str], target: Target) -> dict[str, Array]:
+    """The `wanted` fields of the Solution, and the status."""
+    if p.noise_form == Form.DENSE and not _whitens_in_kernel(p):
+        white, log_scale = whiten_dense_noise(p)
+        results = solve(white, wanted, target)
+        return results | {name: results[name] + log_scale for name in {"log_evidence"} & results.keys()}
+    n, dtype = p.H.shape[-1], p.H.dtype
+    shapes = {
+        "mean": ((*p.batch, n, 1), dtype),
+        "factor": ((*p.model_batch, n, n), dtype),
+        "cov": ((*p.model_batch, n, n), dtype),
+        "log_evidence": ((*p.batch, 1, 1), jnp.finfo(dtype).dtype),
+        "status": ((*p.batch, 1, 1), jnp.int32),
+    }
+    return _run(p, {}, {name: shapes[name] for name in shapes if name in wanted or name == "status"}, target)
+
+
+def cotangent(p: Problem, at: Solution, cotangents: dict[str, Array], wanted: Collection[str], target: Target) -> dict[str, Array]:
+    """The cotangents of the `wanted` inputs, one for each problem even where an input is shared."""
+    given = {"status": at.status, "factor": at.factor} | {f"{name}_bar": a for name, a in cotangents.items()}
+    slots = {name: "prior_mean_bar" if name == "mean" else f"{name}_bar" for name in wanted}
+    m, n = p.H.shape[-2:]
+    shapes = {}
+    for name, slot in slots.items():
+        like = getattr(p, name)
+        rows = m if name in ("H", "y", "noise") else n
+        shapes[slot] = (*p.batch, rows, like.shape[-1]), like.dtype
+    results = _run(p, given, shapes, target)
+    return {name: results[slot] for name, slot in slots.items()}
+
+
+def _run(p: Problem, given: dict[str, Any], shapes: dict[str, Any], target: Target) -> dict[str, Array]:
+    given = {"prior_mean": p.mean, "prior": p.prior, "H": p.H, "y": p.y, "noise": p.noise, "mask": p.mask} | given
+    args = {name: a for name, a in given.items() if a is not None}
+    m, n = p.H.shape[-2:]
+    # In the order of Field in call.h.
+    fields = [jnp.finfo(p.H.dtype).bits, jnp.iscomplexobj(p.H), n, m, *p.prior.shape[-2:], p.noise.shape[-2]]
+    fields += [p.prior_form, p.noise_form, p.batch != p.model_batch, 1]
+    fields += [Slot[name] for name in (*args, *shapes)]
+    template = jax.typeof(p.H)
+    unsharded = template.sharding.update(spec=jax.P())
+    avals = [template.update(shape=s, dtype=jnp.dtype(t), weak_type=False, sharding=unsharded) for s, t in shapes.values()]
+    results = library.call("jmmse_cpu", list(args.values()), avals, [int(a) for a in fields])
+    return dict(zip(shapes, results, strict=True))
+
+
+def _whitens_in_kernel(p: Problem) -> bool:
+    """Not if models share the noise: then it is factored once, outside."""
+    own = batch_of(a for a in (p.noise, p.mask) if a is not None) == p.model_batch
+    return own and (p.H.shape[-2] <= LARGE_DENSE_NOISE or math.prod(p.model_batch) >= MANY)
+
+
+def _obstacle(p: Problem, target: Target) -> str | None:
+    m, n = p.H.shape[-2:]
+    if library.load() is None:
+        return library.MISSING
+    if target.platform != "cpu":
+        return "there is a kernel for CPUs and NVIDIA GPUs only."
+    if any(jax.export.is_symbolic_dim(size) for size in (*p.batch, m, n)):
+        return "it needs concrete shapes."
+    if sum(size != 1 for size in p.batch) > MAX_BATCH_AXES:
+        return f"it takes up to {MAX_BATCH_AXES} batch axes."
+    width = max(n, p.prior.shape[-1], p.noise.shape[-1])
+    if m + n > MAX_ROWS or (m + 2 * n) * width > MAX_ENTRIES:
+        return f"one problem may have up to {MAX_ROWS:,} rows and {MAX_ENTRIES:,} matrix entries."
+    return None
+
+
+@functools.cache
+def _is_built() -> bool:
+    if library.load() is None:
+        warnings.warn(library.MISSING, stacklevel=2)
+    return library.load() is not None

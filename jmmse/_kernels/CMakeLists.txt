@@ -1,0 +1,67 @@
+cmake_minimum_required(VERSION 3.18)
+project(jmmse LANGUAGES NONE)
+
+# Without a compiler the package still installs, and runs on plain JAX.
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler was found: jmmse is being built without its native kernel.")
+  return()
+endif()
+enable_language(CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+add_compile_options(-Wall -Wextra -Wno-psabi -fno-math-errno -ffp-contract=fast -ftree-vectorize)
+
+option(JMMSE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+if(JMMSE_SANITIZE)
+  add_compile_options(-O0 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+# The headers must be those of the oldest supported jaxlib, which pyproject.toml pins for the build:
+# a library built on newer ones stops an older JAX from starting.
+if(NOT JMMSE_XLA_INCLUDE)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
+    OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE)
+  set(JMMSE_XLA_INCLUDE ${jaxlib}/include)
+endif()
+
+add_library(jmmse MODULE cpu/driver.cc)
+target_include_directories(jmmse SYSTEM PRIVATE ${JMMSE_XLA_INCLUDE})
+target_link_libraries(jmmse PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(jmmse PROPERTIES SUFFIX .so)
+
+# The algorithm, once for each number type. `vector_bits` is 0 for a single lane.
+function(add_kernels name vector_bits)
+  foreach(bits 32 64)
+    set(lanes 1)
+    if(vector_bits)
+      math(EXPR lanes "${vector_bits} / ${bits}")
+    endif()
+    foreach(complex 0 1)
+      set(target ${name}_${bits}_${complex})
+      add_library(${target} OBJECT cpu/kernels.cc)
+      target_compile_definitions(${target} PRIVATE
+        JMMSE_KERNELS=${target} JMMSE_BITS=${bits} JMMSE_COMPLEX=${complex} JMMSE_LANES=${lanes})
+      target_compile_options(${target} PRIVATE ${ARGN})
+      target_link_libraries(jmmse PRIVATE ${target})
+    endforeach()
+  endforeach()
+endfunction()
+
+add_kernels(scalar 0)
+if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(baseline 128)
+else()
+  add_kernels(baseline 128 -msse4.2)  # jaxlib itself needs more
+  add_kernels(avx2 256 -mavx2 -mfma)
+  add_kernels(avx512 512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mprefer-vector-width=512)
+endif()
+
+install(TARGETS jmmse LIBRARY DESTINATION jmmse/_kernels)

@@ -1,0 +1,216 @@
+// Exchange the prior for the n most telling of the k = m + n rows, then solve by Cholesky.
+// careful.py is the same method in JAX, and explains it.
+#pragma once
+
+constexpr Float kRankRoundings = 32, kAgreementRoundings = 256, kMaxRoundingEffect = 0.25;
+
+class Exchange {
+ public:
+  JMMSE_INLINE Exchange(Shape shape, Arena& arena)
+      : n(shape.n), m(shape.m), k(m + n), in(shape, arena), prior(shape, arena) {
+    tableau = arena.take(k + n, n);
+    B = tableau.block(0, k);
+    basis = tableau.block(k, n);
+    A = arena.take(k, n);
+    origin = {reinterpret_cast<Real*>(A.data), k, n, A.stride};  // done with before A is formed
+    G = arena.take(n, n);
+    root = arena.take(n, n);
+    sd = arena.take<Real>(k);
+    weight = arena.take<Real>(k);
+    strength = arena.take<Real>(k);
+    score = arena.take<Real>(k);
+    step_of = arena.take<Real>(k);
+    unit = arena.take<Real>(n);
+    pivot_row = arena.take<Real>(n);
+    pivot_sd = arena.take<Real>(n);
+    scale = arena.take<Real>(n);
+    spread = arena.take<Real>(n);
+    row_origin = arena.take<Real>(n);
+    ratio = arena.take(n);
+    theta = arena.take(n);
+    at_pivots = arena.take(n);
+    z = arena.take(n);
+    step = arena.take(n);
+    residual = arena.take(k);
+  }
+
+  // Loads a group, and does all that does not depend on the data.
+  JMMSE_OUTLINE void factor_model(Group& group) {
+    in.load(group);
+    prior.run(in);
+    fill(in.H, JMMSE_DO(int i, int j) { return keep(in.seen(i), in.H(i, j)); });
+    each(0, k, JMMSE_DO(int i) { sd(i) = i < m ? square_root(in.variance(i)) : prior.sd(i - m); });
+    eliminate();
+
+    each(0, k, JMMSE_DO(int i) { weight(i) = keep((step_of(i) < 0) & (sd(i) != 0), 1 / sd(i)); });
+    each(0, n, JMMSE_DO(int j) { pivot_sd(j) = pick(pivot_row(j), 0, k, sd); });
+    fill(A, JMMSE_DO(int i, int j) { return keep(weight(i) != 0, B(i, j) * pivot_sd(j) * weight(i)); });
+    fill(G, JMMSE_DO(int i, int j) { return identity(i, j); });
+    add_gram(k, n, A, G);
+    cholesky(n, G, scale, 0);
+    fill(root, JMMSE_DO(int i, int j) { return basis(i, j) * pivot_sd(j); });
+    divide_by_adjoint(n, n, false, root, G, scale);
+  }
+
+  // Sets theta to the posterior mean and `residual` to each row's, whitened. Returns the misfit.
+  JMMSE_OUTLINE Real estimate() {
+    each(0, m, JMMSE_DO(int i) { in.y(i) = keep(in.seen(i), in.y(i)); });
+    each(0, n, JMMSE_DO(int j) { theta(j) = in.mean(j); });
+    // Start from the θ that fits the pivot rows, so that what follows works on small numbers.
+    for (int round = 0; round < 2; ++round) {
+      multiply_vector(0, m, 0, n, in.H, theta, JMMSE_DO(int i, Scalar value) { residual(i) = in.y(i) - value; });
+      multiply_vector(0, n, 0, n, prior.Z, JMMSE_DO(int j) { return in.mean(j) - theta(j); },
+                      JMMSE_DO(int i, Scalar value) { residual(m + i) = value; });
+      each(0, n, JMMSE_DO(int j) { at_pivots(j) = pick(pivot_row(j), 0, k, residual); });
+      if (round == 0) move_theta(at_pivots);
+    }
+    multiply_vector(0, k, 0, n, B, at_pivots, JMMSE_DO(int i, Scalar value) { residual(i) = residual(i) - value; });
+    consistent = has_exact ? exact_rows_agree() : everywhere(true);
+    each(0, k, JMMSE_DO(int i) { residual(i) = keep(weight(i) != 0, residual(i) * weight(i)); });
+    Real misfit = ridge(A, G, scale, JMMSE_DO(int j) { return j; }, JMMSE_DO(int) { return Real(1); }, residual, z, step);
+    move_theta(JMMSE_DO(int j) { return at_pivots(j) + z(j) * pivot_sd(j); });
+    return misfit;
+  }
+
+  // Rounding moves each row by about `wobble` across the posterior. On a pivot row that tilts the
+  // basis; on any other it is false information. Also sets `spread`.
+  JMMSE_INLINE Mask survives_rounding() {
+    Matrix<Real> wobble = score, at_pivot = unit;
+    each(0, n, JMMSE_DO(int i) { spread(i) = square_root(sum(0, n, JMMSE_DO(int j) { return abs2(root(i, j)); })); });
+    each(0, k, JMMSE_DO(int i) { wobble(i) = row_size(i, spread) * kRoundoff; });
+    each(0, n, JMMSE_DO(int j) { at_pivot(j) = keep(pivot_sd(j) > 0, pick(pivot_row(j), 0, k, wobble)); });
+    return all_of(0, n, JMMSE_DO(int i) {
+      return sum(0, n, JMMSE_DO(int j) { return magnitude(basis(i, j)) * at_pivot(j); }) <= spread(i) * kMaxRoundingEffect;
+    }) & (sum(0, k, JMMSE_DO(int i) { return abs2(wobble(i) * weight(i)); }) <= kMaxRoundingEffect * kMaxRoundingEffect);
+  }
+
+  const int n, m, k;
+  Inputs in;
+  Innovations prior;
+  Matrix<Scalar> B, basis, A, G, root, theta, residual;  // the pivot rows of B are left as debris
+  Matrix<Real> sd, weight, pivot_sd, scale, spread;
+  Matrix<Real> pivot_row, step_of;  // each the other's inverse; step_of is -1 off the pivots
+  Real log_det;                     // of the pivot rows
+  Mask determined, consistent;
+
+ private:
+  template <class F>
+  JMMSE_INLINE void move_theta(F coordinates) {
+    multiply_vector(0, n, 0, n, basis, coordinates, JMMSE_DO(int i, Scalar value) { theta(i) = theta(i) + value; });
+  }
+
+  JMMSE_INLINE Matrix<Scalar> original_row(int i) const { return i < m ? in.H.block(i, 1) : prior.Z.block(i - m, 1); }
+
+  // Σ |X_ij| size(j).
+  template <class F>
+  JMMSE_INLINE Real row_size(int i, F size) const {
+    Matrix<Scalar> row = original_row(i);
+    return sum(0, n, JMMSE_DO(int j) { return magnitude(row(0, j)) * size(j); });
+  }
+
+  JMMSE_INLINE Mask exact_rows_agree() {
+    Matrix<Real> play = score, at_pivot = unit;
+    each(0, k, JMMSE_DO(int i) {
+      play(i) = row_size(i, JMMSE_DO(int j) { return magnitude(theta(j)) + magnitude(in.mean(j)); }) *
+                    (kAgreementRoundings * kRoundoff) + (i < m ? Real(0) : 4 * prior.play(i - m));
+    });
+    each(0, n, JMMSE_DO(int j) { at_pivot(j) = pick(pivot_row(j), 0, k, play); });
+    return all_of(0, k, JMMSE_DO(int i) {
+      Real allowed = play(i) + sum(0, n, JMMSE_DO(int j) { return magnitude(B(i, j)) * at_pivot(j); });
+      return (sd(i) > 0) | (step_of(i) >= 0) | (magnitude(residual(i)) <= allowed);
+    });
+  }
+
+  // Gauss-Jordan on the columns of the rows stacked over the basis. Step j fills column j.
+  JMMSE_INLINE void eliminate() {
+    start_elimination();
+    LogProduct pivots;
+    determined = everywhere(true);
+    for (int j = 0; j < n; ++j) {
+      Choice p = choose_row(j);
+      each(0, n, JMMSE_DO(int c) { ratio(c) = pick(p.index, 0, k, JMMSE_DO(int i) { return B(i, c); }); });
+      Real q = choose(j, n, JMMSE_DO(int c) { return magnitude(ratio(c)) * unit(c); }).index;
+      Scalar pivot = pick(q, j, n, ratio), displaced = ratio(j), inverse = reciprocal(pivot);
+      Real displaced_unit = unit(j);
+      determined = determined & (p.score > 0);
+      pivots.multiply(modulus(pivot));
+      each(0, n, JMMSE_DO(int c) {
+        ratio(c) = divide(select(q == Real(c), displaced, ratio(c)), pivot);
+        unit(c) = select(q == Real(c), displaced_unit, unit(c));
+        if (c == j) pivot_row(j) = p.index;
+      });
+      if (has_exact) track_origin(j, p.index, q, inverse);
+      each(0, k + n, JMMSE_DO(int i) {
+        Matrix<Scalar> row = tableau.block(i, 1);
+        Scalar old = row(0, j), entry = pick(q, j, n, JMMSE_DO(int c) { return row(0, c); });
+        loop(0, j, JMMSE_DO(int c) { row(0, c) = row(0, c) - entry * ratio(c); });
+        row(0, j) = entry * inverse;
+        loop(j + 1, n, JMMSE_DO(int c) { row(0, c) = select(q == Real(c), old, row(0, c)) - entry * ratio(c); });
+      });
+      each(0, k, JMMSE_DO(int i) {
+        step_of(i) = select(p.index == Real(i), Real(j), step_of(i));
+        strength(i) = keep(step_of(i) < 0, strength(i));
+      });
+    }
+    log_det = pivots.log();
+  }
+
+  JMMSE_INLINE void start_elimination() {
+    fill(B.block(0, m), in.H);
+    fill(B.block(m, n), prior.Z);
+    fill(basis, JMMSE_DO(int i, int j) { return identity(i, j); });
+    // Columns are compared in units of the prior's spread, where it has one.
+    each(0, n, JMMSE_DO(int j) {
+      Real reach = largest(0, m, JMMSE_DO(int i) { return magnitude(in.H(i, j)); });
+      unit(j) = select((prior.spread(j) > 0) & is_finite(prior.spread(j)), prior.spread(j), 1 / select(reach > 0, reach, 1));
+    });
+    each(0, k, JMMSE_DO(int i) {
+      strength(i) = 1 / sd(i);
+      step_of(i) = -1;
+    });
+    has_exact = any(!all_of(0, k, JMMSE_DO(int i) { return sd(i) != 0; }));
+    if (!has_exact) return;
+    each(0, k, JMMSE_DO(int i) {
+      Real size = largest(0, n, JMMSE_DO(int j) { return magnitude(B(i, j)) * unit(j); });
+      strength(i) = select(sd(i) == 0, ratio_or_zero(1, size), strength(i));
+      loop(0, n, JMMSE_DO(int j) {
+        origin(i, j) = i < m ? magnitude(B(i, j)) : keep(magnitude(B(i, j)) != 0, size * prior.blur / unit(j));
+      });
+    });
+  }
+
+  // The row with the largest whitened entry in the columns from j on. Exact rows go first.
+  JMMSE_INLINE Choice choose_row(int j) {
+    each(0, k, JMMSE_DO(int i) {
+      if (has_exact) {
+        loop(j, n, JMMSE_DO(int c) {
+          B(i, c) = keep((sd(i) != 0) | (magnitude(B(i, c)) > origin(i, c) * (kRankRoundings * kRoundoff)), B(i, c));
+        });
+      }
+      score(i) = largest(j, n, JMMSE_DO(int c) { return magnitude(B(i, c)) * unit(c); }) * strength(i);
+    });
+    Choice best = choose(0, k, score);
+    if (!has_exact) return best;
+    Choice exact = choose(0, k, JMMSE_DO(int i) { return keep(sd(i) == 0, score(i)); });
+    return {select(exact.score > 0, exact.index, best.index), best.score};
+  }
+
+  // origin is the size of the numbers that an entry came from, and so sets its rounding error.
+  JMMSE_INLINE void track_origin(int j, Real p, Real q, Scalar inverse) {
+    each(j + 1, n, JMMSE_DO(int c) {
+      row_origin(c) = pick(p, 0, k, JMMSE_DO(int i) { return select(q == Real(c), origin(i, j), origin(i, c)); });
+    });
+    each(0, k, JMMSE_DO(int i) {
+      Real own = pick(q, j, n, JMMSE_DO(int c) { return origin(i, c); });
+      Real multiple = magnitude(pick(q, j, n, JMMSE_DO(int c) { return B(i, c); }) * inverse);
+      loop(j + 1, n, JMMSE_DO(int c) {
+        Real inherited = larger(own * magnitude(ratio(c)), multiple * row_origin(c));
+        origin(i, c) = larger(select(q == Real(c), origin(i, j), origin(i, c)), inherited);
+      });
+    });
+  }
+
+  Matrix<Scalar> tableau, ratio, at_pivots, z, step;
+  Matrix<Real> origin, row_origin, strength, score, unit;
+  bool has_exact;  // in any lane; it only spares work
+};

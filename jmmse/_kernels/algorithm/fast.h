@@ -1,0 +1,150 @@
+// The fast path: a Cholesky solve in whitened coordinates, and a test of whether to trust it.
+// fast.py is the same method in JAX, and gives the reasons for the thresholds.
+#pragma once
+
+constexpr Float kMaxInflation = 100, kMinPriorPivot = 1e-2, kMaxSignal = 16;
+
+class Fast {
+ public:
+  JMMSE_INLINE Fast(Shape shape, Arena& arena) : n(shape.n), m(shape.m), in(shape, arena) {
+    A = shape.shared ? arena.take(m, n) : in.H;  // H is needed again only for further data
+    square = {in.prior.data, n, n, in.prior.stride};
+    result = arena.take<Real>(2);
+    L = arena.take_private(n, n);
+    M = arena.take_private(n, n);
+    z = arena.take_private(n);
+    step = arena.take_private(n);
+    penalty = arena.take_private<Real>(n);
+    scale = arena.take_private<Real>(n);
+    spare = arena.take_private<Real>(n);
+  }
+
+  // The Reals that take_private hands out.
+  JMMSE_INLINE static constexpr int private_size(int n) { return (2 * n * n + 2 * n) * (1 + JMMSE_COMPLEX) + 3 * n; }
+
+  // Returns whether the careful path has work to do in this group.
+  JMMSE_INLINE bool run(Group& group) {
+    in.load(group);
+    Mask trusted = in.noise_definite & factor_prior();
+    weigh_rows();
+    Mask all_accepted = everywhere(true);
+    for (Count count = 0;;) {
+      Mask quiet = whiten_residual();
+      if (count == 0) trusted = trusted & factor_model();
+      Mask accepted = quiet & update_mean();
+      result(1) = select(trusted, select(accepted, Real(kOk), Real(kRetryData)), Real(kRetryModel));
+      all_accepted = all_accepted & trusted & accepted;
+      group.store(kMean, in.mean);
+      group.store(kLogEvidence, result.block(0, 1));
+      group.store_integers(kStatus, result.block(1, 1));
+      if (!in.shape.shared || !group.go_to_step(++count)) break;
+      in.load_next_data(group);
+    }
+    if (in.shape.has(kPosteriorFactor) || in.shape.has(kCov)) store_covariance(group);
+    return any(!all_accepted);
+  }
+
+ private:
+  // Factoring M from its last row makes F = L G⁻ᴴ the Cholesky factor of the posterior.
+  JMMSE_INLINE auto reversed(Matrix<Scalar> a) const {
+    return [a, last = n - 1](int i, int j) JMMSE_LAMBDA -> Scalar& { return a(last - i, last - j); };
+  }
+
+  // L Lᴴ = P, with 1 on a flat coordinate, which has no penalty.
+  JMMSE_INLINE Mask factor_prior() {
+    each(0, n, JMMSE_DO(int j) { penalty(j) = keep(!in.is_flat(j), Real(1)); });
+    auto flat = JMMSE_DO(int j) { return penalty(j) == 0; };
+    Mask trusted = everywhere(true);
+    Form form = in.shape.prior_form;
+    if (form == kDiagonal) {
+      fill(L, JMMSE_DO(int i, int j) {
+        return i == j ? Scalar(square_root(select(flat(j), Real(1), in.prior_variance(j)))) : Scalar(0);
+      });
+      return all_of(0, n, JMMSE_DO(int j) { return is_finite(L(j, j)); });
+    }
+    if (form == kTriangular) {
+      fill(L, JMMSE_DO(int i, int j) { return j > i ? Scalar(0) : select(flat(i), identity(i, j), in.prior(i, j)); });
+      return all_of(0, n, JMMSE_DO(int i) { return is_finite(sum(0, i + 1, JMMSE_DO(int j) { return abs2(L(i, j)); })); });
+    }
+    if (form == kDense) trusted = symmetrize(square, flat, scale, spare, L);
+    else multiply_out(in.prior_matrix(), false, L);
+    each(0, n, JMMSE_DO(int i) { loop(i + 1, n, JMMSE_DO(int j) { L(i, j) = Scalar(0); }); });
+    return trusted & cholesky(n, L, scale, kMinPriorPivot);
+  }
+
+  // Replaces each noise variance by a weight, 1 / sd, which is 0 where y is not observed.
+  JMMSE_INLINE void weigh_rows() {
+    each(0, m, JMMSE_DO(int i) { in.variance(i) = inverse_square_root(in.variance(i)); });
+    log_sd = in.noise_log_sd - log_product(m, JMMSE_DO(int i) { return select(weight(i) == 0, Real(1), weight(i)); });
+    count = sum(0, m, JMMSE_DO(int i) { return keep(weight(i) != 0, Real(1)); }) + sum(0, n, penalty) - Real(n);
+  }
+
+  JMMSE_INLINE Real weight(int i) const { return in.variance(i); }
+  JMMSE_INLINE Scalar weighted(int i, Scalar value) const { return keep(weight(i) != 0, value * weight(i)); }
+
+  // Replaces y by b, the whitened y - Hμ, and returns whether that is small enough.
+  JMMSE_INLINE Mask whiten_residual() {
+    multiply_vector(0, m, 0, n, in.H, in.mean, JMMSE_DO(int i, Scalar value) { in.y(i) = weighted(i, in.y(i) - value); });
+    return sum(0, m, JMMSE_DO(int i) { return abs2(in.y(i)); }) <= kMaxSignal / kRoundoff;
+  }
+
+  // A = whitened H L, and G Gᴴ = M = AᴴA + penalty. Returns whether M is well conditioned.
+  JMMSE_INLINE Mask factor_model() {
+    if (in.shape.prior_form == kDiagonal) {
+      fill(A, JMMSE_DO(int i, int j) { return weighted(i, in.H(i, j) * real(L(j, j))); });
+    } else {
+      // Left to right, so that A can take the place of H.
+      each(0, tiles(m, kRowTile), JMMSE_DO(int i) {
+        loop(0, tiles(n, kTile), JMMSE_DO(int j) {
+          tile<kRowTile, kTile>(i * kRowTile, j * kTile, m, n, j * kTile, n, in.H, L,
+                                JMMSE_DO(int row, int col, Scalar value) { A(row, col) = weighted(row, value); });
+        });
+      });
+    }
+    auto G = reversed(M);
+    each(0, n, JMMSE_DO(int i) {
+      loop(0, i + 1, JMMSE_DO(int j) { G(i, j) = i == j ? Scalar(penalty(n - 1 - i)) : Scalar(0); });
+    });
+    add_gram(m, n, JMMSE_DO(int i, int j) { return A(i, n - 1 - j); }, G);
+    each(0, n, JMMSE_DO(int j) { spare(j) = real(M(j, j)); });
+    cholesky(n, G, scale, 0);
+    log_sd = log_sd - log_product(n, scale);
+
+    // With no flat coordinate M ≥ I, so (M⁻¹)_jj ≤ 1 and a small diagonal settles it.
+    Mask settled = all_of(0, n, JMMSE_DO(int j) { return spare(j) <= kMaxInflation * penalty(j); }) &
+                   all_of(0, n, JMMSE_DO(int j) { return is_finite(scale(j)); });
+    if (!any(!settled)) return settled;
+    fill(square, JMMSE_DO(int i, int j) { return identity(i, j); });
+    divide_by_adjoint(n, n, true, reversed(square), G, scale);
+    each(0, n, JMMSE_DO(int i) { spare(i) = spare(i) * sum(0, i + 1, JMMSE_DO(int j) { return abs2(square(i, j)); }); });
+    return settled | all_of(0, n, JMMSE_DO(int j) { return spare(j) <= kMaxInflation; });
+  }
+
+  // The posterior mean μ + Lz and the log evidence. Returns whether the mean is finite.
+  JMMSE_INLINE Mask update_mean() {
+    Real misfit = ridge(A, reversed(M), scale, JMMSE_DO(int j) { return n - 1 - j; }, penalty, in.y, z, step);
+    result(0) = log_density(misfit, log_sd, count);
+    multiply_vector(0, n, 0, n, L, z, JMMSE_DO(int i, Scalar value) { in.mean(i) = in.mean(i) + value; });
+    return all_of(0, n, JMMSE_DO(int j) { return is_finite(in.mean(j)); });
+  }
+
+  JMMSE_INLINE void store_covariance(Group& group) {
+    group.go_to_model();
+    divide_by_adjoint(n, n, true, reversed(L), reversed(M), scale);
+    if (in.shape.has(kPosteriorFactor)) {
+      fill(square, L);
+      group.store(kPosteriorFactor, square);
+    }
+    if (in.shape.has(kCov)) {
+      multiply_out(L, true, square);
+      group.store(kCov, square);
+    }
+  }
+
+  const int n, m;
+  Inputs in;
+  Matrix<Scalar> A, L, M, z, step;
+  Matrix<Scalar> square;  // the prior's memory, free once L is known
+  Matrix<Real> penalty, scale, spare, result;
+  Real log_sd, count;
+};

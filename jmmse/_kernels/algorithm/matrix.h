@@ -1,0 +1,151 @@
+// Matrices of lanes, their memory, and reductions over them.
+//
+// The device supplies two loops. `loop` runs in full on every thread of a problem's team, and may
+// only read the workspace. `each` shares its iterations among the team and then waits for it.
+// On a CPU the team is one thread and the two are the same.
+#pragma once
+
+#define JMMSE_DO(...) [&](__VA_ARGS__) JMMSE_LAMBDA
+
+template <class T>
+struct Matrix {
+  T* data;
+  int rows, cols, stride;
+
+  JMMSE_INLINE T& operator()(int i, int j) const { return data[i * stride + j]; }
+  JMMSE_INLINE T& operator()(int i) const { return data[i * stride]; }
+  JMMSE_INLINE Matrix block(int first_row, int row_count) const {
+    return {data + first_row * stride, row_count, cols, stride};
+  }
+};
+
+// Hands out a problem's workspace. With no memory it only measures.
+class Arena {
+ public:
+  JMMSE_INLINE Arena(Real* memory, Real* registers, int team) : memory_(memory), registers_(registers), team_(team) {}
+
+  template <class T = Scalar>
+  JMMSE_INLINE Matrix<T> take(int rows, int cols = 1) {
+    // An odd stride spreads a column over the banks of shared memory and the sets of a cache.
+    int stride = team_ > 1 || cols >= 32 ? cols | 1 : cols;
+    return carve<T>(memory_, used_, rows, cols, stride);
+  }
+
+  // For what is neither loaded nor stored: a CUDA thread that works alone keeps it in registers.
+  template <class T = Scalar>
+  JMMSE_INLINE Matrix<T> take_private(int rows, int cols = 1) {
+    return registers_ ? carve<T>(registers_, registers_used_, rows, cols, cols) : take<T>(rows, cols);
+  }
+
+  JMMSE_INLINE Count used() const { return used_; }
+
+ private:
+  template <class T>
+  JMMSE_INLINE static Matrix<T> carve(Real* base, Count& used, int rows, int cols, int stride) {
+    Matrix<T> matrix{reinterpret_cast<T*>(reinterpret_cast<Count>(base) + used * sizeof(Real)), rows, cols, stride};
+    used += Count(rows) * stride * (sizeof(T) / sizeof(Real));
+    return matrix;
+  }
+
+  Real *memory_, *registers_;
+  int team_;
+  Count used_ = 0, registers_used_ = 0;
+};
+
+JMMSE_INLINE int smaller(int a, int b) { return a < b ? a : b; }
+
+template <class A>
+JMMSE_INLINE auto adjoint(const A& a) {
+  return [=](int i, int j) JMMSE_LAMBDA { return conj(a(j, i)); };
+}
+
+template <class T, class F>
+JMMSE_INLINE void fill(Matrix<T> a, F value) {
+  each(0, a.rows, JMMSE_DO(int i) { loop(0, a.cols, JMMSE_DO(int j) { a(i, j) = value(i, j); }); });
+}
+
+// Completes a Hermitian matrix from its lower triangle.
+JMMSE_INLINE void mirror(Matrix<Scalar> a) {
+  each(0, a.rows, JMMSE_DO(int i) { loop(0, i, JMMSE_DO(int j) { a(j, i) = conj(a(i, j)); }); });
+}
+
+JMMSE_INLINE Scalar identity(int i, int j) { return Scalar(Real(i == j ? 1 : 0)); }
+
+template <class F>
+JMMSE_INLINE auto sum(int begin, int end, F term) {
+  decltype(term(0) + term(0)) total(0);
+  loop(begin, end, JMMSE_DO(int k) { total = total + term(k); });
+  return total;
+}
+
+template <class F>
+JMMSE_INLINE Mask all_of(int begin, int end, F holds) {
+  Mask all = everywhere(true);
+  loop(begin, end, JMMSE_DO(int k) { all = all & holds(k); });
+  return all;
+}
+
+template <class T>
+JMMSE_INLINE Mask is_all_finite(Matrix<T> a) {
+  return all_of(0, a.rows, JMMSE_DO(int i) { return all_of(0, a.cols, JMMSE_DO(int j) { return is_finite(a(i, j)); }); });
+}
+
+template <class F>
+JMMSE_INLINE Real largest(int begin, int end, F value) {
+  Real best = 0;
+  loop(begin, end, JMMSE_DO(int k) { best = larger(value(k), best); });
+  return best;
+}
+
+// Where a score is first largest. Each lane has its own answer, so the index is a Real.
+struct Choice {
+  Real index, score;
+};
+
+template <class F>
+JMMSE_INLINE Choice choose(int begin, int end, F score) {
+  Choice best{Real(begin), -infinity()};
+  loop(begin, end, JMMSE_DO(int k) {
+    Real candidate = score(k);
+    best = {select(candidate > best.score, Real(k), best.index), larger(candidate, best.score)};
+  });
+  return best;
+}
+
+// value(index), for an index that differs from lane to lane.
+template <class F>
+JMMSE_INLINE auto pick(Real index, [[maybe_unused]] int begin, [[maybe_unused]] int end, F value) {
+  using T = decltype(value(0) + value(0));
+#if JMMSE_LANES == 1
+  return T(value(int(index)));
+#else
+  T picked = value(begin);
+  loop(begin + 1, end, JMMSE_DO(int k) { picked = select(index == Real(k), value(k), picked); });
+  return picked;
+#endif
+}
+
+// Sums over observations go block by block: a running sum of 10,000 terms loses two digits.
+template <class F>
+JMMSE_INLINE void in_blocks(int count, F block) {
+  constexpr int kBlock = 256;
+  for (int begin = 0; begin < count; begin += kBlock) block(begin, smaller(begin + kBlock, count));
+}
+
+template <class F>
+JMMSE_INLINE Real long_sum(int count, F term) {
+  Real total = 0;
+  in_blocks(count, JMMSE_DO(int begin, int end) { total = total + sum(begin, end, term); });
+  return total;
+}
+
+template <class F>
+JMMSE_INLINE Real log_product(int count, F factor) {
+  Real total = 0;
+  in_blocks(count, JMMSE_DO(int begin, int end) {
+    LogProduct product;
+    loop(begin, end, JMMSE_DO(int k) { product.multiply(factor(k)); });
+    total = total + product.log();
+  });
+  return total;
+}

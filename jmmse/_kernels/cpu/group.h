@@ -1,0 +1,108 @@
+// The problems that the lanes are working on, and their loads and stores.
+#pragma once
+
+class Group {
+ public:
+  // Takes up to kLanes items. Spare lanes repeat the last and store nothing.
+  Group(const Job& job, const Count* items, int count) : job_(job), count_(count) {
+    for (int lane = 0; lane < kLanes; ++lane) items_[lane] = items[smaller(lane, count - 1)];
+    go_to_step(0);
+  }
+
+  // Moves to each item's next problem, and returns whether there is such a step.
+  bool go_to_step(Count step) {
+    if (step >= job_.steps()) return false;
+    active_ = 0;
+    in_a_row_ = true;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      Count problem = job_.problem(items_[lane], step);
+      active_ |= unsigned(lane < count_ && problem >= 0) << lane;
+      if (problem >= 0) problems_[lane] = problem;
+      in_a_row_ &= problems_[lane] == problems_[0] + lane;
+    }
+    in_a_row_ &= job_.axes == 1 || problems_[0] % job_.size[0] + kLanes <= job_.size[0];
+    return true;
+  }
+
+  // Of the items that share a model, only the first stores its covariance.
+  void go_to_model() {
+    if (!job_.shape.shared) return;
+    go_to_step(0);
+    for (int lane = 0; lane < kLanes; ++lane) active_ &= ~(unsigned(items_[lane] % job_.slices != 0) << lane);
+  }
+
+  JMMSE_INLINE void only_where(Mask where) {
+    for (int lane = 0; lane < kLanes; ++lane) active_ &= ~(unsigned(!in_lane(where, lane)) << lane);
+  }
+
+  template <class T>
+  JMMSE_INLINE void load(Slot slot, Matrix<T> a) {
+    constexpr int parts = sizeof(T) / sizeof(Real);
+    transfer(slot, false, reinterpret_cast<Real*>(a.data), a.rows, a.cols * parts, a.stride * parts);
+  }
+
+  template <class T>
+  JMMSE_INLINE void store(Slot slot, Matrix<T> a) {
+    constexpr int parts = sizeof(T) / sizeof(Real);
+    if (job_.shape.has(slot)) transfer(slot, true, reinterpret_cast<Real*>(a.data), a.rows, a.cols * parts, a.stride * parts);
+  }
+
+  template <class Integer>
+  __attribute__((noinline)) void load_integers(Slot slot, Matrix<Real> a) {
+    constexpr int kChunk = 64;
+    Float numbers[kLanes][kChunk];
+    Places source = places(slot), converted{{}, reinterpret_cast<char*>(numbers + kLanes), -1};
+    for (int first = 0; first < a.rows; first += kChunk) {
+      int count = smaller(kChunk, a.rows - first);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        converted.at[lane] = reinterpret_cast<char*>(numbers[lane]);
+        for (int i = 0; i < count; ++i) numbers[lane][i] = reinterpret_cast<const Integer*>(source.at[lane])[first + i];
+      }
+      read_lanes(converted, 0, count, a.data + first);
+    }
+  }
+
+  __attribute__((noinline)) void store_integers(Slot slot, Matrix<Real> a) {
+    Places to = places(slot);
+    int numbers[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = int(reinterpret_cast<const Float*>(a.data)[lane]);
+    if (active_ == kAllLanes && to.step == sizeof(int)) return void(memcpy(to.at[0], numbers, sizeof numbers));
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (active_ >> lane & 1) memcpy(to.at[lane], numbers + lane, sizeof(int));
+    }
+  }
+
+  // Loads on a CPU are complete when they return.
+  JMMSE_INLINE void wait() {}
+
+ private:
+  JMMSE_INLINE Places places(Slot slot) const {
+    const Array& array = job_.arrays[slot];
+    Places places;
+    places.end = array.data + array.bytes;
+    places.step = in_a_row_ ? array.stride[0] : -1;
+    char* first = job_.address(slot, problems_[0]);
+    if (in_a_row_) {
+      for (int lane = 0; lane < kLanes; ++lane) places.at[lane] = first + lane * places.step;
+    } else {
+      for (int lane = 0; lane < kLanes; ++lane) places.at[lane] = job_.address(slot, problems_[lane]);
+    }
+    return places;
+  }
+
+  __attribute__((noinline)) void transfer(Slot slot, bool storing, Real* data, int rows, int cols, int stride) {
+    if (rows == 0 || cols == 0) return;
+    if (stride == cols) cols *= rows, rows = 1;
+    Places at = places(slot);
+    for (int i = 0; i < rows; ++i) {
+      if (storing) write_lanes(at, active_, Count(i) * cols, cols, data + i * stride);
+      else read_lanes(at, Count(i) * cols, cols, data + i * stride);
+    }
+  }
+
+  const Job& job_;
+  const int count_;
+  Count items_[kLanes], problems_[kLanes];
+  unsigned active_;
+  bool in_a_row_;  // whether the problems are neighbours along the innermost axis
+};

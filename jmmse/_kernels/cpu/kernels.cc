@@ -1,0 +1,100 @@
+// The algorithm on a CPU. CMakeLists.txt sets the number type, JMMSE_LANES and JMMSE_KERNELS.
+#include "kernels.h"
+
+#include <string.h>
+
+#include <utility>
+
+namespace jmmse {
+// Nothing here may be visible to the linker, which could pick a copy with the wrong instructions.
+namespace {
+
+constexpr int kLanes = JMMSE_LANES;
+constexpr unsigned kAllLanes = (1u << kLanes) - 1;
+
+// The sums of a tile must fit in the vector registers, of which AVX-512 and Arm have 32.
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kTile = JMMSE_COMPLEX ? 2 : 4;
+#else
+constexpr int kTile = JMMSE_COMPLEX ? 2 : 3;
+#endif
+constexpr int kRowTile = kTile, kStrip = 4;
+
+template <class F>
+JMMSE_INLINE void loop(int begin, int end, F body) {
+  for (int i = begin; i < end; ++i) body(i);
+}
+
+template <class F>
+JMMSE_INLINE void each(int begin, int end, F body) {
+  loop(begin, end, body);
+}
+
+template <class F>
+JMMSE_INLINE void each_pair(int rows, int cols, F body) {
+  for (int i = 0; i < rows; ++i) {
+    for (int j = 0; j < cols; ++j) body(i, j);
+  }
+}
+
+template <class F>
+JMMSE_INLINE void each_lower_pair(int rows, F body) {
+  for (int i = 0; i < rows; ++i) {
+    for (int j = 0; j <= i; ++j) body(i, j);
+  }
+}
+
+template <int Count, class F>
+JMMSE_INLINE void unrolled(F body) {
+#pragma GCC unroll 16
+  for (int i = 0; i < Count; ++i) body(i);
+}
+
+// clang-format off
+#include "../algorithm/precision.h"
+#if JMMSE_LANES == 1
+#include "../algorithm/one_lane.h"
+JMMSE_INLINE bool any(Mask where) { return where; }
+JMMSE_INLINE bool in_lane(Mask where, int) { return where; }
+#else
+#include "vector_lanes.h"
+#endif
+#include "../algorithm/scalar.h"
+#include "../algorithm/matrix.h"
+#include "transpose.h"
+#include "group.h"
+#include "../algorithm/paths.h"
+// clang-format on
+
+template <class Method>
+Count measure(const Shape& shape) {
+  Arena arena(nullptr, nullptr, shape.team);
+  Method method(shape, arena);
+  return arena.used() * sizeof(Real);
+}
+
+Count workspace(const Shape& shape, Path path) {
+  return path == kFastPath ? measure<Fast>(shape) : path == kCarefulPath ? measure<Careful>(shape) : measure<Reverse>(shape);
+}
+
+// N is n where that is known in advance, or else 0.
+template <class Method, int N = 0>
+__attribute__((noinline)) auto run_method(Shape shape, Group& group, void* memory) {
+  if (N) shape.n = N;
+  Arena arena(static_cast<Real*>(memory), nullptr, 1);
+  return Method(shape, arena).run(group);
+}
+
+bool run(const Job& job, Path path, const Count* items, int count, void* memory) {
+  Group group(job, items, count);
+  if (path == kFastPath) return run_method<Fast>(job.shape, group, memory);
+  if (path == kCarefulPath) run_method<Careful>(job.shape, group, memory);
+  else run_method<Reverse>(job.shape, group, memory);
+  return false;
+}
+
+}  // namespace
+
+extern const Kernels JMMSE_KERNELS = {kLanes, workspace, run};
+
+}  // namespace jmmse

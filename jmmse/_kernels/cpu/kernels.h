@@ -1,0 +1,21 @@
+// What kernels.cc gives the driver. It is compiled once for each number type and instruction set.
+#pragma once
+
+#include "../job.h"
+
+namespace jmmse {
+
+enum Path { kFastPath, kCarefulPath, kReversePath };
+
+struct Kernels {
+  int lanes;
+  // The bytes that a path needs for one group of lanes, aligned to 64.
+  Count (*workspace)(const Shape& shape, Path path);
+  // Solves up to `lanes` items. The fast path returns whether it rejected any.
+  bool (*run)(const Job& job, Path path, const Count* items, int count, void* workspace);
+};
+
+// The kernels for a number type, with one lane or with the widest vectors of this processor.
+const Kernels& kernels_for(int bits, bool complex, bool vector);
+
+}  // namespace jmmse

@@ -1,0 +1,135 @@
+// Between the user's layout, problem after problem, and the kernel's, a problem in each lane.
+#pragma once
+
+#if JMMSE_LANES > 1
+
+template <int Half, int... Lane>
+JMMSE_INLINE Vector every_other(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
+  return __builtin_shufflevector(a, b, (2 * Lane + Half)...);
+}
+
+template <int Half, int... Lane>
+JMMSE_INLINE Vector interleaved(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
+  return __builtin_shufflevector(a, b, (Lane / 2 + Half * kLanes / 2 + Lane % 2 * kLanes)...);
+}
+
+// v holds Size numbers for each lane in turn. Afterwards v[i] holds every lane's i-th number.
+template <int Size>
+JMMSE_INLINE void unzip(Vector (&v)[Size]) {
+  constexpr std::make_integer_sequence<int, kLanes> lanes;
+  unrolled<__builtin_ctz(Size)>([&](int) JMMSE_LAMBDA {
+    Vector next[Size];
+    unrolled<Size / 2>([&](int i) JMMSE_LAMBDA {
+      next[i] = every_other<0>(v[2 * i], v[2 * i + 1], lanes);
+      next[Size / 2 + i] = every_other<1>(v[2 * i], v[2 * i + 1], lanes);
+    });
+    unrolled<Size>([&](int i) JMMSE_LAMBDA { v[i] = next[i]; });
+  });
+}
+
+// The inverse of unzip.
+template <int Size>
+JMMSE_INLINE void zip(Vector (&v)[Size]) {
+  constexpr std::make_integer_sequence<int, kLanes> lanes;
+  unrolled<__builtin_ctz(Size)>([&](int) JMMSE_LAMBDA {
+    Vector next[Size];
+    unrolled<Size / 2>([&](int i) JMMSE_LAMBDA {
+      next[2 * i] = interleaved<0>(v[i], v[Size / 2 + i], lanes);
+      next[2 * i + 1] = interleaved<1>(v[i], v[Size / 2 + i], lanes);
+    });
+    unrolled<Size>([&](int i) JMMSE_LAMBDA { v[i] = next[i]; });
+  });
+}
+
+// Size vectors from source(0), source(1), ..., unzipped, of which the first `count` are kept.
+template <int Size, class Source>
+JMMSE_INLINE void read_block(Source source, Real* to, int count = Size) {
+  Vector v[Size];
+  unrolled<Size>([&](int i) JMMSE_LAMBDA { memcpy(&v[i], source(i), sizeof(Vector)); });
+  unzip(v);
+  unrolled<Size>([&](int i) JMMSE_LAMBDA {
+    if (i < count) to[i].v = v[i];
+  });
+}
+
+template <int Size, class Destination>
+JMMSE_INLINE void write_block(const Real* from, Destination destination, int count = Size) {
+  Vector v[Size];
+  unrolled<Size>([&](int i) JMMSE_LAMBDA { v[i] = from[i < count ? i : 0].v; });
+  zip(v);
+  unrolled<Size>([&](int i) JMMSE_LAMBDA { memcpy(destination(i), &v[i], sizeof(Vector)); });
+}
+
+// Calls block<count>() if count is a power of two under kLanes.
+template <int Size = kLanes / 2, class F>
+JMMSE_INLINE bool if_power_of_two(int count, F block) {
+  if constexpr (Size == 0) return false;
+  else if (count != Size) return if_power_of_two<Size / 2>(count, block);
+  else return block(std::integral_constant<int, Size>()), true;
+}
+
+#endif
+
+// Where each lane's numbers lie in one array.
+struct Places {
+  char* at[kLanes];
+  const char* end;  // of the array
+  Count step;       // from one lane to the next if that is constant, or else -1
+};
+
+// The `count` numbers that begin `skip` numbers into each lane's place.
+__attribute__((noinline)) void read_lanes(const Places& places, Count skip, int count, Real* to) {
+  auto place = [&](int lane) JMMSE_LAMBDA { return reinterpret_cast<const Float*>(places.at[lane]) + skip; };
+  if (places.step == 0 || kLanes == 1) {
+    for (int i = 0; i < count; ++i) to[i] = place(0)[i];
+    return;
+  }
+#if JMMSE_LANES > 1
+  if (count >= kLanes) {
+    for (int i = 0; i < count; i += kLanes) {
+      int first = smaller(i, count - kLanes);  // the last block overlaps the one before
+      read_block<kLanes>([&](int lane) JMMSE_LAMBDA { return place(lane) + first; }, to + first);
+    }
+    return;
+  }
+  auto packed = [&](auto size) JMMSE_LAMBDA {
+    read_block<size>([&](int i) JMMSE_LAMBDA { return place(0) + i * kLanes; }, to);
+  };
+  if (places.step == Count(count * sizeof(Float)) && if_power_of_two(count, packed)) return;
+  bool room = true;  // to read a whole vector from every place
+  for (int lane = 0; lane < kLanes; ++lane) room &= places.end - places.at[lane] >= Count((skip + kLanes) * sizeof(Float));
+  if (room) return read_block<kLanes>(place, to, count);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < count; ++i) to[i].v[lane] = place(lane)[i];
+  }
+#endif
+}
+
+// The reverse of read_lanes, for the lanes whose bit is set in `active`.
+__attribute__((noinline)) void write_lanes(const Places& places, unsigned active, Count skip, int count, const Real* from) {
+  auto place = [&](int lane) JMMSE_LAMBDA { return reinterpret_cast<Float*>(places.at[lane]) + skip; };
+#if JMMSE_LANES > 1
+  Float spare[kLanes * kLanes + kLanes];
+  if (count >= kLanes) {
+    for (int i = 0; i < count; i += kLanes) {
+      int first = smaller(i, count - kLanes);
+      write_block<kLanes>(from + first, [&](int lane) JMMSE_LAMBDA { return active >> lane & 1 ? place(lane) + first : spare; });
+    }
+    return;
+  }
+  if (active == kAllLanes && places.step == Count(count * sizeof(Float))) {
+    auto packed = [&](auto size) JMMSE_LAMBDA {
+      write_block<size>(from, [&](int i) JMMSE_LAMBDA { return place(0) + i * kLanes; });
+    };
+    if (if_power_of_two(count, packed)) return;
+    // Each lane's vector runs over into the next lane's place, which is then written.
+    write_block<kLanes>(from, [&](int lane) JMMSE_LAMBDA { return spare + lane * count; }, count);
+    memcpy(place(0), spare, count * sizeof(Vector));
+    return;
+  }
+#endif
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (!(active >> lane & 1)) continue;
+    for (int i = 0; i < count; ++i) place(lane)[i] = reinterpret_cast<const Float*>(from + i)[lane];
+  }
+}
