@@ -9,7 +9,7 @@ from ._gaussian import Gaussian
 from ._info import EstimationError, Info
 from ._mixture import Mixture
 from ._posterior import posterior
-from ._solver import Status
+from ._solver import Status, default_implementation
 
 __all__ = [
     "Diagonal",
@@ -24,6 +24,7 @@ __all__ = [
     "Status",
     "Verification",
     "condition",
+    "default_implementation",
     "estimator",
     "fit",
     "posterior",

@@ -18,7 +18,7 @@ add_compile_options(-Wall -Wextra -Wno-psabi -fno-math-errno -ffp-contract=fast 
 
 option(JMMSE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 if(JMMSE_SANITIZE)
-  add_compile_options(-O0 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-O0 -DJMMSE_QUICK_BUILD -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
@@ -32,7 +32,7 @@ if(NOT JMMSE_XLA_INCLUDE)
   set(JMMSE_XLA_INCLUDE ${jaxlib}/include)
 endif()
 
-add_library(jmmse MODULE cpu/driver.cc)
+add_library(jmmse MODULE cpu/driver.cc cuda/driver.cc)
 target_include_directories(jmmse SYSTEM PRIVATE ${JMMSE_XLA_INCLUDE})
 target_link_libraries(jmmse PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(jmmse PROPERTIES SUFFIX .so)

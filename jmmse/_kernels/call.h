@@ -14,14 +14,14 @@ namespace jmmse {
 namespace ffi = xla::ffi;
 
 // The attribute that native.py writes: these fields, then the slot of each argument and result.
-enum Field { kBits, kComplex, kN, kM, kPriorRows, kPriorCols, kNoiseRows, kPriorForm, kNoiseForm, kShared, kTeam, kFields };
+enum Field { kBits, kComplex, kN, kM, kPriorRows, kPriorCols, kNoiseRows, kPriorForm, kNoiseForm, kShared, kFields };
 using Fields = ffi::Span<const int32_t>;
 
 inline Shape read_shape(Fields fields) {
   unsigned slots = 0;
   for (size_t i = kFields; i < fields.size(); ++i) slots |= 1u << fields[i];
   return {fields[kN], fields[kM], fields[kPriorRows], fields[kPriorCols], fields[kNoiseRows],
-          Form(fields[kPriorForm]), Form(fields[kNoiseForm]), slots, fields[kShared] != 0, fields[kTeam]};
+          Form(fields[kPriorForm]), Form(fields[kNoiseForm]), slots, fields[kShared] != 0, 1};
 }
 
 // Batch axes are read from the buffers, since a device may hold only a part of each.

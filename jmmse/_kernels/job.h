@@ -2,10 +2,14 @@
 // used here or in algorithm/: NVRTC has none.
 #pragma once
 
-#ifdef __CUDACC__
+#if defined(__CUDACC__)
 #define JMMSE_INLINE __device__ __forceinline__
 #define JMMSE_LAMBDA
 #define JMMSE_OUTLINE JMMSE_INLINE
+#elif defined(JMMSE_QUICK_BUILD)  // for checks, where the time to compile matters most
+#define JMMSE_INLINE inline
+#define JMMSE_LAMBDA
+#define JMMSE_OUTLINE
 #else
 #define JMMSE_INLINE inline __attribute__((always_inline))
 #define JMMSE_LAMBDA __attribute__((always_inline))
@@ -16,7 +20,9 @@ namespace jmmse {
 
 using Count = long long;
 
-// These three follow problem.py and native.py.
+// These follow problem.py and layout.py.
+enum Path { kFastPath, kCarefulPath, kReversePath };
+
 enum Form { kDiagonal, kDense, kFactor, kTriangular };
 
 enum Status {

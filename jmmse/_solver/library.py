@@ -27,25 +27,27 @@ def load() -> ctypes.CDLL | None:
         return None
     library = ctypes.CDLL(str(path))
     library.jmmse_use_instruction_set.restype = ctypes.c_bool
-    for target, platform in (("jmmse_cpu", "cpu"),):
+    library.jmmse_team_memory.restype = ctypes.c_int64
+    for target, platform in (("jmmse_cpu", "cpu"), ("jmmse_cuda", "CUDA")):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform=platform)
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return library
 
 
-def call(target: str, args: Sequence[Array], results: Sequence[Any], fields: Sequence[int], **attributes: Any) -> list[Array]:
-    """Run a handler. `results` are abstract values, and all arrays have the same number of batch axes."""
-    return _call.bind(*args, target=target, results=tuple(results), fields=tuple(fields), **attributes)
+def call(target: str, args: Sequence[Array], results: Sequence[Any], **attributes: Any) -> list[Array]:
+    """Run a handler. `results` are abstract values, and all arrays have the same batch rank."""
+    return _call.bind(*args, target=target, results=tuple(results), **attributes)
 
 
-def _lowering(ctx: Any, *operands: Any, target: str, results: Any, fields: tuple[int, ...], **attributes: Any) -> Any:
+def _lowering(ctx: Any, *operands: Any, target: str, results: Any, **attributes: Any) -> Any:
     # jax.ffi.ffi_call cannot attach these two, without which a sharded batch is gathered.
     partitioning = {
         "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(results[0].ndim - 2)}),
         "sdy.sharding_rule": _sharding_rule(ctx.avals_in, results),
     }
     lower = jax.ffi.ffi_lowering(target, extra_attributes=partitioning)
-    return lower(ctx, *operands, fields=np.array(fields, np.int32), **attributes)
+    attributes = {name: np.array(a, np.int32) if isinstance(a, tuple) else a for name, a in attributes.items()}
+    return lower(ctx, *operands, **attributes)
 
 
 def _sharding_rule(args: Sequence[Any], results: Sequence[Any]) -> Any:

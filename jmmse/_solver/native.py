@@ -1,6 +1,5 @@
 """The "native" implementation: which problems the fused kernel takes, and how they reach it."""
 
-import enum
 import functools
 import math
 import warnings
@@ -11,18 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from . import library
+from . import cuda, library, nvrtc
 from .inputs import whiten_dense_noise
+from .layout import Layout
 from .operation import Target
 from .problem import Form, Problem, Solution, batch_of
-
-# The kernel's arrays, in the order of Slot in job.h. A bar marks a cotangent.
-Slot = enum.IntEnum(  # type: ignore[misc]
-    "Slot",
-    "prior_mean prior H y noise mask mean factor cov log_evidence status mean_bar factor_bar cov_bar "
-    "log_evidence_bar prior_mean_bar prior_bar slack_bar H_bar y_bar noise_bar",
-    start=0,
-)
 
 MAX_BATCH_AXES = 8
 MAX_ROWS = 2**24  # a lane holds a row's number as a float
@@ -31,15 +23,29 @@ MAX_ENTRIES = 2**29  # and indexes a matrix with an int
 LARGE_N, LARGE_DENSE_NOISE, MANY = 48, 64, 8
 
 
+def default_implementation() -> str:
+    """What ``implementation=None`` picks on the default device for ordinary problems.
+
+    Returns:
+        ``"native"``, or ``"xla"`` if the kernel was not built or there is none for the device.
+
+    >>> jmmse.default_implementation() in ("native", "xla")
+    True
+    """
+    device = jax.local_devices()[0]
+    on_cuda = "cuda" in device.client.platform_version.lower() and nvrtc.load() is not None
+    return "native" if library.load() is not None and (device.platform == "cpu" or on_cuda) else "xla"
+
+
 def takes(p: Problem, target: Target, reverse: bool = False) -> bool:
     """Whether to use the kernel. Raises if it was asked for and cannot run."""
     if target.implementation == "xla":
         return False
     if target.implementation == "native":
-        if obstacle := _obstacle(p, target):
+        if obstacle := _obstacle(p, target, reverse):
             raise ValueError(f'implementation="native" cannot run: {obstacle} Use "xla", or None to choose.')
         return True
-    if target.exporting or (target.platform == "cpu" and not _is_built()) or _obstacle(p, target):
+    if target.exporting or (target.platform == "cpu" and not _is_built()) or _obstacle(p, target, reverse):
         return False
     return p.H.shape[-1] <= LARGE_N or math.prod(p.model_batch) >= MANY
 
@@ -78,15 +84,12 @@ def cotangent(p: Problem, at: Solution, cotangents: dict[str, Array], wanted: Co
 def _run(p: Problem, given: dict[str, Any], shapes: dict[str, Any], target: Target) -> dict[str, Array]:
     given = {"prior_mean": p.mean, "prior": p.prior, "H": p.H, "y": p.y, "noise": p.noise, "mask": p.mask} | given
     args = {name: a for name, a in given.items() if a is not None}
-    m, n = p.H.shape[-2:]
-    # In the order of Field in call.h.
-    fields = [jnp.finfo(p.H.dtype).bits, jnp.iscomplexobj(p.H), n, m, *p.prior.shape[-2:], p.noise.shape[-2]]
-    fields += [p.prior_form, p.noise_form, p.batch != p.model_batch, 1]
-    fields += [Slot[name] for name in (*args, *shapes)]
+    layout = Layout.of(p, [*args, *shapes])
     template = jax.typeof(p.H)
     unsharded = template.sharding.update(spec=jax.P())
     avals = [template.update(shape=s, dtype=jnp.dtype(t), weak_type=False, sharding=unsharded) for s, t in shapes.values()]
-    results = library.call("jmmse_cpu", list(args.values()), avals, [int(a) for a in fields])
+    attributes = cuda.attributes(layout) if target.platform == "cuda" else {}
+    results = library.call(f"jmmse_{target.platform}", list(args.values()), avals, fields=layout.fields, **attributes)
     return dict(zip(shapes, results, strict=True))
 
 
@@ -96,11 +99,11 @@ def _whitens_in_kernel(p: Problem) -> bool:
     return own and (p.H.shape[-2] <= LARGE_DENSE_NOISE or math.prod(p.model_batch) >= MANY)
 
 
-def _obstacle(p: Problem, target: Target) -> str | None:
+def _obstacle(p: Problem, target: Target, reverse: bool) -> str | None:
     m, n = p.H.shape[-2:]
     if library.load() is None:
         return library.MISSING
-    if target.platform != "cpu":
+    if target.platform not in ("cpu", "cuda"):
         return "there is a kernel for CPUs and NVIDIA GPUs only."
     if any(jax.export.is_symbolic_dim(size) for size in (*p.batch, m, n)):
         return "it needs concrete shapes."
@@ -109,7 +112,11 @@ def _obstacle(p: Problem, target: Target) -> str | None:
     width = max(n, p.prior.shape[-1], p.noise.shape[-1])
     if m + n > MAX_ROWS or (m + 2 * n) * width > MAX_ENTRIES:
         return f"one problem may have up to {MAX_ROWS:,} rows and {MAX_ENTRIES:,} matrix entries."
-    return None
+    if target.platform == "cpu":
+        return None
+    if p.noise_form == Form.DENSE and not _whitens_in_kernel(p):
+        p = p.replace(noise_form=Form.DIAGONAL)
+    return cuda.obstacle(Layout.of(p, ["mask", "mean_bar" if reverse else "mean"]))
 
 
 @functools.cache

@@ -19,10 +19,11 @@ struct Matrix {
   }
 };
 
-// Hands out a problem's workspace. With no memory it only measures.
+// Hands out a problem's workspace. With null for memory it only measures.
 class Arena {
  public:
-  JMMSE_INLINE Arena(Real* memory, Real* registers, int team) : memory_(memory), registers_(registers), team_(team) {}
+  JMMSE_INLINE Arena(Real* memory, Real* registers, bool in_registers, int team)
+      : memory_(memory), registers_(registers), in_registers_(in_registers), team_(team) {}
 
   template <class T = Scalar>
   JMMSE_INLINE Matrix<T> take(int rows, int cols = 1) {
@@ -34,7 +35,7 @@ class Arena {
   // For what is neither loaded nor stored: a CUDA thread that works alone keeps it in registers.
   template <class T = Scalar>
   JMMSE_INLINE Matrix<T> take_private(int rows, int cols = 1) {
-    return registers_ ? carve<T>(registers_, registers_used_, rows, cols, cols) : take<T>(rows, cols);
+    return in_registers_ ? carve<T>(registers_, registers_used_, rows, cols, cols) : take<T>(rows, cols);
   }
 
   JMMSE_INLINE Count used() const { return used_; }
@@ -42,12 +43,13 @@ class Arena {
  private:
   template <class T>
   JMMSE_INLINE static Matrix<T> carve(Real* base, Count& used, int rows, int cols, int stride) {
-    Matrix<T> matrix{reinterpret_cast<T*>(reinterpret_cast<Count>(base) + used * sizeof(Real)), rows, cols, stride};
+    Matrix<T> matrix{reinterpret_cast<T*>(base + used), rows, cols, stride};
     used += Count(rows) * stride * (sizeof(T) / sizeof(Real));
     return matrix;
   }
 
   Real *memory_, *registers_;
+  bool in_registers_;
   int team_;
   Count used_ = 0, registers_used_ = 0;
 };

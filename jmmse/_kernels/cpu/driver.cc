@@ -81,10 +81,10 @@ class Workspace {
 // Rejected items wait until they fill a group, so that hard problems cost only their own time.
 ffi::Error solve_items(const Job& job, const Kernels& kernels, Count begin, Count end, Workspace& workspace) try {
   Path path = job.shape.is_reverse() ? kReversePath : kFastPath;
-  Count bytes = kernels.workspace(job.shape, path), items[kMaxLanes], rejected[kMaxLanes];
+  Count bytes = kernels.workspace(job.shape, path, false), items[kMaxLanes], rejected[kMaxLanes];
   int waiting = 0;
   auto take_care = [&] {
-    kernels.run(job, kCarefulPath, rejected, waiting, workspace.get(kernels.workspace(job.shape, kCarefulPath)));
+    kernels.run(job, kCarefulPath, rejected, waiting, workspace.get(kernels.workspace(job.shape, kCarefulPath, false)));
     waiting = 0;
   };
   for (Count first = begin; first < end; first += kernels.lanes) {

@@ -67,21 +67,22 @@ JMMSE_INLINE bool in_lane(Mask where, int) { return where; }
 // clang-format on
 
 template <class Method>
-Count measure(const Shape& shape) {
-  Arena arena(nullptr, nullptr, shape.team);
+Count measure(const Shape& shape, bool in_registers) {
+  Arena arena(nullptr, nullptr, in_registers, shape.team);
   Method method(shape, arena);
   return arena.used() * sizeof(Real);
 }
 
-Count workspace(const Shape& shape, Path path) {
-  return path == kFastPath ? measure<Fast>(shape) : path == kCarefulPath ? measure<Careful>(shape) : measure<Reverse>(shape);
+Count workspace(const Shape& shape, Path path, bool in_registers) {
+  if (path == kFastPath) return measure<Fast>(shape, in_registers);
+  return path == kCarefulPath ? measure<Careful>(shape, false) : measure<Reverse>(shape, false);
 }
 
 // N is n where that is known in advance, or else 0.
 template <class Method, int N = 0>
 __attribute__((noinline)) auto run_method(Shape shape, Group& group, void* memory) {
   if (N) shape.n = N;
-  Arena arena(static_cast<Real*>(memory), nullptr, 1);
+  Arena arena(static_cast<Real*>(memory), nullptr, false, 1);
   return Method(shape, arena).run(group);
 }
 

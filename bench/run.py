@@ -1,0 +1,30 @@
+"""Run the benchmarks and print Markdown tables: python bench/run.py [GROUP ...]"""
+
+import argparse
+
+import jax
+import workloads
+
+import jmmse
+
+GROUPS = {
+    "dense": workloads.dense,
+    "variants": workloads.variants,
+    "gradient": workloads.gradient,
+    "hard": workloads.hard,
+    "applications": workloads.applications,
+    "xla": workloads.plain_jax,
+    "sweep": workloads.sweep,
+    "small": workloads.small,
+    "growth": workloads.growth,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all if none is named")
+    groups = parser.parse_args().groups or GROUPS
+    if unknown := set(groups) - set(GROUPS):
+        parser.error(f"no such group: {', '.join(unknown)}")
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {jmmse.default_implementation()} implementation")
+    for group in groups:
+        GROUPS[group]()

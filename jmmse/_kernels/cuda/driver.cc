@@ -1,0 +1,140 @@
+// The GPU's FFI handler: loads the kernels that cuda.py compiled and launches them on XLA's stream.
+#include <dlfcn.h>
+
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <tuple>
+
+#include "../call.h"
+#include "../cpu/kernels.h"
+#include "driver_api.h"
+
+namespace jmmse::cuda {
+namespace {
+
+constexpr int kWarp = 32;
+// Enough warps to fill any card. The careful kernel's share out the whole batch.
+constexpr Count kBusyWarps = 8192;
+
+Driver open_driver() {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!library) throw std::runtime_error(dlerror());
+  Driver driver;
+#define JMMSE_LOOK_UP(name, parameters)                                      \
+  driver.name = reinterpret_cast<decltype(driver.name)>(dlsym(library, #name)); \
+  if (!driver.name) throw std::runtime_error("the CUDA driver has no " #name);
+  JMMSE_DRIVER_FUNCTIONS(JMMSE_LOOK_UP)
+  return driver;
+}
+
+const Driver& driver() {
+  static const Driver opened = open_driver();
+  return opened;
+}
+
+void check(Result result, const char* name) {
+  if (result == kSuccess) return;
+  const char* text = nullptr;
+  if (driver().cuGetErrorString(result, &text) != kSuccess) text = "unknown error";
+  throw std::runtime_error(std::string(name) + " failed: " + text);
+}
+
+#define JMMSE_CALL(name, ...) check(driver().name(__VA_ARGS__), #name)
+
+// A module belongs to a context, and so to one device.
+CUfunc_st* function_for(CUctx_st* context, int64_t key, Path path, std::string_view cubin, int shared_bytes) {
+  static std::mutex mutex;
+  static std::map<std::tuple<CUctx_st*, int64_t, Path>, CUfunc_st*> loaded;
+  std::lock_guard<std::mutex> lock(mutex);
+  if (auto found = loaded.find({context, key, path}); found != loaded.end()) return found->second;
+  CUmod_st* module;
+  CUfunc_st* function;
+  JMMSE_CALL(cuModuleLoadData, &module, std::string(cubin).data());  // the copy is aligned
+  JMMSE_CALL(cuModuleGetFunction, &function, module, "solve");
+  JMMSE_CALL(cuFuncSetAttribute, function, kMaxDynamicSharedBytes, shared_bytes);
+  return loaded[{context, key, path}] = function;
+}
+
+// One kernel: its code, the threads that share a problem, and a warp's shared memory.
+struct Kernel {
+  Path path;
+  std::string_view cubin;
+  int team, shared_bytes;
+};
+
+void launch(CUctx_st* context, CUstream_st* stream, int64_t key, const Kernel& kernel, Job job) {
+  CUfunc_st* function = function_for(context, key, kernel.path, kernel.cubin, kernel.shared_bytes);
+  int per_warp = kernel.path == kCarefulPath ? kWarp : kWarp / kernel.team;
+  Count warps = (job.items() + per_warp - 1) / per_warp;
+  if (kernel.path == kCarefulPath) warps = std::min(warps, kBusyWarps);
+  if (warps > INT32_MAX) throw std::runtime_error("the batch has too many problems for one launch");
+  void* parameters[] = {&job};
+  JMMSE_CALL(cuLaunchKernel, function, warps, 1, 1, kWarp, 1, 1, kernel.shared_bytes, stream, parameters, nullptr);
+}
+
+// `launches` has the path, team, shared bytes and length in `cubins` of each kernel, in order.
+ffi::Error run(CUstream_st* stream, Job job, int64_t key, Fields launches, std::string_view cubins) try {
+  if (job.models * job.repeats == 0) return ffi::Error::Success();
+  int teams = kWarp / launches[1];
+  slice(job, kBusyWarps * teams, teams);
+  CUctx_st* context;
+  JMMSE_CALL(cuStreamGetCtx, stream, &context);
+  JMMSE_CALL(cuCtxPushCurrent_v2, context);
+  try {
+    for (size_t i = 0; i < launches.size(); i += 4) {
+      launch(context, stream, key, {Path(launches[i]), cubins.substr(0, launches[i + 3]), launches[i + 1], launches[i + 2]}, job);
+      cubins.remove_prefix(launches[i + 3]);
+    }
+  } catch (...) {
+    JMMSE_CALL(cuCtxPopCurrent_v2, &context);
+    throw;
+  }
+  JMMSE_CALL(cuCtxPopCurrent_v2, &context);
+  return ffi::Error::Success();
+} catch (const std::exception& error) {
+  return ffi::Error::Internal(std::string("jmmse: ") + error.what());
+}
+
+ffi::Error solve(CUstream_st* stream, Fields fields, int64_t key, Fields launches, std::string_view cubins,
+                 ffi::RemainingArgs args, ffi::RemainingRets results) {
+  return run(stream, read_job(fields, args, results), key, launches, cubins);
+}
+
+// The same launcher behind a CPU call, for tests that stand in for the driver and the GPU.
+ffi::Error solve_on_host(Fields fields, int64_t key, Fields launches, std::string_view cubins, ffi::RemainingArgs args,
+                         ffi::RemainingRets results) {
+  return solve(nullptr, fields, key, launches, cubins, args, results);
+}
+
+template <class Binding>
+auto with_arguments(Binding binding) {
+  return std::move(binding)
+      .template Attr<Fields>("fields")
+      .template Attr<int64_t>("key")
+      .template Attr<Fields>("launches")
+      .template Attr<std::string_view>("cubins")
+      .RemainingArgs()
+      .RemainingRets();
+}
+
+}  // namespace
+
+JMMSE_EXPORT XLA_FFI_Error* jmmse_cuda(XLA_FFI_CallFrame*);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmse_cuda, solve, with_arguments(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<CUstream_st*>>()));
+
+JMMSE_EXPORT XLA_FFI_Error* jmmse_cuda_on_host(XLA_FFI_CallFrame*);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmse_cuda_on_host, solve_on_host, with_arguments(ffi::Ffi::Bind()));
+
+// The Reals of shared memory that a path needs for one problem.
+JMMSE_EXPORT int64_t jmmse_team_memory(const int32_t* data, int count, int path, int team) {
+  Fields fields(data, count);
+  Shape shape = read_shape(fields);
+  shape.team = team;
+  bool in_registers = team == 1 && path == kFastPath;
+  return kernels_for(fields[kBits], fields[kComplex], false).workspace(shape, Path(path), in_registers) / (fields[kBits] / 8);
+}
+
+}  // namespace jmmse::cuda

@@ -1,0 +1,103 @@
+// The problems that a warp is working on. Its 32 threads load and store them together, through
+// shared memory, so that neighbouring threads touch neighbouring addresses.
+#pragma once
+
+class Group {
+ public:
+  // `item` is that of this thread's team. A team that is not `used` repeats another's.
+  JMMSE_INLINE Group(const Job& job, Count item, bool used) : job_(job), item_(item), used_(used) { go_to_step(0); }
+
+  // Moves to each item's next problem, and returns whether there is such a step.
+  JMMSE_INLINE bool go_to_step(Count step) {
+    if (kShape.shared && step >= job_.steps()) return false;
+    Count problem = kShape.shared ? job_.problem(item_, step) : item_;
+    active_ = used_ && problem >= 0;
+    if (problem >= 0) problem_ = problem;
+    first_ = from_thread(problem_, 0);
+    in_a_row_ = !any(problem_ != first_ + team_number()) && (job_.axes == 1 || first_ % job_.size[0] + kTeams <= job_.size[0]);
+    return true;
+  }
+
+  // Of the items that share a model, only the first stores its covariance.
+  JMMSE_INLINE void go_to_model() {
+    if (!kShape.shared) return;
+    go_to_step(0);
+    only_where(item_ % job_.slices == 0);
+  }
+
+  JMMSE_INLINE void only_where(Mask where) { active_ = active_ && where; }
+
+  // Starts a copy that `wait` completes, so that all of a group's loads are in flight at once.
+  template <class T>
+  JMMSE_INLINE void load(Slot slot, Matrix<T> a) {
+    transfer<Float>(slot, a, [](int, Float* global, Real* shared) { start_copy(shared, global); });
+  }
+
+  template <class T>
+  JMMSE_INLINE void store(Slot slot, Matrix<T> a) {
+    if (kShape.has(slot)) store_as<Float>(slot, a);
+  }
+
+  template <class Integer>
+  JMMSE_INLINE void load_integers(Slot slot, Matrix<Real> a) {
+    transfer<Integer>(slot, a, [](int, Integer* global, Real* shared) { *shared = *global; });
+  }
+
+  JMMSE_INLINE void store_integers(Slot slot, Matrix<Real> a) { store_as<int>(slot, a); }
+
+  JMMSE_INLINE void wait() {
+    finish_copies();
+    sync_warp();
+  }
+
+ private:
+  template <class Number, class T>
+  JMMSE_INLINE void store_as(Slot slot, Matrix<T> a) {
+    unsigned active = votes(active_);
+    transfer<Number>(slot, a, [=](int team, Number* global, Real* shared) {
+      if (active >> (team * kTeam) & 1) *global = Number(*shared);
+    });
+    sync_warp();
+  }
+
+  // copy(team, global, shared) for every number of every team's matrix.
+  template <class Number, class T, class Copy>
+  JMMSE_INLINE void transfer(Slot slot, Matrix<T> a, Copy copy) {
+    constexpr int parts = sizeof(T) / sizeof(Real);
+    const int cols = a.cols * parts, size = a.rows * cols, total = size * kTeams;
+    Real* first_team = reinterpret_cast<Real*>(a.data) - team_number() * kTeamMemory;
+    auto shared = [&](unsigned team, unsigned e) {
+      return first_team + team * kTeamMemory + (a.stride == a.cols ? e : e / cols * (a.stride * parts) + e % cols);
+    };
+    sync_warp();
+    if (size == 0) return;
+    if (kTeams == 1 || (in_a_row_ && job_.arrays[slot].stride[0] == Count(size * sizeof(Number)))) {
+      Number* global = reinterpret_cast<Number*>(job_.address(slot, first_)) + thread_number();
+      // The thread's number is split off, so that the rest of each address is a constant.
+      const unsigned team = thread_number() / size, e = thread_number() % size;
+      const bool regular = size % kWarp == 0 ? a.stride == a.cols || kWarp % cols == 0 : kWarp % size == 0;
+      Real* own = shared(team, e);
+#pragma unroll 32
+      for (int i = 0; i < total; i += kWarp) {
+        unsigned at = i + thread_number();
+        if (i + kWarp > total && at >= unsigned(total)) break;
+        if (regular) copy(team + i / size, global + i, own + (shared(i / size, i % size) - first_team));
+        else copy(at / size, global + i, shared(at / size, at % size));
+      }
+      return;
+    }
+    Count own = reinterpret_cast<Count>(job_.address(slot, problem_));
+#pragma unroll 1
+    for (int i = 0; i < total; i += kWarp) {
+      unsigned at = i + thread_number(), team = smaller(at / size, kTeams - 1);
+      Number* global = reinterpret_cast<Number*>(from_thread(own, team * kTeam));
+      if (at < unsigned(total)) copy(team, global + at % size, shared(team, at % size));
+    }
+  }
+
+  const Job& job_;
+  const Count item_;
+  const bool used_;
+  Count problem_, first_;
+  bool active_, in_a_row_;
+};

@@ -1,0 +1,116 @@
+// The algorithm on a GPU, compiled for one shape and one path. cuda.py defines the macros.
+#include "../job.h"
+#include "warp.h"
+
+#define JMMSE_LANES 1
+
+namespace jmmse {
+namespace {
+
+// A team of threads works on each problem, in kTeamMemory Reals of shared memory.
+#define kShape (JMMSE_SHAPE)
+#define kTeamMemory (JMMSE_TEAM_MEMORY)
+constexpr int kWarp = 32, kTeam = JMMSE_TEAM, kTeams = kWarp / kTeam;
+
+// A thread that works alone on the fast path unrolls its loops, to keep its matrices in registers.
+constexpr bool kInRegisters = kTeam == 1 && JMMSE_PATH == kFastPath;
+constexpr int kTile = JMMSE_COMPLEX ? 2 : 4, kRowTile = kTeam == 1 ? 1 : 2, kStrip = kTeam == 1 ? 4 : 1;
+
+JMMSE_INLINE unsigned team_number() { return thread_number() / kTeam; }
+JMMSE_INLINE bool any(bool where) { return votes(where) != 0; }
+
+template <class F>
+JMMSE_INLINE void loop(int begin, int end, F body) {
+  if constexpr (kInRegisters) {
+#pragma unroll
+    for (int i = begin; i < end; ++i) body(i);
+  } else {
+#pragma unroll 4
+    for (int i = begin; i < end; ++i) body(i);
+  }
+}
+
+template <class F>
+JMMSE_INLINE void each(int begin, int end, F body) {
+  if constexpr (kInRegisters) {
+    loop(begin, end, body);
+  } else {
+    if (kTeam > 1) sync_warp();
+#pragma unroll 1
+    for (int i = begin + thread_number() % kTeam; i < end; i += kTeam) body(i);
+    if (kTeam > 1) sync_warp();
+  }
+}
+
+template <class F>
+JMMSE_INLINE void each_pair(int rows, int cols, F body) {
+  each(0, rows * cols, [&](int e) { body(e / cols, e % cols); });
+}
+
+template <class F>
+JMMSE_INLINE void each_lower_pair(int rows, F body) {
+  each(0, rows * (rows + 1) / 2, [&](int e) {
+    int i = 0;
+    loop(1, rows, [&](int row) { i += e >= row * (row + 1) / 2; });
+    body(i, e - i * (i + 1) / 2);
+  });
+}
+
+template <int Count, class F>
+JMMSE_INLINE void unrolled(F body) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) body(i);
+}
+
+// clang-format off
+#include "../algorithm/precision.h"
+#include "../algorithm/one_lane.h"
+#include "../algorithm/scalar.h"
+#include "../algorithm/matrix.h"
+#include "group.h"
+#include "../algorithm/paths.h"
+// clang-format on
+
+template <class Method>
+JMMSE_INLINE void run(const Job& job, Count item, bool used) {
+  Real registers[kInRegisters ? Fast::private_size(JMMSE_N) : 1];
+  Arena arena(reinterpret_cast<Real*>(shared_memory()) + team_number() * kTeamMemory, registers, kInRegisters, kTeam);
+  Group group(job, item, used);
+  Method(kShape, arena).run(group);
+}
+
+// Each warp gathers the rejected items of its share until it has one for every team.
+JMMSE_INLINE void run_careful(const Job& job) {
+  Count item = 0, next = block_number() * kWarp, start = 0;
+  unsigned rejected = 0;
+  for (int found = 0;; found = 0) {
+    while (found < kTeams && (rejected || next < job.items())) {
+      if (!rejected) {
+        start = next;
+        next += block_count() * kWarp;
+        rejected = votes(start + thread_number() < job.items() && job.needs_care(start + thread_number()));
+        continue;
+      }
+      while (!(rejected & 1)) rejected >>= 1, ++start;
+      if (int(team_number()) >= found++) item = start;
+      rejected &= ~1u;
+    }
+    if (found == 0) return;
+    run<Careful>(job, item, int(team_number()) < found);
+  }
+}
+
+}  // namespace
+
+JMMSE_KERNEL solve(JMMSE_PARAMETER Job job) {
+  if constexpr (JMMSE_PATH == kCarefulPath) {
+    run_careful(job);
+  } else {
+    Count item = block_number() * kTeams + team_number();
+    bool used = item < job.items();
+    if constexpr (JMMSE_PATH == kFastPath) run<Fast>(job, used ? item : job.items() - 1, used);
+    else run<Reverse>(job, used ? item : job.items() - 1, used);
+  }
+}
+
+}  // namespace jmmse
