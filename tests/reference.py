@@ -108,3 +108,108 @@ def errors(result, answer):
 def assert_answer(result, answer, tolerance):
     np.testing.assert_array_equal(result[1].status, 0)
     np.testing.assert_array_less(errors(result, answer), tolerance)
+
+
+class Case(NamedTuple):
+    """A recipe for well-conditioned problems, in any of the forms that `posterior` takes.
+
+    Every third problem of an `exact` case has an exact row, so both paths share a group of lanes.
+    """
+
+    n: int
+    m: int
+    dtype: str = "float64"
+    prior: str = "dense"  # or "isotropic", "diagonal", "factor", "low rank", "cholesky"
+    noise: str = "diagonal"  # or "isotropic", "dense", "factor"
+    batch: tuple[int, ...] = (19,)
+    models: Any = None  # the batch of the prior covariance, H, noise and mask, if they are shared
+    masked: bool = False
+    exact: bool = False
+
+    def __str__(self):
+        return " ".join(k if v is True else str(v) for k, v in self._asdict().items() if v not in (None, False))
+
+    @property
+    def _models(self):
+        return self.batch if self.models is None else self.models
+
+    @property
+    def mask(self):
+        return np.random.default_rng(1).random((*self._models, self.m)) < (0.7 if self.masked else 2)
+
+    def inputs(self, seed=0):
+        """The arrays that `posterior` and `answer` take."""
+        rng, complex_ = np.random.default_rng(seed), "complex" in self.dtype
+
+        def covariance(form, k):
+            if form in ("isotropic", "diagonal"):
+                return rng.uniform(0.5, 2, (*self._models, k) if form == "diagonal" else self._models)
+            if form in ("factor", "low rank"):
+                rank = 2 * k + 1 if form == "factor" else k // 2
+                return draw(rng, *self._models, k, rank, complex_=complex_) / rank**0.5
+            return random_cov(rng, *self._models, k, complex_=complex_)
+
+        inputs = {
+            "mean": draw(rng, *self.batch, self.n, complex_=complex_),
+            "prior": covariance(self.prior, self.n),
+            "H": draw(rng, *self._models, self.m, self.n, complex_=complex_) / self.n**0.5,
+            "y": draw(rng, *self.batch, self.m, complex_=complex_),
+            "noise": covariance(self.noise, self.m),
+        }
+        if self.exact:
+            inputs["noise"].reshape(-1, self.m)[::3, 0] = 0
+        return narrow(inputs, np.finfo(self.dtype).dtype)
+
+    def posterior(self, inputs, **options):
+        forms = {"isotropic": jmmse.Isotropic, "diagonal": jmmse.Diagonal}
+        forms |= {"factor": jmmse.Factor, "low rank": jmmse.Factor}
+        cov, noise = (forms.get(getattr(self, name), lambda a: a)(inputs[name]) for name in ("prior", "noise"))
+        prior, H, y = jmmse.Gaussian(inputs["mean"], cov), inputs["H"], inputs["y"]
+        if self.prior == "cholesky":
+            prior = prior.expand(self.batch)
+        if self.masked:  # NaN under the mask, where a derivative would show too
+            hidden = np.where(self.mask, 1, np.nan).astype(np.finfo(self.dtype).dtype)
+            H, y, options = H + (hidden[..., None] - 1), y + (hidden - 1), options | {"mask": self.mask}
+        return jmmse.posterior(prior, H, y, noise=noise, **options)
+
+    def answer(self, inputs, xp=np):
+        def matrix(form, a, k):
+            if form in ("isotropic", "diagonal"):
+                return (a[..., None] if form == "diagonal" else a[..., None, None]) * np.eye(k)
+            return a @ dagger(a) if form in ("factor", "low rank") else (a + dagger(a)) / 2
+
+        inputs, seen = narrow(inputs, np.float64), self.mask
+        P, R = matrix(self.prior, inputs["prior"], self.n), matrix(self.noise, inputs["noise"], self.m)
+        # A missing row becomes 0 = w, at the variance whose density there is 1.
+        neutral = np.eye(self.m) / (np.pi if "complex" in self.dtype else 2 * np.pi)
+        R = xp.where(seen[..., None] & seen[..., None, :], R, neutral)
+        mean, cov, log_evidence = gain_form(inputs["mean"], P, inputs["H"] * seen[..., None], inputs["y"] * seen, R, xp)
+        return mean, xp.broadcast_to(cov, (*self.batch, self.n, self.n)), log_evidence
+
+
+def score(mean, cov, log_evidence):
+    """A loss, per problem, that every output enters."""
+    return (abs(mean - 0.3) ** 2).sum(-1) + (abs(cov + 0.2) ** 2).sum((-2, -1)) + log_evidence
+
+
+def directions(inputs, seed=1):
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda a: draw(rng, *a.shape, complex_=np.iscomplexobj(a)), inputs)
+
+
+def slope(function, step=1e-6):
+    """The central difference of `function` at 0."""
+    return (function(step) - function(-step)) / (2 * step)
+
+
+def assert_gradient(case, inputs, gradient, tolerance):
+    """Check the gradient of the summed `score`, input by input, against finite differences."""
+    inputs = narrow(inputs, np.float64)
+    for name, direction in directions(inputs).items():
+        want = slope(lambda t: score(*case.answer(inputs | {name: inputs[name] + t * direction})))  # noqa: B023
+        got = (np.asarray(gradient[name]) * direction).real
+        if case.models is None:
+            got = got.reshape(*case.batch, -1).sum(-1)
+        else:
+            got, want = got.sum(), want.sum()
+        np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * (1 + abs(want).max()), err_msg=name)
