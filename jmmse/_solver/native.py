@@ -1,5 +1,6 @@
 """The "native" implementation: which problems the fused kernel takes, and how they reach it."""
 
+import dataclasses
 import functools
 import math
 import warnings
@@ -57,6 +58,14 @@ def solve(p: Problem, wanted: Collection[str], target: Target) -> dict[str, Arra
         results = solve(white, wanted, target)
         return results | {name: results[name] + log_scale for name in {"log_evidence"} & results.keys()}
     n, dtype = p.H.shape[-1], p.H.dtype
+    model_parts = tuple(k if size != 1 else 1 for k, size in zip(target.parts, p.model_batch, strict=True))
+    if model_parts != target.parts and (of_model := {"factor", "cov"} & set(wanted)):
+        # Every device needs the covariance of a model that they share, so each computes it, in a call with no data.
+        blank = p.replace(
+            **{k: jnp.zeros((1,) * len(p.batch) + getattr(p, k).shape[-2:], dtype) for k in ("mean", "y")}
+        )
+        covariances = solve(blank, of_model, dataclasses.replace(target, parts=model_parts))
+        return covariances | solve(p, set(wanted) - of_model, target)
     shapes = {
         "mean": ((*p.batch, n, 1), dtype),
         "factor": ((*p.model_batch, n, n), dtype),
@@ -67,7 +76,9 @@ def solve(p: Problem, wanted: Collection[str], target: Target) -> dict[str, Arra
     return _run(p, {}, {name: shapes[name] for name in shapes if name in wanted or name == "status"}, target)
 
 
-def cotangent(p: Problem, at: Solution, cotangents: dict[str, Array], wanted: Collection[str], target: Target) -> dict[str, Array]:
+def cotangent(
+    p: Problem, at: Solution, cotangents: dict[str, Array], wanted: Collection[str], target: Target
+) -> dict[str, Array]:
     """The cotangents of the `wanted` inputs, one for each problem even where an input is shared."""
     given = {"status": at.status, "factor": at.factor} | {f"{name}_bar": a for name, a in cotangents.items()}
     slots = {name: "prior_mean_bar" if name == "mean" else f"{name}_bar" for name in wanted}
@@ -85,12 +96,10 @@ def _run(p: Problem, given: dict[str, Any], shapes: dict[str, Any], target: Targ
     given = {"prior_mean": p.mean, "prior": p.prior, "H": p.H, "y": p.y, "noise": p.noise, "mask": p.mask} | given
     args = {name: a for name, a in given.items() if a is not None}
     layout = Layout.of(p, [*args, *shapes])
-    template = jax.typeof(p.H)
-    unsharded = template.sharding.update(spec=jax.P())
-    avals = [template.update(shape=s, dtype=jnp.dtype(t), weak_type=False, sharding=unsharded) for s, t in shapes.values()]
     attributes = cuda.attributes(layout) if target.platform == "cuda" else {}
-    results = library.call(f"jmmse_{target.platform}", list(args.values()), avals, fields=layout.fields, **attributes)
-    return dict(zip(shapes, results, strict=True))
+    name, results = f"jmmse_{target.platform}", list(shapes.values())
+    outputs = library.call(name, list(args.values()), results, target.parts, fields=layout.fields, **attributes)
+    return dict(zip(shapes, outputs, strict=True))
 
 
 def _whitens_in_kernel(p: Problem) -> bool:
@@ -107,8 +116,8 @@ def _obstacle(p: Problem, target: Target, reverse: bool) -> str | None:
         return "there is a kernel for CPUs and NVIDIA GPUs only."
     if any(jax.export.is_symbolic_dim(size) for size in (*p.batch, m, n)):
         return "it needs concrete shapes."
-    if sum(size != 1 for size in p.batch) > MAX_BATCH_AXES:
-        return f"it takes up to {MAX_BATCH_AXES} batch axes."
+    if sum((k > 1) + (size != k) for size, k in zip(p.batch, target.parts, strict=True)) > MAX_BATCH_AXES:
+        return f"it takes up to {MAX_BATCH_AXES} batch axes, and one that may be sharded counts as two."
     width = max(n, p.prior.shape[-1], p.noise.shape[-1])
     if m + n > MAX_ROWS or (m + 2 * n) * width > MAX_ENTRIES:
         return f"one problem may have up to {MAX_ROWS:,} rows and {MAX_ENTRIES:,} matrix entries."

@@ -5,6 +5,7 @@ dead code is dropped. Only then can it tell what is shared and what need not be 
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -38,7 +39,8 @@ class Target:
     """Where an operation is about to run."""
 
     platform: str | None
-    devices: int
+    devices: int  # over which the compiler may spread it: 1 within shard_map
+    parts: tuple[int, ...]  # into how many it may divide each batch axis
     exporting: bool
     implementation: str | None
 
@@ -83,8 +85,9 @@ class Operation:
     def _lowering_rule(self, platform: str | None) -> Callable[..., Any]:
         def rule(ctx: Any, *operands: Any, tree: Any, outputs: Outputs, implementation: str | None) -> Any:
             module = ctx.module_context
-            devices = getattr(module.axis_context, "num_devices", 1)
-            target = Target(platform, devices, module.lowering_parameters.for_export, implementation)
+            devices = _devices(module.axis_context)
+            parts = _parts(ctx.avals_in, devices)
+            target = Target(platform, devices, parts, module.lowering_parameters.for_export, implementation)
 
             def run(*leaves: Array) -> list[Array]:
                 results = self.lowering(tree.unflatten(leaves), outputs, target)
@@ -114,10 +117,38 @@ def vary_together(args: Any) -> Any:
     )
 
 
+def _devices(context: Any) -> int:
+    if hasattr(context, "num_devices"):
+        return context.num_devices
+    return math.prod(size for name, size in context.mesh.shape.items() if name not in context.manual_axes)
+
+
+def _spread(avals: Sequence[Any]) -> list[Any]:
+    """For each batch axis, the Explicit mesh axes that it is sharded over, or None."""
+    specs = zip(*(tuple(a.sharding.spec)[:-2] for a in avals), strict=True)
+    return [next(filter(None, names), None) for names in specs]
+
+
+def _parts(avals: Sequence[Any], devices: int) -> tuple[int, ...]:
+    """Explicit mesh axes show in the types. The others could turn out to lie along any batch axis."""
+    mesh = _template(avals).sharding.mesh
+
+    def count(names: Any) -> int:
+        return math.prod(mesh.shape[name] for name in jax.tree.leaves(names))
+
+    unknown = devices // count(mesh.explicit_axes)
+    return tuple(
+        math.gcd(size, count(names) * unknown) if isinstance(size, int) and size else 1
+        for size, names in zip(batch_of(avals), _spread(avals), strict=True)
+    )
+
+
+def _template(avals: Sequence[Any]) -> Any:
+    return next((a for a in avals if not a.sharding.mesh.empty), avals[0])
+
+
 def _abstract_eval(*avals: Any, outputs: Outputs, **_: Any) -> list[Any]:
-    batch = batch_of(avals)
-    template = next((a for a in avals if not a.sharding.mesh.empty), avals[0])
-    spread = [next((a.sharding.spec[axis] for a in avals if a.sharding.spec[axis]), None) for axis in range(len(batch))]
+    batch, template, spread = batch_of(avals), _template(avals), _spread(avals)
 
     def aval(o: Output) -> Any:
         spec = PartitionSpec(*(s if spans else None for s, spans in zip(spread, o.spans, strict=True)), None, None)
