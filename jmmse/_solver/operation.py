@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.interpreters import partial_eval as pe
-from jax.sharding import AxisType, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from .problem import batch_of
 
@@ -93,16 +93,23 @@ class Operation:
                 results = self.lowering(tree.unflatten(leaves), outputs, target)
                 return [jnp.broadcast_to(results[o.name], o.shape(batch_of(leaves))) for o in outputs]
 
-            explicit = [a.sharding.mesh for a in ctx.avals_out if AxisType.Explicit in a.sharding.mesh.axis_types]
-            if not explicit:
-                return mlir.lower_fun(run)(ctx, *operands)
-            # The results' shardings are settled, and the compiler can work out those within.
-            with jax.sharding.use_abstract_mesh(explicit[0]):
-                shardings = [a.sharding for a in ctx.avals_out]
-                auto = jax.sharding.auto_axes(run, axes=explicit[0].explicit_axes, out_sharding=shardings)
-                return mlir.lower_fun(auto)(ctx, *operands)
+            return mlir.lower_fun(on_auto_axes(run, ctx.avals_in, outputs))(ctx, *operands)
 
         return rule
+
+
+def on_auto_axes(function: Callable[..., list[Array]], avals: Sequence[Any], outputs: Outputs) -> Callable[..., Any]:
+    """On an Explicit mesh, settle the shardings of `outputs` and let the compiler work out those within."""
+    mesh = _template(avals).sharding.mesh
+    if not mesh.explicit_axes:
+        return function
+    shardings = [a.sharding for a in _abstract_eval(*avals, outputs=outputs)]
+
+    def run(*args: Any) -> list[Array]:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
+
+    return run
 
 
 def vary_together(args: Any) -> Any:

@@ -11,7 +11,7 @@ from jax.interpreters import ad
 from . import derivatives, native, xla
 from .inputs import whiten_dense_noise
 from .linalg import every
-from .operation import Operation, Output, Outputs, Target, vary_together
+from .operation import Operation, Output, Outputs, Target, on_auto_axes, vary_together
 from .problem import Form, Problem, Solution, batch_of
 
 NOTHING = Solution(None, None, None, None, None)
@@ -134,15 +134,12 @@ def _is_zero(tangent: Any) -> bool:
     return isinstance(tangent, ad.Zero)
 
 
-def _jvp_of(
-    function: Callable[[Any], dict[str, Array]], primals: Any, tangents: Any, tree: Any, outputs: Outputs
-) -> Any:
+def _jvp_of(function: Callable[[Any], list[Array]], primals: Any, tangents: Any, tree: Any, outputs: Outputs) -> Any:
     """Differentiate a plain JAX `function` with respect to the leaves that move."""
     moving = {i: t for i, t in enumerate(tangents) if not _is_zero(t)}
 
     def of_moving(values: dict[int, Array]) -> list[Array]:
-        results = function(tree.unflatten([values.get(i, a) for i, a in enumerate(primals)]))
-        return [results[o.name] for o in outputs]
+        return function(tree.unflatten([values.get(i, a) for i, a in enumerate(primals)]))
 
     values, changes = jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
     return values, [
@@ -158,10 +155,11 @@ def _solve_jvp(primals: Any, tangents: Any, *, tree: Any, outputs: Outputs, impl
     p, dp = tree.unflatten(primals), tree.unflatten(tangents)
     if p.noise_form == Form.DENSE:
 
-        def whitened(p: Problem) -> dict[str, Array]:
+        def whitened(p: Problem) -> list[Array]:
             white, log_scale = whiten_dense_noise(p)
             solution = solve(white, implementation)
-            return solution._replace(log_evidence=solution.log_evidence + log_scale)._asdict()
+            solution = solution._replace(log_evidence=solution.log_evidence + log_scale)
+            return [getattr(solution, o.name) for o in outputs]
 
         return _jvp_of(whitened, primals, tangents, tree, outputs)
 
@@ -195,7 +193,12 @@ def _sharded_as(a: Array, aval: Any) -> Array:
 
 def _higher_order(plain: Callable[[Any, Outputs], dict[str, Array]]) -> Callable[..., Any]:
     def rule(primals: Any, tangents: Any, *, tree: Any, outputs: Outputs, **_: Any) -> Any:
-        return _jvp_of(lambda args: plain(args, outputs), primals, tangents, tree, outputs)
+        def listed(args: Any) -> list[Array]:
+            results = plain(args, outputs)
+            return [results[o.name] for o in outputs]
+
+        function = on_auto_axes(listed, [jax.typeof(a) for a in primals], outputs)
+        return _jvp_of(function, primals, tangents, tree, outputs)
 
     return rule
 
