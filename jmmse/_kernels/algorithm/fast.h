@@ -8,10 +8,10 @@ class Fast {
  public:
   JMMSE_INLINE Fast(Shape shape, Arena& arena) : n(shape.n), m(shape.m), in(shape, arena) {
     A = shape.shared ? arena.take(m, n) : in.H;  // H is needed again only for further data
-    square = {in.prior.data, n, n, in.prior.stride};
     result = arena.take<Real>(2);
     L = arena.take_private(n, n);
     M = arena.take_private(n, n);
+    square = {in.prior.data, n, n, L.stride};
     z = arena.take_private(n);
     step = arena.take_private(n);
     penalty = arena.take_private<Real>(n);

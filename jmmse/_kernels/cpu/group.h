@@ -3,22 +3,24 @@
 
 class Group {
  public:
-  // Takes up to kLanes items. Spare lanes repeat the last and store nothing.
+  // Takes up to kLanes items, in rising order. Spare lanes repeat the last and store nothing.
   Group(const Job& job, const Count* items, int count) : job_(job), count_(count) {
-    for (int lane = 0; lane < kLanes; ++lane) items_[lane] = items[smaller(lane, count - 1)];
+    if (count == kLanes) memcpy(items_, items, sizeof items_);
+    for (int lane = 0; count < kLanes && lane < kLanes; ++lane) items_[lane] = items[smaller(lane, count - 1)];
     go_to_step(0);
   }
 
   // Moves to each item's next problem, and returns whether there is such a step.
   bool go_to_step(Count step) {
     if (step >= job_.steps()) return false;
-    active_ = 0;
-    in_a_row_ = true;
-    for (int lane = 0; lane < kLanes; ++lane) {
+    Count first = job_.problem(items_[0], step), last = job_.problem(items_[kLanes - 1], step);
+    in_a_row_ = count_ == kLanes && first >= 0 && last - first == kLanes - 1 && items_[kLanes - 1] - items_[0] == kLanes - 1;
+    active_ = in_a_row_ ? kAllLanes : 0;
+    for (int lane = 0; in_a_row_ && lane < kLanes; ++lane) problems_[lane] = first + lane;
+    for (int lane = 0; !in_a_row_ && lane < kLanes; ++lane) {
       Count problem = job_.problem(items_[lane], step);
       active_ |= unsigned(lane < count_ && problem >= 0) << lane;
       if (problem >= 0) problems_[lane] = problem;
-      in_a_row_ &= problems_[lane] == problems_[0] + lane;
     }
     in_a_row_ &= job_.axes == 1 || problems_[0] % job_.size[0] + kLanes <= job_.size[0];
     return true;
@@ -51,53 +53,52 @@ class Group {
   __attribute__((noinline)) void load_integers(Slot slot, Matrix<Real> a) {
     constexpr int kChunk = 64;
     Float numbers[kLanes][kChunk];
-    Places source = places(slot), converted{{}, reinterpret_cast<char*>(numbers + kLanes), -1};
+    Spaced converted{reinterpret_cast<char*>(numbers), sizeof numbers[0]};
     for (int first = 0; first < a.rows; first += kChunk) {
       int count = smaller(kChunk, a.rows - first);
-      for (int lane = 0; lane < kLanes; ++lane) {
-        converted.at[lane] = reinterpret_cast<char*>(numbers[lane]);
-        for (int i = 0; i < count; ++i) numbers[lane][i] = reinterpret_cast<const Integer*>(source.at[lane])[first + i];
-      }
-      read_lanes(converted, 0, count, a.data + first);
+      with_places(slot, [&](const auto& places) JMMSE_LAMBDA {
+        for (int lane = 0; lane < kLanes; ++lane) {
+          const Integer* __restrict from = reinterpret_cast<const Integer*>(places[lane]) + first;
+          for (int i = 0; i < count; ++i) numbers[lane][i] = from[i];
+        }
+      });
+      read_lanes(converted, converted[kLanes], 0, count, a.data + first);
     }
   }
 
   __attribute__((noinline)) void store_integers(Slot slot, Matrix<Real> a) {
-    Places to = places(slot);
     int numbers[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = int(reinterpret_cast<const Float*>(a.data)[lane]);
-    if (active_ == kAllLanes && to.step == sizeof(int)) return void(memcpy(to.at[0], numbers, sizeof numbers));
-    for (int lane = 0; lane < kLanes; ++lane) {
-      if (active_ >> lane & 1) memcpy(to.at[lane], numbers + lane, sizeof(int));
-    }
+    with_places(slot, [&](const auto& places) JMMSE_LAMBDA {
+      if (active_ == kAllLanes && places.step == sizeof(int)) return void(memcpy(places[0], numbers, sizeof numbers));
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (active_ >> lane & 1) memcpy(places[lane], numbers + lane, sizeof(int));
+      }
+    });
   }
 
   // Loads on a CPU are complete when they return.
   JMMSE_INLINE void wait() {}
 
  private:
-  JMMSE_INLINE Places places(Slot slot) const {
-    const Array& array = job_.arrays[slot];
-    Places places;
-    places.end = array.data + array.bytes;
-    places.step = in_a_row_ ? array.stride[0] : -1;
-    char* first = job_.address(slot, problems_[0]);
-    if (in_a_row_) {
-      for (int lane = 0; lane < kLanes; ++lane) places.at[lane] = first + lane * places.step;
-    } else {
-      for (int lane = 0; lane < kLanes; ++lane) places.at[lane] = job_.address(slot, problems_[lane]);
-    }
-    return places;
+  template <class F>
+  JMMSE_INLINE void with_places(Slot slot, F use) const {
+    if (in_a_row_) return use(Spaced{job_.address(slot, problems_[0]), job_.arrays[slot].stride[0]});
+    Scattered places;
+    for (int lane = 0; lane < kLanes; ++lane) places.at[lane] = job_.address(slot, problems_[lane]);
+    use(places);
   }
 
   __attribute__((noinline)) void transfer(Slot slot, bool storing, Real* data, int rows, int cols, int stride) {
     if (rows == 0 || cols == 0) return;
     if (stride == cols) cols *= rows, rows = 1;
-    Places at = places(slot);
-    for (int i = 0; i < rows; ++i) {
-      if (storing) write_lanes(at, active_, Count(i) * cols, cols, data + i * stride);
-      else read_lanes(at, Count(i) * cols, cols, data + i * stride);
-    }
+    const char* end = job_.arrays[slot].data + job_.arrays[slot].bytes;
+    with_places(slot, [&](const auto& places) JMMSE_LAMBDA {
+      for (int i = 0; i < rows; ++i) {
+        if (storing) write_lanes(places, active_, Count(i) * cols, cols, data + i * stride);
+        else read_lanes(places, end, Count(i) * cols, cols, data + i * stride);
+      }
+    });
   }
 
   const Job& job_;

@@ -5,6 +5,10 @@
 
 #include <utility>
 
+#ifndef JMMSE_UNROLLED_SIZES
+#define JMMSE_UNROLLED_SIZES 0
+#endif
+
 namespace jmmse {
 // Nothing here may be visible to the linker, which could pick a copy with the wrong instructions.
 namespace {
@@ -86,9 +90,18 @@ __attribute__((noinline)) auto run_method(Shape shape, Group& group, void* memor
   return Method(shape, arena).run(group);
 }
 
+// Small problems are mostly loop overhead, so the commonest type has a copy for each small n.
+template <int N = JMMSE_UNROLLED_SIZES>
+bool run_fast(const Shape& shape, Group& group, void* memory) {
+  if constexpr (N > 0) {
+    if (shape.n != N) return run_fast<N - 1>(shape, group, memory);
+  }
+  return run_method<Fast, N>(shape, group, memory);
+}
+
 bool run(const Job& job, Path path, const Count* items, int count, void* memory) {
   Group group(job, items, count);
-  if (path == kFastPath) return run_method<Fast>(job.shape, group, memory);
+  if (path == kFastPath) return run_fast(job.shape, group, memory);
   if (path == kCarefulPath) run_method<Careful>(job.shape, group, memory);
   else run_method<Reverse>(job.shape, group, memory);
   return false;

@@ -70,34 +70,47 @@ JMMSE_INLINE bool if_power_of_two(int count, F block) {
 
 #endif
 
-// Where each lane's numbers lie in one array.
-struct Places {
+// Where each lane's numbers lie in one array: evenly spaced, or anywhere.
+struct Spaced {
+  char* first;
+  Count step;
+  JMMSE_INLINE char* operator[](int lane) const { return first + lane * step; }
+  // The hardware does not foresee the next group through so many short runs.
+  JMMSE_INLINE void prefetch_next(const void* at) const { __builtin_prefetch(static_cast<const char*>(at) + kLanes * step, 0, 2); }
+};
+
+struct Scattered {
   char* at[kLanes];
-  const char* end;  // of the array
-  Count step;       // from one lane to the next if that is constant, or else -1
+  static constexpr Count step = -1;
+  JMMSE_INLINE char* operator[](int lane) const { return at[lane]; }
+  JMMSE_INLINE void prefetch_next(const void*) const {}
 };
 
 // The `count` numbers that begin `skip` numbers into each lane's place.
-__attribute__((noinline)) void read_lanes(const Places& places, Count skip, int count, Real* to) {
-  auto place = [&](int lane) JMMSE_LAMBDA { return reinterpret_cast<const Float*>(places.at[lane]) + skip; };
+template <class Places>
+__attribute__((noinline)) void read_lanes(const Places places, [[maybe_unused]] const char* end, Count skip, int count, Real* to) {
+  auto place = [&](int lane) JMMSE_LAMBDA { return reinterpret_cast<const Float*>(places[lane]) + skip; };
   if (places.step == 0 || kLanes == 1) {
     for (int i = 0; i < count; ++i) to[i] = place(0)[i];
     return;
   }
 #if JMMSE_LANES > 1
+  auto ahead = [&](const Float* at) JMMSE_LAMBDA { return places.prefetch_next(at), at; };
   if (count >= kLanes) {
     for (int i = 0; i < count; i += kLanes) {
       int first = smaller(i, count - kLanes);  // the last block overlaps the one before
-      read_block<kLanes>([&](int lane) JMMSE_LAMBDA { return place(lane) + first; }, to + first);
+      read_block<kLanes>([&](int lane) JMMSE_LAMBDA { return ahead(place(lane) + first); }, to + first);
     }
     return;
   }
   auto packed = [&](auto size) JMMSE_LAMBDA {
-    read_block<size>([&](int i) JMMSE_LAMBDA { return place(0) + i * kLanes; }, to);
+    read_block<size>([&](int i) JMMSE_LAMBDA { return ahead(place(0) + i * kLanes); }, to);
   };
   if (places.step == Count(count * sizeof(Float)) && if_power_of_two(count, packed)) return;
   bool room = true;  // to read a whole vector from every place
-  for (int lane = 0; lane < kLanes; ++lane) room &= places.end - places.at[lane] >= Count((skip + kLanes) * sizeof(Float));
+  for (int lane = places.step < 0 ? 0 : kLanes - 1; lane < kLanes; ++lane) {
+    room &= end - places[lane] >= Count((skip + kLanes) * sizeof(Float));
+  }
   if (room) return read_block<kLanes>(place, to, count);
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int i = 0; i < count; ++i) to[i].v[lane] = place(lane)[i];
@@ -106,20 +119,22 @@ __attribute__((noinline)) void read_lanes(const Places& places, Count skip, int 
 }
 
 // The reverse of read_lanes, for the lanes whose bit is set in `active`.
-__attribute__((noinline)) void write_lanes(const Places& places, unsigned active, Count skip, int count, const Real* from) {
-  auto place = [&](int lane) JMMSE_LAMBDA { return reinterpret_cast<Float*>(places.at[lane]) + skip; };
+template <class Places>
+__attribute__((noinline)) void write_lanes(const Places places, unsigned active, Count skip, int count, const Real* from) {
+  auto place = [&](int lane) JMMSE_LAMBDA { return reinterpret_cast<Float*>(places[lane]) + skip; };
 #if JMMSE_LANES > 1
+  auto ahead = [&](Float* at) JMMSE_LAMBDA { return places.prefetch_next(at), at; };
   Float spare[kLanes * kLanes + kLanes];
   if (count >= kLanes) {
     for (int i = 0; i < count; i += kLanes) {
       int first = smaller(i, count - kLanes);
-      write_block<kLanes>(from + first, [&](int lane) JMMSE_LAMBDA { return active >> lane & 1 ? place(lane) + first : spare; });
+      write_block<kLanes>(from + first, [&](int lane) JMMSE_LAMBDA { return active >> lane & 1 ? ahead(place(lane) + first) : spare; });
     }
     return;
   }
   if (active == kAllLanes && places.step == Count(count * sizeof(Float))) {
     auto packed = [&](auto size) JMMSE_LAMBDA {
-      write_block<size>(from, [&](int i) JMMSE_LAMBDA { return place(0) + i * kLanes; });
+      write_block<size>(from, [&](int i) JMMSE_LAMBDA { return ahead(place(0) + i * kLanes); });
     };
     if (if_power_of_two(count, packed)) return;
     // Each lane's vector runs over into the next lane's place, which is then written.

@@ -1,6 +1,8 @@
 // The algorithm on a GPU, compiled for one shape and one path. cuda.py defines the macros.
 #include "../job.h"
+#ifndef JMMSE_KERNEL
 #include "warp.h"
+#endif
 
 #define JMMSE_LANES 1
 
