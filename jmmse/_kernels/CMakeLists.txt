@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(jmmse LANGUAGES NONE)
 
-# Without a compiler the package still installs, and runs on plain JAX.
+# Without a suitable compiler the package still installs, and runs on plain JAX.
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
@@ -9,6 +9,14 @@ if(NOT CMAKE_CXX_COMPILER)
   return()
 endif()
 enable_language(CXX)
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles("
+  typedef float Pair __attribute__((vector_size(8)));
+  int main() { Pair a = {0, 1}; return __builtin_shufflevector(a, a, 0, 2)[0]; }" JMMSE_HAS_VECTORS)
+if(NOT JMMSE_HAS_VECTORS)
+  message(WARNING "The native kernel needs GCC 12 or later, or Clang: jmmse is being built without it.")
+  return()
+endif()
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
