@@ -1,0 +1,36 @@
+site_name: jmmse
+site_description: Batched Bayesian minimum mean square error estimation in JAX
+theme: readthedocs
+
+nav:
+  - index.md
+  - guide.md
+  - examples.md
+  - theory.md
+  - Learning and checking: learning.md
+  - accuracy.md
+  - performance.md
+  - scaling.md
+  - migrating.md
+  - api.md
+  - architecture.md
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            members_order: source
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
