@@ -53,7 +53,7 @@ def _lower_solve(p: Problem, outputs: Outputs, target: Target) -> dict[str, Arra
 def _lower_tangent(
     args: tuple[Problem, Solution, dict[str, Array]], outputs: Outputs, _: Any = None
 ) -> dict[str, Array]:
-    p, at, _ = args
+    at = args[1]
     batch = batch_of(jax.tree.leaves(args))
     results = _linear(*args, {o.name: o.shape(batch) for o in outputs})
     return {name: jnp.where(_failed(at, a), jnp.nan, a) for name, a in results.items()}
