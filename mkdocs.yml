@@ -1,6 +1,7 @@
 site_name: jmmse
 site_description: Batched Bayesian minimum mean square error estimation in JAX
 theme: readthedocs
+exclude_docs: "*.py*"
 
 nav:
   - index.md
@@ -28,6 +29,8 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [docs/docstrings.py]
+            docstring_section_style: list
             heading_level: 3
             members_order: source
             separate_signature: true
