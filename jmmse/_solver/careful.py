@@ -13,17 +13,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .fast import log_density, ridge
-from .innovations import Innovations, innovations, largest, pick, triangularize
+from .innovations import RANK_ROUNDINGS, Innovations, innovations, is_certain, largest, norms, pick, triangularize
 from .inputs import observed
-from .linalg import abs2, adjoint, cholesky, diagonal, every, gram, matmul, solve_lower, total
+from .linalg import adjoint, cholesky, diagonal, every, gram, matmul, solve_lower, total
 from .problem import Problem, Solution, Status, density_power, first_fault, roundoff
 
-# An entry of an exact row is zero once it is within this many roundings of what it came from.
-RANK_ROUNDINGS = 32.0
+# The rows of Z carry about this many roundings.
+PRIOR_ROUNDINGS = 16.0
 # Redundant exact rows agree if they differ by no more than this many roundings.
 AGREEMENT_ROUNDINGS = 256.0
 # Refuse a model when rounding its inputs could change the covariance by this share.
 MAX_ROUNDING_EFFECT = 0.25
+# Exact rows fix a coordinate only if rounding them moves it by less than this share of its prior
+# spread, and rounding the other rows by less than this share of that.
+MAX_FIXED_SHARE = 0.01
 
 
 class Exchanged(NamedTuple):
@@ -67,7 +70,7 @@ def exchange(p: Problem) -> Exchanged:
     H, variance = jnp.where(seen, p.H, 0), jnp.where(seen, p.noise, jnp.inf)
     sd = stack(jnp.sqrt(variance), prior.sd)
     X = stack(H, prior.Z) + jnp.zeros_like(sd)
-    B, basis, pivots, log_det, determined = _eliminate(X, sd, prior)
+    B, basis, pivots, log_det, determined = _eliminate(X, sd, prior, is_certain(p, prior, H))
 
     is_pivot = (pivots != 0).any(-2)[..., None]
     weight = jnp.where(is_pivot | (sd == 0), 0, 1 / sd)
@@ -77,12 +80,18 @@ def exchange(p: Problem) -> Exchanged:
     root = adjoint(solve_lower(G, adjoint(basis * pivot_sd.mT)))
     log_sd = log_det + total(jnp.log(diagonal(G))) + total(jnp.log(jnp.where(weight > 0, sd, 1)))
 
-    # Rounding X moves each row by about `wobble` across the posterior. On a pivot row that tilts
-    # the basis; on any other it is false information.
-    spread = jnp.sqrt(abs2(root).sum(-1, keepdims=True))
-    wobble = roundoff(X.dtype) * matmul(jnp.abs(X), spread)
-    tilt = matmul(jnp.abs(basis), jnp.where(pivot_sd > 0, matmul(pivots.real, wobble), 0))
-    stable = every(tilt <= MAX_ROUNDING_EFFECT * spread)
+    # Rounding X, or eliminating it, moves each row by about `wobble` across the posterior. On a pivot
+    # row that tilts the basis; on any other it is false information.
+    spread = norms(root)
+    error = (matmul(X, basis) - B) * (pivot_sd / diagonal(G)).mT
+    wobble = jnp.maximum(roundoff(X.dtype) * matmul(jnp.abs(X), spread), norms(error))
+    at_pivots = matmul(pivots.real, wobble)
+    tilt, exact_tilt = (matmul(jnp.abs(basis), jnp.where(rows, at_pivots, 0)) for rows in (pivot_sd > 0, pivot_sd == 0))
+    # A spread that exact rows leave only by rounding is zero, or a later update would take it as real.
+    fixed = exact_tilt > MAX_ROUNDING_EFFECT * spread
+    root = jnp.where(fixed, 0, root)
+    negligible = (exact_tilt <= MAX_FIXED_SHARE * prior.spread) & (tilt <= MAX_FIXED_SHARE * exact_tilt)
+    stable = every(jnp.where(fixed, negligible, tilt <= MAX_ROUNDING_EFFECT * spread))
     stable &= total((wobble * weight) ** 2) <= MAX_ROUNDING_EFFECT**2
     status = first_fault(
         (~prior.valid, Status.INVALID_PRIOR),
@@ -125,22 +134,26 @@ def estimate(model: Exchanged, p: Problem) -> tuple[Array, Array, Array, Array]:
     return mean, whitened, log_evidence, status
 
 
-def _eliminate(X: Array, sd: Array, prior: Innovations) -> tuple[Array, ...]:
+def _eliminate(X: Array, sd: Array, prior: Innovations, certain: Array) -> tuple[Array, ...]:
     """Gauss-Jordan on columns: B, Θ, the pivot rows, log |det| of those, and whether n were found."""
     k, n = X.shape[-2:]
     m, exact = k - n, sd == 0
-    # Columns are compared in units of the prior's spread, where it has one.
+    u, spread = roundoff(X.dtype), prior.spread.mT
+    # Columns are compared in units of the prior's spread, and flat ones go first.
     reach = jnp.abs(X[..., :m, :]).max(-2, keepdims=True, initial=0)
-    has_spread = (prior.spread.mT > 0) & (prior.spread.mT < jnp.inf)
-    unit = jnp.where(has_spread, prior.spread.mT, 1 / jnp.where(reach > 0, reach, 1))
-    size = (jnp.abs(X) * unit).max(-1, keepdims=True)
-    strength = jnp.where(exact, jnp.where(size > 0, 1 / size, 0), 1 / sd)
-    blurred = jnp.where(prior.Z != 0, size[..., m:, :] * prior.blur / unit, 0)
-    origin = stack(jnp.abs(X[..., :m, :]), blurred)
+    top = jnp.where(spread < jnp.inf, reach * spread, 0).max(-1, keepdims=True)
+    unit = jnp.where(spread == jnp.inf, jnp.where(top > 0, top, 1) / u, 1) / jnp.where(reach > 0, reach, 1)
+    unit = jnp.where((spread > 0) & (spread < jnp.inf), spread, unit)
+    # Of exact rows the prior's go first, so that an observation which repeats them adds no evidence.
+    # Then come those nearest to one coordinate, which need the least arithmetic.
+    size = (jnp.abs(X) * unit).sum(-1, keepdims=True)
+    rank = stack(jnp.where(certain, 0, jnp.ones_like(size[..., :m, :])), jnp.full((n, 1), 1 / u, size.dtype))
+    strength = jnp.where(exact, jnp.where(size > 0, rank / size, 0), 1 / sd)
+    origin = stack(jnp.abs(X[..., :m, :]), PRIOR_ROUNDINGS * jnp.abs(prior.Z))
 
     def step(j: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
         B, origin, basis, row_step, column_step, log_det, determined = state
-        B = jnp.where(exact & (jnp.abs(B) <= RANK_ROUNDINGS * roundoff(X.dtype) * origin), 0, B)
+        B = jnp.where(exact & (jnp.abs(B) <= RANK_ROUNDINGS * u * origin), 0, B)
         score = jnp.where(column_step < 0, jnp.abs(B) * unit, 0)
         best = score.max(-1, keepdims=True) * strength
         best = jnp.where(exact | every(~exact | (best == 0)), best, 0)  # exact rows go first

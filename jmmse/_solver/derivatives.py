@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .careful import estimate, exchange, stack
+from .innovations import rotation
 from .inputs import observed, split_flat
 from .linalg import (
     abs2,
@@ -45,6 +46,7 @@ class Sensitivity(NamedTuple):
     cov: Array  # C
     multiplier: Array  # λ
     gain: Array  # Γ
+    whitened_gain: Array  # F⁻¹Γ for the Cholesky factor F of C, as a value without a derivative
     precision_diagonal: Array  # diag Π
     precision: Array  # the prior's block of Π, or all of Π
 
@@ -78,10 +80,12 @@ def tangent(p: Problem, at: Solution, dp: Problem) -> Solution:
 
     d_factor = None
     if at.factor is not None:
-        # dF = F Φ(F⁻¹ dC F⁻ᴴ). Solving before multiplying keeps the short directions of F.
+        # dF = F Φ(F⁻¹ dC F⁻ᴴ). Whitening before multiplying keeps the short directions of F.
         regular = every(diagonal(at.factor) > 0)
         F = jnp.where(regular, at.factor, eye_like(at.factor))
-        d_factor = matmul(F, lower_half(_cov_tangent(solve_lower(F, s.gain), F, change)))
+        solved = solve_lower(F, s.gain)
+        whitened_gain = s.whitened_gain + (solved - lax.stop_gradient(solved))
+        d_factor = matmul(F, lower_half(_cov_tangent(whitened_gain, F, change)))
         d_factor = jnp.where(regular, d_factor, 0)
     d_mean, d_evidence = (jnp.where(at.status == 0, a, 0) for a in (d_mean, d_evidence))
     return Solution(d_mean, d_factor, _cov_tangent(s.gain, s.cov, change), d_evidence, None)
@@ -99,6 +103,10 @@ def sensitivity(p: Problem, whole: bool) -> Sensitivity:
     V = Qh * w.mT - matmul(matmul(Qh, Y), pivots)
     multiplier = w * residual - matmul(pivots.mT, matmul(adjoint(Y), residual))
     gain = matmul(model.basis, pivots) + matmul(model.root, V)
+    # Solving with F would leave roundings of the long directions in the short ones, and a chain of
+    # updates would magnify those by the ratio of the variances.
+    unit_pivots = jnp.where(model.pivot_sd > 0, pivots / model.pivot_sd, 0)
+    whitened_gain = matmul(rotation(model.root), matmul(adjoint(model.G), unit_pivots) + V)
     YY = matmul(adjoint(Y), Y)
     precision_diagonal = w**2 + matmul(pivots.real.mT, diagonal(YY)) - abs2(V).sum(-2)[..., None]
 
@@ -112,10 +120,11 @@ def sensitivity(p: Problem, whole: bool) -> Sensitivity:
 
     Z, root = jax.tree.map(of_prior, (model.prior.Z, model.prior.root))
     mean, multiplier = (jnp.where(status == 0, a, 0) for a in (mean, multiplier))
-    cov, gain, precision_diagonal, precision = (
-        jnp.where(model.status == 0, a, 0) for a in (gram(model.root), gain, precision_diagonal, precision)
+    cov, *rest = (
+        jnp.where(model.status == 0, a, 0)
+        for a in (gram(model.root), gain, whitened_gain, precision_diagonal, precision)
     )
-    return Sensitivity(Z, root, mean, cov, multiplier, gain, precision_diagonal, precision)
+    return Sensitivity(Z, root, mean, cov, multiplier, *rest)
 
 
 @sensitivity.defjvp
@@ -137,9 +146,8 @@ def _sensitivity_jvp(whole: bool, primals: tuple[Problem], tangents: tuple[Probl
     d_diagonal = (jnp.conj(s.precision) * moved).real.sum(-2) + 2 * (jnp.conj(s.gain) * turned).real.sum(-2)
     d_root = None if s.root is None else matmul(s.Z, _prior_tangent(p, dp))
     d_cov = _cov_tangent(s.gain, s.cov, change)
-    ds = Sensitivity(
-        jnp.zeros_like(s.Z), d_root, d_mean, d_cov, d_multiplier, d_gain, -d_diagonal[..., None], d_precision
-    )
+    d_Z, d_whitened = jnp.zeros_like(s.Z), jnp.zeros_like(s.whitened_gain)
+    ds = Sensitivity(d_Z, d_root, d_mean, d_cov, d_multiplier, d_gain, d_whitened, -d_diagonal[..., None], d_precision)
     return s._replace(precision=s.precision[..., columns, columns]), ds
 
 

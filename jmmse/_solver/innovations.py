@@ -13,13 +13,15 @@ from .inputs import is_symmetric, split_flat
 from .linalg import abs2, adjoint, diagonal, diagonal_matrix, every, hermitian, matmul, total
 from .problem import Form, Problem, roundoff
 
+# In an exact row, a number is zero once it is within this many roundings of what it came from.
+RANK_ROUNDINGS = 32.0
+
 
 class Innovations(NamedTuple):
     Z: Array  # (n, n)
     sd: Array  # (n, 1)
     spread: Array  # (n, 1), the prior standard deviation of each coordinate
     root: Any  # Z L, for a prior given as a factor L
-    blur: Array  # (1, 1), by how much rounding is magnified in Z
     play: Array  # (n, 1), the largest sd that rounding could have hidden in a row with sd = 0
     valid: Array  # (1, 1)
 
@@ -37,17 +39,39 @@ def innovations(p: Problem) -> Innovations:
         Z, sd, semidefinite = _eliminate(hermitian(prior))
         valid = valid & is_symmetric(prior) & semidefinite
     else:
-        spread = _norms(prior)
-        Z, sd, root = _orthogonalize(prior, pivoting=True)
-    blur = jnp.where(sd > 0, spread / sd, 1).max(-2, keepdims=True)
+        spread = norms(prior)
+        Z, sd, root, _ = _orthogonalize(prior, pivoting=True)
     sd, play = jnp.where(flat, jnp.inf, sd), hidden * spread
-    return Innovations(Z, sd, jnp.where(flat, jnp.inf, spread), root, blur, play, valid)
+    return Innovations(Z, sd, jnp.where(flat, jnp.inf, spread), root, play, valid)
+
+
+def is_certain(p: Problem, prior: Innovations, H: Array) -> Array:
+    """Which rows of H a singular prior leaves no variance beyond rounding, (m, 1).
+
+    Z cannot tell: rounding turns its exact rows towards any direction of small variance.
+    """
+    if p.prior_form == Form.DIAGONAL:
+        return jnp.bool(False)
+    flat, P = split_flat(p)
+    HP, size = matmul(H, P), matmul(jnp.abs(H), jnp.where(flat, 0, prior.spread))
+    if p.prior_form == Form.DENSE:
+        variance, share = (HP * jnp.conj(H)).real, _null_pivot(P)
+    else:
+        variance, share = abs2(HP), (RANK_ROUNDINGS * roundoff(H.dtype)) ** 2
+    bounded = ~((H != 0) & flat.mT).any(-1, keepdims=True)
+    return bounded & ~every(prior.sd != 0) & (variance.sum(-1, keepdims=True) < share * size**2)
 
 
 def triangularize(F: Array) -> Array:
     """The lower Cholesky factor of F Fᴴ, with a zero column for each zero pivot."""
-    _, sd, root = _orthogonalize(F, pivoting=False)
-    return jnp.tril(matmul(F, adjoint(_divide(root, sd))), -1) + diagonal_matrix(sd)
+    _, sd, _, shares = _orthogonalize(F, pivoting=False)
+    return shares + diagonal_matrix(sd)
+
+
+def rotation(F: Array) -> Array:
+    """Q in F = triangularize(F) Q."""
+    _, sd, rows, _ = _orthogonalize(F, pivoting=False)
+    return _divide(rows, sd)
 
 
 def largest(score: Array) -> Array:
@@ -60,12 +84,13 @@ def pick(rows: Array, a: Array) -> Array:
     return jnp.where(rows, a, 0).sum(-2, keepdims=True)
 
 
+def norms(a: Array) -> Array:
+    """The length of each row."""
+    return jnp.sqrt(abs2(a).sum(-1, keepdims=True))
+
+
 def _divide(a: Array, b: Array) -> Array:
     return jnp.where(b > 0, a / b, 0)
-
-
-def _norms(a: Array) -> Array:
-    return jnp.sqrt(abs2(a).sum(-1, keepdims=True))
 
 
 def _null_pivot(P: Array) -> float:
@@ -97,16 +122,20 @@ def _eliminate(P: Array) -> tuple[Array, Array, Array]:
     return Z, sd, valid
 
 
-def _orthogonalize(L: Array, pivoting: bool) -> tuple[Array, Array, Array]:
-    """Gram-Schmidt on the rows of L: Z, the norms of the orthogonal rows Z L, and those rows."""
-    n, spread = L.shape[-2], _norms(L)
+def _orthogonalize(L: Array, pivoting: bool) -> tuple[Array, ...]:
+    """Gram-Schmidt on the rows of L: Z, the norms of the orthogonal rows Z L, those rows, and `shares`.
+
+    Column j of `shares` is what step j took from each row. Projecting L afterwards would give the
+    same, less the digits of its short directions.
+    """
+    n, spread = L.shape[-2], norms(L)
     negligible = 16 * n * roundoff(L.dtype) ** 2 * spread
 
     def step(j: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        Y, Z, sd, left = state
+        Y, Z, sd, shares, left = state
         chosen = jnp.arange(n)[:, None] == j
         if pivoting:
-            chosen = largest(jnp.where(left, _divide(_norms(Y), spread), -1))
+            chosen = largest(jnp.where(left, _divide(norms(Y), spread), -1))
         # Projecting a second time keeps a short row accurate beside long ones.
         y = pick(chosen, Y)
         again = _divide(matmul(_divide(jnp.conj(Y), sd), y.mT), sd).mT
@@ -115,11 +144,12 @@ def _orthogonalize(L: Array, pivoting: bool) -> tuple[Array, Array, Array]:
         norm = jnp.where(norm <= pick(chosen, negligible), 0, norm)
         y = jnp.where(norm == 0, 0, y)
         left &= ~chosen
-        slope = jnp.where(left, _divide(matmul(Y, adjoint(_divide(y, norm))), norm), 0)
+        share = jnp.where(left, matmul(Y, adjoint(_divide(y, norm))), 0)
+        slope = _divide(share, norm)
         Y, Z = jnp.where(chosen, y, Y - slope * y), jnp.where(chosen, z, Z - slope * z)
-        return Y, Z, jnp.where(chosen, norm, sd), left
+        return Y, Z, jnp.where(chosen, norm, sd), jnp.where(jnp.arange(n) == j, share, shares), left
 
     Z = jnp.zeros_like(spread) + jnp.eye(n, dtype=L.dtype)
-    start = L, Z, jnp.zeros_like(spread), jnp.ones_like(spread, bool)
-    Y, Z, sd, _ = lax.fori_loop(0, n, step, start)
-    return Z, sd, Y
+    start = L, Z, jnp.zeros_like(spread), jnp.zeros_like(Z), jnp.ones_like(spread, bool)
+    Y, Z, sd, shares, _ = lax.fori_loop(0, n, step, start)
+    return Z, sd, Y, shares

@@ -70,13 +70,9 @@ class Careful {
 
   // The Cholesky factor of root rootᴴ comes from making the rows of root orthogonal, in order.
   JMMSE_INLINE void store_covariance(Group& group, Real status) {
-    Matrix<Scalar> Y = x.basis, F = x.G;
-    fill(Y, x.root);
-    x.prior.work.run(Y, {Y.data, n, 0, 0}, x.spread, false);
-    fill(Y, JMMSE_DO(int i, int j) { return Y(i, j) * x.prior.work.inverse(i); });
-    multiply(n, n, n, x.root, adjoint(Y), JMMSE_DO(int i, int j, Scalar value) {
-      F(i, j) = or_nan(status, j < i ? value : j == i ? Scalar(x.spread(i)) : Scalar(0));
-    });
+    Matrix<Scalar> Y = x.root, F = x.G;
+    x.prior.work.run(Y, {Y.data, n, 0, 0}, F, x.spread, false);
+    fill(F, JMMSE_DO(int i, int j) { return or_nan(status, j < i ? F(i, j) : j == i ? Scalar(x.spread(i)) : Scalar(0)); });
     group.store(kPosteriorFactor, F);
     multiply_out(F, true, Y);
     group.store(kCov, Y);

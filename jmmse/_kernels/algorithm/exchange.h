@@ -2,7 +2,7 @@
 // careful.py is the same method in JAX, and explains it.
 #pragma once
 
-constexpr Float kRankRoundings = 32, kAgreementRoundings = 256, kMaxRoundingEffect = 0.25;
+constexpr Float kPriorRoundings = 16, kAgreementRoundings = 256, kMaxRoundingEffect = 0.25, kMaxFixedShare = 0.01;
 
 class Exchange {
  public:
@@ -37,6 +37,9 @@ class Exchange {
   // Loads a group, and does all that does not depend on the data.
   JMMSE_OUTLINE void factor_model(Group& group) {
     in.load(group);
+    bool may_repeat_prior =
+        in.shape.prior_form != kDiagonal && any(!all_of(0, m, JMMSE_DO(int i) { return in.variance(i) != 0; }));
+    each(0, m, JMMSE_DO(int i) { score(i) = may_repeat_prior ? prior.variance_of_row(in, i) : Real(infinity()); });
     prior.run(in);
     fill(in.H, JMMSE_DO(int i, int j) { return keep(in.seen(i), in.H(i, j)); });
     each(0, k, JMMSE_DO(int i) { sd(i) = i < m ? square_root(in.variance(i)) : prior.sd(i - m); });
@@ -72,16 +75,26 @@ class Exchange {
     return misfit;
   }
 
-  // Rounding moves each row by about `wobble` across the posterior. On a pivot row that tilts the
-  // basis; on any other it is false information. Also sets `spread`.
+  // Rounding, or the elimination, moves each row by about `wobble` across the posterior. On a pivot
+  // row that tilts the basis; on any other it is false information. Also sets `spread`, and zeroes
+  // the rows of `root` for coordinates that exact rows fix.
   JMMSE_INLINE Mask survives_rounding() {
-    Matrix<Real> wobble = score, at_pivot = unit;
+    Matrix<Real> wobble = score, at_pivot = unit, unstable = row_origin;
     each(0, n, JMMSE_DO(int i) { spread(i) = square_root(sum(0, n, JMMSE_DO(int j) { return abs2(root(i, j)); })); });
-    each(0, k, JMMSE_DO(int i) { wobble(i) = row_size(i, spread) * kRoundoff; });
-    each(0, n, JMMSE_DO(int j) { at_pivot(j) = keep(pivot_sd(j) > 0, pick(pivot_row(j), 0, k, wobble)); });
-    return all_of(0, n, JMMSE_DO(int i) {
-      return sum(0, n, JMMSE_DO(int j) { return magnitude(basis(i, j)) * at_pivot(j); }) <= spread(i) * kMaxRoundingEffect;
-    }) & (sum(0, k, JMMSE_DO(int i) { return abs2(wobble(i) * weight(i)); }) <= kMaxRoundingEffect * kMaxRoundingEffect);
+    each(0, k, JMMSE_DO(int i) { wobble(i) = larger(elimination_error(i), row_size(i, spread) * kRoundoff); });
+    each(0, n, JMMSE_DO(int j) { at_pivot(j) = pick(pivot_row(j), 0, k, wobble); });
+    each(0, n, JMMSE_DO(int i) {
+      auto through = JMMSE_DO(int j) { return magnitude(basis(i, j)) * at_pivot(j); };
+      Real tilt = sum(0, n, JMMSE_DO(int j) { return keep(pivot_sd(j) > 0, through(j)); });
+      Real exact_tilt = sum(0, n, JMMSE_DO(int j) { return keep(pivot_sd(j) == 0, through(j)); });
+      Real allowed = spread(i) * kMaxRoundingEffect;
+      Mask fixed = exact_tilt > allowed;
+      loop(0, n, JMMSE_DO(int j) { root(i, j) = keep(!fixed, root(i, j)); });
+      Mask negligible = (exact_tilt <= prior.spread(i) * kMaxFixedShare) & (tilt <= exact_tilt * kMaxFixedShare);
+      unstable(i) = keep(!((fixed & negligible) | ((!fixed) & (tilt <= allowed))), Real(1));
+    });
+    return all_of(0, n, JMMSE_DO(int i) { return unstable(i) == 0; }) &
+           (sum(0, k, JMMSE_DO(int i) { return abs2(wobble(i) * weight(i)); }) <= kMaxRoundingEffect * kMaxRoundingEffect);
   }
 
   const int n, m, k;
@@ -106,6 +119,19 @@ class Exchange {
   JMMSE_INLINE Real row_size(int i, F size) const {
     Matrix<Scalar> row = original_row(i);
     return sum(0, n, JMMSE_DO(int j) { return magnitude(row(0, j)) * size(j); });
+  }
+
+  // The length of row i of X Θ - B, over about one posterior sd of each column.
+  JMMSE_INLINE Real elimination_error(int i) const {
+    Matrix<Scalar> row = original_row(i);
+    Real total = 0;
+    loop(0, tiles(n, kStrip), JMMSE_DO(int strip) {
+      tile<1, kStrip>(0, strip * kStrip, 1, n, 0, n, row, basis, JMMSE_DO(int, int j, Scalar value) {
+        Scalar expected = select(step_of(i) < 0, B(i, j), Scalar(keep(step_of(i) == Real(j), Real(1))));
+        total = total + abs2((value - expected) * (pivot_sd(j) * scale(j)));
+      });
+    });
+    return square_root(total);
   }
 
   JMMSE_INLINE Mask exact_rows_agree() {
@@ -159,10 +185,14 @@ class Exchange {
     fill(B.block(0, m), in.H);
     fill(B.block(m, n), prior.Z);
     fill(basis, JMMSE_DO(int i, int j) { return identity(i, j); });
-    // Columns are compared in units of the prior's spread, where it has one.
+    // Columns are compared in units of the prior's spread, and flat ones go first.
+    Matrix<Real> reach = row_origin;
+    each(0, n, JMMSE_DO(int j) { reach(j) = largest(0, m, JMMSE_DO(int i) { return magnitude(in.H(i, j)); }); });
+    Real top = largest(0, n, JMMSE_DO(int j) { return keep(is_finite(prior.spread(j)), reach(j) * prior.spread(j)); });
     each(0, n, JMMSE_DO(int j) {
-      Real reach = largest(0, m, JMMSE_DO(int i) { return magnitude(in.H(i, j)); });
-      unit(j) = select((prior.spread(j) > 0) & is_finite(prior.spread(j)), prior.spread(j), 1 / select(reach > 0, reach, 1));
+      Mask bounded = is_finite(prior.spread(j));
+      Real stand_in = select(bounded, Real(1), select(top > 0, top, 1) * (1 / kRoundoff)) / select(reach(j) > 0, reach(j), 1);
+      unit(j) = select(bounded & (prior.spread(j) > 0), prior.spread(j), stand_in);
     });
     each(0, k, JMMSE_DO(int i) {
       strength(i) = 1 / sd(i);
@@ -170,12 +200,13 @@ class Exchange {
     });
     has_exact = any(!all_of(0, k, JMMSE_DO(int i) { return sd(i) != 0; }));
     if (!has_exact) return;
+    // Of exact rows the prior's go first, then those nearest to one coordinate. `score` still holds
+    // the prior variance of each observation.
     each(0, k, JMMSE_DO(int i) {
-      Real size = largest(0, n, JMMSE_DO(int j) { return magnitude(B(i, j)) * unit(j); });
-      strength(i) = select(sd(i) == 0, ratio_or_zero(1, size), strength(i));
-      loop(0, n, JMMSE_DO(int j) {
-        origin(i, j) = i < m ? magnitude(B(i, j)) : keep(magnitude(B(i, j)) != 0, size * prior.blur / unit(j));
-      });
+      Real size = sum(0, n, JMMSE_DO(int j) { return magnitude(B(i, j)) * unit(j); });
+      Real rank = i < m ? keep(!prior.is_certain(in, i, score(i)), Real(1)) : Real(1 / kRoundoff);
+      strength(i) = select(sd(i) == 0, ratio_or_zero(rank, size), strength(i));
+      loop(0, n, JMMSE_DO(int j) { origin(i, j) = magnitude(B(i, j)) * (i < m ? Float(1) : kPriorRoundings); });
     });
   }
 

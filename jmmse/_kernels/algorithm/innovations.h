@@ -1,14 +1,17 @@
 // A prior as n independent observations, Z(θ - μ) ~ N(0, diag(sd²)). See innovations.py.
 #pragma once
 
-// Gram-Schmidt on the rows of Y, with the same row operations on Z if it has any columns.
+constexpr Float kRankRoundings = 32;
+
+// Gram-Schmidt on the rows of Y, with the same row operations on Z. Column j of `shares` is what step j
+// took from each later row. Either of those two may have no columns.
 class Orthogonalizer {
  public:
   JMMSE_INLINE Orthogonalizer(int n, int max_cols, Arena& arena)
       : row(arena.take(max_cols)), z_row(arena.take(n)), again(arena.take(n)),
         spread(arena.take<Real>(n)), left(arena.take<Real>(n)), score(arena.take<Real>(n)), inverse(arena.take<Real>(n)) {}
 
-  JMMSE_OUTLINE void run(Matrix<Scalar> Y, Matrix<Scalar> Z, Matrix<Real> sd, bool pivoting) {
+  JMMSE_OUTLINE void run(Matrix<Scalar> Y, Matrix<Scalar> Z, Matrix<Scalar> shares, Matrix<Real> sd, bool pivoting) {
     int n = Y.rows, r = Y.cols;
     auto norm_of = JMMSE_DO(int i) { return square_root(sum(0, r, JMMSE_DO(int c) { return abs2(Y(i, c)); })); };
     each(0, n, JMMSE_DO(int i) {
@@ -38,7 +41,9 @@ class Orthogonalizer {
       Real scale = ratio_or_zero(1, norm);
       each(first, n, JMMSE_DO(int i) {
         Mask chosen = p == Real(i), later = (left(i) != 0) & !chosen;
-        Scalar slope = keep(later, sum(0, r, JMMSE_DO(int c) { return Y(i, c) * (conj(row(c)) * scale); }) * scale);
+        Scalar share = keep(later, sum(0, r, JMMSE_DO(int c) { return Y(i, c) * (conj(row(c)) * scale); }));
+        Scalar slope = share * scale;
+        if (shares.cols) shares(i, j) = share;
         loop(0, r, JMMSE_DO(int c) { Y(i, c) = select(chosen, keep(norm != 0, row(c)), Y(i, c) - slope * row(c)); });
         loop(0, Z.cols, JMMSE_DO(int c) { Z(i, c) = select(chosen, z_row(c), Z(i, c) - slope * z_row(c)); });
         sd(i) = select(chosen, norm, sd(i));
@@ -78,13 +83,28 @@ class Innovations {
     } else {
       if (form == kTriangular) fill(P, JMMSE_DO(int i, int j) { return select(flat(i), identity(i, j), P(i, j)); });
       valid = is_all_finite(P);
-      work.run(P, Z, sd, true);
+      work.run(P, Z, {Z.data, n, 0, 0}, sd, true);
     }
-    blur = larger(1, largest(0, n, JMMSE_DO(int j) { return ratio_or_zero(work.spread(j), sd(j)); }));
     each(0, n, JMMSE_DO(int j) {
       sd(j) = select(flat(j), infinity(), sd(j));
       spread(j) = select(flat(j), infinity(), work.spread(j));
     });
+  }
+
+  // The prior variance of row i of H: not finite if that has a flat coordinate. Call it before `run`.
+  JMMSE_INLINE Real variance_of_row(const Inputs& in, int i) const {
+    Matrix<Scalar> P = in.prior_matrix();
+    return sum(0, P.cols, JMMSE_DO(int c) {
+      Scalar HP = sum(0, n, JMMSE_DO(int j) { return keep(magnitude(in.H(i, j)) != 0, in.H(i, j) * P(j, c)); });
+      return in.shape.prior_form == kDense ? keep(magnitude(in.H(i, c)) != 0, real(HP * conj(in.H(i, c)))) : abs2(HP);
+    });
+  }
+
+  // Whether the prior is singular and that `variance` no more than rounding. Z cannot tell.
+  JMMSE_INLINE Mask is_certain(const Inputs& in, int i, Real variance) const {
+    Real size = sum(0, n, JMMSE_DO(int j) { return keep(is_finite(spread(j)), magnitude(in.H(i, j)) * spread(j)); });
+    Float share = in.shape.prior_form == kDense ? null_pivot() : kRankRoundings * kRoundoff * kRankRoundings * kRoundoff;
+    return (!all_of(0, n, JMMSE_DO(int j) { return sd(j) != 0; })) & is_finite(variance) & (variance < size * size * share);
   }
 
   // The largest sd that rounding could have hidden in a row with sd = 0.
@@ -92,7 +112,6 @@ class Innovations {
 
   Matrix<Scalar> Z;
   Matrix<Real> sd, spread;
-  Real blur;  // by how much rounding is magnified in Z
   Mask valid;
   Orthogonalizer work;
 

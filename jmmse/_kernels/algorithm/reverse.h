@@ -1,70 +1,151 @@
-// Reverse-mode derivatives: the transpose of `tangent` in derivatives.py, in the same symbols.
-// A bar marks a cotangent. JAX's are the conjugates of those here.
+// Reverse-mode derivatives. Each path solves again, so that only the inputs are saved for it.
 #pragma once
 
-class Reverse {
+// A row that explains nearly all of itself, leverage near 1, leaves a residual that is mostly rounding.
+constexpr Float kMaxLeverage = 0.99;
+
+// For problems that the fast path accepts. The prior's rows are Z = L⁻¹, each with sd 1.
+class FastReverse {
  public:
-  JMMSE_INLINE Reverse(Shape shape, Arena& arena) : n(shape.n), m(shape.m), k(m + n), shape(shape), x(shape, arena) {
-    S = arena.take(n, n);
-    T = arena.take(n, n);
-    Sigma_bar = arena.take(n, n);
-    d_bar = arena.take(k);
-    mean_bar = arena.take(n);
-    pull = arena.take(n);
-    noise_bar = arena.take<Real>(m);
-    scalars = arena.take<Real>(2);
-    // These take over memory that the solve has finished with.
-    V = x.A;
-    gain = x.B;
-    H_bar = x.in.H;
-    multiplier = x.residual;
+  JMMSE_INLINE FastReverse(Shape shape, Arena& arena) : n(shape.n), m(shape.m), fast(shape, arena), back(shape, arena) {
+    back.gain = arena.take(m + n, n);
+    back.V = arena.take(m + n, n);
+    back.multiplier = arena.take(m + n);
+    back.Z = arena.take(n, n);
+    back.theta = fast.in.mean;
+    back.root = fast.L;
+    back.ZL = fast.in.prior_matrix();
+    back.seen_weight = fast.in.variance;
+    back.H_bar = fast.A;
+  }
+
+  // Returns whether the careful path has work to do in this group.
+  JMMSE_INLINE bool run(Group& group) {
+    Mask accepted = fast.solve(group);
+    back.load(group);
+    accepted = accepted & whiten_prior(group);
+    accepted = (accepted & sensitivity()) | back.failed;
+    fast.result(0) = select(accepted, Real(kOk), Real(kRetryModel));
+    group.store_integers(kRetry, fast.result.block(0, 1));
+    if (!any(accepted)) return true;
+    back.finish(group, JMMSE_DO(Mask regular) {
+      fill(back.gain, JMMSE_DO(int i, int j) { return select(regular, back.V(i, j), back.gain(i, j)); });
+      return regular;
+    });
+    return any(!accepted);
+  }
+
+ private:
+  JMMSE_INLINE Mask whiten_prior(Group& group) {
+    Matrix<Scalar> L = fast.L, Z = back.Z, ZL = back.ZL;
+    Matrix<Real> inverse = fast.spare;
+    each(0, n, JMMSE_DO(int j) { inverse(j) = 1 / real(L(j, j)); });
+    fill(back.S, JMMSE_DO(int i, int j) { return identity(i, j); });
+    divide_by_adjoint(n, n, true, back.S, L, inverse);
+    fill(Z, adjoint(back.S));
+    Form form = fast.in.shape.prior_form;
+    if (form == kTriangular) fill(ZL, JMMSE_DO(int i, int j) { return identity(i, j); });
+    if (form == kFactor) {
+      group.load(kPrior, ZL);
+      group.wait();
+      divide_by_adjoint(ZL.cols, n, false, JMMSE_DO(int c, int i) -> Scalar& { return ZL(i, c); },
+                        JMMSE_DO(int i, int j) { return conj(L(i, j)); }, inverse);
+    }
+    return all_of(0, n, JMMSE_DO(int i) {
+      return abs2(L(i, i)) > sum(0, i, JMMSE_DO(int j) { return abs2(L(i, j)); }) * kMinPriorPivot;
+    });
+  }
+
+  // With T = G⁻ᴴ, [A T; T] has orthonormal columns. Weighted, it is V = (F⁻¹Γ)ᴴ, and Π = weight² - V Vᴴ.
+  JMMSE_INLINE Mask sensitivity() {
+    Matrix<Scalar> Q = fast.A, T = back.V.block(m, n), F = fast.L, M = fast.M;
+    Matrix<Real> penalty = fast.penalty, informed = fast.spare;
+    auto G = fast.reversed(M);
+    // 1 - T_jj², without the subtraction that would lose it when the data are weak.
+    each(0, n, JMMSE_DO(int j) {
+      Real own = long_sum(m, JMMSE_DO(int i) { return abs2(Q(i, j)); });
+      informed(j) = (own - sum(j + 1, n, JMMSE_DO(int c) { return abs2(M(j, c)); })) * abs2(fast.scale(n - 1 - j));
+    });
+    fill(T, JMMSE_DO(int i, int j) { return identity(i, j) * penalty(i); });
+    divide_by_adjoint(n, n, true, fast.reversed(T), G, fast.scale);
+    divide_by_adjoint(n, n, true, fast.reversed(F), G, fast.scale);
+    divide_by_adjoint(m, n, false, JMMSE_DO(int i, int j) -> Scalar& { return Q(i, n - 1 - j); }, G, fast.scale);
+
+    fill(back.V.block(0, m), JMMSE_DO(int i, int j) { return Q(i, j) * fast.weight(i); });
+    each_pair(tiles(m + n, kTile), tiles(n, kTile), JMMSE_DO(int i, int j) {
+      tile<kTile, kTile>(i * kTile, j * kTile, m + n, n, 0, smaller((j + 1) * kTile, n), back.V, adjoint(F),
+                         JMMSE_DO(int row, int col, Scalar value) { back.gain(row, col) = value; });
+    });
+    multiply_lower(n, 0, n, true, T, adjoint(T), JMMSE_DO(int i, int j, Scalar value) { back.Sigma_bar(i, j) = value * back.evidence_bar; });
+    each(0, n, JMMSE_DO(int j) {
+      Real precision = informed(j) * penalty(j) - sum(0, j, JMMSE_DO(int c) { return abs2(T(j, c)); });
+      back.Sigma_bar(j, j) = Scalar(-back.evidence_bar * precision);
+      back.multiplier(m + j) = fast.z(j) * -penalty(j);
+    });
+    each(0, m, JMMSE_DO(int i) { back.noise_bar(i) = sum(0, n, JMMSE_DO(int j) { return abs2(Q(i, j)); }); });
+    Mask modest = all_of(0, m, JMMSE_DO(int i) { return back.noise_bar(i) <= kMaxLeverage; });
+    each(0, m, JMMSE_DO(int i) {
+      back.noise_bar(i) = -back.evidence_bar * abs2(fast.weight(i)) * (1 - back.noise_bar(i));
+      back.multiplier(i) = fast.in.y(i) * fast.weight(i);
+    });
+    return modest;
+  }
+
+  const int n, m;
+  Fast fast;
+  Pullback back;
+};
+
+// For any problem: `sensitivity` in derivatives.py.
+class CarefulReverse {
+ public:
+  JMMSE_INLINE CarefulReverse(Shape shape, Arena& arena) : n(shape.n), m(shape.m), k(m + n), x(shape, arena), back(shape, arena) {
+    back.gain = x.B;
+    back.V = x.A;
+    back.multiplier = x.residual;
+    back.Z = x.prior.Z;
+    back.theta = x.theta;
+    back.root = x.root;
+    back.ZL = x.in.prior_matrix();
+    back.seen_weight = x.in.variance;
+    back.H_bar = x.in.H;
   }
 
   JMMSE_INLINE void run(Group& group) {
     x.factor_model(group);
     x.estimate();
-    group.load_integers<int>(kStatus, scalars.block(0, 1));
-    group.wait();
-    failed = scalars(0) != 0;
-    asked = everywhere(false);
-    load_cotangent(group, kMeanBar, mean_bar);
-    load_cotangent(group, kLogEvidenceBar, scalars.block(1, 1));
-    Real evidence_bar = scalars(1) * kDensityPower;
-
-    sensitivity(evidence_bar);
-    through_mean_and_evidence(evidence_bar);
-    if (shape.has(kCovBar)) through_cov(group);
-    if (shape.has(kFactorBar)) through_factor(group);
-    store_results(group);
+    back.load(group);
+    sensitivity();
+    each(0, m, JMMSE_DO(int i) { back.seen_weight(i) = keep(x.in.seen(i), Real(1)); });
+    back.finish(group, JMMSE_DO(Mask regular) { return whiten_gain(regular); });
   }
 
  private:
-  // A loss that leaves a failed problem out gives it a cotangent of 0, or NaN if it uses `where`.
-  // Any other asks for a derivative that does not exist.
-  template <class E>
-  JMMSE_INLINE void load_cotangent(Group& group, Slot slot, Matrix<E> bar) {
-    if (!shape.has(slot)) return fill(bar, JMMSE_DO(int, int) { return E(0); });
-    group.load(slot, bar);
-    group.wait();
-    if (JMMSE_COMPLEX) fill(bar, JMMSE_DO(int i, int j) { return conj(bar(i, j)); });
-    if (!any(failed)) return;
-    asked = asked | !all_of(0, bar.rows, JMMSE_DO(int i) {
-      return all_of(0, bar.cols, JMMSE_DO(int j) { return (!is_finite(bar(i, j))) | (magnitude(bar(i, j)) == 0); });
+  // F⁻¹Γ = Q root⁻¹Γ, where root = F Q. See `whitened_gain` in derivatives.py.
+  JMMSE_INLINE Mask whiten_gain(Mask regular) {
+    Matrix<Scalar> V = back.V, gain = back.gain, none = {x.root.data, n, 0, 0};
+    multiply(n, n, k, JMMSE_DO(int c, int j) { return x.G(j, c) * ratio_or_zero(1, x.pivot_sd(j)); },
+             JMMSE_DO(int j, int i) { return is_pivot(i, j); },
+             JMMSE_DO(int c, int i, Scalar value) { V(i, c) = V(i, c) + value; });
+    x.prior.work.run(x.root, none, none, x.spread, false);
+    regular = regular & all_of(0, n, JMMSE_DO(int j) { return x.pivot_sd(j) > 0; });
+    multiply(k, n, n, V, adjoint(x.root), JMMSE_DO(int i, int c, Scalar value) {
+      gain(i, c) = select(regular, value * x.prior.work.inverse(c), gain(i, c));
     });
+    return regular;
   }
 
   // 1 where row i is pivot j.
   JMMSE_INLINE Real is_pivot(int i, int j) const { return keep(x.step_of(i) == Real(j), Real(1)); }
 
-  // λ and Γᴴ (as `gain`), and the part of Σ-bar that is -evidence_bar Π.
-  JMMSE_INLINE void sensitivity(Real evidence_bar) {
-    Matrix<Scalar> Y = x.B, YY = S;
+  JMMSE_INLINE void sensitivity() {
+    Matrix<Scalar> Y = x.B, YY = back.S, S = back.S, T = back.T, V = back.V, gain = back.gain, pull = back.pull;
     auto pivots = JMMSE_DO(int j, int i) { return is_pivot(i, j); };
     fill(Y, JMMSE_DO(int i, int j) { return keep(x.weight(i) != 0, Y(i, j) * x.weight(i)); });
     fill(pull, JMMSE_DO(int, int) { return Scalar(0); });
     add_adjoint_product(Y, x.residual, pull);
     each(0, k, JMMSE_DO(int i) {
-      multiplier(i) = x.residual(i) * x.weight(i) - sum(0, n, JMMSE_DO(int j) { return pull(j) * is_pivot(i, j); });
+      back.multiplier(i) = x.residual(i) * x.weight(i) - sum(0, n, JMMSE_DO(int j) { return pull(j) * is_pivot(i, j); });
     });
     fill(YY, JMMSE_DO(int, int) { return Scalar(0); });
     add_gram(k, n, Y, YY);
@@ -78,7 +159,7 @@ class Reverse {
 
     each(0, m, JMMSE_DO(int i) {
       Real precision = abs2(x.weight(i)) + sum(0, n, JMMSE_DO(int j) { return real(YY(j, j)) * is_pivot(i, j) - abs2(V(i, j)); });
-      noise_bar(i) = -evidence_bar * precision;
+      back.noise_bar(i) = -back.evidence_bar * precision;
     });
     auto prior_pivots = JMMSE_DO(int j, int i) { return is_pivot(m + i, j); };
     multiply(n, n, n, JMMSE_DO(int c, int j) { return YY(j, c); }, prior_pivots, JMMSE_DO(int c, int i, Scalar value) {
@@ -88,7 +169,7 @@ class Reverse {
     Matrix<Scalar> V_prior = V.block(m, n);
     multiply_lower(n, 0, n, false, V_prior, adjoint(V_prior), JMMSE_DO(int i, int j, Scalar value) {
       Scalar precision = (S(i, j) + conj(S(j, i))) * Real(0.5) - value + identity(i, j) * abs2(x.weight(m + i));
-      Sigma_bar(i, j) = precision * -evidence_bar;
+      back.Sigma_bar(i, j) = precision * -back.evidence_bar;
     });
 
     multiply(n, n, k, JMMSE_DO(int c, int j) { return conj(x.basis(c, j)); }, pivots,
@@ -96,101 +177,7 @@ class Reverse {
     multiply(k, n, n, V, adjoint(x.root), JMMSE_DO(int i, int c, Scalar value) { gain(i, c) = gain(i, c) + value; });
   }
 
-  JMMSE_INLINE void through_mean_and_evidence(Real evidence_bar) {
-    Matrix<Scalar> C = T;
-    multiply_out(x.root, false, C);
-    multiply_vector(0, n, 0, n, C, mean_bar, JMMSE_DO(int j, Scalar value) { pull(j) = value; });
-    multiply_vector(0, k, 0, n, gain, mean_bar, JMMSE_DO(int i, Scalar value) {
-      d_bar(i) = value - multiplier(i) * (2 * evidence_bar);
-    });
-    fill(H_bar, JMMSE_DO(int i, int j) {
-      return multiplier(i) * conj(pull(j)) - d_bar(i) * conj(x.theta(j)) - gain(i, j) * (2 * evidence_bar);
-    });
-    auto outer = JMMSE_DO(int i, int j) { return (d_bar(i) + multiplier(i) * evidence_bar) * conj(multiplier(j)); };
-    each(0, m, JMMSE_DO(int i) { noise_bar(i) = noise_bar(i) - real(outer(i, i)); });
-    each(0, n, JMMSE_DO(int i) {
-      loop(0, i + 1, JMMSE_DO(int j) {
-        Sigma_bar(i, j) = Sigma_bar(i, j) - (outer(m + i, m + j) + conj(outer(m + j, m + i))) * Real(0.5);
-      });
-    });
-  }
-
-  JMMSE_INLINE void through_cov(Group& group) {
-    load_cotangent(group, kCovBar, S);
-    each(0, n, JMMSE_DO(int i) { loop(0, i + 1, JMMSE_DO(int j) { S(i, j) = (S(i, j) + conj(S(j, i))) * Real(0.5); }); });
-    through_sandwich(T);
-  }
-
-  // dF = F Φ(F⁻¹ dC F⁻ᴴ), so this is through_cov in the coordinates that F whitens.
-  JMMSE_INLINE void through_factor(Group& group) {
-    Matrix<Scalar> F = x.G;
-    group.load(kPosteriorFactor, F);
-    load_cotangent(group, kFactorBar, T);
-    Mask regular = all_of(0, n, JMMSE_DO(int j) { return real(F(j, j)) > 0; });
-    fill(F, JMMSE_DO(int i, int j) { return select(regular, F(i, j), identity(i, j)); });
-    each(0, n, JMMSE_DO(int j) { x.scale(j) = 1 / real(F(j, j)); });
-    multiply_lower(n, 0, n, false, adjoint(F), T, JMMSE_DO(int i, int j, Scalar value) {
-      S(i, j) = keep(regular, (i == j ? Scalar(real(value)) : value) * Real(0.5));
-    });
-    divide_by_adjoint(k, n, false, gain, F, x.scale);
-    fill(T, adjoint(F));
-    through_sandwich(T);
-  }
-
-  // The transpose of Γ dΣ Γᴴ - 2 Γ dH rightᴴ, for the Hermitian cotangent in the lower triangle of S.
-  JMMSE_OUTLINE void through_sandwich(Matrix<Scalar> right) {
-    mirror(S);
-    multiply(k, n, n, gain, S, JMMSE_DO(int i, int j, Scalar value) { V(i, j) = value; });
-    multiply(m, n, n, V, right, JMMSE_DO(int i, int j, Scalar value) { H_bar(i, j) = H_bar(i, j) - value * Real(2); });
-    each(0, m, JMMSE_DO(int i) {
-      noise_bar(i) = noise_bar(i) + sum(0, n, JMMSE_DO(int j) { return real(V(i, j) * conj(gain(i, j))); });
-    });
-    multiply_lower(n, 0, n, false, V.block(m, n), adjoint(gain.block(m, n)),
-                   JMMSE_DO(int i, int j, Scalar value) { Sigma_bar(i, j) = Sigma_bar(i, j) + value; });
-  }
-
-  JMMSE_INLINE void store_results(Group& group) {
-    Matrix<Scalar> Z = x.prior.Z;
-    auto seen = JMMSE_DO(int i) { return x.in.seen(i); };
-    auto always = JMMSE_DO(int) { return everywhere(true); };
-    multiply_vector(0, n, 0, n, adjoint(Z), d_bar.block(m, n), JMMSE_DO(int j, Scalar value) { pull(j) = value; });
-    store(group, kPriorMeanBar, pull, always);
-    store(group, kHBar, H_bar, seen);
-    store(group, kYBar, d_bar.block(0, m), seen);
-    store(group, kNoiseBar, noise_bar, seen);
-    if (shape.prior_form == kDiagonal) {
-      each(0, n, JMMSE_DO(int j) { x.scale(j) = real(Sigma_bar(j, j)); });
-      return store(group, kPriorBar, x.scale, always);
-    }
-    mirror(Sigma_bar);
-    multiply(n, n, n, adjoint(Z), Sigma_bar, JMMSE_DO(int i, int j, Scalar value) { S(i, j) = value; });
-    if (shape.prior_form == kDense || shape.has(kSlackBar)) {
-      multiply(n, n, n, S, Z, JMMSE_DO(int i, int j, Scalar value) { T(i, j) = value; });
-      store(group, shape.prior_form == kDense ? kPriorBar : kSlackBar, T, always);
-    }
-    if (shape.prior_form == kDense) return;
-    // L-bar = 2 Zᴴ Σ-bar (Z L), a column at a time so that it can take the place of Z L.
-    Matrix<Scalar> ZL = x.in.prior_matrix();
-    for (int c = 0; c < ZL.cols; ++c) {
-      each(0, n, JMMSE_DO(int j) { pull(j) = ZL(j, c) * Real(2); });
-      multiply_vector(0, n, 0, n, S, pull, JMMSE_DO(int i, Scalar value) { ZL(i, c) = value; });
-    }
-    store(group, kPriorBar, ZL, always);
-  }
-
-  template <class E, class Counts>
-  JMMSE_INLINE void store(Group& group, Slot slot, Matrix<E> bar, Counts counts) {
-    if (!shape.has(slot)) return;
-    E instead(keep(asked, Real(not_a_number())));
-    fill(bar, JMMSE_DO(int i, int j) { return select(failed, instead, keep(counts(i), conj(bar(i, j)))); });
-    group.store(slot, bar);
-  }
-
   const int n, m, k;
-  const Shape shape;
   Exchange x;
-  Matrix<Scalar> V, gain, multiplier, pull, S, T;        // S and T are spare
-  Matrix<Scalar> mean_bar, d_bar, H_bar, Sigma_bar;  // of Σ, the lower triangle of the prior's block
-  Matrix<Real> noise_bar, scalars;
-  Mask failed, asked;
+  Pullback back;
 };
