@@ -63,7 +63,7 @@ def gain_form(mean, P, H, y, R, xp=np):
 
 
 def precise(model):
-    """`Model.answer` to many digits, for any problem. A prior variance of inf is flat."""
+    """`Model.answer` to many digits, for any problem. A prior variance of inf is flat, a noise variance missing."""
     return tuple(map(np.array, zip(*map(_precise_one, *model), strict=True)))
 
 
@@ -78,6 +78,8 @@ def _precise_one(mean, P, H, y, r):
         mpmath.matrix([[vast if v == np.inf else v for v in row] for row in P.tolist()]),
     )
     for row, value, variance in zip(H.tolist(), y.tolist(), r.tolist(), strict=True):
+        if variance == np.inf:
+            continue
         h = mpmath.matrix([row])
         cross = C * h.H
         s, e = mpmath.re((h * cross)[0]) + variance, value - (h * mean)[0]

@@ -33,8 +33,8 @@ GRADIENTS = [
     Case(1, 2, "float64", "isotropic", "isotropic", batch=()),
     Case(3, 5, "float32", "diagonal", batch=(37,), masked=True, exact=True),
     Case(3, 2, "complex64", "factor", masked=True),
-    Case(4, 6, "float64", "cholesky"),
-    Case(8, 5, "complex128", "dense", exact=True),
+    Case(4, 6, "float64", "dense"),
+    Case(8, 5, "complex128", "cholesky", exact=True),
     Case(17, 20, "float64", "low rank", batch=(5,)),
 ]
 
