@@ -76,8 +76,8 @@ REGIMES = {
     "prior of rank 2": (_singular, 2e-3),
     "flat prior": (_flat([np.inf] * N, M), 1e-4),
     "two flat coordinates, 3 rows": (_flat([np.inf, 1, np.inf, 1e4], 3), 1e-4),
-    "units of 1e-12": (_in_units(1e-12), 3e-4),
-    "units of 1e12": (_in_units(1e12), 3e-4),
+    "prior variance 1e4, units of 1e-12": (_in_units(1e-12), 3e-4),
+    "prior variance 1e4, units of 1e12": (_in_units(1e12), 3e-4),
 }
 
 
