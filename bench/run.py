@@ -3,6 +3,7 @@
 import argparse
 
 import jax
+import peers
 import workloads
 
 import jmmse
@@ -17,6 +18,8 @@ GROUPS = {
     "sweep": workloads.sweep,
     "small": workloads.small,
     "growth": workloads.growth,
+    "peers": peers.compare,
+    "huge": workloads.huge,
 }
 
 if __name__ == "__main__":

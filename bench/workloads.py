@@ -188,3 +188,17 @@ def growth() -> None:
         program = jax.jit(with_jmmse).lower(b).compile()
         (seconds,) = race([partial(program, b)])
         print_row(f"{size:,}", f"{m:,}", f"{seconds / size / m * 1e9:.2f}", program.memory_analysis().temp_size_in_bytes // size)
+
+
+def huge() -> None:
+    """H has over 2³¹ entries, so an offset that is not 64 bits wide would show in the last problems."""
+    print_header("One array of over 2³¹ entries, n=4, m=8", "Problems", "Entries in H", "ns each", "Error at the end")
+    part, copies = random_batch(2**16, 4, 8), 2**10 + 1
+    scale = jnp.linspace(1, 2, copies)[:, None, None, None]
+    b = part._replace(H=jax.jit(jnp.multiply)(scale, part.H))
+    run = partial(jax.jit(lambda b: with_jmmse(b)[::2]), b)
+    error = disagreement([a[-1] for a in run()], jax.vmap(FORMULAS[0])(part._replace(H=2 * part.H))[::2])
+    if not error < 2e-3:
+        raise SystemExit(f"jmmse is off by {error:.1e} at the end of a huge batch")
+    size = copies * len(part.y)
+    print_row(f"{size:,}", f"{b.H.size:,}", f"{race([run])[0] / size * 1e9:.3g}", f"{error:.0e}")

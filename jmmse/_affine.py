@@ -6,11 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ._arrays import anywhere, finite, over_batch, safe_sqrt
+from ._arrays import anywhere, finite, safe_sqrt
 from ._covariance import Cholesky, Covariance
 from ._solver import Form, Problem, Solution, solve
 from ._solver.linalg import abs2, adjoint, cholesky, diagonal, diagonal_matrix, every, gram, matmul
+from ._solver.mapping import beside, product
 from ._solver.problem import roundoff
+
+# Up to this many coordinates, the solver forms A F itself, which saves three passes over the batch.
+MAX_FUSED = 16
 
 
 class Root(NamedTuple):
@@ -20,11 +24,13 @@ class Root(NamedTuple):
     slack: Array | None
 
 
-def _factor(mean: Array, prior: Array, slack: Array | None, form: Form, implementation: str | None) -> Solution:
+def _factor(
+    mean: Array, prior: Array, slack: Array | None, form: Form, implementation: str | None, **mapping: Array
+) -> Solution:
     """Check and factor a Gaussian with no flat coordinate, by solving for no observations."""
     H = jnp.zeros((0, mean.shape[-2]), mean.dtype)
     noise = jnp.ones((1, 1), H.real.dtype)
-    return solve(Problem(mean, prior, slack, H, H[:, :1], noise, None, form, Form.DIAGONAL), implementation)
+    return solve(Problem(mean, prior, slack, H, H[:, :1], noise, None, form, Form.DIAGONAL, **mapping), implementation)
 
 
 def flat_coordinates(cov: Covariance, k: int) -> Array:
@@ -73,7 +79,12 @@ def map_finite(
     mean: Array, cov: Covariance, A: Array, noise: Covariance | None, implementation: str | None
 ) -> Solution:
     """The Gaussian of this mean, (..., k, 1), and covariance A cov Aᴴ + noise, where neither is flat."""
-    return _factor(mean, *_mapped_root(cov, A, noise, implementation), Form.FACTOR, implementation)
+    k, n = A.shape[-2:]
+    F, slack = _mapped_root(cov, A, noise, implementation)
+    if not isinstance(cov, Cholesky) or n > MAX_FUSED:
+        return _factor(mean, F, slack, Form.FACTOR, implementation)
+    added = A[..., :0] if noise is None else root(noise, k, A.dtype, None, implementation).F
+    return _factor(mean, cov._operands(A.dtype)[0], slack, Form.FACTOR, implementation, map=A, added=added)
 
 
 def map_gaussian(mean: Array, cov: Covariance, A: Array, noise: Covariance | None) -> Solution:
@@ -90,7 +101,7 @@ def map_gaussian(mean: Array, cov: Covariance, A: Array, noise: Covariance | Non
         F, slack = _mapped_root(finite_part(cov, n), A, None if noise is None else finite_part(noise, k), None)
         # A flat row is independent of the others. It gets variance 1 while they are factored.
         alone = diagonal_matrix(flat_rows)
-        F = _beside(jnp.where(flat_rows & jnp.isfinite(F), 0, F), alone)
+        F = beside(jnp.where(flat_rows & jnp.isfinite(F), 0, F), alone)
         slack = None if slack is None else jnp.where(flat_rows | flat_rows.mT, 0, slack)
         # Rows that share too few flat coordinates are flat along a slant, which no covariance here can state.
         s = _factor(mean, jnp.where(_has_independent_rows(entering), F, jnp.nan), slack, Form.FACTOR, None)
@@ -107,11 +118,7 @@ def _mapped_root(cov: Covariance, A: Array, noise: Covariance | None, implementa
         return mapped
     added = root(noise, k, A.dtype, None, implementation)
     slacks = [a for a in (mapped.slack, added.slack) if a is not None]
-    return Root(_beside(mapped.F, added.F), sum(slacks[1:], slacks[0]) if slacks else None)
-
-
-def _beside(*blocks: Array) -> Array:
-    return jnp.concatenate([over_batch(a, blocks) for a in blocks], -1)
+    return Root(beside(mapped.F, added.F), sum(slacks[1:], slacks[0]) if slacks else None)
 
 
 def _has_independent_rows(a: Array) -> Array:
@@ -121,12 +128,3 @@ def _has_independent_rows(a: Array) -> Array:
         a = a / jnp.where(size > 0, size, 1)
     products = gram(a) + diagonal_matrix(abs2(a).sum(-1, keepdims=True) == 0)
     return every(diagonal(cholesky(products)) ** 2 > 16 * a.shape[-2] * roundoff(a.dtype) * diagonal(products))
-
-
-@jax.custom_jvp
-def product(a: Array, b: Array) -> Array:
-    """a @ b, where NaN in one problem stays out of the gradient of an operand that all share."""
-    return matmul(a, b)
-
-
-product.defjvps(lambda da, _, a, b: matmul(da, finite(b)), lambda db, _, a, b: matmul(finite(a), db))

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ._affine import finite_part, flat_coordinates, product, root
+from ._affine import finite_part, flat_coordinates, root
 from ._arrays import finite, over_batch, safe_sqrt
 from ._covariance import Covariance
 from ._solver import Form, Problem, Status, solve
 from ._solver.linalg import abs2, adjoint, diagonal, diagonal_matrix, every, lower_half, matmul, solve_lower, total
+from ._solver.mapping import product
 from ._solver.problem import density_power, roundoff
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ._affine import as_cholesky, map_gaussian, product
+from ._affine import as_cholesky, map_gaussian
 from ._arrays import as_array, as_shape, broadcast_batches, check_index, finite, float_type, safe_sqrt, with_rank
 from ._covariance import Cholesky, Covariance, Dense, as_covariance
 from ._density import draw, log_density
@@ -17,6 +17,7 @@ from ._display import describe
 from ._indices import as_indices, selection, take
 from ._pytree import Pytree
 from ._solver import Form, Problem, Solution, per_problem
+from ._solver.mapping import product
 
 
 class Gaussian(Pytree):

@@ -1,6 +1,9 @@
+import contextlib
+
 import hypothesis
 import jax
 import pytest
+from emulated_gpu import ON_GPU, emulated_gpu
 
 from jmmse._solver import library
 
@@ -23,9 +26,13 @@ def implementation(request):
 INSTRUCTION_SETS = ["scalar", "baseline", "avx2", "avx512"]
 
 
-@pytest.fixture(params=INSTRUCTION_SETS)
+@pytest.fixture(params=["cuda"] if ON_GPU else [*INSTRUCTION_SETS, pytest.param("cuda on the host", marks=pytest.mark.cuda_host)])
 def kernel(request):
     """Makes "native" run one build of the kernel, and gives its name."""
+    if "cuda" in request.param:
+        with contextlib.nullcontext() if ON_GPU else emulated_gpu():
+            yield request.param
+        return
     use = library.load().jmmse_use_instruction_set
     if not use(request.param.encode()):
         pytest.skip(f"this processor has no {request.param}")

@@ -14,13 +14,13 @@ namespace jmmse {
 namespace ffi = xla::ffi;
 
 // The attribute that native.py writes: these fields, then the slot of each argument and result.
-enum Field { kBits, kComplex, kN, kM, kPriorRows, kPriorCols, kNoiseRows, kPriorForm, kNoiseForm, kShared, kFields };
+enum Field { kBits, kComplex, kN, kM, kPriorRows, kPriorCols, kNoiseRows, kMappedCols, kPriorForm, kNoiseForm, kShared, kFields };
 using Fields = ffi::Span<const int32_t>;
 
 inline Shape read_shape(Fields fields) {
   unsigned slots = 0;
   for (size_t i = kFields; i < fields.size(); ++i) slots |= 1u << fields[i];
-  return {fields[kN], fields[kM], fields[kPriorRows], fields[kPriorCols], fields[kNoiseRows],
+  return {fields[kN], fields[kM], fields[kPriorRows], fields[kPriorCols], fields[kNoiseRows], fields[kMappedCols],
           Form(fields[kPriorForm]), Form(fields[kNoiseForm]), slots, fields[kShared] != 0, 1};
 }
 
@@ -47,7 +47,8 @@ inline Job read_job(Fields fields, ffi::RemainingArgs args, ffi::RemainingRets r
   for (bool of_models : {false, true}) {
     for (int axis = rank - 1; axis >= 0; --axis) {
       Count size = dimensions[kStatus][axis];
-      bool model_differs = !job.shape.shared || spans(kPrior, axis) || spans(kH, axis) || spans(kNoise, axis) || spans(kMask, axis);
+      bool model_differs = !job.shape.shared;
+      for (Slot slot : {kPrior, kH, kNoise, kMask, kMap, kAdded}) model_differs |= spans(slot, axis);
       if (size == 1 || model_differs != of_models) continue;
       (of_models ? job.models : job.repeats) *= size;
       Count step[kSlots];

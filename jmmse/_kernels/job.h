@@ -21,7 +21,7 @@ namespace jmmse {
 using Count = long long;
 
 // These follow problem.py and layout.py.
-enum Path { kFastPath, kCarefulPath, kReversePath };
+enum Path { kFastPath, kCarefulPath, kFastReversePath, kCarefulReversePath };
 
 enum Form { kDiagonal, kDense, kFactor, kTriangular };
 
@@ -40,10 +40,11 @@ enum Status {
 };
 
 enum Slot {
-  kPriorMean, kPrior, kH, kY, kNoise, kMask,
+  kPriorMean, kPrior, kH, kY, kNoise, kMask, kMap, kAdded,
   kMean, kPosteriorFactor, kCov, kLogEvidence, kStatus,
   kMeanBar, kFactorBar, kCovBar, kLogEvidenceBar,  // a bar marks a cotangent
   kPriorMeanBar, kPriorBar, kSlackBar, kHBar, kYBar, kNoiseBar,
+  kRetry,  // in reverse mode, where the fast path leaves its word for the careful one
   kSlots,
 };
 
@@ -51,6 +52,7 @@ enum Slot {
 struct Shape {
   int n, m;
   int prior_rows, prior_cols, noise_rows;
+  int mapped_cols;  // with kMap the prior's factor is [map prior, added], and this many are the first part
   Form prior_form, noise_form;
   unsigned slots;  // a bit for each array that is present
   bool shared;     // whether a model serves several problems
@@ -99,7 +101,7 @@ struct Job {
   JMMSE_INLINE bool needs_care(Count item) const {
     for (Count step = 0; step < steps(); ++step) {
       Count number = problem(item, step);
-      if (number >= 0 && *reinterpret_cast<const int*>(address(kStatus, number)) < 0) return true;
+      if (number >= 0 && *reinterpret_cast<const int*>(address(shape.is_reverse() ? kRetry : kStatus, number)) < 0) return true;
     }
     return false;
   }

@@ -34,7 +34,7 @@ class Kernel(NamedTuple):
     @property
     def macros(self) -> dict[str, Any]:
         s = self.layout
-        sizes = ",".join(map(str, (s.n, s.m, s.prior_rows, s.prior_cols, s.noise_rows)))
+        sizes = ",".join(map(str, (s.n, s.m, s.prior_rows, s.prior_cols, s.noise_rows, s.mapped_cols)))
         rest = f"Form({s.prior_form}),Form({s.noise_form}),{sum(1 << slot for slot in s.slots)},{s.shared},{self.team}"
         return {
             "JMMSE_BITS": s.bits,

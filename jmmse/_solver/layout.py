@@ -10,17 +10,19 @@ from .problem import Problem
 
 # A bar marks a cotangent.
 SLOTS = (
-    *("prior_mean", "prior", "H", "y", "noise", "mask"),
+    *("prior_mean", "prior", "H", "y", "noise", "mask", "map", "added"),
     *("mean", "factor", "cov", "log_evidence", "status"),
     *("mean_bar", "factor_bar", "cov_bar", "log_evidence_bar"),
     *("prior_mean_bar", "prior_bar", "slack_bar", "H_bar", "y_bar", "noise_bar"),
+    "retry",
 )
 
 
 class Path(enum.IntEnum):
     FAST = 0
     CAREFUL = 1
-    REVERSE = 2
+    FAST_REVERSE = 2
+    CAREFUL_REVERSE = 3
 
 
 class Layout(NamedTuple):
@@ -33,6 +35,7 @@ class Layout(NamedTuple):
     prior_rows: int
     prior_cols: int
     noise_rows: int
+    mapped_cols: int
     prior_form: int
     noise_form: int
     shared: int  # whether a model serves several problems
@@ -47,8 +50,9 @@ class Layout(NamedTuple):
             n=n,
             m=m,
             prior_rows=p.prior.shape[-2],
-            prior_cols=p.prior.shape[-1],
+            prior_cols=p.prior.shape[-1] + (0 if p.map is None else p.added.shape[-1]),
             noise_rows=p.noise.shape[-2],
+            mapped_cols=0 if p.map is None else p.prior.shape[-1],
             prior_form=int(p.prior_form),
             noise_form=int(p.noise_form),
             shared=int(p.batch != p.model_batch),
@@ -61,4 +65,5 @@ class Layout(NamedTuple):
 
     @property
     def paths(self) -> tuple[Path, ...]:
-        return (Path.REVERSE,) if max(self.slots) >= SLOTS.index("mean_bar") else (Path.FAST, Path.CAREFUL)
+        reverse = SLOTS.index("retry") in self.slots
+        return (Path.FAST_REVERSE, Path.CAREFUL_REVERSE) if reverse else (Path.FAST, Path.CAREFUL)

@@ -83,7 +83,7 @@ def cotangent(
     given = {"status": at.status, "factor": at.factor} | {f"{name}_bar": a for name, a in cotangents.items()}
     slots = {name: "prior_mean_bar" if name == "mean" else f"{name}_bar" for name in wanted}
     m, n = p.H.shape[-2:]
-    shapes = {}
+    shapes: dict[str, Any] = {"retry": ((*p.batch, 1, 1), jnp.int32)}
     for name, slot in slots.items():
         like = getattr(p, name)
         rows = m if name in ("H", "y", "noise") else n
@@ -94,6 +94,7 @@ def cotangent(
 
 def _run(p: Problem, given: dict[str, Any], shapes: dict[str, Any], target: Target) -> dict[str, Array]:
     given = {"prior_mean": p.mean, "prior": p.prior, "H": p.H, "y": p.y, "noise": p.noise, "mask": p.mask} | given
+    given |= {"map": p.map, "added": p.added}
     args = {name: a for name, a in given.items() if a is not None}
     layout = Layout.of(p, [*args, *shapes])
     attributes = cuda.attributes(layout) if target.platform == "cuda" else {}
@@ -125,7 +126,8 @@ def _obstacle(p: Problem, target: Target, reverse: bool) -> str | None:
         return None
     if p.noise_form == Form.DENSE and not _whitens_in_kernel(p):
         p = p.replace(noise_form=Form.DIAGONAL)
-    return cuda.obstacle(Layout.of(p, ["mask", "mean_bar" if reverse else "mean"]))
+    optional = ["mask", *(["map"] if p.map is not None else []), *(["factor_bar", "retry"] if reverse else [])]
+    return cuda.obstacle(Layout.of(p, optional))
 
 
 @functools.cache

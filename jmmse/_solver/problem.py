@@ -63,13 +63,17 @@ class Problem:
     mask: Any  # (m, 1) or None
     prior_form: Form = dataclasses.field(metadata={"static": True})
     noise_form: Form = dataclasses.field(metadata={"static": True})
+    # With these, the prior's factor is [map @ prior, added]: a Kalman prediction that is never stored.
+    map: Any = None
+    added: Any = None
 
     def replace(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, **changes)
 
     @property
     def model(self) -> list[Any]:
-        return [a for a in (self.prior, self.slack, self.H, self.noise, self.mask) if a is not None]
+        arrays = self.prior, self.slack, self.H, self.noise, self.mask, self.map, self.added
+        return [a for a in arrays if a is not None]
 
     @property
     def model_batch(self) -> tuple[int, ...]:

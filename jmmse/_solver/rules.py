@@ -11,6 +11,7 @@ from jax.interpreters import ad
 from . import derivatives, native, xla
 from .inputs import whiten_dense_noise
 from .linalg import every
+from .mapping import multiplied_out
 from .operation import Operation, Output, Outputs, Target, on_auto_axes, vary_together
 from .problem import Form, Problem, Solution, batch_of
 
@@ -47,7 +48,7 @@ def _lower_solve(p: Problem, outputs: Outputs, target: Target) -> dict[str, Arra
     p = _spanning_slack(p).replace(slack=None)
     if native.takes(p, target):
         return native.solve(p, [o.name for o in outputs], target)
-    return xla.solve(p, may_gather=target.devices == 1 and not target.exporting)._asdict()
+    return xla.solve(multiplied_out(p), may_gather=target.devices == 1 and not target.exporting)._asdict()
 
 
 def _lower_tangent(
@@ -153,6 +154,14 @@ def _no_change(value: Array) -> Any:
 
 def _solve_jvp(primals: Any, tangents: Any, *, tree: Any, outputs: Outputs, implementation: str | None) -> Any:
     p, dp = tree.unflatten(primals), tree.unflatten(tangents)
+    if p.map is not None:
+
+        def unfused(p: Problem) -> list[Array]:
+            solution = solve(multiplied_out(p), implementation)
+            return [getattr(solution, o.name) for o in outputs]
+
+        return _jvp_of(unfused, primals, tangents, tree, outputs)
+
     if p.noise_form == Form.DENSE:
 
         def whitened(p: Problem) -> list[Array]:

@@ -5,6 +5,8 @@
 constexpr Float kMaxInflation = 100, kMinPriorPivot = 1e-2, kMaxSignal = 16;
 
 class Fast {
+  friend class FastReverse;
+
  public:
   JMMSE_INLINE Fast(Shape shape, Arena& arena) : n(shape.n), m(shape.m), in(shape, arena) {
     A = shape.shared ? arena.take(m, n) : in.H;  // H is needed again only for further data
@@ -45,6 +47,16 @@ class Fast {
   }
 
  private:
+  // The mean of problems that share no model, and whether each is accepted.
+  JMMSE_INLINE Mask solve(Group& group) {
+    in.load(group);
+    Mask accepted = factor_prior();
+    weigh_rows();
+    accepted = accepted & whiten_residual();
+    accepted = accepted & factor_model();
+    return accepted & update_mean();
+  }
+
   // Factoring M from its last row makes F = L G⁻ᴴ the Cholesky factor of the posterior.
   JMMSE_INLINE auto reversed(Matrix<Scalar> a) const {
     return [a, last = n - 1](int i, int j) JMMSE_LAMBDA -> Scalar& { return a(last - i, last - j); };

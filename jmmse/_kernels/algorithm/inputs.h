@@ -27,6 +27,7 @@ struct Inputs {
   Matrix<Scalar> mean, prior, H, y;
   Matrix<Real> variance;  // of the noise, once it is diagonal; infinite where y is not observed
   Matrix<Real> mask;
+  Matrix<Scalar> unmapped, map, added;
   Matrix<Scalar> N;  // dense noise, then its Cholesky factor
   Matrix<Real> N_scale, N_excess;
   Mask noise_definite;
@@ -43,6 +44,10 @@ struct Inputs {
     N = arena.take(dense, dense);
     N_scale = arena.take<Real>(dense);
     N_excess = arena.take<Real>(dense);
+    int mapped = s.has(kMap) ? s.n : 0;
+    unmapped = arena.take(mapped ? s.prior_rows : 0, s.mapped_cols);
+    map = arena.take(mapped, s.prior_rows);
+    added = arena.take(mapped, s.prior_cols - s.mapped_cols);
   }
 
   JMMSE_INLINE Mask seen(int i) const { return variance(i) != infinity(); }
@@ -62,7 +67,7 @@ struct Inputs {
   // Loads the model and its first data. Afterwards the noise is diagonal.
   JMMSE_INLINE void load(Group& group) {
     if (shape.prior_form == kDiagonal) group.load(kPrior, prior_variances());
-    else group.load(kPrior, prior_matrix());
+    else load_prior_matrix(group);
     if (shape.noise_form == kDense) group.load(kNoise, N);
     else group.load(kNoise, variance.block(0, shape.noise_rows));
     group.load(kH, H);
@@ -88,6 +93,16 @@ struct Inputs {
       whiten(H);
       whiten(y);
     }
+  }
+
+  JMMSE_INLINE void load_prior_matrix(Group& group) {
+    if (!shape.has(kMap)) return group.load(kPrior, prior_matrix());
+    group.load(kPrior, unmapped);
+    group.load(kMap, map);
+    group.load(kAdded, added);
+    group.wait();
+    multiply(shape.n, map.cols, unmapped.cols, map, unmapped, JMMSE_DO(int i, int j, Scalar value) { prior(i, j) = value; });
+    fill(Matrix<Scalar>{prior.data + unmapped.cols, shape.n, added.cols, prior.stride}, added);
   }
 
   JMMSE_INLINE void load_next_data(Group& group) {

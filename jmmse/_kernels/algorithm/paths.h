@@ -8,5 +8,6 @@
 #include "innovations.h"
 #include "exchange.h"
 #include "careful.h"
+#include "pullback.h"
 #include "reverse.h"
 // clang-format on

@@ -80,11 +80,12 @@ class Workspace {
 
 // Rejected items wait until they fill a group, so that hard problems cost only their own time.
 ffi::Error solve_items(const Job& job, const Kernels& kernels, Count begin, Count end, Workspace& workspace) try {
-  Path path = job.shape.is_reverse() ? kReversePath : kFastPath;
+  Path path = job.shape.is_reverse() ? kFastReversePath : kFastPath;
+  Path careful = job.shape.is_reverse() ? kCarefulReversePath : kCarefulPath;
   Count bytes = kernels.workspace(job.shape, path, false), items[kMaxLanes], rejected[kMaxLanes];
   int waiting = 0;
   auto take_care = [&] {
-    kernels.run(job, kCarefulPath, rejected, waiting, workspace.get(kernels.workspace(job.shape, kCarefulPath, false)));
+    kernels.run(job, careful, rejected, waiting, workspace.get(kernels.workspace(job.shape, careful, false)));
     waiting = 0;
   };
   for (Count first = begin; first < end; first += kernels.lanes) {
@@ -137,7 +138,7 @@ ffi::Future solve(ffi::ThreadPool pool, Fields fields, ffi::RemainingArgs args, 
   const Shape& s = job.shape;
   double per_problem = 50 + 5.0 * s.n * (s.m + s.n), per_model = 1.0 * s.n * s.n * (s.m + s.n);
   if (s.noise_form == kDense) per_problem += 1.0 * s.m * s.m, per_model += 1.0 * s.m * s.m * (s.m / 6 + s.n);
-  double work = (problems * per_problem + job.models * per_model) / kernels.lanes * (s.is_reverse() ? 8 : 1);
+  double work = (problems * per_problem + job.models * per_model) / kernels.lanes * (s.is_reverse() ? 4 : 1);
   Count threads = work < 2 * kWorkPerThread ? 1 : std::clamp<double>(pool.num_threads(), 1, work / kWorkPerThread);
   slice(job, kernels.lanes * (threads == 1 ? 1 : 4 * threads), kernels.lanes);
   if (threads == 1) {

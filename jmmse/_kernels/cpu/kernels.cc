@@ -79,7 +79,8 @@ Count measure(const Shape& shape, bool in_registers) {
 
 Count workspace(const Shape& shape, Path path, bool in_registers) {
   if (path == kFastPath) return measure<Fast>(shape, in_registers);
-  return path == kCarefulPath ? measure<Careful>(shape, false) : measure<Reverse>(shape, false);
+  if (path == kCarefulPath) return measure<Careful>(shape, false);
+  return path == kFastReversePath ? measure<FastReverse>(shape, false) : measure<CarefulReverse>(shape, false);
 }
 
 // N is n where that is known in advance, or else 0.
@@ -102,8 +103,9 @@ bool run_fast(const Shape& shape, Group& group, void* memory) {
 bool run(const Job& job, Path path, const Count* items, int count, void* memory) {
   Group group(job, items, count);
   if (path == kFastPath) return run_fast(job.shape, group, memory);
+  if (path == kFastReversePath) return run_method<FastReverse>(job.shape, group, memory);
   if (path == kCarefulPath) run_method<Careful>(job.shape, group, memory);
-  else run_method<Reverse>(job.shape, group, memory);
+  else run_method<CarefulReverse>(job.shape, group, memory);
   return false;
 }
 

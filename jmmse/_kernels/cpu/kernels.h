@@ -9,7 +9,7 @@ struct Kernels {
   int lanes;
   // The bytes that a path needs for one group of lanes, aligned to 64.
   Count (*workspace)(const Shape& shape, Path path, bool in_registers);
-  // Solves up to `lanes` items. The fast path returns whether it rejected any.
+  // Solves up to `lanes` items. A fast path returns whether it rejected any.
   bool (*run)(const Job& job, Path path, const Count* items, int count, void* workspace);
 };
 

@@ -67,9 +67,10 @@ struct Kernel {
 
 void launch(CUctx_st* context, CUstream_st* stream, int64_t key, const Kernel& kernel, Job job) {
   CUfunc_st* function = function_for(context, key, kernel.path, kernel.cubin, kernel.shared_bytes);
-  int per_warp = kernel.path == kCarefulPath ? kWarp : kWarp / kernel.team;
+  bool careful = kernel.path == kCarefulPath || kernel.path == kCarefulReversePath;
+  int per_warp = careful ? kWarp : kWarp / kernel.team;
   Count warps = (job.items() + per_warp - 1) / per_warp;
-  if (kernel.path == kCarefulPath) warps = std::min(warps, kBusyWarps);
+  if (careful) warps = std::min(warps, kBusyWarps);
   if (warps > INT32_MAX) throw std::runtime_error("the batch has too many problems for one launch");
   void* parameters[] = {&job};
   JMMSE_CALL(cuLaunchKernel, function, warps, 1, 1, kWarp, 1, 1, kernel.shared_bytes, stream, parameters, nullptr);

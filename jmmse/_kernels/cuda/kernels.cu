@@ -82,7 +82,8 @@ JMMSE_INLINE void run(const Job& job, Count item, bool used) {
 }
 
 // Each warp gathers the rejected items of its share until it has one for every team.
-JMMSE_INLINE void run_careful(const Job& job) {
+template <class Method>
+JMMSE_INLINE void run_rejected(const Job& job) {
   Count item = 0, next = block_number() * kWarp, start = 0;
   unsigned rejected = 0;
   for (int found = 0;; found = 0) {
@@ -98,7 +99,7 @@ JMMSE_INLINE void run_careful(const Job& job) {
       rejected &= ~1u;
     }
     if (found == 0) return;
-    run<Careful>(job, item, int(team_number()) < found);
+    run<Method>(job, item, int(team_number()) < found);
   }
 }
 
@@ -106,12 +107,14 @@ JMMSE_INLINE void run_careful(const Job& job) {
 
 JMMSE_KERNEL solve(JMMSE_PARAMETER Job job) {
   if constexpr (JMMSE_PATH == kCarefulPath) {
-    run_careful(job);
+    run_rejected<Careful>(job);
+  } else if constexpr (JMMSE_PATH == kCarefulReversePath) {
+    run_rejected<CarefulReverse>(job);
   } else {
     Count item = block_number() * kTeams + team_number();
     bool used = item < job.items();
     if constexpr (JMMSE_PATH == kFastPath) run<Fast>(job, used ? item : job.items() - 1, used);
-    else run<Reverse>(job, used ? item : job.items() - 1, used);
+    else run<FastReverse>(job, used ? item : job.items() - 1, used);
   }
 }
 
