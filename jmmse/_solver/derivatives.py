@@ -69,7 +69,7 @@ def tangent(p: Problem, at: Solution, dp: Problem) -> Solution:
     """The change in the solution `at`. Its factor's tangent is given only if it has its factor."""
     s = sensitivity(p, False)
     change = _change(p, s, dp)
-    m, n = p.H.shape[-2:]
+    m = p.H.shape[-2]
     d_mean, misfit = _mean_tangent(s, change)
     # -2 log p(y) = dᴴΠd + log |det| of the whole matrix, up to a constant and the power κ.
     d_quadratic = total((jnp.conj(s.multiplier) * (2 * misfit + change.times(s.multiplier))).real)
