@@ -97,9 +97,13 @@ def _observed(b: Batch, mask: Any) -> tuple[Any, ...]:
 FORMULAS = (information_form, gain_form)
 
 
-def with_jmmse(b: Batch, mask: Any = None, implementation: str | None = None, dense_noise: bool = False) -> tuple[jax.Array, ...]:
+def with_jmmse(
+    b: Batch, mask: Any = None, implementation: str | None = None, dense_noise: bool = False
+) -> tuple[jax.Array, ...]:
     noise = b.R if dense_noise else jmmse.Diagonal(b.R)
-    post, info = jmmse.posterior(jmmse.Gaussian(b.mean, b.P), b.H, b.y, noise=noise, mask=mask, implementation=implementation)
+    post, info = jmmse.posterior(
+        jmmse.Gaussian(b.mean, b.P), b.H, b.y, noise=noise, mask=mask, implementation=implementation
+    )
     return post.mean, post.cov, info.log_evidence
 
 

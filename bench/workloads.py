@@ -33,16 +33,39 @@ SIZES = ((2, 4), (4, 8), (8, 16), (16, 32), (32, 64))
 MODEL = ("mean", "P", "H", "R")
 
 
-def compare(label: str, size: int, ours: Callable[..., Any], theirs: Sequence[Callable[..., Any]], *args: Any, tolerance: float = 2e-3, extra: Callable[[float], Sequence[Any]] = lambda _: ()) -> None:
+def compare(
+    label: str,
+    size: int,
+    ours: Callable[..., Any],
+    theirs: Sequence[Callable[..., Any]],
+    *args: Any,
+    tolerance: float = 2e-3,
+    extra: Callable[[float], Sequence[Any]] = lambda _: (),
+) -> None:
     """Time all under jit, check jmmse against the first of `theirs`, and print a row."""
     calls = [partial(jax.jit(f), *args) for f in (ours, *theirs)]
     if not (error := disagreement(calls[0](), calls[1]())) <= tolerance:
         raise SystemExit(f"{label}: jmmse and the textbook formula differ by {error:.1e}")
     own, *others = (seconds / size * 1e9 for seconds in race(calls))
-    print_row(label, f"{size:,}", f"{own:,.{1 if own > 3 else 3}f}", f"{min(others):,.1f}", f"{min(others) / own:.1f}x", *extra(own))
+    print_row(
+        label,
+        f"{size:,}",
+        f"{own:,.{1 if own > 3 else 3}f}",
+        f"{min(others):,.1f}",
+        f"{min(others) / own:.1f}x",
+        *extra(own),
+    )
 
 
-def solve(label: str, b: Batch, mask: Any = None, shared: Sequence[str] = (), wrap: Callable[..., Any] = lambda f: f, options: Any = None, **rest: Any) -> None:
+def solve(
+    label: str,
+    b: Batch,
+    mask: Any = None,
+    shared: Sequence[str] = (),
+    wrap: Callable[..., Any] = lambda f: f,
+    options: Any = None,
+    **rest: Any,
+) -> None:
     axes = Batch(*(None if name in shared else 0 for name in Batch._fields))
     size = len(b.y)
     b = Batch(*(a[0] if axis is None else a for a, axis in zip(b, axes, strict=True)))
@@ -93,7 +116,13 @@ def variants() -> None:
     b = random_batch(300, 8, 32)
     b = b._replace(y=jax.random.normal(jax.random.key(1), (300, 100, 32)))
     theirs = [jax.vmap(jax.vmap(f, (Batch(None, None, None, 0, None),))) for f in FORMULAS]
-    compare("n=8, m=32, 300 channels of 100 symbols", 30_000, lambda b: with_jmmse(Batch(*(a[:, None] for a in b))._replace(y=b.y)), theirs, b)
+    compare(
+        "n=8, m=32, 300 channels of 100 symbols",
+        30_000,
+        lambda b: with_jmmse(Batch(*(a[:, None] for a in b))._replace(y=b.y)),
+        theirs,
+        b,
+    )
 
     b = ordinary(4, 8)
     b = b._replace(R=covariances(jax.random.key(1), len(b.y), 8, jnp.float32))
@@ -120,7 +149,10 @@ def hard() -> None:
             b = easy._replace(R=jnp.where(chosen & (jnp.arange(m) < 2), 1e-10, easy.R))
             with jax.enable_x64(True):
                 sample = jax.tree.map(lambda a: a[:1000].astype(jnp.float64), b)
-                if not disagreement(jax.tree.map(lambda a: a[:1000], with_jmmse(b)), jax.vmap(FORMULAS[1])(sample)) < 1e-2:
+                if (
+                    not disagreement(jax.tree.map(lambda a: a[:1000], with_jmmse(b)), jax.vmap(FORMULAS[1])(sample))
+                    < 1e-2
+                ):
                     raise SystemExit("jmmse is wrong on hard problems")
             solve(f"n={n}, m={m}, {share:.0%} hard", b, tolerance=float("inf"))
 
@@ -161,7 +193,14 @@ def applications() -> None:
 
         return jax.lax.scan(step, b, ys)[1]
 
-    compare("Kalman update and prediction, n=6, m=2", size * steps, our_bank, [partial(their_bank, f) for f in FORMULAS], b, ys)
+    compare(
+        "Kalman update and prediction, n=6, m=2",
+        size * steps,
+        our_bank,
+        [partial(their_bank, f) for f in FORMULAS],
+        b,
+        ys,
+    )
 
 
 def sweep() -> None:
@@ -187,7 +226,12 @@ def growth() -> None:
         b = random_batch(size, 4, m)
         program = jax.jit(with_jmmse).lower(b).compile()
         (seconds,) = race([partial(program, b)])
-        print_row(f"{size:,}", f"{m:,}", f"{seconds / size / m * 1e9:.2f}", program.memory_analysis().temp_size_in_bytes // size)
+        print_row(
+            f"{size:,}",
+            f"{m:,}",
+            f"{seconds / size / m * 1e9:.2f}",
+            program.memory_analysis().temp_size_in_bytes // size,
+        )
 
 
 def huge() -> None:

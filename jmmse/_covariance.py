@@ -10,7 +10,6 @@ from ._arrays import as_array
 from ._pytree import Pytree
 from ._solver import Form
 from ._solver.linalg import abs2, diagonal, diagonal_matrix, every, gram
-from ._solver.problem import roundoff
 
 
 class Covariance(Pytree):
@@ -191,7 +190,6 @@ def _route_derivative(factor: Array, matrix: Array) -> tuple[Array, Array]:
 
 @_route_derivative.defjvp
 def _route_derivative_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
-    factor, matrix = lax.stop_gradient(primals)
-    pivots = diagonal(factor)
-    regular = every((pivots > 8 * roundoff(factor.dtype) * jnp.sqrt(diagonal(matrix))) | (pivots == jnp.inf))
+
+    regular = every(diagonal(lax.stop_gradient(primals[0])) > 0)
     return _route_derivative(*primals), (jnp.where(regular, tangents[0], 0), jnp.where(regular, 0, tangents[1]))

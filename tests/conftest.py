@@ -26,7 +26,9 @@ def implementation(request):
 INSTRUCTION_SETS = ["scalar", "baseline", "avx2", "avx512"]
 
 
-@pytest.fixture(params=["cuda"] if ON_GPU else [*INSTRUCTION_SETS, pytest.param("cuda on the host", marks=pytest.mark.cuda_host)])
+@pytest.fixture(
+    params=["cuda"] if ON_GPU else [*INSTRUCTION_SETS, pytest.param("cuda on the host", marks=pytest.mark.cuda_host)]
+)
 def kernel(request):
     """Makes "native" run one build of the kernel, and gives its name."""
     if "cuda" in request.param:

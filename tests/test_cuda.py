@@ -33,7 +33,9 @@ def compile_log(layout, path, architecture):
 def test_a_thread_keeps_a_small_problem_in_registers(n, architecture):
     assert cuda.plan(layout(n, 2 * n), Path.FAST).team == 1
     log = compile_log(layout(n, 2 * n), Path.FAST, architecture)
-    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in re.findall(r"\d+ bytes stack.*loads", log)
+    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in re.findall(
+        r"\d+ bytes stack.*loads", log
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,7 @@ def test_each_device_loads_a_kernel_once():
     with emulated_gpu() as driver:
         device, loaded = (ctypes.c_int.in_dll(driver, name) for name in ("device", "modules_loaded"))
         counts = [loaded.value]
-        for device.value in (1, 1, 0, 1, 0):  # noqa: B020
+        for device.value in (1, 1, 0, 1, 0):
             assert_answer(model.posterior(), model.answer(), 1e-10)
             counts.append(loaded.value)
     np.testing.assert_array_equal(np.diff(counts), [2, 0, 2, 0, 0])

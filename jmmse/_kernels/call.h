@@ -14,14 +14,36 @@ namespace jmmse {
 namespace ffi = xla::ffi;
 
 // The attribute that native.py writes: these fields, then the slot of each argument and result.
-enum Field { kBits, kComplex, kN, kM, kPriorRows, kPriorCols, kNoiseRows, kMappedCols, kPriorForm, kNoiseForm, kShared, kFields };
+enum Field {
+  kBits,
+  kComplex,
+  kN,
+  kM,
+  kPriorRows,
+  kPriorCols,
+  kNoiseRows,
+  kMappedCols,
+  kPriorForm,
+  kNoiseForm,
+  kShared,
+  kFields
+};
 using Fields = ffi::Span<const int32_t>;
 
 inline Shape read_shape(Fields fields) {
   unsigned slots = 0;
   for (size_t i = kFields; i < fields.size(); ++i) slots |= 1u << fields[i];
-  return {fields[kN], fields[kM], fields[kPriorRows], fields[kPriorCols], fields[kNoiseRows], fields[kMappedCols],
-          Form(fields[kPriorForm]), Form(fields[kNoiseForm]), slots, fields[kShared] != 0, 1};
+  return {fields[kN],
+          fields[kM],
+          fields[kPriorRows],
+          fields[kPriorCols],
+          fields[kNoiseRows],
+          fields[kMappedCols],
+          Form(fields[kPriorForm]),
+          Form(fields[kNoiseForm]),
+          slots,
+          fields[kShared] != 0,
+          1};
 }
 
 // Batch axes are read from the buffers, since a device may hold only a part of each.
@@ -32,7 +54,8 @@ inline Job read_job(Fields fields, ffi::RemainingArgs args, ffi::RemainingRets r
   Count stride[kSlots] = {};
   int rank = 0;
   for (size_t i = 0; i < args.size() + results.size(); ++i) {
-    ffi::AnyBuffer buffer = i < args.size() ? *args.get<ffi::AnyBuffer>(i) : **results.get<ffi::AnyBuffer>(i - args.size());
+    ffi::AnyBuffer buffer =
+        i < args.size() ? *args.get<ffi::AnyBuffer>(i) : **results.get<ffi::AnyBuffer>(i - args.size());
     int slot = fields[kFields + i];
     rank = buffer.dimensions().size() - 2;
     dimensions[slot] = buffer.dimensions().begin();

@@ -4,15 +4,15 @@
 
 #if defined(__CUDACC__)
 #define JMMSE_INLINE __device__ __forceinline__
-#define JMMSE_LAMBDA
+#define INLINED
 #define JMMSE_OUTLINE JMMSE_INLINE
 #elif defined(JMMSE_QUICK_BUILD)  // for checks, where the time to compile matters most
 #define JMMSE_INLINE inline
-#define JMMSE_LAMBDA
+#define INLINED
 #define JMMSE_OUTLINE
 #else
 #define JMMSE_INLINE inline __attribute__((always_inline))
-#define JMMSE_LAMBDA __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
 #define JMMSE_OUTLINE __attribute__((noinline))  // for long steps with several callers: it halves the build
 #endif
 
@@ -40,10 +40,29 @@ enum Status {
 };
 
 enum Slot {
-  kPriorMean, kPrior, kH, kY, kNoise, kMask, kMap, kAdded,
-  kMean, kPosteriorFactor, kCov, kLogEvidence, kStatus,
-  kMeanBar, kFactorBar, kCovBar, kLogEvidenceBar,  // a bar marks a cotangent
-  kPriorMeanBar, kPriorBar, kSlackBar, kHBar, kYBar, kNoiseBar,
+  kPriorMean,
+  kPrior,
+  kH,
+  kY,
+  kNoise,
+  kMask,
+  kMap,
+  kAdded,
+  kMean,
+  kPosteriorFactor,
+  kCov,
+  kLogEvidence,
+  kStatus,
+  kMeanBar,
+  kFactorBar,
+  kCovBar,
+  kLogEvidenceBar,  // a bar marks a cotangent
+  kPriorMeanBar,
+  kPriorBar,
+  kSlackBar,
+  kHBar,
+  kYBar,
+  kNoiseBar,
   kRetry,  // in reverse mode, where the fast path leaves its word for the careful one
   kSlots,
 };
@@ -98,10 +117,18 @@ struct Job {
     return at + problem * arrays[slot].stride[axes - 1];
   }
 
+  JMMSE_INLINE bool is_same_for_all(Slot slot) const {
+    for (int axis = 0; axis < axes; ++axis) {
+      if (arrays[slot].stride[axis]) return false;
+    }
+    return true;
+  }
+
   JMMSE_INLINE bool needs_care(Count item) const {
     for (Count step = 0; step < steps(); ++step) {
       Count number = problem(item, step);
-      if (number >= 0 && *reinterpret_cast<const int*>(address(shape.is_reverse() ? kRetry : kStatus, number)) < 0) return true;
+      if (number >= 0 && *reinterpret_cast<const int*>(address(shape.is_reverse() ? kRetry : kStatus, number)) < 0)
+        return true;
     }
     return false;
   }

@@ -16,7 +16,7 @@ from .fast import log_density, ridge
 from .innovations import RANK_ROUNDINGS, Innovations, innovations, is_certain, largest, norms, pick, triangularize
 from .inputs import observed
 from .linalg import adjoint, cholesky, diagonal, every, gram, matmul, solve_lower, total
-from .problem import Problem, Solution, Status, density_power, first_fault, roundoff
+from .problem import Form, Problem, Solution, Status, density_power, first_fault, roundoff
 
 # The rows of Z carry about this many roundings.
 PRIOR_ROUNDINGS = 16.0
@@ -27,12 +27,15 @@ MAX_ROUNDING_EFFECT = 0.25
 # Exact rows fix a coordinate only if rounding them moves it by less than this share of its prior
 # spread, and rounding the other rows by less than this share of that.
 MAX_FIXED_SHARE = 0.01
+# See _leans. Data contradict a softened row if they move it by more standard deviations than the second.
+MAX_LEANING, MAX_SOFTENED_RESIDUAL = 4.0, 16.0
 
 
 class Exchanged(NamedTuple):
     """A model after the exchange. Its k = m + n rows are the observations, then the prior."""
 
     prior: Innovations
+    softened: Array  # (1, 1), see _leans
     seen: Array  # (m, 1)
     H: Array  # (m, n), zero where not seen
     X: Array  # (k, n)
@@ -70,7 +73,19 @@ def exchange(p: Problem) -> Exchanged:
     H, variance = jnp.where(seen, p.H, 0), jnp.where(seen, p.noise, jnp.inf)
     sd = stack(jnp.sqrt(variance), prior.sd)
     X = stack(H, prior.Z) + jnp.zeros_like(sd)
-    B, basis, pivots, log_det, determined = _eliminate(X, sd, prior, is_certain(p, prior, H))
+    certain = is_certain(p, prior, H)
+
+    def attempt(softened: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
+        row_sd = stack(jnp.sqrt(variance), jnp.where(softened & (prior.sd == 0), prior.play, prior.sd))
+        results = _eliminate(X, row_sd, prior, certain & ~softened)
+        return _leans(prior, row_sd, *results[1:3]), (softened, row_sd, *results)
+
+    never = jnp.zeros_like(total(X), bool)
+    if p.prior_form == Form.DENSE:
+        outcome = tuple(a[-1] for a in lax.scan(attempt, never, length=2)[1])
+    else:
+        outcome = attempt(never, None)[1]
+    softened, sd, B, basis, pivots, log_det, determined = outcome
 
     is_pivot = (pivots != 0).any(-2)[..., None]
     weight = jnp.where(is_pivot | (sd == 0), 0, 1 / sd)
@@ -101,7 +116,7 @@ def exchange(p: Problem) -> Exchanged:
         (~every(jnp.isfinite(spread)), Status.OVERFLOW),
         (~stable, Status.ILL_CONDITIONED),
     )
-    return Exchanged(prior, seen, H, X, sd, pivots, basis, B, weight, pivot_sd, A, G, root, log_sd, status)
+    return Exchanged(prior, softened, seen, H, X, sd, pivots, basis, B, weight, pivot_sd, A, G, root, log_sd, status)
 
 
 def estimate(model: Exchanged, p: Problem) -> tuple[Array, Array, Array, Array]:
@@ -124,14 +139,31 @@ def estimate(model: Exchanged, p: Problem) -> tuple[Array, Array, Array, Array]:
     play = stack(jnp.zeros_like(y.real), 4 * model.prior.play)
     play += AGREEMENT_ROUNDINGS * roundoff(y.dtype) * size
     play += matmul(jnp.abs(model.B), matmul(model.pivots.real, play))
+    allowed = AGREEMENT_ROUNDINGS * roundoff(y.dtype) * matmul(jnp.abs(model.prior.Z), jnp.abs(mean))
+    kept = jnp.abs(matmul(model.prior.Z, p.mean - mean)) <= allowed + MAX_SOFTENED_RESIDUAL * model.prior.play
     status = first_fault(
         (model.status != 0, model.status),
         (~every(jnp.isfinite(p.mean)), Status.INVALID_PRIOR),
         (~every(jnp.isfinite(y)), Status.INVALID_Y),
         (~every(jnp.isfinite(mean) & jnp.isfinite(log_evidence)), Status.OVERFLOW),
         (~every((model.sd > 0) | (jnp.abs(residual) <= play)), Status.CONTRADICTORY),
+        (model.softened & ~every((model.prior.sd != 0) | kept), Status.CONTRADICTORY),
     )
     return mean, whitened, log_evidence, status
+
+
+def _leans(prior: Innovations, sd: Array, basis: Array, pivots: Array) -> Array:
+    """Whether the answer magnifies the variance that rounding may have hidden in a singular dense prior.
+
+    Kriging exact data with a smooth kernel does: taken as exact, a row of Z that is mostly rounding
+    would fix the unknowns at wild values. Such rows are then given the sd that they could have.
+    """
+    play = stack(jnp.zeros_like(sd[..., : sd.shape[-2] - basis.shape[-1], :]), prior.play)
+    hidden, spread = (
+        matmul(jnp.abs(basis), matmul(pivots.real, a))
+        for a in (jnp.where(sd == 0, play, 0), jnp.where(sd < jnp.inf, sd, 0))
+    )
+    return ~every(~(hidden > jnp.maximum(MAX_LEANING * prior.play, MAX_FIXED_SHARE * spread)))
 
 
 def _eliminate(X: Array, sd: Array, prior: Innovations, certain: Array) -> tuple[Array, ...]:

@@ -2,12 +2,11 @@
 
 import ctypes
 import functools
-import importlib.resources
 import pathlib
 import sys
 from typing import Any
 
-SOURCE = pathlib.Path(str(importlib.resources.files("jmmse._kernels"))) / "cuda" / "kernels.cu"
+SOURCE = pathlib.Path(__file__).parent.parent / "_kernels" / "cuda" / "kernels.cu"
 MISSING = 'NVRTC 13 was not found: pip install "jmmse[cuda13]".'
 
 

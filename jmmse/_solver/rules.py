@@ -86,7 +86,7 @@ def _lower_per_problem(args: tuple[Array, Array], *_: Any) -> dict[str, Array]:
     shared, mean = args
     if batch_of(args) == shared.shape[:-2]:
         return {"each": shared}
-    return {"each": jnp.where(jnp.isnan(mean[..., :1, :]), jnp.nan, shared)}
+    return {"each": shared + 0 * mean[..., :1, :].real}  # twice as fast as a select
 
 
 def _linear(p: Problem, at: Solution, given: dict[str, Array], shapes: dict[str, Any]) -> dict[str, Array]:

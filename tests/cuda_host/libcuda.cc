@@ -70,8 +70,10 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   jmmse::Shape& s = f->shape;
   int prior_form, noise_form, shared;
   char path[4096];
-  REQUIRE(13 == sscanf(static_cast<const char*>(image), "Shape{%d,%d,%d,%d,%d,%d,Form(%d),Form(%d),%u,%d,%d} %d %4095[^\n]", &s.n, &s.m,
-                       &s.prior_rows, &s.prior_cols, &s.noise_rows, &s.mapped_cols, &prior_form, &noise_form, &s.slots, &shared, &s.team, &f->team_memory, path));
+  REQUIRE(13 == sscanf(static_cast<const char*>(image),
+                       "Shape{%d,%d,%d,%d,%d,%d,Form(%d),Form(%d),%u,%d,%d} %d %4095[^\n]", &s.n, &s.m, &s.prior_rows,
+                       &s.prior_cols, &s.noise_rows, &s.mapped_cols, &prior_form, &noise_form, &s.slots, &shared,
+                       &s.team, &f->team_memory, path));
   s.prior_form = jmmse::Form(prior_form), s.noise_form = jmmse::Form(noise_form), s.shared = shared;
   void* library = dlopen(path, RTLD_NOW | RTLD_DEEPBIND);
   REQUIRE(library);
@@ -92,8 +94,9 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction f, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
-                        unsigned block_z, unsigned shared_bytes, CUstream, void** parameters, void** extra) {
+CUresult cuLaunchKernel(CUfunction f, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream, void** parameters,
+                        void** extra) {
   REQUIRE(f->context == current && parameters && !extra && int(shared_bytes) <= f->max_shared_bytes);
   REQUIRE(grid_x >= 1 && grid_x < 1u << 31 && grid_y * grid_z * block_y * block_z == 1 && block_x == 32);
   static std::mutex one_at_a_time;

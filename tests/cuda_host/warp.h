@@ -85,7 +85,8 @@ inline bool run_block(int shared_bytes) {
   return finished == kThreads;
 }
 
-extern "C" bool run_grid(const jmmse::Shape* specialised, int reals, const jmmse::Job* work, unsigned count, int shared_bytes) {
+extern "C" bool run_grid(const jmmse::Shape* specialised, int reals, const jmmse::Job* work, unsigned count,
+                         int shared_bytes) {
   shape = *specialised, team_memory = reals, job = work, blocks = count;
   for (block = 0; block < blocks; ++block) {
     if (!run_block(shared_bytes)) return false;

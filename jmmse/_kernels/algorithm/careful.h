@@ -3,14 +3,15 @@
 
 class Careful {
  public:
-  JMMSE_INLINE Careful(Shape shape, Arena& arena) : n(shape.n), m(shape.m), x(shape, arena), result(arena.take<Real>(2)) {}
+  JMMSE_INLINE Careful(Shape shape, Arena& arena)
+      : n(shape.n), m(shape.m), x(shape, arena), result(arena.take<Real>(2)) {}
 
   JMMSE_INLINE void run(Group& group) {
     x.factor_model(group);
     Real model_status = diagnose_model(), status;
     Real log_sd = x.in.noise_log_sd + x.log_det - log_product(n, x.scale) -
-                  log_product(x.k, JMMSE_DO(int i) { return select(x.weight(i) > 0, x.weight(i), 1); });
-    Real count = sum(0, x.k, JMMSE_DO(int i) { return keep(x.weight(i) > 0, Real(1)); });
+                  log_product(x.k, [&](int i) INLINED { return select(x.weight(i) > 0, x.weight(i), 1); });
+    Real count = sum(0, x.k, [&](int i) INLINED { return keep(x.weight(i) > 0, Real(1)); });
     Matrix<Real> log_evidence = result.block(0, 1), code = result.block(1, 1);
     Mask model_rejected;
     for (Count step = 0;;) {
@@ -20,7 +21,7 @@ class Careful {
       if (step == 0) model_rejected = code(0) == Real(kRetryModel);
       Real value = log_density(x.estimate(), log_sd, count);
       status = select(model_status != 0, model_status, diagnose_data(value));
-      fill(x.theta, JMMSE_DO(int i, int) { return or_nan(status, x.theta(i)); });
+      fill(x.theta, [&](int i, int) INLINED { return or_nan(status, x.theta(i)); });
       log_evidence(0) = select(status == 0, value, not_a_number());
       code(0) = status;
       group.only_where(rejected);
@@ -51,7 +52,8 @@ class Careful {
     Mask stable = x.survives_rounding();
     Real status = kOk;
     require(status, x.prior.valid, kInvalidPrior);
-    require(status, x.in.noise_definite & all_of(0, m, JMMSE_DO(int i) { return x.in.variance(i) >= 0; }), kInvalidNoise);
+    require(status, x.in.noise_definite & all_of(0, m, [&](int i) INLINED { return x.in.variance(i) >= 0; }),
+            kInvalidNoise);
     require(status, is_all_finite(x.in.H), kInvalidH);
     require(status, x.determined, kUndetermined);
     require(status, is_all_finite(x.spread), kOverflow);
@@ -72,7 +74,9 @@ class Careful {
   JMMSE_INLINE void store_covariance(Group& group, Real status) {
     Matrix<Scalar> Y = x.root, F = x.G;
     x.prior.work.run(Y, {Y.data, n, 0, 0}, F, x.spread, false);
-    fill(F, JMMSE_DO(int i, int j) { return or_nan(status, j < i ? F(i, j) : j == i ? Scalar(x.spread(i)) : Scalar(0)); });
+    fill(F, [&](int i, int j) INLINED {
+      return or_nan(status, j < i ? F(i, j) : j == i ? Scalar(x.spread(i)) : Scalar(0));
+    });
     group.store(kPosteriorFactor, F);
     multiply_out(F, true, Y);
     group.store(kCov, Y);

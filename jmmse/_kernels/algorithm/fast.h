@@ -10,6 +10,7 @@ class Fast {
  public:
   JMMSE_INLINE Fast(Shape shape, Arena& arena) : n(shape.n), m(shape.m), in(shape, arena) {
     A = shape.shared ? arena.take(m, n) : in.H;  // H is needed again only for further data
+    predicted = arena.take(shape.shared ? m : 0);
     result = arena.take<Real>(2);
     L = arena.take_private(n, n);
     M = arena.take_private(n, n);
@@ -31,9 +32,9 @@ class Fast {
     weigh_rows();
     Mask all_accepted = everywhere(true);
     for (Count count = 0;;) {
-      Mask quiet = whiten_residual();
+      Mask quiet = whiten_residual(count == 0 || !group.is_same_for_all(kPriorMean));
       if (count == 0) trusted = trusted & factor_model();
-      Mask accepted = quiet & update_mean();
+      Mask accepted = quiet & update_mean(false);
       result(1) = select(trusted, select(accepted, Real(kOk), Real(kRetryData)), Real(kRetryModel));
       all_accepted = all_accepted & trusted & accepted;
       group.store(kMean, in.mean);
@@ -52,92 +53,107 @@ class Fast {
     in.load(group);
     Mask accepted = factor_prior();
     weigh_rows();
-    accepted = accepted & whiten_residual();
+    accepted = accepted & whiten_residual(true);
     accepted = accepted & factor_model();
-    return accepted & update_mean();
+    return accepted & update_mean(true);
   }
 
   // Factoring M from its last row makes F = L G⁻ᴴ the Cholesky factor of the posterior.
   JMMSE_INLINE auto reversed(Matrix<Scalar> a) const {
-    return [a, last = n - 1](int i, int j) JMMSE_LAMBDA -> Scalar& { return a(last - i, last - j); };
+    return [a, last = n - 1](int i, int j) INLINED -> Scalar& { return a(last - i, last - j); };
   }
 
   // L Lᴴ = P, with 1 on a flat coordinate, which has no penalty.
   JMMSE_INLINE Mask factor_prior() {
-    each(0, n, JMMSE_DO(int j) { penalty(j) = keep(!in.is_flat(j), Real(1)); });
-    auto flat = JMMSE_DO(int j) { return penalty(j) == 0; };
+    each(0, n, [&](int j) INLINED { penalty(j) = keep(!in.is_flat(j), Real(1)); });
+    auto flat = [&](int j) INLINED { return penalty(j) == 0; };
     Mask trusted = everywhere(true);
     Form form = in.shape.prior_form;
     if (form == kDiagonal) {
-      fill(L, JMMSE_DO(int i, int j) {
+      fill(L, [&](int i, int j) INLINED {
         return i == j ? Scalar(square_root(select(flat(j), Real(1), in.prior_variance(j)))) : Scalar(0);
       });
-      return all_of(0, n, JMMSE_DO(int j) { return is_finite(L(j, j)); });
+      return all_of(0, n, [&](int j) INLINED { return is_finite(L(j, j)); });
     }
     if (form == kTriangular) {
-      fill(L, JMMSE_DO(int i, int j) { return j > i ? Scalar(0) : select(flat(i), identity(i, j), in.prior(i, j)); });
-      return all_of(0, n, JMMSE_DO(int i) { return is_finite(sum(0, i + 1, JMMSE_DO(int j) { return abs2(L(i, j)); })); });
+      fill(L,
+           [&](int i, int j) INLINED { return j > i ? Scalar(0) : select(flat(i), identity(i, j), in.prior(i, j)); });
+      return all_of(
+          0, n, [&](int i) INLINED { return is_finite(sum(0, i + 1, [&](int j) INLINED { return abs2(L(i, j)); })); });
     }
-    if (form == kDense) trusted = symmetrize(square, flat, scale, spare, L);
-    else multiply_out(in.prior_matrix(), false, L);
-    each(0, n, JMMSE_DO(int i) { loop(i + 1, n, JMMSE_DO(int j) { L(i, j) = Scalar(0); }); });
+    if (form == kDense)
+      trusted = symmetrize(square, flat, scale, spare, L);
+    else
+      multiply_out(in.prior_matrix(), false, L);
+    each(0, n, [&](int i) INLINED { loop(i + 1, n, [&](int j) INLINED { L(i, j) = Scalar(0); }); });
     return trusted & cholesky(n, L, scale, kMinPriorPivot);
   }
 
   // Replaces each noise variance by a weight, 1 / sd, which is 0 where y is not observed.
   JMMSE_INLINE void weigh_rows() {
-    each(0, m, JMMSE_DO(int i) { in.variance(i) = inverse_square_root(in.variance(i)); });
-    log_sd = in.noise_log_sd - log_product(m, JMMSE_DO(int i) { return select(weight(i) == 0, Real(1), weight(i)); });
-    count = sum(0, m, JMMSE_DO(int i) { return keep(weight(i) != 0, Real(1)); }) + sum(0, n, penalty) - Real(n);
+    each(0, m, [&](int i) INLINED { in.variance(i) = inverse_square_root(in.variance(i)); });
+    log_sd =
+        in.noise_log_sd - log_product(m, [&](int i) INLINED { return select(weight(i) == 0, Real(1), weight(i)); });
+    count = sum(0, m, [&](int i) INLINED { return keep(weight(i) != 0, Real(1)); }) + sum(0, n, penalty) - Real(n);
   }
 
   JMMSE_INLINE Real weight(int i) const { return in.variance(i); }
   JMMSE_INLINE Scalar weighted(int i, Scalar value) const { return keep(weight(i) != 0, value * weight(i)); }
 
   // Replaces y by b, the whitened y - Hμ, and returns whether that is small enough.
-  JMMSE_INLINE Mask whiten_residual() {
-    multiply_vector(0, m, 0, n, in.H, in.mean, JMMSE_DO(int i, Scalar value) { in.y(i) = weighted(i, in.y(i) - value); });
-    return sum(0, m, JMMSE_DO(int i) { return abs2(in.y(i)); }) <= kMaxSignal / kRoundoff;
+  JMMSE_INLINE Mask whiten_residual(bool new_mean) {
+    if (new_mean) {
+      multiply_vector(0, m, 0, n, in.H, in.mean, [&](int i, Scalar value) INLINED {
+        if (in.shape.shared) predicted(i) = value;
+        in.y(i) = weighted(i, in.y(i) - value);
+      });
+    } else {
+      each(0, m, [&](int i) INLINED { in.y(i) = weighted(i, in.y(i) - predicted(i)); });
+    }
+    return sum(0, m, [&](int i) INLINED { return abs2(in.y(i)); }) <= kMaxSignal / kRoundoff;
   }
 
   // A = whitened H L, and G Gᴴ = M = AᴴA + penalty. Returns whether M is well conditioned.
   JMMSE_INLINE Mask factor_model() {
     if (in.shape.prior_form == kDiagonal) {
-      fill(A, JMMSE_DO(int i, int j) { return weighted(i, in.H(i, j) * real(L(j, j))); });
+      fill(A, [&](int i, int j) INLINED { return weighted(i, in.H(i, j) * real(L(j, j))); });
     } else {
       // Left to right, so that A can take the place of H.
-      each(0, tiles(m, kRowTile), JMMSE_DO(int i) {
-        loop(0, tiles(n, kTile), JMMSE_DO(int j) {
+      each(0, tiles(m, kRowTile), [&](int i) INLINED {
+        loop(0, tiles(n, kTile), [&](int j) INLINED {
           tile<kRowTile, kTile>(i * kRowTile, j * kTile, m, n, j * kTile, n, in.H, L,
-                                JMMSE_DO(int row, int col, Scalar value) { A(row, col) = weighted(row, value); });
+                                [&](int row, int col, Scalar value) INLINED { A(row, col) = weighted(row, value); });
         });
       });
     }
     auto G = reversed(M);
-    each(0, n, JMMSE_DO(int i) {
-      loop(0, i + 1, JMMSE_DO(int j) { G(i, j) = i == j ? Scalar(penalty(n - 1 - i)) : Scalar(0); });
+    each(0, n, [&](int i) INLINED {
+      loop(0, i + 1, [&](int j) INLINED { G(i, j) = i == j ? Scalar(penalty(n - 1 - i)) : Scalar(0); });
     });
-    add_gram(m, n, JMMSE_DO(int i, int j) { return A(i, n - 1 - j); }, G);
-    each(0, n, JMMSE_DO(int j) { spare(j) = real(M(j, j)); });
+    add_gram(m, n, [&](int i, int j) INLINED { return A(i, n - 1 - j); }, G);
+    each(0, n, [&](int j) INLINED { spare(j) = real(M(j, j)); });
     cholesky(n, G, scale, 0);
     log_sd = log_sd - log_product(n, scale);
 
     // With no flat coordinate M ≥ I, so (M⁻¹)_jj ≤ 1 and a small diagonal settles it.
-    Mask settled = all_of(0, n, JMMSE_DO(int j) { return spare(j) <= kMaxInflation * penalty(j); }) &
-                   all_of(0, n, JMMSE_DO(int j) { return is_finite(scale(j)); });
+    Mask settled = all_of(0, n, [&](int j) INLINED { return spare(j) <= kMaxInflation * penalty(j); }) &
+                   all_of(0, n, [&](int j) INLINED { return is_finite(scale(j)); });
     if (!any(!settled)) return settled;
-    fill(square, JMMSE_DO(int i, int j) { return identity(i, j); });
+    fill(square, [&](int i, int j) INLINED { return identity(i, j); });
     divide_by_adjoint(n, n, true, reversed(square), G, scale);
-    each(0, n, JMMSE_DO(int i) { spare(i) = spare(i) * sum(0, i + 1, JMMSE_DO(int j) { return abs2(square(i, j)); }); });
-    return settled | all_of(0, n, JMMSE_DO(int j) { return spare(j) <= kMaxInflation; });
+    each(0, n, [&](int i) INLINED {
+      spare(i) = spare(i) * sum(0, i + 1, [&](int j) INLINED { return abs2(square(i, j)); });
+    });
+    return settled | all_of(0, n, [&](int j) INLINED { return spare(j) <= kMaxInflation; });
   }
 
   // The posterior mean μ + Lz and the log evidence. Returns whether the mean is finite.
-  JMMSE_INLINE Mask update_mean() {
-    Real misfit = ridge(A, reversed(M), scale, JMMSE_DO(int j) { return n - 1 - j; }, penalty, in.y, z, step);
+  JMMSE_INLINE Mask update_mean(bool residual_wanted) {
+    Real misfit =
+        ridge(A, reversed(M), scale, [&](int j) INLINED { return n - 1 - j; }, penalty, in.y, z, step, residual_wanted);
     result(0) = log_density(misfit, log_sd, count);
-    multiply_vector(0, n, 0, n, L, z, JMMSE_DO(int i, Scalar value) { in.mean(i) = in.mean(i) + value; });
-    return all_of(0, n, JMMSE_DO(int j) { return is_finite(in.mean(j)); });
+    multiply_vector(0, n, 0, n, L, z, [&](int i, Scalar value) INLINED { in.mean(i) = in.mean(i) + value; });
+    return all_of(0, n, [&](int j) INLINED { return is_finite(in.mean(j)); });
   }
 
   JMMSE_INLINE void store_covariance(Group& group) {
@@ -155,7 +171,7 @@ class Fast {
 
   const int n, m;
   Inputs in;
-  Matrix<Scalar> A, L, M, z, step;
+  Matrix<Scalar> A, L, M, z, step, predicted;
   Matrix<Scalar> square;  // the prior's memory, free once L is known
   Matrix<Real> penalty, scale, spare, result;
   Real log_sd, count;

@@ -6,12 +6,13 @@ constexpr Float kAsymmetry = 1e-2;
 // Averages C with its adjoint into its lower triangle, and returns whether the two were close.
 // Rows and columns that are `left_out` become those of the identity.
 template <class LeftOut>
-JMMSE_INLINE Mask symmetrize(Matrix<Scalar> C, LeftOut left_out, Matrix<Real> sd, Matrix<Real> excess, Matrix<Scalar> into) {
-  each(0, C.rows, JMMSE_DO(int i) { sd(i) = square_root(select(left_out(i), Real(1), real(C(i, i)))); });
-  each(0, C.rows, JMMSE_DO(int i) {
+JMMSE_INLINE Mask symmetrize(Matrix<Scalar> C, LeftOut left_out, Matrix<Real> sd, Matrix<Real> excess,
+                             Matrix<Scalar> into) {
+  each(0, C.rows, [&](int i) INLINED { sd(i) = square_root(select(left_out(i), Real(1), real(C(i, i)))); });
+  each(0, C.rows, [&](int i) INLINED {
     Real allowed = sd(i) * kAsymmetry;
     Mask close = everywhere(true), out = left_out(i);
-    loop(0, i + 1, JMMSE_DO(int j) {
+    loop(0, i + 1, [&](int j) INLINED {
       Mask dropped = out | left_out(j);
       Scalar lower = C(i, j), upper = conj(C(j, i));
       close = close & (dropped | (magnitude(lower - upper) <= allowed * sd(j)));
@@ -19,7 +20,7 @@ JMMSE_INLINE Mask symmetrize(Matrix<Scalar> C, LeftOut left_out, Matrix<Real> sd
     });
     excess(i) = keep(!close, Real(1));
   });
-  return all_of(0, C.rows, JMMSE_DO(int i) { return excess(i) == 0; });
+  return all_of(0, C.rows, [&](int i) INLINED { return excess(i) == 0; });
 }
 
 struct Inputs {
@@ -66,10 +67,14 @@ struct Inputs {
 
   // Loads the model and its first data. Afterwards the noise is diagonal.
   JMMSE_INLINE void load(Group& group) {
-    if (shape.prior_form == kDiagonal) group.load(kPrior, prior_variances());
-    else load_prior_matrix(group);
-    if (shape.noise_form == kDense) group.load(kNoise, N);
-    else group.load(kNoise, variance.block(0, shape.noise_rows));
+    if (shape.prior_form == kDiagonal)
+      group.load(kPrior, prior_variances());
+    else
+      load_prior_matrix(group);
+    if (shape.noise_form == kDense)
+      group.load(kNoise, N);
+    else
+      group.load(kNoise, variance.block(0, shape.noise_rows));
     group.load(kH, H);
     group.load(kPriorMean, mean);
     group.load(kY, y);
@@ -77,17 +82,17 @@ struct Inputs {
     group.wait();
 
     if (shape.noise_form == kDense) {
-      each(0, shape.m, JMMSE_DO(int i) { variance(i) = select(real(N(i, i)) == infinity(), infinity(), Real(1)); });
+      each(0, shape.m, [&](int i) INLINED { variance(i) = select(real(N(i, i)) == infinity(), infinity(), Real(1)); });
     } else if (shape.noise_rows == 1) {
-      each(1, shape.m, JMMSE_DO(int i) { variance(i) = variance(0); });
+      each(1, shape.m, [&](int i) INLINED { variance(i) = variance(0); });
     }
     if (shape.has(kMask)) {
-      each(0, shape.m, JMMSE_DO(int i) { variance(i) = select(mask(i) != 0, variance(i), infinity()); });
+      each(0, shape.m, [&](int i) INLINED { variance(i) = select(mask(i) != 0, variance(i), infinity()); });
     }
     noise_definite = everywhere(true);
     noise_log_sd = 0;
     if (shape.noise_form == kDense) {
-      noise_definite = symmetrize(N, JMMSE_DO(int i) { return !seen(i); }, N_scale, N_excess, N);
+      noise_definite = symmetrize(N, [&](int i) INLINED { return !seen(i); }, N_scale, N_excess, N);
       noise_definite = noise_definite & cholesky(shape.m, N, N_scale, (16 + 2 * shape.m) * kRoundoff);
       noise_log_sd = -log_product(shape.m, N_scale);
       whiten(H);
@@ -101,7 +106,8 @@ struct Inputs {
     group.load(kMap, map);
     group.load(kAdded, added);
     group.wait();
-    multiply(shape.n, map.cols, unmapped.cols, map, unmapped, JMMSE_DO(int i, int j, Scalar value) { prior(i, j) = value; });
+    multiply(shape.n, map.cols, unmapped.cols, map, unmapped,
+             [&](int i, int j, Scalar value) INLINED { prior(i, j) = value; });
     fill(Matrix<Scalar>{prior.data + unmapped.cols, shape.n, added.cols, prior.stride}, added);
   }
 
@@ -115,9 +121,10 @@ struct Inputs {
  private:
   // X = N⁻¹ X, over the rows that are seen.
   JMMSE_INLINE void whiten(Matrix<Scalar> X) {
-    fill(X, JMMSE_DO(int i, int j) { return keep(seen(i), X(i, j)); });
+    fill(X, [&](int i, int j) INLINED { return keep(seen(i), X(i, j)); });
     if (X.cols == 1) return solve_lower(shape.m, N, N_scale, X);
-    divide_by_adjoint(X.cols, shape.m, false, JMMSE_DO(int j, int i) -> Scalar& { return X(i, j); },
-                      JMMSE_DO(int i, int k) { return conj(N(i, k)); }, N_scale);
+    divide_by_adjoint(
+        X.cols, shape.m, false, [&](int j, int i) INLINED -> Scalar& { return X(i, j); },
+        [&](int i, int k) INLINED { return conj(N(i, k)); }, N_scale);
   }
 };

@@ -5,8 +5,6 @@
 // On a CPU the team is one thread and the two are the same.
 #pragma once
 
-#define JMMSE_DO(...) [&](__VA_ARGS__) JMMSE_LAMBDA
-
 template <class T>
 struct Matrix {
   T* data;
@@ -58,17 +56,17 @@ JMMSE_INLINE int smaller(int a, int b) { return a < b ? a : b; }
 
 template <class A>
 JMMSE_INLINE auto adjoint(const A& a) {
-  return [=](int i, int j) JMMSE_LAMBDA { return conj(a(j, i)); };
+  return [=](int i, int j) INLINED { return conj(a(j, i)); };
 }
 
 template <class T, class F>
 JMMSE_INLINE void fill(Matrix<T> a, F value) {
-  each(0, a.rows, JMMSE_DO(int i) { loop(0, a.cols, JMMSE_DO(int j) { a(i, j) = value(i, j); }); });
+  each(0, a.rows, [&](int i) INLINED { loop(0, a.cols, [&](int j) INLINED { a(i, j) = value(i, j); }); });
 }
 
 // Completes a Hermitian matrix from its lower triangle.
 JMMSE_INLINE void mirror(Matrix<Scalar> a) {
-  each(0, a.rows, JMMSE_DO(int i) { loop(0, i, JMMSE_DO(int j) { a(j, i) = conj(a(i, j)); }); });
+  each(0, a.rows, [&](int i) INLINED { loop(0, i, [&](int j) INLINED { a(j, i) = conj(a(i, j)); }); });
 }
 
 JMMSE_INLINE Scalar identity(int i, int j) { return Scalar(Real(i == j ? 1 : 0)); }
@@ -76,26 +74,27 @@ JMMSE_INLINE Scalar identity(int i, int j) { return Scalar(Real(i == j ? 1 : 0))
 template <class F>
 JMMSE_INLINE auto sum(int begin, int end, F term) {
   decltype(term(0) + term(0)) total(0);
-  loop(begin, end, JMMSE_DO(int k) { total = total + term(k); });
+  loop(begin, end, [&](int k) INLINED { total = total + term(k); });
   return total;
 }
 
 template <class F>
 JMMSE_INLINE Mask all_of(int begin, int end, F holds) {
   Mask all = everywhere(true);
-  loop(begin, end, JMMSE_DO(int k) { all = all & holds(k); });
+  loop(begin, end, [&](int k) INLINED { all = all & holds(k); });
   return all;
 }
 
 template <class T>
 JMMSE_INLINE Mask is_all_finite(Matrix<T> a) {
-  return all_of(0, a.rows, JMMSE_DO(int i) { return all_of(0, a.cols, JMMSE_DO(int j) { return is_finite(a(i, j)); }); });
+  return all_of(0, a.rows,
+                [&](int i) INLINED { return all_of(0, a.cols, [&](int j) INLINED { return is_finite(a(i, j)); }); });
 }
 
 template <class F>
 JMMSE_INLINE Real largest(int begin, int end, F value) {
   Real best = 0;
-  loop(begin, end, JMMSE_DO(int k) { best = larger(value(k), best); });
+  loop(begin, end, [&](int k) INLINED { best = larger(value(k), best); });
   return best;
 }
 
@@ -107,7 +106,7 @@ struct Choice {
 template <class F>
 JMMSE_INLINE Choice choose(int begin, int end, F score) {
   Choice best{Real(begin), -infinity()};
-  loop(begin, end, JMMSE_DO(int k) {
+  loop(begin, end, [&](int k) INLINED {
     Real candidate = score(k);
     best = {select(candidate > best.score, Real(k), best.index), larger(candidate, best.score)};
   });
@@ -122,7 +121,7 @@ JMMSE_INLINE auto pick(Real index, [[maybe_unused]] int begin, [[maybe_unused]] 
   return T(value(int(index)));
 #else
   T picked = value(begin);
-  loop(begin + 1, end, JMMSE_DO(int k) { picked = select(index == Real(k), value(k), picked); });
+  loop(begin + 1, end, [&](int k) INLINED { picked = select(index == Real(k), value(k), picked); });
   return picked;
 #endif
 }
@@ -137,16 +136,16 @@ JMMSE_INLINE void in_blocks(int count, F block) {
 template <class F>
 JMMSE_INLINE Real long_sum(int count, F term) {
   Real total = 0;
-  in_blocks(count, JMMSE_DO(int begin, int end) { total = total + sum(begin, end, term); });
+  in_blocks(count, [&](int begin, int end) INLINED { total = total + sum(begin, end, term); });
   return total;
 }
 
 template <class F>
 JMMSE_INLINE Real log_product(int count, F factor) {
   Real total = 0;
-  in_blocks(count, JMMSE_DO(int begin, int end) {
+  in_blocks(count, [&](int begin, int end) INLINED {
     LogProduct product;
-    loop(begin, end, JMMSE_DO(int k) { product.multiply(factor(k)); });
+    loop(begin, end, [&](int k) INLINED { product.multiply(factor(k)); });
     total = total + product.log();
   });
   return total;

@@ -36,7 +36,7 @@ class Pullback {
     if (shape.has(kFactorBar)) {
       group.load(kPosteriorFactor, F);
       group.wait();
-      whitened = whiten_gain(all_of(0, n, JMMSE_DO(int j) { return real(F(j, j)) > 0; }));
+      whitened = whiten_gain(all_of(0, n, [&](int j) INLINED { return real(F(j, j)) > 0; }));
     }
     if (shape.has(kCovBar) || shape.has(kFactorBar)) through_cov(group, whitened);
     store_results(group);
@@ -60,30 +60,30 @@ class Pullback {
   // Any other asks for a derivative that does not exist.
   template <class E>
   JMMSE_INLINE void load_cotangent(Group& group, Slot slot, Matrix<E> bar) {
-    if (!shape.has(slot)) return fill(bar, JMMSE_DO(int, int) { return E(0); });
+    if (!shape.has(slot)) return fill(bar, [&](int, int) INLINED { return E(0); });
     group.load(slot, bar);
     group.wait();
-    if (JMMSE_COMPLEX) fill(bar, JMMSE_DO(int i, int j) { return conj(bar(i, j)); });
+    if (JMMSE_COMPLEX) fill(bar, [&](int i, int j) INLINED { return conj(bar(i, j)); });
     if (!any(failed)) return;
-    asked = asked | !all_of(0, bar.rows, JMMSE_DO(int i) {
-      return all_of(0, bar.cols, JMMSE_DO(int j) { return (!is_finite(bar(i, j))) | (magnitude(bar(i, j)) == 0); });
-    });
+    asked = asked | !all_of(0, bar.rows, [&](int i) INLINED {
+              return all_of(0, bar.cols,
+                            [&](int j) INLINED { return (!is_finite(bar(i, j))) | (magnitude(bar(i, j)) == 0); });
+            });
   }
 
   JMMSE_OUTLINE void through_mean_and_evidence() {
     Matrix<Scalar> C = T;
     multiply_out(root, false, C);
-    multiply_vector(0, n, 0, n, C, mean_bar, JMMSE_DO(int j, Scalar value) { pull(j) = value; });
-    multiply_vector(0, k, 0, n, gain, mean_bar, JMMSE_DO(int i, Scalar value) {
-      d_bar(i) = value - multiplier(i) * (2 * evidence_bar);
-    });
-    fill(H_bar, JMMSE_DO(int i, int j) {
+    multiply_vector(0, n, 0, n, C, mean_bar, [&](int j, Scalar value) INLINED { pull(j) = value; });
+    multiply_vector(0, k, 0, n, gain, mean_bar,
+                    [&](int i, Scalar value) INLINED { d_bar(i) = value - multiplier(i) * (2 * evidence_bar); });
+    fill(H_bar, [&](int i, int j) INLINED {
       return multiplier(i) * conj(pull(j)) - d_bar(i) * conj(theta(j)) - gain(i, j) * (2 * evidence_bar);
     });
-    auto outer = JMMSE_DO(int i, int j) { return (d_bar(i) + multiplier(i) * evidence_bar) * conj(multiplier(j)); };
-    each(0, m, JMMSE_DO(int i) { noise_bar(i) = noise_bar(i) - real(outer(i, i)); });
-    each(0, n, JMMSE_DO(int i) {
-      loop(0, i + 1, JMMSE_DO(int j) {
+    auto outer = [&](int i, int j) INLINED { return (d_bar(i) + multiplier(i) * evidence_bar) * conj(multiplier(j)); };
+    each(0, m, [&](int i) INLINED { noise_bar(i) = noise_bar(i) - real(outer(i, i)); });
+    each(0, n, [&](int i) INLINED {
+      loop(0, i + 1, [&](int j) INLINED {
         Sigma_bar(i, j) = Sigma_bar(i, j) - (outer(m + i, m + j) + conj(outer(m + j, m + i))) * Real(0.5);
       });
     });
@@ -91,7 +91,9 @@ class Pullback {
 
   JMMSE_OUTLINE void through_cov(Group& group, Mask whitened) {
     load_cotangent(group, kCovBar, S);
-    each(0, n, JMMSE_DO(int i) { loop(0, i + 1, JMMSE_DO(int j) { S(i, j) = (S(i, j) + conj(S(j, i))) * Real(0.5); }); });
+    each(0, n, [&](int i) INLINED {
+      loop(0, i + 1, [&](int j) INLINED { S(i, j) = (S(i, j) + conj(S(j, i))) * Real(0.5); });
+    });
     if (shape.has(kFactorBar)) add_factor(group, whitened);
     through_sandwich(T);
   }
@@ -102,48 +104,49 @@ class Pullback {
     Matrix<Scalar> F_bar = root;
     load_cotangent(group, kFactorBar, F_bar);
     mirror(S);
-    multiply(n, n, n, S, F, JMMSE_DO(int i, int j, Scalar value) { F_bar(i, j) = F_bar(i, j) + value * Real(2); });
-    multiply_lower(n, 0, n, false, adjoint(F), F_bar, JMMSE_DO(int i, int j, Scalar value) {
+    multiply(n, n, n, S, F, [&](int i, int j, Scalar value) INLINED { F_bar(i, j) = F_bar(i, j) + value * Real(2); });
+    multiply_lower(n, 0, n, false, adjoint(F), F_bar, [&](int i, int j, Scalar value) INLINED {
       S(i, j) = select(regular, (i == j ? Scalar(real(value)) : value) * Real(0.5), S(i, j));
     });
-    fill(T, JMMSE_DO(int i, int j) { return select(regular, conj(F(j, i)), T(i, j)); });
+    fill(T, [&](int i, int j) INLINED { return select(regular, conj(F(j, i)), T(i, j)); });
   }
 
   // The transpose of Γ dΣ Γᴴ - 2 Γ dH rightᴴ, for the Hermitian cotangent in the lower triangle of S.
   JMMSE_INLINE void through_sandwich(Matrix<Scalar> right) {
     mirror(S);
-    multiply(k, n, n, gain, S, JMMSE_DO(int i, int j, Scalar value) { V(i, j) = value; });
-    multiply(m, n, n, V, right, JMMSE_DO(int i, int j, Scalar value) { H_bar(i, j) = H_bar(i, j) - value * Real(2); });
-    each(0, m, JMMSE_DO(int i) {
-      noise_bar(i) = noise_bar(i) + sum(0, n, JMMSE_DO(int j) { return real(V(i, j) * conj(gain(i, j))); });
+    multiply(k, n, n, gain, S, [&](int i, int j, Scalar value) INLINED { V(i, j) = value; });
+    multiply(m, n, n, V, right,
+             [&](int i, int j, Scalar value) INLINED { H_bar(i, j) = H_bar(i, j) - value * Real(2); });
+    each(0, m, [&](int i) INLINED {
+      noise_bar(i) = noise_bar(i) + sum(0, n, [&](int j) INLINED { return real(V(i, j) * conj(gain(i, j))); });
     });
     multiply_lower(n, 0, n, false, V.block(m, n), adjoint(gain.block(m, n)),
-                   JMMSE_DO(int i, int j, Scalar value) { Sigma_bar(i, j) = Sigma_bar(i, j) + value; });
+                   [&](int i, int j, Scalar value) INLINED { Sigma_bar(i, j) = Sigma_bar(i, j) + value; });
   }
 
   JMMSE_OUTLINE void store_results(Group& group) {
-    auto seen = JMMSE_DO(int i) { return seen_weight(i) != 0; };
-    auto always = JMMSE_DO(int) { return everywhere(true); };
-    multiply_vector(0, n, 0, n, adjoint(Z), d_bar.block(m, n), JMMSE_DO(int j, Scalar value) { pull(j) = value; });
+    auto seen = [&](int i) INLINED { return seen_weight(i) != 0; };
+    auto always = [&](int) INLINED { return everywhere(true); };
+    multiply_vector(0, n, 0, n, adjoint(Z), d_bar.block(m, n), [&](int j, Scalar value) INLINED { pull(j) = value; });
     store(group, kPriorMeanBar, pull, always);
     store(group, kHBar, H_bar, seen);
     store(group, kYBar, d_bar.block(0, m), seen);
     store(group, kNoiseBar, noise_bar, seen);
     if (shape.prior_form == kDiagonal) {
-      each(0, n, JMMSE_DO(int j) { scale(j) = real(Sigma_bar(j, j)) * abs2(Z(j, j)); });
+      each(0, n, [&](int j) INLINED { scale(j) = real(Sigma_bar(j, j)) * abs2(Z(j, j)); });
       return store(group, kPriorBar, scale, always);
     }
     mirror(Sigma_bar);
-    multiply(n, n, n, adjoint(Z), Sigma_bar, JMMSE_DO(int i, int j, Scalar value) { S(i, j) = value; });
+    multiply(n, n, n, adjoint(Z), Sigma_bar, [&](int i, int j, Scalar value) INLINED { S(i, j) = value; });
     if (shape.prior_form == kDense || shape.has(kSlackBar)) {
-      multiply(n, n, n, S, Z, JMMSE_DO(int i, int j, Scalar value) { T(i, j) = value; });
+      multiply(n, n, n, S, Z, [&](int i, int j, Scalar value) INLINED { T(i, j) = value; });
       store(group, shape.prior_form == kDense ? kPriorBar : kSlackBar, T, always);
     }
     if (shape.prior_form == kDense) return;
     // L-bar = 2 Zᴴ Σ-bar (Z L), a column at a time so that it can take the place of Z L.
     for (int c = 0; c < ZL.cols; ++c) {
-      each(0, n, JMMSE_DO(int j) { pull(j) = ZL(j, c) * Real(2); });
-      multiply_vector(0, n, 0, n, S, pull, JMMSE_DO(int i, Scalar value) { ZL(i, c) = value; });
+      each(0, n, [&](int j) INLINED { pull(j) = ZL(j, c) * Real(2); });
+      multiply_vector(0, n, 0, n, S, pull, [&](int i, Scalar value) INLINED { ZL(i, c) = value; });
     }
     store(group, kPriorBar, ZL, always);
   }
@@ -152,7 +155,7 @@ class Pullback {
   JMMSE_INLINE void store(Group& group, Slot slot, Matrix<E> bar, Counts counts) {
     if (!shape.has(slot)) return;
     E instead(keep(asked, Real(not_a_number())));
-    fill(bar, JMMSE_DO(int i, int j) { return select(failed, instead, keep(counts(i), conj(bar(i, j)))); });
+    fill(bar, [&](int i, int j) INLINED { return select(failed, instead, keep(counts(i), conj(bar(i, j)))); });
     group.store(slot, bar);
   }
 

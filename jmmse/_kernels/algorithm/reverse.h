@@ -28,8 +28,8 @@ class FastReverse {
     fast.result(0) = select(accepted, Real(kOk), Real(kRetryModel));
     group.store_integers(kRetry, fast.result.block(0, 1));
     if (!any(accepted)) return true;
-    back.finish(group, JMMSE_DO(Mask regular) {
-      fill(back.gain, JMMSE_DO(int i, int j) { return select(regular, back.V(i, j), back.gain(i, j)); });
+    back.finish(group, [&](Mask regular) INLINED {
+      fill(back.gain, [&](int i, int j) INLINED { return select(regular, back.V(i, j), back.gain(i, j)); });
       return regular;
     });
     return any(!accepted);
@@ -39,20 +39,21 @@ class FastReverse {
   JMMSE_INLINE Mask whiten_prior(Group& group) {
     Matrix<Scalar> L = fast.L, Z = back.Z, ZL = back.ZL;
     Matrix<Real> inverse = fast.spare;
-    each(0, n, JMMSE_DO(int j) { inverse(j) = 1 / real(L(j, j)); });
-    fill(back.S, JMMSE_DO(int i, int j) { return identity(i, j); });
+    each(0, n, [&](int j) INLINED { inverse(j) = 1 / real(L(j, j)); });
+    fill(back.S, [&](int i, int j) INLINED { return identity(i, j); });
     divide_by_adjoint(n, n, true, back.S, L, inverse);
     fill(Z, adjoint(back.S));
     Form form = fast.in.shape.prior_form;
-    if (form == kTriangular) fill(ZL, JMMSE_DO(int i, int j) { return identity(i, j); });
+    if (form == kTriangular) fill(ZL, [&](int i, int j) INLINED { return identity(i, j); });
     if (form == kFactor) {
       group.load(kPrior, ZL);
       group.wait();
-      divide_by_adjoint(ZL.cols, n, false, JMMSE_DO(int c, int i) -> Scalar& { return ZL(i, c); },
-                        JMMSE_DO(int i, int j) { return conj(L(i, j)); }, inverse);
+      divide_by_adjoint(
+          ZL.cols, n, false, [&](int c, int i) INLINED -> Scalar& { return ZL(i, c); },
+          [&](int i, int j) INLINED { return conj(L(i, j)); }, inverse);
     }
-    return all_of(0, n, JMMSE_DO(int i) {
-      return abs2(L(i, i)) > sum(0, i, JMMSE_DO(int j) { return abs2(L(i, j)); }) * kMinPriorPivot;
+    return all_of(0, n, [&](int i) INLINED {
+      return abs2(L(i, i)) > sum(0, i, [&](int j) INLINED { return abs2(L(i, j)); }) * kMinPriorPivot;
     });
   }
 
@@ -62,29 +63,30 @@ class FastReverse {
     Matrix<Real> penalty = fast.penalty, informed = fast.spare;
     auto G = fast.reversed(M);
     // 1 - T_jj², without the subtraction that would lose it when the data are weak.
-    each(0, n, JMMSE_DO(int j) {
-      Real own = long_sum(m, JMMSE_DO(int i) { return abs2(Q(i, j)); });
-      informed(j) = (own - sum(j + 1, n, JMMSE_DO(int c) { return abs2(M(j, c)); })) * abs2(fast.scale(n - 1 - j));
+    each(0, n, [&](int j) INLINED {
+      Real own = long_sum(m, [&](int i) INLINED { return abs2(Q(i, j)); });
+      informed(j) = (own - sum(j + 1, n, [&](int c) INLINED { return abs2(M(j, c)); })) * abs2(fast.scale(n - 1 - j));
     });
-    fill(T, JMMSE_DO(int i, int j) { return identity(i, j) * penalty(i); });
+    fill(T, [&](int i, int j) INLINED { return identity(i, j) * penalty(i); });
     divide_by_adjoint(n, n, true, fast.reversed(T), G, fast.scale);
     divide_by_adjoint(n, n, true, fast.reversed(F), G, fast.scale);
-    divide_by_adjoint(m, n, false, JMMSE_DO(int i, int j) -> Scalar& { return Q(i, n - 1 - j); }, G, fast.scale);
+    divide_by_adjoint(m, n, false, [&](int i, int j) INLINED -> Scalar& { return Q(i, n - 1 - j); }, G, fast.scale);
 
-    fill(back.V.block(0, m), JMMSE_DO(int i, int j) { return Q(i, j) * fast.weight(i); });
-    each_pair(tiles(m + n, kTile), tiles(n, kTile), JMMSE_DO(int i, int j) {
+    fill(back.V.block(0, m), [&](int i, int j) INLINED { return Q(i, j) * fast.weight(i); });
+    each_pair(tiles(m + n, kTile), tiles(n, kTile), [&](int i, int j) INLINED {
       tile<kTile, kTile>(i * kTile, j * kTile, m + n, n, 0, smaller((j + 1) * kTile, n), back.V, adjoint(F),
-                         JMMSE_DO(int row, int col, Scalar value) { back.gain(row, col) = value; });
+                         [&](int row, int col, Scalar value) INLINED { back.gain(row, col) = value; });
     });
-    multiply_lower(n, 0, n, true, T, adjoint(T), JMMSE_DO(int i, int j, Scalar value) { back.Sigma_bar(i, j) = value * back.evidence_bar; });
-    each(0, n, JMMSE_DO(int j) {
-      Real precision = informed(j) * penalty(j) - sum(0, j, JMMSE_DO(int c) { return abs2(T(j, c)); });
+    multiply_lower(n, 0, n, true, T, adjoint(T),
+                   [&](int i, int j, Scalar value) INLINED { back.Sigma_bar(i, j) = value * back.evidence_bar; });
+    each(0, n, [&](int j) INLINED {
+      Real precision = informed(j) * penalty(j) - sum(0, j, [&](int c) INLINED { return abs2(T(j, c)); });
       back.Sigma_bar(j, j) = Scalar(-back.evidence_bar * precision);
       back.multiplier(m + j) = fast.z(j) * -penalty(j);
     });
-    each(0, m, JMMSE_DO(int i) { back.noise_bar(i) = sum(0, n, JMMSE_DO(int j) { return abs2(Q(i, j)); }); });
-    Mask modest = all_of(0, m, JMMSE_DO(int i) { return back.noise_bar(i) <= kMaxLeverage; });
-    each(0, m, JMMSE_DO(int i) {
+    each(0, m, [&](int i) INLINED { back.noise_bar(i) = sum(0, n, [&](int j) INLINED { return abs2(Q(i, j)); }); });
+    Mask modest = all_of(0, m, [&](int i) INLINED { return back.noise_bar(i) <= kMaxLeverage; });
+    each(0, m, [&](int i) INLINED {
       back.noise_bar(i) = -back.evidence_bar * abs2(fast.weight(i)) * (1 - back.noise_bar(i));
       back.multiplier(i) = fast.in.y(i) * fast.weight(i);
     });
@@ -99,7 +101,8 @@ class FastReverse {
 // For any problem: `sensitivity` in derivatives.py.
 class CarefulReverse {
  public:
-  JMMSE_INLINE CarefulReverse(Shape shape, Arena& arena) : n(shape.n), m(shape.m), k(m + n), x(shape, arena), back(shape, arena) {
+  JMMSE_INLINE CarefulReverse(Shape shape, Arena& arena)
+      : n(shape.n), m(shape.m), k(m + n), x(shape, arena), back(shape, arena) {
     back.gain = x.B;
     back.V = x.A;
     back.multiplier = x.residual;
@@ -116,20 +119,21 @@ class CarefulReverse {
     x.estimate();
     back.load(group);
     sensitivity();
-    each(0, m, JMMSE_DO(int i) { back.seen_weight(i) = keep(x.in.seen(i), Real(1)); });
-    back.finish(group, JMMSE_DO(Mask regular) { return whiten_gain(regular); });
+    each(0, m, [&](int i) INLINED { back.seen_weight(i) = keep(x.in.seen(i), Real(1)); });
+    back.finish(group, [&](Mask regular) INLINED { return whiten_gain(regular); });
   }
 
  private:
   // F⁻¹Γ = Q root⁻¹Γ, where root = F Q. See `whitened_gain` in derivatives.py.
   JMMSE_INLINE Mask whiten_gain(Mask regular) {
     Matrix<Scalar> V = back.V, gain = back.gain, none = {x.root.data, n, 0, 0};
-    multiply(n, n, k, JMMSE_DO(int c, int j) { return x.G(j, c) * ratio_or_zero(1, x.pivot_sd(j)); },
-             JMMSE_DO(int j, int i) { return is_pivot(i, j); },
-             JMMSE_DO(int c, int i, Scalar value) { V(i, c) = V(i, c) + value; });
+    multiply(
+        n, n, k, [&](int c, int j) INLINED { return x.G(j, c) * ratio_or_zero(1, x.pivot_sd(j)); },
+        [&](int j, int i) INLINED { return is_pivot(i, j); },
+        [&](int c, int i, Scalar value) INLINED { V(i, c) = V(i, c) + value; });
     x.prior.work.run(x.root, none, none, x.spread, false);
-    regular = regular & all_of(0, n, JMMSE_DO(int j) { return x.pivot_sd(j) > 0; });
-    multiply(k, n, n, V, adjoint(x.root), JMMSE_DO(int i, int c, Scalar value) {
+    regular = regular & all_of(0, n, [&](int j) INLINED { return x.pivot_sd(j) > 0; });
+    multiply(k, n, n, V, adjoint(x.root), [&](int i, int c, Scalar value) INLINED {
       gain(i, c) = select(regular, value * x.prior.work.inverse(c), gain(i, c));
     });
     return regular;
@@ -140,41 +144,44 @@ class CarefulReverse {
 
   JMMSE_INLINE void sensitivity() {
     Matrix<Scalar> Y = x.B, YY = back.S, S = back.S, T = back.T, V = back.V, gain = back.gain, pull = back.pull;
-    auto pivots = JMMSE_DO(int j, int i) { return is_pivot(i, j); };
-    fill(Y, JMMSE_DO(int i, int j) { return keep(x.weight(i) != 0, Y(i, j) * x.weight(i)); });
-    fill(pull, JMMSE_DO(int, int) { return Scalar(0); });
+    auto pivots = [&](int j, int i) INLINED { return is_pivot(i, j); };
+    fill(Y, [&](int i, int j) INLINED { return keep(x.weight(i) != 0, Y(i, j) * x.weight(i)); });
+    fill(pull, [&](int, int) INLINED { return Scalar(0); });
     add_adjoint_product(Y, x.residual, pull);
-    each(0, k, JMMSE_DO(int i) {
-      back.multiplier(i) = x.residual(i) * x.weight(i) - sum(0, n, JMMSE_DO(int j) { return pull(j) * is_pivot(i, j); });
+    each(0, k, [&](int i) INLINED {
+      back.multiplier(i) =
+          x.residual(i) * x.weight(i) - sum(0, n, [&](int j) INLINED { return pull(j) * is_pivot(i, j); });
     });
-    fill(YY, JMMSE_DO(int, int) { return Scalar(0); });
+    fill(YY, [&](int, int) INLINED { return Scalar(0); });
     add_gram(k, n, Y, YY);
     mirror(YY);
 
     // V = (w A - pivotsᵀ YY pivot_sd) G⁻ᴴ, the adjoint of the V in derivatives.py.
-    multiply(n, n, k, JMMSE_DO(int c, int j) { return conj(YY(c, j)); }, pivots, JMMSE_DO(int c, int i, Scalar value) {
-      V(i, c) = x.A(i, c) * x.weight(i) - value * x.pivot_sd(c);
-    });
+    multiply(
+        n, n, k, [&](int c, int j) INLINED { return conj(YY(c, j)); }, pivots,
+        [&](int c, int i, Scalar value) INLINED { V(i, c) = x.A(i, c) * x.weight(i) - value * x.pivot_sd(c); });
     divide_by_adjoint(k, n, false, V, x.G, x.scale);
 
-    each(0, m, JMMSE_DO(int i) {
-      Real precision = abs2(x.weight(i)) + sum(0, n, JMMSE_DO(int j) { return real(YY(j, j)) * is_pivot(i, j) - abs2(V(i, j)); });
+    each(0, m, [&](int i) INLINED {
+      Real precision =
+          abs2(x.weight(i)) + sum(0, n, [&](int j) INLINED { return real(YY(j, j)) * is_pivot(i, j) - abs2(V(i, j)); });
       back.noise_bar(i) = -back.evidence_bar * precision;
     });
-    auto prior_pivots = JMMSE_DO(int j, int i) { return is_pivot(m + i, j); };
-    multiply(n, n, n, JMMSE_DO(int c, int j) { return YY(j, c); }, prior_pivots, JMMSE_DO(int c, int i, Scalar value) {
-      T(i, c) = value - Y(m + i, c) * (2 * x.weight(m + i));
-    });
-    multiply(n, n, n, T, prior_pivots, JMMSE_DO(int i, int j, Scalar value) { S(i, j) = value; });
+    auto prior_pivots = [&](int j, int i) INLINED { return is_pivot(m + i, j); };
+    multiply(
+        n, n, n, [&](int c, int j) INLINED { return YY(j, c); }, prior_pivots,
+        [&](int c, int i, Scalar value) INLINED { T(i, c) = value - Y(m + i, c) * (2 * x.weight(m + i)); });
+    multiply(n, n, n, T, prior_pivots, [&](int i, int j, Scalar value) INLINED { S(i, j) = value; });
     Matrix<Scalar> V_prior = V.block(m, n);
-    multiply_lower(n, 0, n, false, V_prior, adjoint(V_prior), JMMSE_DO(int i, int j, Scalar value) {
+    multiply_lower(n, 0, n, false, V_prior, adjoint(V_prior), [&](int i, int j, Scalar value) INLINED {
       Scalar precision = (S(i, j) + conj(S(j, i))) * Real(0.5) - value + identity(i, j) * abs2(x.weight(m + i));
       back.Sigma_bar(i, j) = precision * -back.evidence_bar;
     });
 
-    multiply(n, n, k, JMMSE_DO(int c, int j) { return conj(x.basis(c, j)); }, pivots,
-             JMMSE_DO(int c, int i, Scalar value) { gain(i, c) = value; });
-    multiply(k, n, n, V, adjoint(x.root), JMMSE_DO(int i, int c, Scalar value) { gain(i, c) = gain(i, c) + value; });
+    multiply(
+        n, n, k, [&](int c, int j) INLINED { return conj(x.basis(c, j)); }, pivots,
+        [&](int c, int i, Scalar value) INLINED { gain(i, c) = value; });
+    multiply(k, n, n, V, adjoint(x.root), [&](int i, int c, Scalar value) INLINED { gain(i, c) = gain(i, c) + value; });
   }
 
   const int n, m, k;

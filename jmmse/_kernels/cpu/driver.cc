@@ -11,7 +11,10 @@
 namespace jmmse {
 
 #define JMMSE_DECLARE(name) extern const Kernels name##_32_0, name##_32_1, name##_64_0, name##_64_1
-#define JMMSE_BY_TYPE(name) {{&name##_32_0, &name##_32_1}, {&name##_64_0, &name##_64_1}}
+#define JMMSE_BY_TYPE(name)                                      \
+  {                                                              \
+    {&name##_32_0, &name##_32_1}, { &name##_64_0, &name##_64_1 } \
+  }
 JMMSE_DECLARE(scalar);
 JMMSE_DECLARE(baseline);
 #ifdef __x86_64__
@@ -33,8 +36,10 @@ const InstructionSet kInstructionSets[] = {
     {"baseline", true, JMMSE_BY_TYPE(baseline)},
 #ifdef __x86_64__
     {"avx2", __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), JMMSE_BY_TYPE(avx2)},
-    {"avx512", __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-                   __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"), JMMSE_BY_TYPE(avx512)},
+    {"avx512",
+     __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512bw"),
+     JMMSE_BY_TYPE(avx512)},
 #endif
 };
 
@@ -164,12 +169,9 @@ const Kernels& kernels_for(int bits, bool complex, bool vector) {
 }  // namespace jmmse
 
 JMMSE_EXPORT XLA_FFI_Error* jmmse_cpu(XLA_FFI_CallFrame*);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmse_cpu, jmmse::solve,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .Attr<jmmse::Fields>("fields")
-                                  .RemainingArgs()
-                                  .RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jmmse_cpu, jmmse::solve,
+    xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().Attr<jmmse::Fields>("fields").RemainingArgs().RemainingRets());
 
 // Uses the named instruction set from now on, if this processor has it. For tests and benchmarks.
 JMMSE_EXPORT bool jmmse_use_instruction_set(const char* name) {

@@ -14,7 +14,8 @@ class Group {
   bool go_to_step(Count step) {
     if (step >= job_.steps()) return false;
     Count first = job_.problem(items_[0], step), last = job_.problem(items_[kLanes - 1], step);
-    in_a_row_ = count_ == kLanes && first >= 0 && last - first == kLanes - 1 && items_[kLanes - 1] - items_[0] == kLanes - 1;
+    in_a_row_ =
+        count_ == kLanes && first >= 0 && last - first == kLanes - 1 && items_[kLanes - 1] - items_[0] == kLanes - 1;
     active_ = in_a_row_ ? kAllLanes : 0;
     for (int lane = 0; in_a_row_ && lane < kLanes; ++lane) problems_[lane] = first + lane;
     for (int lane = 0; !in_a_row_ && lane < kLanes; ++lane) {
@@ -33,6 +34,8 @@ class Group {
     for (int lane = 0; lane < kLanes; ++lane) active_ &= ~(unsigned(items_[lane] % job_.slices != 0) << lane);
   }
 
+  JMMSE_INLINE bool is_same_for_all(Slot slot) const { return job_.is_same_for_all(slot); }
+
   JMMSE_INLINE void only_where(Mask where) {
     for (int lane = 0; lane < kLanes; ++lane) active_ &= ~(unsigned(!in_lane(where, lane)) << lane);
   }
@@ -46,7 +49,8 @@ class Group {
   template <class T>
   JMMSE_INLINE void store(Slot slot, Matrix<T> a) {
     constexpr int parts = sizeof(T) / sizeof(Real);
-    if (job_.shape.has(slot)) transfer(slot, true, reinterpret_cast<Real*>(a.data), a.rows, a.cols * parts, a.stride * parts);
+    if (job_.shape.has(slot))
+      transfer(slot, true, reinterpret_cast<Real*>(a.data), a.rows, a.cols * parts, a.stride * parts);
   }
 
   template <class Integer>
@@ -56,7 +60,7 @@ class Group {
     Spaced converted{reinterpret_cast<char*>(numbers), sizeof numbers[0]};
     for (int first = 0; first < a.rows; first += kChunk) {
       int count = smaller(kChunk, a.rows - first);
-      with_places(slot, [&](const auto& places) JMMSE_LAMBDA {
+      with_places(slot, [&](const auto& places) INLINED {
         for (int lane = 0; lane < kLanes; ++lane) {
           const Integer* __restrict from = reinterpret_cast<const Integer*>(places[lane]) + first;
           for (int i = 0; i < count; ++i) numbers[lane][i] = from[i];
@@ -69,7 +73,7 @@ class Group {
   __attribute__((noinline)) void store_integers(Slot slot, Matrix<Real> a) {
     int numbers[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = int(reinterpret_cast<const Float*>(a.data)[lane]);
-    with_places(slot, [&](const auto& places) JMMSE_LAMBDA {
+    with_places(slot, [&](const auto& places) INLINED {
       if (active_ == kAllLanes && places.step == sizeof(int)) return void(memcpy(places[0], numbers, sizeof numbers));
       for (int lane = 0; lane < kLanes; ++lane) {
         if (active_ >> lane & 1) memcpy(places[lane], numbers + lane, sizeof(int));
@@ -93,10 +97,12 @@ class Group {
     if (rows == 0 || cols == 0) return;
     if (stride == cols) cols *= rows, rows = 1;
     const char* end = job_.arrays[slot].data + job_.arrays[slot].bytes;
-    with_places(slot, [&](const auto& places) JMMSE_LAMBDA {
+    with_places(slot, [&](const auto& places) INLINED {
       for (int i = 0; i < rows; ++i) {
-        if (storing) write_lanes(places, active_, Count(i) * cols, cols, data + i * stride);
-        else read_lanes(places, end, Count(i) * cols, cols, data + i * stride);
+        if (storing)
+          write_lanes(places, active_, Count(i) * cols, cols, data + i * stride);
+        else
+          read_lanes(places, end, Count(i) * cols, cols, data + i * stride);
       }
     });
   }

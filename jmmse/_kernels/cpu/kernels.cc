@@ -104,8 +104,10 @@ bool run(const Job& job, Path path, const Count* items, int count, void* memory)
   Group group(job, items, count);
   if (path == kFastPath) return run_fast(job.shape, group, memory);
   if (path == kFastReversePath) return run_method<FastReverse>(job.shape, group, memory);
-  if (path == kCarefulPath) run_method<Careful>(job.shape, group, memory);
-  else run_method<CarefulReverse>(job.shape, group, memory);
+  if (path == kCarefulPath)
+    run_method<Careful>(job.shape, group, memory);
+  else
+    run_method<CarefulReverse>(job.shape, group, memory);
   return false;
 }
 

@@ -17,13 +17,13 @@ JMMSE_INLINE Vector interleaved(Vector a, Vector b, std::integer_sequence<int, L
 template <int Size>
 JMMSE_INLINE void unzip(Vector (&v)[Size]) {
   constexpr std::make_integer_sequence<int, kLanes> lanes;
-  unrolled<__builtin_ctz(Size)>([&](int) JMMSE_LAMBDA {
+  unrolled<__builtin_ctz(Size)>([&](int) INLINED {
     Vector next[Size];
-    unrolled<Size / 2>([&](int i) JMMSE_LAMBDA {
+    unrolled<Size / 2>([&](int i) INLINED {
       next[i] = every_other<0>(v[2 * i], v[2 * i + 1], lanes);
       next[Size / 2 + i] = every_other<1>(v[2 * i], v[2 * i + 1], lanes);
     });
-    unrolled<Size>([&](int i) JMMSE_LAMBDA { v[i] = next[i]; });
+    unrolled<Size>([&](int i) INLINED { v[i] = next[i]; });
   });
 }
 
@@ -31,13 +31,13 @@ JMMSE_INLINE void unzip(Vector (&v)[Size]) {
 template <int Size>
 JMMSE_INLINE void zip(Vector (&v)[Size]) {
   constexpr std::make_integer_sequence<int, kLanes> lanes;
-  unrolled<__builtin_ctz(Size)>([&](int) JMMSE_LAMBDA {
+  unrolled<__builtin_ctz(Size)>([&](int) INLINED {
     Vector next[Size];
-    unrolled<Size / 2>([&](int i) JMMSE_LAMBDA {
+    unrolled<Size / 2>([&](int i) INLINED {
       next[2 * i] = interleaved<0>(v[i], v[Size / 2 + i], lanes);
       next[2 * i + 1] = interleaved<1>(v[i], v[Size / 2 + i], lanes);
     });
-    unrolled<Size>([&](int i) JMMSE_LAMBDA { v[i] = next[i]; });
+    unrolled<Size>([&](int i) INLINED { v[i] = next[i]; });
   });
 }
 
@@ -45,9 +45,9 @@ JMMSE_INLINE void zip(Vector (&v)[Size]) {
 template <int Size, class Source>
 JMMSE_INLINE void read_block(Source source, Real* to, int count = Size) {
   Vector v[Size];
-  unrolled<Size>([&](int i) JMMSE_LAMBDA { memcpy(&v[i], source(i), sizeof(Vector)); });
+  unrolled<Size>([&](int i) INLINED { memcpy(&v[i], source(i), sizeof(Vector)); });
   unzip(v);
-  unrolled<Size>([&](int i) JMMSE_LAMBDA {
+  unrolled<Size>([&](int i) INLINED {
     if (i < count) to[i].v = v[i];
   });
 }
@@ -55,17 +55,20 @@ JMMSE_INLINE void read_block(Source source, Real* to, int count = Size) {
 template <int Size, class Destination>
 JMMSE_INLINE void write_block(const Real* from, Destination destination, int count = Size) {
   Vector v[Size];
-  unrolled<Size>([&](int i) JMMSE_LAMBDA { v[i] = from[i < count ? i : 0].v; });
+  unrolled<Size>([&](int i) INLINED { v[i] = from[i < count ? i : 0].v; });
   zip(v);
-  unrolled<Size>([&](int i) JMMSE_LAMBDA { memcpy(destination(i), &v[i], sizeof(Vector)); });
+  unrolled<Size>([&](int i) INLINED { memcpy(destination(i), &v[i], sizeof(Vector)); });
 }
 
 // Calls block<count>() if count is a power of two under kLanes.
 template <int Size = kLanes / 2, class F>
 JMMSE_INLINE bool if_power_of_two(int count, F block) {
-  if constexpr (Size == 0) return false;
-  else if (count != Size) return if_power_of_two<Size / 2>(count, block);
-  else return block(std::integral_constant<int, Size>()), true;
+  if constexpr (Size == 0)
+    return false;
+  else if (count != Size)
+    return if_power_of_two<Size / 2>(count, block);
+  else
+    return block(std::integral_constant<int, Size>()), true;
 }
 
 #endif
@@ -76,7 +79,9 @@ struct Spaced {
   Count step;
   JMMSE_INLINE char* operator[](int lane) const { return first + lane * step; }
   // The hardware does not foresee the next group through so many short runs.
-  JMMSE_INLINE void prefetch_next(const void* at) const { __builtin_prefetch(static_cast<const char*>(at) + kLanes * step, 0, 2); }
+  JMMSE_INLINE void prefetch_next(const void* at) const {
+    __builtin_prefetch(static_cast<const char*>(at) + kLanes * step, 0, 2);
+  }
 };
 
 struct Scattered {
@@ -88,24 +93,24 @@ struct Scattered {
 
 // The `count` numbers that begin `skip` numbers into each lane's place.
 template <class Places>
-__attribute__((noinline)) void read_lanes(const Places places, [[maybe_unused]] const char* end, Count skip, int count, Real* to) {
-  auto place = [&](int lane) JMMSE_LAMBDA { return reinterpret_cast<const Float*>(places[lane]) + skip; };
+__attribute__((noinline)) void read_lanes(const Places places, [[maybe_unused]] const char* end, Count skip, int count,
+                                          Real* to) {
+  auto place = [&](int lane) INLINED { return reinterpret_cast<const Float*>(places[lane]) + skip; };
   if (places.step == 0 || kLanes == 1) {
     for (int i = 0; i < count; ++i) to[i] = place(0)[i];
     return;
   }
 #if JMMSE_LANES > 1
-  auto ahead = [&](const Float* at) JMMSE_LAMBDA { return places.prefetch_next(at), at; };
+  auto ahead = [&](const Float* at) INLINED { return places.prefetch_next(at), at; };
   if (count >= kLanes) {
     for (int i = 0; i < count; i += kLanes) {
       int first = smaller(i, count - kLanes);  // the last block overlaps the one before
-      read_block<kLanes>([&](int lane) JMMSE_LAMBDA { return ahead(place(lane) + first); }, to + first);
+      read_block<kLanes>([&](int lane) INLINED { return ahead(place(lane) + first); }, to + first);
     }
     return;
   }
-  auto packed = [&](auto size) JMMSE_LAMBDA {
-    read_block<size>([&](int i) JMMSE_LAMBDA { return ahead(place(0) + i * kLanes); }, to);
-  };
+  auto packed = [&](auto size)
+                    INLINED { read_block<size>([&](int i) INLINED { return ahead(place(0) + i * kLanes); }, to); };
   if (places.step == Count(count * sizeof(Float)) && if_power_of_two(count, packed)) return;
   bool room = true;  // to read a whole vector from every place
   for (int lane = places.step < 0 ? 0 : kLanes - 1; lane < kLanes; ++lane) {
@@ -120,25 +125,26 @@ __attribute__((noinline)) void read_lanes(const Places places, [[maybe_unused]] 
 
 // The reverse of read_lanes, for the lanes whose bit is set in `active`.
 template <class Places>
-__attribute__((noinline)) void write_lanes(const Places places, unsigned active, Count skip, int count, const Real* from) {
-  auto place = [&](int lane) JMMSE_LAMBDA { return reinterpret_cast<Float*>(places[lane]) + skip; };
+__attribute__((noinline)) void write_lanes(const Places places, unsigned active, Count skip, int count,
+                                           const Real* from) {
+  auto place = [&](int lane) INLINED { return reinterpret_cast<Float*>(places[lane]) + skip; };
 #if JMMSE_LANES > 1
-  auto ahead = [&](Float* at) JMMSE_LAMBDA { return places.prefetch_next(at), at; };
+  auto ahead = [&](Float* at) INLINED { return places.prefetch_next(at), at; };
   Float spare[kLanes * kLanes + kLanes];
   if (count >= kLanes) {
     for (int i = 0; i < count; i += kLanes) {
       int first = smaller(i, count - kLanes);
-      write_block<kLanes>(from + first, [&](int lane) JMMSE_LAMBDA { return active >> lane & 1 ? ahead(place(lane) + first) : spare; });
+      write_block<kLanes>(from + first,
+                          [&](int lane) INLINED { return active >> lane & 1 ? ahead(place(lane) + first) : spare; });
     }
     return;
   }
   if (active == kAllLanes && places.step == Count(count * sizeof(Float))) {
-    auto packed = [&](auto size) JMMSE_LAMBDA {
-      write_block<size>(from, [&](int i) JMMSE_LAMBDA { return ahead(place(0) + i * kLanes); });
-    };
+    auto packed = [&](auto size)
+                      INLINED { write_block<size>(from, [&](int i) INLINED { return ahead(place(0) + i * kLanes); }); };
     if (if_power_of_two(count, packed)) return;
     // Each lane's vector runs over into the next lane's place, which is then written.
-    write_block<kLanes>(from, [&](int lane) JMMSE_LAMBDA { return spare + lane * count; }, count);
+    write_block<kLanes>(from, [&](int lane) INLINED { return spare + lane * count; }, count);
     memcpy(place(0), spare, count * sizeof(Vector));
     return;
   }

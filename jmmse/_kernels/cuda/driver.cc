@@ -23,7 +23,7 @@ Driver open_driver() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
   if (!library) throw std::runtime_error(dlerror());
   Driver driver;
-#define JMMSE_LOOK_UP(name, parameters)                                      \
+#define JMMSE_LOOK_UP(name, parameters)                                         \
   driver.name = reinterpret_cast<decltype(driver.name)>(dlsym(library, #name)); \
   if (!driver.name) throw std::runtime_error("the CUDA driver has no " #name);
   JMMSE_DRIVER_FUNCTIONS(JMMSE_LOOK_UP)
@@ -86,7 +86,8 @@ ffi::Error run(CUstream_st* stream, Job job, int64_t key, Fields launches, std::
   JMMSE_CALL(cuCtxPushCurrent_v2, context);
   try {
     for (size_t i = 0; i < launches.size(); i += 4) {
-      launch(context, stream, key, {Path(launches[i]), cubins.substr(0, launches[i + 3]), launches[i + 1], launches[i + 2]}, job);
+      launch(context, stream, key,
+             {Path(launches[i]), cubins.substr(0, launches[i + 3]), launches[i + 1], launches[i + 2]}, job);
       cubins.remove_prefix(launches[i + 3]);
     }
   } catch (...) {
@@ -124,7 +125,8 @@ auto with_arguments(Binding binding) {
 }  // namespace
 
 JMMSE_EXPORT XLA_FFI_Error* jmmse_cuda(XLA_FFI_CallFrame*);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmse_cuda, solve, with_arguments(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<CUstream_st*>>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmse_cuda, solve,
+                              with_arguments(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<CUstream_st*>>()));
 
 JMMSE_EXPORT XLA_FFI_Error* jmmse_cuda_on_host(XLA_FFI_CallFrame*);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmse_cuda_on_host, solve_on_host, with_arguments(ffi::Ffi::Bind()));
@@ -135,7 +137,8 @@ JMMSE_EXPORT int64_t jmmse_team_memory(const int32_t* data, int count, int path,
   Shape shape = read_shape(fields);
   shape.team = team;
   bool in_registers = team == 1 && path == kFastPath;
-  return kernels_for(fields[kBits], fields[kComplex], false).workspace(shape, Path(path), in_registers) / (fields[kBits] / 8);
+  return kernels_for(fields[kBits], fields[kComplex], false).workspace(shape, Path(path), in_registers) /
+         (fields[kBits] / 8);
 }
 
 }  // namespace jmmse::cuda

@@ -21,16 +21,16 @@ constexpr int kSuccess = 0;
 constexpr auto kMaxDynamicSharedBytes = FunctionAttribute(8);
 
 // name, parameters
-#define JMMSE_DRIVER_FUNCTIONS(X)                                                                             \
-  X(cuGetErrorString, (Result, const char**))                                                                 \
-  X(cuStreamGetCtx, (CUstream_st*, CUctx_st**))                                                               \
-  X(cuCtxPushCurrent_v2, (CUctx_st*))                                                                         \
-  X(cuCtxPopCurrent_v2, (CUctx_st**))                                                                         \
-  X(cuModuleLoadData, (CUmod_st**, const void*))                                                              \
-  X(cuModuleGetFunction, (CUfunc_st**, CUmod_st*, const char*))                                               \
-  X(cuFuncSetAttribute, (CUfunc_st*, FunctionAttribute, int))                                                 \
-  X(cuLaunchKernel, (CUfunc_st*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream_st*, \
-                     void**, void**))
+#define JMMSE_DRIVER_FUNCTIONS(X)                               \
+  X(cuGetErrorString, (Result, const char**))                   \
+  X(cuStreamGetCtx, (CUstream_st*, CUctx_st**))                 \
+  X(cuCtxPushCurrent_v2, (CUctx_st*))                           \
+  X(cuCtxPopCurrent_v2, (CUctx_st**))                           \
+  X(cuModuleLoadData, (CUmod_st**, const void*))                \
+  X(cuModuleGetFunction, (CUfunc_st**, CUmod_st*, const char*)) \
+  X(cuFuncSetAttribute, (CUfunc_st*, FunctionAttribute, int))   \
+  X(cuLaunchKernel,                                             \
+    (CUfunc_st*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream_st*, void**, void**))
 
 struct Driver {
 #define JMMSE_MEMBER(name, parameters) Result(*name) parameters;

@@ -14,7 +14,8 @@ class Group {
     active_ = used_ && problem >= 0;
     if (problem >= 0) problem_ = problem;
     first_ = from_thread(problem_, 0);
-    in_a_row_ = !any(problem_ != first_ + team_number()) && (job_.axes == 1 || first_ % job_.size[0] + kTeams <= job_.size[0]);
+    in_a_row_ =
+        !any(problem_ != first_ + team_number()) && (job_.axes == 1 || first_ % job_.size[0] + kTeams <= job_.size[0]);
     return true;
   }
 
@@ -24,6 +25,8 @@ class Group {
     go_to_step(0);
     only_where(item_ % job_.slices == 0);
   }
+
+  JMMSE_INLINE bool is_same_for_all(Slot slot) const { return job_.is_same_for_all(slot); }
 
   JMMSE_INLINE void only_where(Mask where) { active_ = active_ && where; }
 
@@ -81,8 +84,10 @@ class Group {
       for (int i = 0; i < total; i += kWarp) {
         unsigned at = i + thread_number();
         if (i + kWarp > total && at >= unsigned(total)) break;
-        if (regular) copy(team + i / size, global + i, own + (shared(i / size, i % size) - first_team));
-        else copy(at / size, global + i, shared(at / size, at % size));
+        if (regular)
+          copy(team + i / size, global + i, own + (shared(i / size, i % size) - first_team));
+        else
+          copy(at / size, global + i, shared(at / size, at % size));
       }
       return;
     }

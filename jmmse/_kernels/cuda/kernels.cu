@@ -113,8 +113,10 @@ JMMSE_KERNEL solve(JMMSE_PARAMETER Job job) {
   } else {
     Count item = block_number() * kTeams + team_number();
     bool used = item < job.items();
-    if constexpr (JMMSE_PATH == kFastPath) run<Fast>(job, used ? item : job.items() - 1, used);
-    else run<FastReverse>(job, used ? item : job.items() - 1, used);
+    if constexpr (JMMSE_PATH == kFastPath)
+      run<Fast>(job, used ? item : job.items() - 1, used);
+    else
+      run<FastReverse>(job, used ? item : job.items() - 1, used);
   }
 }
 
