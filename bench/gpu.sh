@@ -13,5 +13,5 @@ cmake --install build/gpu --prefix . > /dev/null
 status=0
 XLA_PYTHON_CLIENT_PREALLOCATE=false python -m pytest -q -n "$(nproc)" --tb=short \
   tests/test_{kernel,posterior,hard_problems,derivatives}.py || status=$?
-python bench/run.py dense gradient xla huge peers
+python bench/run.py --implementation native dense gradient xla huge peers
 exit $status

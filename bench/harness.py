@@ -16,6 +16,7 @@ import jmmse
 # The textbook formulas get true float32 too, where a GPU would use fewer bits.
 jax.config.update("jax_default_matmul_precision", "highest")
 
+IMPLEMENTATION: str | None = None  # run.py sets it
 ON_GPU = jax.default_backend() == "gpu"
 # Inputs that fill a CPU's second-level cache several times over, and a GPU's twenty times.
 BATCH_BYTES = 2**30 if ON_GPU else 2**23
@@ -102,7 +103,7 @@ def with_jmmse(
 ) -> tuple[jax.Array, ...]:
     noise = b.R if dense_noise else jmmse.Diagonal(b.R)
     post, info = jmmse.posterior(
-        jmmse.Gaussian(b.mean, b.P), b.H, b.y, noise=noise, mask=mask, implementation=implementation
+        jmmse.Gaussian(b.mean, b.P), b.H, b.y, noise=noise, mask=mask, implementation=implementation or IMPLEMENTATION
     )
     return post.mean, post.cov, info.log_evidence
 

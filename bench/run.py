@@ -2,6 +2,7 @@
 
 import argparse
 
+import harness
 import jax
 import peers
 import workloads
@@ -24,10 +25,20 @@ GROUPS = {
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all if none is named")
-    groups = parser.parse_args().groups or GROUPS
+    parser.add_argument(
+        "groups",
+        nargs="*",
+        metavar="GROUP",
+        help=f"any of {', '.join(GROUPS)}; by default all but huge, which needs 12 GB",
+    )
+    parser.add_argument("--implementation", choices=["native", "xla"], help="in place of the device's default")
+    arguments = parser.parse_args()
+    groups = arguments.groups or [name for name in GROUPS if name != "huge"]
+    harness.IMPLEMENTATION = arguments.implementation
     if unknown := set(groups) - set(GROUPS):
         parser.error(f"no such group: {', '.join(unknown)}")
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {jmmse.default_implementation()} implementation")
+    print(
+        f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {arguments.implementation or jmmse.default_implementation()} implementation"
+    )
     for group in groups:
         GROUPS[group]()

@@ -179,7 +179,7 @@ def test_second_derivative(layout):
 
 
 @one_of_each_kind
-@pytest.mark.parametrize(("noise_batch", "m"), [(BATCH, 5), ((), 3)], ids=["own", "shared"])
+@pytest.mark.parametrize(("noise_batch", "m"), [(BATCH, 5), ((), 5)], ids=["own", "shared"])
 def test_dense_noise(layout, noise_batch, m):
     def solve(args):
         mean, cov, H, y, R = args

@@ -57,13 +57,13 @@ def lowered_for_cuda(function, model):
     return jax.jit(function).trace(narrow(model, np.float32)).lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.parametrize(("implementation", "kernel_calls"), [("xla", 0), ("native", 2)])
+@pytest.mark.parametrize(("implementation", "kernel_calls"), [("xla", 0), (None, 0), ("native", 2)])
 def test_value_and_gradient_lower_for_cuda_at_full_precision(implementation, kernel_calls):
     def loss(model):
         post, info = model.posterior(implementation=implementation)
         return sum((a**2).sum() for a in outputs((post, info)))
 
-    n = 20 if implementation == "xla" else 2  # small products need no matrix unit
+    n = 2 if kernel_calls else 20  # small products need no matrix unit
     text = lowered_for_cuda(jax.value_and_grad(loss), Model.random(0, 5, n, n + 1))
     assert text.count("custom_call @jmmse_cuda") == kernel_calls
     products = re.findall(r"stablehlo\.dot_general.*", text)
@@ -72,9 +72,8 @@ def test_value_and_gradient_lower_for_cuda_at_full_precision(implementation, ker
 
 
 @pytest.mark.parametrize(("n", "m", "cause"), [(33, 2, "32 coordinates"), (4, 10_000, "shared memory")])
-def test_a_problem_too_large_for_the_kernel_takes_plain_jax(n, m, cause):
+def test_a_problem_too_large_for_the_kernel_is_refused(n, m, cause):
     model = Model.random(0, 8, n, m)
-    assert "jmmse_cuda" not in lowered_for_cuda(Model.posterior, model)
     with pytest.raises(ValueError, match=cause):
         lowered_for_cuda(lambda model: model.posterior(implementation="native"), model)
 
@@ -85,7 +84,7 @@ def test_each_device_loads_a_kernel_once():
         device, loaded = (ctypes.c_int.in_dll(driver, name) for name in ("device", "modules_loaded"))
         counts = [loaded.value]
         for device.value in (1, 1, 0, 1, 0):
-            assert_answer(model.posterior(), model.answer(), 1e-10)
+            assert_answer(model.posterior(implementation="native"), model.answer(), 1e-10)
             counts.append(loaded.value)
     np.testing.assert_array_equal(np.diff(counts), [2, 0, 2, 0, 0])
 
@@ -101,7 +100,7 @@ def test_every_driver_error_is_reported_and_the_context_restored():
             for name in [*CALLS, "cuLaunchKernel", "cuCtxPopCurrent_v2"]:
                 failing.value = name.encode()
                 with pytest.raises(Exception, match=f"{name} failed: invalid argument"):
-                    jax.block_until_ready(model.posterior())
+                    jax.block_until_ready(model.posterior(implementation="native"))
                 assert ctypes.c_int.in_dll(driver, "contexts_pushed").value == 0
         finally:
             failing.value = b""

@@ -93,8 +93,9 @@ def solve_adjoint(G: Array, b: Array) -> Array:
 
 def _solve(T: Array, b: Array, lower: bool) -> Array:
     def substitute(T: Array, b: Array, lower: bool) -> Array:
-        library = partial(jax.scipy.linalg.solve_triangular, lower=lower)
-        return _by_size(partial(_solve_by_rows, lower=lower), library, T, b)
+        loop, library = partial(_solve_by_rows, lower=lower), partial(jax.scipy.linalg.solve_triangular, lower=lower)
+        # For a shared T the library folds the batch into b's columns, which gathers one that is sharded.
+        return _by_size(loop, loop if T.shape[:-2] != b.shape[:-2] and _may_be_sharded(b) else library, T, b)
 
     # Adding zeros gives b the result's shape, type and sharding.
     b = b + jnp.zeros_like(total(T))
@@ -104,6 +105,11 @@ def _solve(T: Array, b: Array, lower: bool) -> Array:
         solve=lambda _, b: substitute(T, b, lower),
         transpose_solve=lambda _, b: substitute(T.mT, b, not lower),
     )
+
+
+def _may_be_sharded(a: Array) -> bool:
+    mesh = jax.typeof(a).sharding.mesh
+    return any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
 
 def _by_size(loop: Callable[..., Array], library: Callable[..., Array], *args: Array) -> Array:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from . import cuda, library, nvrtc
+from . import cuda, library
 from .inputs import whiten_dense_noise
 from .layout import Layout
 from .operation import Target
@@ -28,14 +28,12 @@ def default_implementation() -> str:
     """What ``implementation=None`` picks on the default device for ordinary problems.
 
     Returns:
-        ``"native"``, or ``"xla"`` if the kernel was not built or there is none for the device.
+        ``"native"`` on a CPU if the kernel was built, and otherwise ``"xla"``.
 
     >>> jmmse.default_implementation() in ("native", "xla")
     True
     """
-    device = jax.local_devices()[0]
-    on_cuda = "cuda" in device.client.platform_version.lower() and nvrtc.load() is not None
-    return "native" if library.load() is not None and (device.platform == "cpu" or on_cuda) else "xla"
+    return "native" if jax.default_backend() == "cpu" and library.load() is not None else "xla"
 
 
 def takes(p: Problem, target: Target, reverse: bool = False) -> bool:
@@ -46,7 +44,8 @@ def takes(p: Problem, target: Target, reverse: bool = False) -> bool:
         if obstacle := _obstacle(p, target, reverse):
             raise ValueError(f'implementation="native" cannot run: {obstacle} Use "xla", or None to choose.')
         return True
-    if target.exporting or (target.platform == "cpu" and not _is_built()) or _obstacle(p, target, reverse):
+    # The CUDA kernel is not a default until it has been tested on a GPU.
+    if target.exporting or target.platform != "cpu" or not _is_built() or _obstacle(p, target, reverse):
         return False
     return p.H.shape[-1] <= LARGE_N or math.prod(p.model_batch) >= MANY
 

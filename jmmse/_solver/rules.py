@@ -1,11 +1,12 @@
 """The solve as JAX sees it: its value, its tangent and its cotangent, each in terms of the next."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.interpreters import ad
 
 from . import derivatives, native, xla
@@ -82,11 +83,17 @@ def _lower_cotangent(
     return {name: jnp.where(_sum_to(asked, (*a.shape[:-2], 1, 1)), jnp.nan, a) for name, a in results.items()}
 
 
-def _lower_per_problem(args: tuple[Array, Array], *_: Any) -> dict[str, Array]:
+def _lower_per_problem(args: tuple[Array, Array], _: Outputs, target: Target) -> dict[str, Array]:
     shared, mean = args
     if batch_of(args) == shared.shape[:-2]:
         return {"each": shared}
-    return {"each": shared + 0 * mean[..., :1, :].real}  # twice as fast as a select
+    failed = jnp.isnan(mean[..., :1, :])
+    each = jnp.broadcast_to(shared, batch_of(args) + shared.shape[-2:])
+    if target.platform != "cpu" or target.devices > 1 or shared.shape[-1] == 1:
+        return {"each": jnp.where(failed, jnp.nan, each)}
+    # On a CPU a plain broadcast is three times as fast as a select.
+    plain = partial(jnp.broadcast_to, shape=each.shape)
+    return {"each": lax.cond(failed.any(), partial(jnp.where, failed, jnp.nan), plain, shared)}
 
 
 def _linear(p: Problem, at: Solution, given: dict[str, Array], shapes: dict[str, Any]) -> dict[str, Array]:
