@@ -37,8 +37,7 @@ if __name__ == "__main__":
     harness.IMPLEMENTATION = arguments.implementation
     if unknown := set(groups) - set(GROUPS):
         parser.error(f"no such group: {', '.join(unknown)}")
-    print(
-        f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {arguments.implementation or jmmse.default_implementation()} implementation"
-    )
+    implementation = arguments.implementation or jmmse.default_implementation()
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {implementation} implementation")
     for group in groups:
         GROUPS[group]()

@@ -168,3 +168,16 @@ def test_10000_updates_in_float32():
     post, info = jax.lax.scan(step, Gaussian(np.zeros(3, "f"), 1e6).expand((2,)), (H.swapaxes(0, 1), y.T))
     assert info.ok.all() and post.mean.dtype == np.float32
     assert_array_less(errors((post, jax.tree.map(lambda a: a[-1], info)), answer)[:2].max(-1), [3e-2, 3e-3])
+
+
+def test_exact_data_under_a_prior_that_is_singular_only_by_rounding(implementation):
+    """Two of three observed sites nearly coincide, and the kernel is smooth."""
+    rng = np.random.default_rng(0)
+    sites = rng.uniform(0, 1, (SIZE, N))
+    sites[:, 1] = sites[:, 0] + rng.uniform(1e-5, 3e-4, SIZE)
+    distance = abs(sites[:, :, None] - sites[:, None, :])
+    P = (1 + distance) * np.exp(-distance)
+    truth = (np.linalg.cholesky(P) @ draw(rng, SIZE, N, 1))[..., 0]
+    post, info = padded(P, np.eye(N)[:-1], truth[:, :-1], 0.0).posterior(implementation=implementation, check=False)
+    assert_array_equal(info.status, Status.OK)
+    assert_array_less(abs(post.mean - truth), 4 * post.std + 5e-3)

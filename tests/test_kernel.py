@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import Case, Model, assert_answer, assert_gradient, dagger, narrow, outputs, precise, score
+from reference import Case, Model, assert_answer, assert_gradient, dagger, gain_form, narrow, outputs, precise, score
 
 import jmmse
 from jmmse import Status
@@ -126,3 +126,12 @@ def test_no_observations_leave_the_prior(kernel):
     model = Model.random(0, 5, 3, 0)
     post, info = jmmse.posterior(jmmse.Gaussian(*model[:2]), model.H, model.y, noise=1.0, implementation="native")
     assert_answer((post, info), (model.mean, model.P, 0), 1e-13)
+
+
+def test_a_factored_joint_is_mapped_inside_the_kernel(kernel):
+    model = Model.random(0, 21, 4, 2)
+    joint, _ = model.posterior(implementation="native")
+    mean, cov, _ = model.answer()
+    result = jmmse.condition(joint, [2], model.y[:, :1], implementation="native")
+    want, rest = gain_form(mean, cov, np.eye(4)[[2]], model.y[:, :1], 0), [0, 1, 3]
+    assert_answer(result, (want[0][:, rest], want[1][:, rest][:, :, rest], want[2]), 1e-10)
