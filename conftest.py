@@ -1,4 +1,6 @@
-"""What the doctests see. They run in float32, as a new user's code does."""
+"""Settings for the whole suite. The doctests run in float32, as a new user's code does."""
+
+import os
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +8,12 @@ import numpy as np
 import pytest
 
 import jmmse
+
+# Most of the suite's time goes to compiling small programs that run once.
+QUICK = "--xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+os.environ.setdefault(
+    "XLA_FLAGS", f"--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 {QUICK}"
+)
 
 
 @pytest.fixture(autouse=True)

@@ -233,11 +233,6 @@ class Gaussian(Pytree):
         mean = self._mean[..., None].astype(H.dtype)
         return Problem(mean, prior, slack, H, y, noise, mask, self._cov._form, noise_form)
 
-    def _unobserved(self) -> Problem:
-        """This prior with no observations. Solving it factors the covariance."""
-        H = jnp.zeros((0, self._size), self._dtype)
-        return self._problem(H, H[:, :1], jnp.ones((1, 1), H.real.dtype), Form.DIAGONAL, None)
-
 
 @jax.jit
 def _factored(g: Gaussian) -> Gaussian:

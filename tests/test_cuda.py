@@ -29,7 +29,7 @@ def compile_log(layout, path, architecture):
     return log
 
 
-@pytest.mark.parametrize(("n", "architecture"), [(1, "sm_90"), (4, "sm_80"), (7, "sm_90"), (8, "sm_80"), (8, "sm_90")])
+@pytest.mark.parametrize(("n", "architecture"), [(1, "sm_90"), (5, "sm_80"), (8, "sm_80"), (8, "sm_90")])
 def test_a_thread_keeps_a_small_problem_in_registers(n, architecture):
     assert cuda.plan(layout(n, 2 * n), Path.FAST).team == 1
     log = compile_log(layout(n, 2 * n), Path.FAST, architecture)

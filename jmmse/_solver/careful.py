@@ -15,7 +15,7 @@ from jax import Array, lax
 from .fast import log_density, ridge
 from .innovations import RANK_ROUNDINGS, Innovations, innovations, is_certain, largest, norms, pick, triangularize
 from .inputs import observed
-from .linalg import adjoint, cholesky, diagonal, every, gram, matmul, solve_lower, total
+from .linalg import Solver, adjoint, cholesky, diagonal, every, gram, matmul, solve_lower, total
 from .problem import Form, Problem, Solution, Status, density_power, first_fault, roundoff
 
 # The rows of Z carry about this many roundings.
@@ -131,7 +131,7 @@ def estimate(model: Exchanged, p: Problem) -> tuple[Array, Array, Array, Array]:
     residual = residual_at(start)
     at_pivots = matmul(model.pivots, residual)
     residual -= matmul(model.B, at_pivots)
-    z, whitened, misfit = ridge(model.A, model.G, residual * model.weight, 1.0)
+    z, whitened, misfit = ridge(model.A, model.G, residual * model.weight, 1.0, Solver())
     mean = start + matmul(model.basis, at_pivots + model.pivot_sd * z)
     log_evidence = log_density(misfit, model.log_sd, total(model.weight > 0), density_power(y.dtype))
 

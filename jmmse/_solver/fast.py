@@ -7,9 +7,9 @@ from jax import Array
 
 from .inputs import is_symmetric, observed, split_flat
 from .linalg import (
+    Solver,
     abs2,
     adjoint,
-    cholesky,
     diagonal,
     diagonal_matrix,
     every,
@@ -17,8 +17,6 @@ from .linalg import (
     gram,
     hermitian,
     matmul,
-    solve_adjoint,
-    solve_lower,
     total,
 )
 from .problem import Form, Problem, Solution, density_power, roundoff
@@ -31,11 +29,11 @@ MIN_PRIOR_PIVOT = 1e-2
 MAX_SIGNAL = 16.0
 
 
-def ridge(A: Array, G: Array, b: Array, penalty: Array | float) -> tuple[Array, Array, Array]:
+def ridge(A: Array, G: Array, b: Array, penalty: Array | float, solver: Solver) -> tuple[Array, Array, Array]:
     """Minimise |b - Az|² + penalty |z|², given G Gᴴ = AᴴA + penalty: z, b - Az and the minimum."""
 
     def newton_step(gradient: Array) -> Array:
-        return solve_adjoint(G, solve_lower(G, gradient))
+        return solver.solve_adjoint(G, solver.solve_lower(G, gradient))
 
     z = newton_step(matmul(adjoint(A), b))
     residual = b - matmul(A, z)
@@ -52,8 +50,9 @@ def log_density(misfit: Array, log_sd: Array, count: Array, power: float) -> Arr
 def solve(p: Problem) -> tuple[Solution, Array, Array]:
     """The posteriors, whether each model is accepted, and whether each whole problem is."""
     n, dtype = p.H.shape[-1], p.H.dtype
+    solver = Solver.fastest(n)
     flat, prior = split_flat(p)
-    L, trusted = _prior_factor(prior.astype(dtype), p.prior_form)
+    L, trusted = _prior_factor(prior.astype(dtype), p.prior_form, solver)
     # Factoring from the last column makes F = L G⁻ᴴ the Cholesky factor of the posterior.
     L, penalty = L[..., ::-1], (~flat[..., ::-1, :]).astype(p.noise.dtype)
 
@@ -63,16 +62,16 @@ def solve(p: Problem) -> tuple[Solution, Array, Array]:
     weight = jnp.where(seen, 1 / noise_sd, 0)
     A = matmul(H, L) * weight
     M = matmul(adjoint(A), A) + diagonal_matrix(penalty)
-    G = cholesky(M)
+    G = solver.cholesky(M)
     both = jnp.concatenate([adjoint(L), jnp.broadcast_to(eye_like(L), L.shape)], -1)
-    both = solve_lower(G, both)
+    both = solver.solve_lower(G, both)
     factor = jnp.tril(adjoint(both[..., :n])[..., ::-1])
     inflation = diagonal(M) * abs2(both[..., n:]).sum(-2)[..., None]
     cov = gram(factor)
     trusted = trusted & every(inflation <= MAX_INFLATION) & every(jnp.isfinite(diagonal(cov)))
 
     b = (jnp.where(seen, p.y, 0) - matmul(H, p.mean)) * weight
-    z, _, misfit = ridge(A, G, b, penalty)
+    z, _, misfit = ridge(A, G, b, penalty, solver)
     mean = p.mean + matmul(L, z)
     log_sd = total(jnp.log(noise_sd)) + total(jnp.log(diagonal(G)))
     log_evidence = log_density(misfit, log_sd, total(seen) - total(flat), density_power(dtype))
@@ -81,11 +80,11 @@ def solve(p: Problem) -> tuple[Solution, Array, Array]:
     return Solution(mean, factor, cov, log_evidence, status), trusted, trusted & accepted
 
 
-def _prior_factor(prior: Array, form: Form) -> tuple[Array, Array]:
+def _prior_factor(prior: Array, form: Form, solver: Solver) -> tuple[Array, Array]:
     if form == Form.DIAGONAL:
         return diagonal_matrix(jnp.sqrt(prior.real)).astype(prior.dtype), jnp.bool(True)
     if form == Form.TRIANGULAR:
         return prior, jnp.bool(True)
     P = gram(prior) if form == Form.FACTOR else prior
-    L = cholesky(hermitian(P))
+    L = solver.cholesky(hermitian(P))
     return L, is_symmetric(P) & every(diagonal(L) ** 2 > MIN_PRIOR_PIVOT * diagonal(P))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -91,6 +91,23 @@ def solve_adjoint(G: Array, b: Array) -> Array:
     return _solve(adjoint(G), b, lower=False)
 
 
+class Solver(NamedTuple):
+    """The three routines above, or stand-ins for them."""
+
+    cholesky: Callable[[Array], Array] = cholesky
+    solve_lower: Callable[[Array, Array], Array] = solve_lower
+    solve_adjoint: Callable[[Array, Array], Array] = solve_adjoint
+
+    @classmethod
+    def fastest(cls, n: int) -> "Solver":
+        """Unrolled if n is small. That takes seconds to compile, so only the fast path asks for it."""
+        if n > SMALL:
+            return cls()
+        rows = partial(_solve_by_rows, unroll=True)
+        factor = partial(_cholesky_by_columns, unroll=True)
+        return cls(factor, partial(rows, lower=True), lambda G, b: rows(adjoint(G), b, lower=False))
+
+
 def _solve(T: Array, b: Array, lower: bool) -> Array:
     def substitute(T: Array, b: Array, lower: bool) -> Array:
         loop, library = partial(_solve_by_rows, lower=lower), partial(jax.scipy.linalg.solve_triangular, lower=lower)
@@ -120,8 +137,8 @@ def _by_size(loop: Callable[..., Array], library: Callable[..., Array], *args: A
     return lax.platform_dependent(*args, cpu=loop if LAPACK_CAN_HANG else library, default=library)
 
 
-def _repeat(count: int, step: Callable[[Any, Array], Array], start: Array) -> Array:
-    if count > SMALL:
+def _repeat(count: int, step: Callable[[Any, Array], Array], start: Array, unroll: bool) -> Array:
+    if count > SMALL or not unroll:
         return lax.fori_loop(0, count, step, start)
     for j in range(count):
         start = step(j, start)
@@ -133,7 +150,7 @@ def _line(a: Array, j: Any, axis: int) -> Array:
     return lax.index_in_dim(a, j, axis) if isinstance(j, int) else lax.dynamic_index_in_dim(a, j, axis)
 
 
-def _cholesky_by_columns(a: Array) -> Array:
+def _cholesky_by_columns(a: Array, unroll: bool = False) -> Array:
     index = jnp.arange(a.shape[-1])
 
     def step(j: Any, a: Array) -> Array:
@@ -141,11 +158,11 @@ def _cholesky_by_columns(a: Array) -> Array:
         column = column / jnp.sqrt(_line(column, j, -2).real)
         return jnp.where(index == j, column, jnp.where(index > j, a - column * adjoint(column), a))
 
-    G = _repeat(len(index), step, a)
+    G = _repeat(len(index), step, a, unroll)
     return jnp.tril(G, -1) + diagonal_matrix(diagonal(G))
 
 
-def _solve_by_rows(T: Array, b: Array, lower: bool) -> Array:
+def _solve_by_rows(T: Array, b: Array, lower: bool, unroll: bool = False) -> Array:
     n = T.shape[-1]
     index = jnp.arange(n)[:, None]
 
@@ -155,4 +172,4 @@ def _solve_by_rows(T: Array, b: Array, lower: bool) -> Array:
         x = _line(b, j, -2) / _line(column, j, -2)
         return jnp.where(index == j, x, jnp.where(index > j if lower else index < j, b - column * x, b))
 
-    return _repeat(n, step, b)
+    return _repeat(n, step, b, unroll)

@@ -16,7 +16,10 @@ constexpr int kWarp = 32, kTeam = JMMSE_TEAM, kTeams = kWarp / kTeam;
 
 // A thread that works alone on the fast path unrolls its loops, to keep its matrices in registers.
 constexpr bool kInRegisters = kTeam == 1 && JMMSE_PATH == kFastPath;
-constexpr int kTile = JMMSE_COMPLEX ? 2 : 4, kRowTile = kTeam == 1 ? 1 : 2, kStrip = kTeam == 1 ? 4 : 1;
+// The careful paths are long and seldom run, so they are built to compile quickly.
+constexpr bool kCareful = JMMSE_PATH == kCarefulPath || JMMSE_PATH == kCarefulReversePath;
+constexpr int kUnroll = kCareful ? 1 : 4;
+constexpr int kTile = JMMSE_COMPLEX || kCareful ? 2 : 4, kRowTile = kTeam == 1 ? 1 : 2, kStrip = kTeam == 1 ? 4 : 1;
 
 JMMSE_INLINE unsigned team_number() { return thread_number() / kTeam; }
 JMMSE_INLINE bool any(bool where) { return votes(where) != 0; }
@@ -27,7 +30,7 @@ JMMSE_INLINE void loop(int begin, int end, F body) {
 #pragma unroll
     for (int i = begin; i < end; ++i) body(i);
   } else {
-#pragma unroll 4
+#pragma unroll kUnroll
     for (int i = begin; i < end; ++i) body(i);
   }
 }
@@ -36,6 +39,7 @@ template <class F>
 JMMSE_INLINE void each(int begin, int end, F body) {
   if constexpr (kInRegisters) {
     loop(begin, end, body);
+    sync_warp();  // or the compiler holds shared memory in registers too, and runs out of them
   } else {
     if (kTeam > 1) sync_warp();
 #pragma unroll 1
