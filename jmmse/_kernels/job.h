@@ -110,6 +110,9 @@ struct Job {
 
   JMMSE_INLINE char* address(Slot slot, Count problem) const {
     char* at = arrays[slot].data;
+#ifdef __CUDACC__
+#pragma unroll 1  // a GPU spells out each division
+#endif
     for (int axis = 0; axis < axes - 1; ++axis) {
       at += problem % size[axis] * arrays[slot].stride[axis];
       problem /= size[axis];

@@ -102,10 +102,11 @@ inline long long block_number() { return emulator::block; }
 inline long long block_count() { return emulator::blocks; }
 inline void sync_warp() { emulator::barrier(); }
 
-inline long long from_thread(long long value, int thread) {
-  emulator::threads[thread_number()].offered = value;
+template <class T>
+T from_thread(T value, int thread) {
+  memcpy(&emulator::threads[thread_number()].offered, &value, sizeof value);
   sync_warp();
-  value = emulator::threads[thread].offered;
+  memcpy(&value, &emulator::threads[thread].offered, sizeof value);
   sync_warp();
   return value;
 }

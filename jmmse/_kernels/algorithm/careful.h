@@ -9,8 +9,8 @@ class Careful {
   JMMSE_INLINE void run(Group& group) {
     x.factor_model(group);
     Real model_status = diagnose_model(), status;
-    Real log_sd = x.in.noise_log_sd + x.log_det - log_product(n, x.scale) -
-                  log_product(x.k, [&](int i) INLINED { return select(x.weight(i) > 0, x.weight(i), 1); });
+    Real log_sd = x.in.noise_log_sd + x.log_det - team_log_product(n, x.scale) -
+                  team_log_product(x.k, [&](int i) INLINED { return select(x.weight(i) > 0, x.weight(i), 1); });
     Real count = sum(0, x.k, [&](int i) INLINED { return keep(x.weight(i) > 0, Real(1)); });
     Matrix<Real> log_evidence = result.block(0, 1), code = result.block(1, 1);
     Mask model_rejected;
@@ -52,7 +52,7 @@ class Careful {
     Mask stable = x.survives_rounding();
     Real status = kOk;
     require(status, x.prior.valid, kInvalidPrior);
-    require(status, x.in.noise_definite & all_of(0, m, [&](int i) INLINED { return x.in.variance(i) >= 0; }),
+    require(status, x.in.noise_definite & team_all(m, [&](int i) INLINED { return x.in.variance(i) >= 0; }),
             kInvalidNoise);
     require(status, is_all_finite(x.in.H), kInvalidH);
     require(status, x.determined, kUndetermined);

@@ -73,13 +73,13 @@ class Fast {
       fill(L, [&](int i, int j) INLINED {
         return i == j ? Scalar(square_root(select(flat(j), Real(1), in.prior_variance(j)))) : Scalar(0);
       });
-      return all_of(0, n, [&](int j) INLINED { return is_finite(L(j, j)); });
+      return team_all(n, [&](int j) INLINED { return is_finite(L(j, j)); });
     }
     if (form == kTriangular) {
       fill(L,
            [&](int i, int j) INLINED { return j > i ? Scalar(0) : select(flat(i), identity(i, j), in.prior(i, j)); });
-      return all_of(
-          0, n, [&](int i) INLINED { return is_finite(sum(0, i + 1, [&](int j) INLINED { return abs2(L(i, j)); })); });
+      return team_all(
+          n, [&](int i) INLINED { return is_finite(sum(0, i + 1, [&](int j) INLINED { return abs2(L(i, j)); })); });
     }
     if (form == kDense)
       trusted = symmetrize(square, flat, scale, spare, L);
@@ -91,10 +91,13 @@ class Fast {
 
   // Replaces each noise variance by a weight, 1 / sd, which is 0 where y is not observed.
   JMMSE_INLINE void weigh_rows() {
-    each(0, m, [&](int i) INLINED { in.variance(i) = inverse_square_root(in.variance(i)); });
-    log_sd =
-        in.noise_log_sd - log_product(m, [&](int i) INLINED { return select(weight(i) == 0, Real(1), weight(i)); });
-    count = sum(0, m, [&](int i) INLINED { return keep(weight(i) != 0, Real(1)); }) + sum(0, n, penalty) - Real(n);
+    Real seen = 0;
+    log_sd = in.noise_log_sd - team_log_product(m, [&](int i) INLINED {
+               Real w = in.variance(i) = inverse_square_root(in.variance(i));
+               seen = seen + keep(w != 0, Real(1));
+               return select(w == 0, Real(1), w);
+             });
+    count = over_team(seen) + team_sum(n, penalty) - Real(n);
   }
 
   JMMSE_INLINE Real weight(int i) const { return in.variance(i); }
@@ -102,15 +105,16 @@ class Fast {
 
   // Replaces y by b, the whitened y - Hμ, and returns whether that is small enough.
   JMMSE_INLINE Mask whiten_residual(bool new_mean) {
-    if (new_mean) {
-      multiply_vector(0, m, 0, n, in.H, in.mean, [&](int i, Scalar value) INLINED {
-        if (in.shape.shared) predicted(i) = value;
-        in.y(i) = weighted(i, in.y(i) - value);
-      });
-    } else {
-      each(0, m, [&](int i) INLINED { in.y(i) = weighted(i, in.y(i) - predicted(i)); });
-    }
-    return sum(0, m, [&](int i) INLINED { return abs2(in.y(i)); }) <= kMaxSignal / kRoundoff;
+    Real signal = 0;
+    auto subtract = [&](int i, Scalar value) INLINED {
+      if (in.shape.shared) predicted(i) = value;
+      signal = signal + abs2(in.y(i) = weighted(i, in.y(i) - value));
+    };
+    if (new_mean)
+      multiply_vector(0, m, 0, n, in.H, in.mean, subtract);
+    else
+      each(0, m, [&](int i) INLINED { subtract(i, predicted(i)); });
+    return over_team(signal) <= kMaxSignal / kRoundoff;
   }
 
   // A = whitened H L, and G Gᴴ = M = AᴴA + penalty. Returns whether M is well conditioned.
@@ -133,18 +137,18 @@ class Fast {
     add_gram(m, n, [&](int i, int j) INLINED { return A(i, n - 1 - j); }, G);
     each(0, n, [&](int j) INLINED { spare(j) = real(M(j, j)); });
     cholesky(n, G, scale, 0);
-    log_sd = log_sd - log_product(n, scale);
+    log_sd = log_sd - team_log_product(n, scale);
 
     // With no flat coordinate M ≥ I, so (M⁻¹)_jj ≤ 1 and a small diagonal settles it.
-    Mask settled = all_of(0, n, [&](int j) INLINED { return spare(j) <= kMaxInflation * penalty(j); }) &
-                   all_of(0, n, [&](int j) INLINED { return is_finite(scale(j)); });
+    Mask settled = team_all(n, [&](int j) INLINED { return spare(j) <= kMaxInflation * penalty(j); }) &
+                   team_all(n, [&](int j) INLINED { return is_finite(scale(j)); });
     if (!any(!settled)) return settled;
     fill(square, [&](int i, int j) INLINED { return identity(i, j); });
     divide_by_adjoint(n, n, true, reversed(square), G, scale);
     each(0, n, [&](int i) INLINED {
       spare(i) = spare(i) * sum(0, i + 1, [&](int j) INLINED { return abs2(square(i, j)); });
     });
-    return settled | all_of(0, n, [&](int j) INLINED { return spare(j) <= kMaxInflation; });
+    return settled | team_all(n, [&](int j) INLINED { return spare(j) <= kMaxInflation; });
   }
 
   // The posterior mean μ + Lz and the log evidence. Returns whether the mean is finite.
@@ -153,7 +157,7 @@ class Fast {
         ridge(A, reversed(M), scale, [&](int j) INLINED { return n - 1 - j; }, penalty, in.y, z, step, residual_wanted);
     result(0) = log_density(misfit, log_sd, count);
     multiply_vector(0, n, 0, n, L, z, [&](int i, Scalar value) INLINED { in.mean(i) = in.mean(i) + value; });
-    return all_of(0, n, [&](int j) INLINED { return is_finite(in.mean(j)); });
+    return team_all(n, [&](int j) INLINED { return is_finite(in.mean(j)); });
   }
 
   JMMSE_INLINE void store_covariance(Group& group) {

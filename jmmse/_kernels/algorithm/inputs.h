@@ -20,7 +20,7 @@ JMMSE_INLINE Mask symmetrize(Matrix<Scalar> C, LeftOut left_out, Matrix<Real> sd
     });
     excess(i) = keep(!close, Real(1));
   });
-  return all_of(0, C.rows, [&](int i) INLINED { return excess(i) == 0; });
+  return team_all(C.rows, [&](int i) INLINED { return excess(i) == 0; });
 }
 
 struct Inputs {
@@ -94,7 +94,7 @@ struct Inputs {
     if (shape.noise_form == kDense) {
       noise_definite = symmetrize(N, [&](int i) INLINED { return !seen(i); }, N_scale, N_excess, N);
       noise_definite = noise_definite & cholesky(shape.m, N, N_scale, (16 + 2 * shape.m) * kRoundoff);
-      noise_log_sd = -log_product(shape.m, N_scale);
+      noise_log_sd = -team_log_product(shape.m, N_scale);
       whiten(H);
       whiten(y);
     }

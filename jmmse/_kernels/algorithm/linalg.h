@@ -78,16 +78,47 @@ JMMSE_INLINE void multiply_out(Matrix<Scalar> F, bool triangular, Matrix<Scalar>
 template <class G>
 JMMSE_INLINE Mask cholesky(int n, G g, Matrix<Real> scale, Float share) {
   Mask definite = everywhere(true);
-  loop(0, n, [&](int j) INLINED {
-    Real before = real(g(j, j));
-    multiply_vector(
-        j, n, 0, j, g, [&](int k) INLINED { return conj(g(j, k)); },
-        [&](int i, Scalar value) INLINED { g(i, j) = g(i, j) - value; });
-    Real pivot = real(g(j, j)), root = square_root(pivot), inverse = 1 / root;
-    definite = definite & (pivot > share * before);
-    each(j, n, [&](int i) INLINED {
-      g(i, j) = i == j ? Scalar(root) : g(i, j) * inverse;
-      if (i == j) scale(j) = inverse;
+  loop(0, tiles(n, kPanel), [&](int panel) INLINED {
+    int left = panel * kPanel;
+    auto at = [&](int c) INLINED { return smaller(left + c, n - 1); };
+    Real before[kPanel], inverse[kPanel] = {};
+    unrolled<kPanel>([&](int c) INLINED { before[c] = real(g(at(c), at(c))); });
+    each(0, tiles(n - left, kStrip), [&](int strip) INLINED {
+      tile<kStrip, kPanel>(left + strip * kStrip, left, n, n, 0, left, g, adjoint(g),
+                           [&](int i, int j, Scalar value) INLINED {
+                             if (j <= i) g(i, j) = g(i, j) - value;
+                           });
+    });
+
+    // Every thread factors the panel's top square for itself, which saves a wait for each column.
+    Scalar square[kPanel][kPanel] = {};
+    auto divide_row = [&](int i, int count, Scalar* row) INLINED {
+      unrolled<kPanel>([&](int c) INLINED {
+        if (c >= count) return;
+        row[c] = g(i, at(c));
+        unrolled<kPanel>([&](int k) INLINED {
+          if (k < c) row[c] = row[c] - row[k] * conj(square[c][k]);
+        });
+        row[c] = row[c] * inverse[c];
+      });
+    };
+    unrolled<kPanel>([&](int r) INLINED {
+      divide_row(at(r), r, square[r]);
+      Real pivot = real(g(at(r), at(r)));
+      unrolled<kPanel>([&](int k) INLINED {
+        if (k < r) pivot = pivot - abs2(square[r][k]);
+      });
+      inverse[r] = inverse_square_root(pivot);
+      if (left + r < n) definite = definite & (pivot > share * before[r]);
+      square[r][r] = Scalar(square_root(pivot));
+    });
+    each(left, n, [&](int i) INLINED {
+      Scalar row[kPanel];
+      divide_row(i, kPanel, row);
+      unrolled<kPanel>([&](int c) INLINED {
+        if (left + c <= i) g(i, left + c) = i == left + c ? square[c][c] : row[c];
+        if (left + c == i) scale(i) = inverse[c];
+      });
     });
   });
   return definite;
@@ -116,10 +147,14 @@ JMMSE_INLINE void solve_adjoint(int n, G g, Matrix<Real> scale, X x) {
 template <class X, class G>
 JMMSE_INLINE void divide_by_adjoint(int rows, int n, bool upper, X x, G g, Matrix<Real> scale) {
   each(0, tiles(rows, kStrip), [&](int strip) INLINED {
-    int top = strip * kStrip, first = upper ? top : 0;
-    loop(first, n, [&](int j) INLINED {
-      tile<kStrip, 1>(top, j, rows, n, first, j, x, adjoint(g),
-                      [&](int i, int, Scalar value) INLINED { x(i, j) = (x(i, j) - value) * scale(j); });
+    // A team starts together, so that it reads one entry of G at a time.
+    int top = strip * kStrip, first = upper ? top - top % (kTeam * kStrip) : 0;
+    loop(0, tiles(n - first, kPanel), [&](int panel) INLINED {
+      int left = first + panel * kPanel;
+      tile<kStrip, kPanel>(top, left, rows, n, first, left, x, adjoint(g), [&](int i, int j, Scalar value) INLINED {
+        loop(0, j - left, [&](int k) INLINED { add_product(value, x(i, left + k), conj(g(j, left + k))); });
+        x(i, j) = (x(i, j) - value) * scale(j);
+      });
     });
   });
 }
@@ -131,23 +166,25 @@ JMMSE_INLINE Real ridge(Matrix<Scalar> A, G g, Matrix<Real> scale, Order order, 
                         Matrix<Scalar> z, Matrix<Scalar> step, bool residual_wanted) {
   int n = A.cols;
   auto ordered = [&](int j) INLINED -> Scalar& { return step(order(j)); };
-  auto objective = [&]() INLINED {
-    return long_sum(A.rows, [&](int i) INLINED { return abs2(b(i)); }) +
-           sum(0, n, [&](int j) INLINED { return abs2(z(j)) * penalty(j); });
-  };
   each(0, n, [&](int j) INLINED { z(j) = Scalar(0); });
-  Real minimum = 0;
+  Real objective = 0;
   for (int round = 0; round < 2; ++round) {
     each(0, n, [&](int j) INLINED { step(j) = z(j) * -penalty(j); });
     add_adjoint_product(A, b, step);
     solve_lower(n, g, scale, ordered);
     // A Newton step lowers the objective by |G⁻¹ gradient|², which is small the second time.
     bool done = round == 1 && !residual_wanted;
-    if (done) minimum = objective() - sum(0, n, [&](int j) INLINED { return abs2(step(j)); });
+    if (done) objective = objective - team_sum(n, [&](int j) INLINED { return abs2(step(j)); });
     solve_adjoint(n, g, scale, ordered);
     each(0, n, [&](int j) INLINED { z(j) = z(j) + step(j); });
-    if (done) return minimum;
-    multiply_vector(0, A.rows, 0, n, A, step, [&](int i, Scalar value) INLINED { b(i) = b(i) - value; });
+    if (done) break;
+    objective = team_sum(n, [&](int j) INLINED { return abs2(z(j)) * penalty(j); });
+    in_blocks(A.rows, [&](int begin, int end) INLINED {
+      Real misfit = 0;
+      multiply_vector(begin, end, 0, n, A, step,
+                      [&](int i, Scalar value) INLINED { misfit = misfit + abs2(b(i) = b(i) - value); });
+      objective = objective + over_team(misfit);
+    });
   }
-  return objective();
+  return objective;
 }

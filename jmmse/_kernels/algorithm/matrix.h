@@ -2,7 +2,8 @@
 //
 // The device supplies two loops. `loop` runs in full on every thread of a problem's team, and may
 // only read the workspace. `each` shares its iterations among the team and then waits for it.
-// On a CPU the team is one thread and the two are the same.
+// On a CPU the team is one thread and the two are the same. Reductions named team_ are shared out
+// too, so they may not stand inside `each`.
 #pragma once
 
 template <class T>
@@ -87,8 +88,8 @@ JMMSE_INLINE Mask all_of(int begin, int end, F holds) {
 
 template <class T>
 JMMSE_INLINE Mask is_all_finite(Matrix<T> a) {
-  return all_of(0, a.rows,
-                [&](int i) INLINED { return all_of(0, a.cols, [&](int j) INLINED { return is_finite(a(i, j)); }); });
+  return team_all(a.rows,
+                  [&](int i) INLINED { return all_of(0, a.cols, [&](int j) INLINED { return is_finite(a(i, j)); }); });
 }
 
 template <class F>
@@ -141,12 +142,30 @@ JMMSE_INLINE Real long_sum(int count, F term) {
 }
 
 template <class F>
-JMMSE_INLINE Real log_product(int count, F factor) {
+JMMSE_INLINE Real team_sum(int count, F term) {
+  Real total = 0;
+  in_blocks(count, [&](int begin, int end) INLINED {
+    Real part = 0;
+    each(begin, end, [&](int k) INLINED { part = part + term(k); });
+    total = total + part;
+  });
+  return over_team(total);
+}
+
+template <class F>
+JMMSE_INLINE Mask team_all(int count, F holds) {
+  Mask all = everywhere(true);
+  each(0, count, [&](int k) INLINED { all = all & holds(k); });
+  return throughout_team(all);
+}
+
+template <class F>
+JMMSE_INLINE Real team_log_product(int count, F factor) {
   Real total = 0;
   in_blocks(count, [&](int begin, int end) INLINED {
     LogProduct product;
-    loop(begin, end, [&](int k) INLINED { product.multiply(factor(k)); });
+    each(begin, end, [&](int k) INLINED { product.multiply(factor(k)); });
     total = total + product.log();
   });
-  return total;
+  return over_team(total);
 }

@@ -52,7 +52,7 @@ class FastReverse {
           ZL.cols, n, false, [&](int c, int i) INLINED -> Scalar& { return ZL(i, c); },
           [&](int i, int j) INLINED { return conj(L(i, j)); }, inverse);
     }
-    return all_of(0, n, [&](int i) INLINED {
+    return team_all(n, [&](int i) INLINED {
       return abs2(L(i, i)) > sum(0, i, [&](int j) INLINED { return abs2(L(i, j)); }) * kMinPriorPivot;
     });
   }
@@ -85,7 +85,7 @@ class FastReverse {
       back.multiplier(m + j) = fast.z(j) * -penalty(j);
     });
     each(0, m, [&](int i) INLINED { back.noise_bar(i) = sum(0, n, [&](int j) INLINED { return abs2(Q(i, j)); }); });
-    Mask modest = all_of(0, m, [&](int i) INLINED { return back.noise_bar(i) <= kMaxLeverage; });
+    Mask modest = team_all(m, [&](int i) INLINED { return back.noise_bar(i) <= kMaxLeverage; });
     each(0, m, [&](int i) INLINED {
       back.noise_bar(i) = -back.evidence_bar * abs2(fast.weight(i)) * (1 - back.noise_bar(i));
       back.multiplier(i) = fast.in.y(i) * fast.weight(i);

@@ -22,7 +22,7 @@ constexpr int kTile = JMMSE_COMPLEX ? 2 : 4;
 #else
 constexpr int kTile = JMMSE_COMPLEX ? 2 : 3;
 #endif
-constexpr int kRowTile = kTile, kStrip = 4;
+constexpr int kRowTile = kTile, kStrip = 4, kPanel = 1, kTeam = 1;
 
 template <class F>
 JMMSE_INLINE void loop(int begin, int end, F body) {
@@ -46,6 +46,16 @@ JMMSE_INLINE void each_lower_pair(int rows, F body) {
   for (int i = 0; i < rows; ++i) {
     for (int j = 0; j <= i; ++j) body(i, j);
   }
+}
+
+template <class T>
+JMMSE_INLINE T over_team(T part) {
+  return part;
+}
+
+template <class T>
+JMMSE_INLINE T throughout_team(T holds) {
+  return holds;
 }
 
 template <int Count, class F>

@@ -3,9 +3,14 @@
 
 #if JMMSE_LANES > 1
 
-template <int Half, int... Lane>
+// Every other run of lanes from a and then from b, separately within each span of lanes.
+template <int Half, int Run, int Span, int... Lane>
 JMMSE_INLINE Vector every_other(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
-  return __builtin_shufflevector(a, b, (2 * Lane + Half)...);
+  constexpr auto source = [](int lane) {
+    int joined = (lane % Span / Run * 2 + Half) * Run + lane % Run;
+    return joined / Span * kLanes + lane / Span * Span + joined % Span;
+  };
+  return __builtin_shufflevector(a, b, source(Lane)...);
 }
 
 template <int Half, int... Lane>
@@ -14,17 +19,25 @@ JMMSE_INLINE Vector interleaved(Vector a, Vector b, std::integer_sequence<int, L
 }
 
 // v holds Size numbers for each lane in turn. Afterwards v[i] holds every lane's i-th number.
-template <int Size>
-JMMSE_INLINE void unzip(Vector (&v)[Size]) {
+// With a Run, the same holds of runs of lanes, and the vectors lie that far apart.
+template <int Size, int Run = 1, int Span = kLanes>
+JMMSE_INLINE void unzip(Vector* v) {
   constexpr std::make_integer_sequence<int, kLanes> lanes;
   unrolled<__builtin_ctz(Size)>([&](int) INLINED {
     Vector next[Size];
     unrolled<Size / 2>([&](int i) INLINED {
-      next[i] = every_other<0>(v[2 * i], v[2 * i + 1], lanes);
-      next[Size / 2 + i] = every_other<1>(v[2 * i], v[2 * i + 1], lanes);
+      next[i] = every_other<0, Run, Span>(v[2 * i * Run], v[(2 * i + 1) * Run], lanes);
+      next[Size / 2 + i] = every_other<1, Run, Span>(v[2 * i * Run], v[(2 * i + 1) * Run], lanes);
     });
-    unrolled<Size>([&](int i) INLINED { v[i] = next[i]; });
+    unrolled<Size>([&](int i) INLINED { v[i * Run] = next[i]; });
   });
+}
+
+// Shuffles are cheapest within 128 bits, so squares of that size are transposed first, and then moved.
+JMMSE_INLINE void transpose(Vector* v) {
+  constexpr int kSide = 16 / sizeof(Float);
+  unrolled<kLanes / kSide>([&](int i) INLINED { unzip<kSide, 1, kSide>(v + i * kSide); });
+  unrolled<kSide>([&](int i) INLINED { unzip<kLanes / kSide, kSide>(v + i); });
 }
 
 // The inverse of unzip.
@@ -46,7 +59,7 @@ template <int Size, class Source>
 JMMSE_INLINE void read_block(Source source, Real* to, int count = Size) {
   Vector v[Size];
   unrolled<Size>([&](int i) INLINED { memcpy(&v[i], source(i), sizeof(Vector)); });
-  unzip(v);
+  Size == kLanes ? transpose(v) : unzip<Size>(v);
   unrolled<Size>([&](int i) INLINED {
     if (i < count) to[i].v = v[i];
   });
@@ -56,7 +69,7 @@ template <int Size, class Destination>
 JMMSE_INLINE void write_block(const Real* from, Destination destination, int count = Size) {
   Vector v[Size];
   unrolled<Size>([&](int i) INLINED { v[i] = from[i < count ? i : 0].v; });
-  zip(v);
+  Size == kLanes ? transpose(v) : zip(v);
   unrolled<Size>([&](int i) INLINED { memcpy(destination(i), &v[i], sizeof(Vector)); });
 }
 

@@ -18,15 +18,26 @@ constexpr int kWarp = 32, kTeam = JMMSE_TEAM, kTeams = kWarp / kTeam;
 constexpr bool kInRegisters = kTeam == 1 && JMMSE_PATH == kFastPath;
 // The careful paths are long and seldom run, so they are built to compile quickly.
 constexpr bool kCareful = JMMSE_PATH == kCarefulPath || JMMSE_PATH == kCarefulReversePath;
-constexpr int kUnroll = kCareful ? 1 : 4;
-constexpr int kTile = JMMSE_COMPLEX || kCareful ? 2 : 4, kRowTile = kTeam == 1 ? 1 : 2, kStrip = kTeam == 1 ? 4 : 1;
+constexpr int kUnroll = kCareful ? 1 : kInRegisters ? 2 : 4;
+
+// The smallest tile, within what registers hold, with which a team covers a triangle in one round.
+constexpr int tile_for_one_round(int size = 2) {
+  int count = (JMMSE_N + size - 1) / size;
+  return size == (JMMSE_COMPLEX ? 3 : 5) || count * (count + 1) / 2 <= kTeam ? size : tile_for_one_round(size + 1);
+}
+
+constexpr int kTile = kCareful ? 2 : kTeam > 1 ? tile_for_one_round() : JMMSE_COMPLEX ? 2 : 4;
+constexpr int kRowTile = kTeam == 1 ? 1 : 2;
+constexpr int kStrip = kTeam == 1 ? 4 : 1;
+constexpr int kPanel = kTeam == 1 || kCareful ? 1 : 4;
 
 JMMSE_INLINE unsigned team_number() { return thread_number() / kTeam; }
 JMMSE_INLINE bool any(bool where) { return votes(where) != 0; }
 
 template <class F>
 JMMSE_INLINE void loop(int begin, int end, F body) {
-  if constexpr (kInRegisters) {
+  // A longer loop indexes no registers, and unrolled it would overflow the instruction cache.
+  if (kInRegisters && end <= JMMSE_N) {
 #pragma unroll
     for (int i = begin; i < end; ++i) body(i);
   } else {
@@ -50,16 +61,32 @@ JMMSE_INLINE void each(int begin, int end, F body) {
 
 template <class F>
 JMMSE_INLINE void each_pair(int rows, int cols, F body) {
-  each(0, rows * cols, [&](int e) { body(e / cols, e % cols); });
+  if constexpr (kInRegisters)
+    each(0, rows, [&](int i) { loop(0, cols, [&](int j) { body(i, j); }); });
+  else
+    each(0, rows * cols, [&](int e) { body(e / cols, e % cols); });
 }
 
 template <class F>
 JMMSE_INLINE void each_lower_pair(int rows, F body) {
+  if constexpr (kInRegisters) return each(0, rows, [&](int i) { loop(0, i + 1, [&](int j) { body(i, j); }); });
   each(0, rows * (rows + 1) / 2, [&](int e) {
     int i = 0;
     loop(1, rows, [&](int row) { i += e >= row * (row + 1) / 2; });
     body(i, e - i * (i + 1) / 2);
   });
+}
+
+// Every thread adds the same pairs, so all get the same bits.
+template <class T>
+JMMSE_INLINE T over_team(T part) {
+#pragma unroll
+  for (int step = kTeam / 2; step > 0; step /= 2) part += from_thread(part, thread_number() ^ step);
+  return part;
+}
+
+JMMSE_INLINE bool throughout_team(bool holds) {
+  return kTeam == 1 ? holds : votes(!holds) >> (team_number() * kTeam) << (kWarp - kTeam) == 0;
 }
 
 template <int Count, class F>

@@ -13,20 +13,16 @@ JMMSE_INLINE long long block_number() { return blockIdx.x; }
 JMMSE_INLINE long long block_count() { return gridDim.x; }
 JMMSE_INLINE void sync_warp() { __syncwarp(); }
 JMMSE_INLINE unsigned votes(bool vote) { return __ballot_sync(~0u, vote); }
-JMMSE_INLINE long long from_thread(long long value, int thread) { return __shfl_sync(~0u, value, thread); }
+
+template <class T>
+JMMSE_INLINE T from_thread(T value, int thread) {
+  return __shfl_sync(~0u, value, thread);
+}
 
 template <class T>
 JMMSE_INLINE void start_copy(T* shared, const T* global) {
-#if __CUDA_ARCH__ >= 800
   unsigned to = __cvta_generic_to_shared(shared);
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(sizeof(T)) : "memory");
-#else
-  *shared = *global;
-#endif
 }
 
-JMMSE_INLINE void finish_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
+JMMSE_INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
