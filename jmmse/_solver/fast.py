@@ -3,7 +3,7 @@
 import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .inputs import is_symmetric, observed, split_flat
 from .linalg import (
@@ -63,12 +63,9 @@ def solve(p: Problem) -> tuple[Solution, Array, Array]:
     A = matmul(H, L) * weight
     M = matmul(adjoint(A), A) + diagonal_matrix(penalty)
     G = solver.cholesky(M)
-    both = jnp.concatenate([adjoint(L), jnp.broadcast_to(eye_like(L), L.shape)], -1)
-    both = solver.solve_lower(G, both)
-    factor = jnp.tril(adjoint(both[..., :n])[..., ::-1])
-    inflation = diagonal(M) * abs2(both[..., n:]).sum(-2)[..., None]
+    factor = jnp.tril(adjoint(solver.solve_lower(G, adjoint(L)))[..., ::-1])
     cov = gram(factor)
-    trusted = trusted & every(inflation <= MAX_INFLATION) & every(jnp.isfinite(diagonal(cov)))
+    trusted = trusted & _is_well_conditioned(M, G, penalty, solver) & every(jnp.isfinite(diagonal(cov)))
 
     b = (jnp.where(seen, p.y, 0) - matmul(H, p.mean)) * weight
     z, _, misfit = ridge(A, G, b, penalty, solver)
@@ -78,6 +75,18 @@ def solve(p: Problem) -> tuple[Solution, Array, Array]:
     accepted = (total(abs2(b)) * roundoff(dtype) <= MAX_SIGNAL) & every(jnp.isfinite(mean))
     status = jnp.zeros_like(log_evidence, jnp.int32)
     return Solution(mean, factor, cov, log_evidence, status), trusted, trusted & accepted
+
+
+def _is_well_conditioned(M: Array, G: Array, penalty: Array, solver: Solver) -> Array:
+    # With no flat coordinate M ≥ I, so (M⁻¹)_jj ≤ 1 and a small diagonal settles it.
+    size = diagonal(M)
+    settled = every(size <= MAX_INFLATION * penalty)
+
+    def measure() -> Array:
+        inflation = size * abs2(solver.solve_lower(G, eye_like(G))).sum(-2)[..., None]
+        return settled | every(inflation <= MAX_INFLATION)
+
+    return lax.cond(settled.all(), lambda: settled, measure)
 
 
 def _prior_factor(prior: Array, form: Form, solver: Solver) -> tuple[Array, Array]:

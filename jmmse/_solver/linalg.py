@@ -1,5 +1,6 @@
 """Batched linear algebra in plain JAX: full precision, broadcasting, and safe on every JAX."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from jax import Array, lax
 
 # Up to this size a few fused passes over the batch beat a library call per matrix.
 SMALL = 4
+# On a CPU a loop of passes does so too, for a result with up to this many entries.
+FEW_ENTRIES = 64
 
 # Before 0.12, two batched LAPACK calls side by side can deadlock XLA's CPU thread pool.
 LAPACK_CAN_HANG = jax.__version_info__ < (0, 12)
@@ -134,7 +137,8 @@ def _by_size(loop: Callable[..., Array], library: Callable[..., Array], *args: A
         return args[-1]
     if args[0].shape[-1] <= SMALL:
         return loop(*args)
-    return lax.platform_dependent(*args, cpu=loop if LAPACK_CAN_HANG else library, default=library)
+    loop_on_cpu = LAPACK_CAN_HANG or math.prod(args[-1].shape[-2:]) <= FEW_ENTRIES
+    return lax.platform_dependent(*args, cpu=loop if loop_on_cpu else library, default=library)
 
 
 def _repeat(count: int, step: Callable[[Any, Array], Array], start: Array, unroll: bool) -> Array:
