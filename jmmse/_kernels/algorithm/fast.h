@@ -33,8 +33,13 @@ class Fast {
     Mask all_accepted = everywhere(true);
     for (Count count = 0;;) {
       Mask quiet = whiten_residual(count == 0 || !group.is_same_for_all(kPriorMean));
-      if (count == 0) trusted = trusted & factor_model();
-      Mask accepted = quiet & update_mean(false);
+      // With no observations, as in a Kalman prediction, all that is asked for is the prior's factor.
+      if (count == 0) trusted = trusted & (m > 0 ? factor_model() : team_sum(n, penalty) == Real(n));
+      if (m > 0)
+        update_mean(false);
+      else
+        result(0) = 0;
+      Mask accepted = quiet & is_all_finite(in.mean);
       result(1) = select(trusted, select(accepted, Real(kOk), Real(kRetryData)), Real(kRetryModel));
       all_accepted = all_accepted & trusted & accepted;
       group.store(kMean, in.mean);
@@ -55,7 +60,8 @@ class Fast {
     weigh_rows();
     accepted = accepted & whiten_residual(true);
     accepted = accepted & factor_model();
-    return accepted & update_mean(true);
+    update_mean(true);
+    return accepted & is_all_finite(in.mean);
   }
 
   // Factoring M from its last row makes F = L G⁻ᴴ the Cholesky factor of the posterior.
@@ -151,18 +157,17 @@ class Fast {
     return settled | team_all(n, [&](int j) INLINED { return spare(j) <= kMaxInflation; });
   }
 
-  // The posterior mean μ + Lz and the log evidence. Returns whether the mean is finite.
-  JMMSE_INLINE Mask update_mean(bool residual_wanted) {
+  // The posterior mean μ + Lz and the log evidence.
+  JMMSE_INLINE void update_mean(bool residual_wanted) {
     Real misfit =
         ridge(A, reversed(M), scale, [&](int j) INLINED { return n - 1 - j; }, penalty, in.y, z, step, residual_wanted);
     result(0) = log_density(misfit, log_sd, count);
     multiply_vector(0, n, 0, n, L, z, [&](int i, Scalar value) INLINED { in.mean(i) = in.mean(i) + value; });
-    return team_all(n, [&](int j) INLINED { return is_finite(in.mean(j)); });
   }
 
   JMMSE_INLINE void store_covariance(Group& group) {
     group.go_to_model();
-    divide_by_adjoint(n, n, true, reversed(L), reversed(M), scale);
+    if (m > 0) divide_by_adjoint(n, n, true, reversed(L), reversed(M), scale);
     if (in.shape.has(kPosteriorFactor)) {
       fill(square, L);
       group.store(kPosteriorFactor, square);
