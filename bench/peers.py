@@ -1,6 +1,6 @@
 """jmmse beside whichever other libraries are installed, on the same problems.
 
-    pip install torch dynamax cuthbertlib matplotlib    # dynamax brings TensorFlow Probability
+    pip install torch dynamax cuthbertlib scipy matplotlib    # dynamax brings TensorFlow Probability
 
 Each peer is timed in the fastest of its forms. It gets its inputs as it likes them (Cholesky
 factors, say) and returns what it likes: converting either is not timed. Use the newest JAX, since

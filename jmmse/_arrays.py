@@ -1,5 +1,6 @@
 """Arrays as users hold them, turned into arrays that JAX takes."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,7 +23,9 @@ def split_mask(value: Any, name: str) -> tuple[Any, np.ndarray | None]:
         masked = np.ma.asarray(value if isinstance(value, (np.ndarray, list, tuple)) else np.asarray(value))
         array = np.asarray(masked.data)
         if array.dtype == object and array.ndim:
-            array = array.astype(float)
+            typed = np.array(array.tolist())
+            objects = value if is_pandas(value) else array  # only pandas can turn its NA into NaN
+            array = typed if typed.dtype.kind in "bc" else np.asarray(objects.astype(float))
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a rectangular array of numbers, with NaN for gaps: {error}") from None
     if not (array.dtype == bool or (jnp.issubdtype(array.dtype, jnp.number) and array.dtype.kind != "m")):
@@ -43,6 +46,21 @@ def as_array(value: Any, name: str) -> Array:
     if not jnp.issubdtype(array.dtype, jnp.inexact):
         array = array * 1.0  # weakly typed, so that integers never widen float32
     return array if present is None else jnp.where(present, array, jnp.nan)
+
+
+def check_labels(**arguments: Any) -> None:
+    """Raise if two pandas arguments have the same labels in different orders: entries pair up by position."""
+    axes = [(name, axis) for name, value in arguments.items() if is_pandas(value) for axis in value.axes]
+    for (name, axis), (other_name, other) in itertools.combinations(axes, 2):
+        if name != other_name and len(axis) == len(other) and not axis.equals(other) and set(axis) == set(other):
+            raise ValueError(
+                f"{name} and {other_name} have the same labels in different orders, and jmmse pairs entries by "
+                "position. Reindex one like the other or, if the positions are right, pass it with .to_numpy()."
+            )
+
+
+def is_pandas(value: Any) -> bool:
+    return hasattr(value, "iloc")
 
 
 def float_type(*arrays: Any) -> np.dtype:

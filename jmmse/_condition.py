@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from ._affine import map_finite
-from ._arrays import anywhere, with_rank
+from ._arrays import anywhere, check_labels, with_rank
 from ._covariance import Cholesky
 from ._gaussian import Gaussian
 from ._indices import as_indices, selection, take
@@ -80,6 +80,7 @@ def condition(
     if k >= joint._size:
         raise ValueError("indices must leave at least one coordinate. For the density of all, use joint.log_prob.")
     rows = np.empty((k, 0), bool)  # the rows of H are made in the compiled computation
+    check_labels(values=values, noise=noise, mask=mask)
     seen = check_data(rows, values, noise, mask, "values", f"indices has {k} entries", {"joint": joint.batch_shape})
     exact = isinstance(noise, (int, float)) and noise == 0
     rest, info, all_ok = _condition(joint, index, seen, exact, implementation)

@@ -10,7 +10,18 @@ import numpy as np
 from jax import Array
 
 from ._affine import as_cholesky, map_gaussian
-from ._arrays import as_array, as_shape, broadcast_batches, check_index, finite, float_type, safe_sqrt, with_rank
+from ._arrays import (
+    as_array,
+    as_shape,
+    broadcast_batches,
+    check_index,
+    check_labels,
+    finite,
+    float_type,
+    is_pandas,
+    safe_sqrt,
+    with_rank,
+)
 from ._covariance import Cholesky, Covariance, Dense, as_covariance
 from ._density import draw, log_density
 from ._display import describe
@@ -44,6 +55,7 @@ class Gaussian(Pytree):
     _cov: Covariance
 
     def __init__(self, mean: Any, cov: Any) -> None:
+        check_labels(mean=mean, cov=cov)
         mean, cov = as_array(mean, "mean"), as_covariance(cov, "cov")
         if mean.ndim == 0 or mean.shape[-1] == 0:
             raise ValueError(f"mean must have shape (..., n) with n ≥ 1, not {mean.shape}. For a scalar, pass [mean].")
@@ -110,6 +122,7 @@ class Gaussian(Pytree):
                  mean=[13.],
                  std=[2.])
         """
+        check_labels(A=A, b=b, noise=noise)
         A, n = as_array(A, "A"), self._size
         if A.ndim < 2 or A.shape[-1] != n or A.shape[-2] == 0:
             hint = " For one row pass A[None]." if A.shape == (n,) else ""
@@ -183,7 +196,9 @@ class Gaussian(Pytree):
         batch = self.batch_shape
         index = index if isinstance(index, tuple) else (index,)
         check_index(index, batch)
-        index = tuple(jnp.asarray(i, None if i else int) if isinstance(i, list) else i for i in index)
+        index = tuple(
+            jnp.asarray(i, None if len(i) else int) if isinstance(i, list) or is_pandas(i) else i for i in index
+        )
 
         def pick(a: Array) -> Array:
             event = a.shape[len(batch) :]

@@ -18,7 +18,8 @@ _CAUSES = {
     Status.INVALID_NOISE: "the noise has a negative or NaN variance, or is a matrix that is not symmetric and "
     "positive definite at this precision. Give a table of variances, zeros included, as jmmse.Diagonal.",
     Status.INVALID_H: "H holds NaN or inf in a row that is observed. Mend it, or leave that row out with mask.",
-    Status.INVALID_Y: "y holds NaN or inf. If those values are missing, pass mask=np.isfinite(y).",
+    Status.INVALID_Y: "y holds NaN or inf. If those values are missing, pass mask=np.isfinite(y), which is True "
+    "where y is observed.",
     Status.UNDETERMINED: "the prior is flat in a direction that H and y say nothing about. Give that coordinate "
     "a finite prior variance, or add observations.",
     Status.CONTRADICTORY: "exact observations in y (noise 0) contradict each other or what the prior holds to be "

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ._arrays import broadcast_batches, float_type, split_mask
+from ._arrays import broadcast_batches, check_labels, float_type, split_mask
 from ._covariance import Covariance, Factor, as_covariance
 from ._gaussian import Gaussian
 from ._solver import Form, Problem
@@ -42,6 +42,7 @@ class Observations(NamedTuple):
 
 def observations(n: int, prior_batch: tuple[int, ...], H: Any, y: Any, noise: Any, mask: Any) -> Observations:
     """Check shapes and types against a prior of n coordinates."""
+    check_labels(H=H, y=y, noise=noise, mask=mask)
     H, H_present = split_mask(H, "H")
     H_shape = np.shape(H)
     if len(H_shape) < 2 or H_shape[-1] != n:

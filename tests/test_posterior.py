@@ -178,6 +178,22 @@ def test_arrays_as_they_are_held(held, dtype):
     assert_allclose(post.mean, [0.8, 19 / 15], rtol=1e-6)
 
 
+def test_pandas_nullable_types_and_selection():
+    y = pd.DataFrame([[1, None, 3], [2, 2, None]], ["b", "a"], dtype="Float64")
+    post, _ = jmmse.posterior(Gaussian(np.zeros(2), 1), H, y, noise=1, mask=y.notna().astype("boolean"))
+    for chosen, rows in (("b", [0, 2]), ("a", [0, 1])):
+        values = y.loc[chosen].dropna().to_numpy(float)
+        want = np.linalg.solve(np.eye(2) + H[rows].T @ H[rows], H[rows].T @ values)
+        assert_allclose(post[y.index.to_series() == chosen].mean, [want])
+
+
+def test_a_mean_and_a_covariance_in_different_orders_are_refused():
+    draws = pd.DataFrame({"slope": [1, 2, 4], "level": [0, 5, 1]})
+    assert_allclose(Gaussian(draws.mean(), draws.cov()).var, draws.var())
+    with pytest.raises(ValueError, match="mean and cov have the same labels in different orders"):
+        Gaussian(draws.mean().sort_index(), draws.cov())
+
+
 @pytest.mark.parametrize(
     "change, error, message",
     [
@@ -189,6 +205,8 @@ def test_arrays_as_they_are_held(held, dtype):
         ({"y": Y[:1]}, ValueError, "y must have shape"),
         ({"y": [[1, 2, 3], [1]]}, TypeError, "y must be a rectangular"),
         ({"y": np.ones((4, 3)), "noise": Isotropic(np.ones(5))}, ValueError, r"y has \(4,\), noise has \(5,\)"),
+        ({"H": pd.DataFrame(H), "y": pd.Series(Y)[::-1]}, ValueError, "H and y have the same labels in different"),
+        ({"y": pd.Series(Y), "mask": pd.Series([True] * 3, [0, 2, 1])}, ValueError, "y and mask have the same labels"),
         ({"noise": np.ones(3)}, ValueError, "noise.*Diagonal.*Isotropic"),
         ({"noise": Diagonal(np.ones(1))}, ValueError, "noise must be a Diagonal"),
         ({"noise": Factor(np.ones((2, 3)))}, ValueError, "noise must be a Factor"),
