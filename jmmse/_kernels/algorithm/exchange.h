@@ -193,7 +193,7 @@ class Exchange {
     determined = everywhere(true);
     for (int j = 0; j < n; ++j) {
       Choice p = choose_row(j);
-      each(0, n, [&](int c) INLINED { ratio(c) = pick(p.index, 0, k, [&](int i) INLINED { return B(i, c); }); });
+      pick_row(p.index, B, ratio);
       Real q = choose(j, n, [&](int c) INLINED { return magnitude(ratio(c)) * unit(c); }).index;
       Scalar pivot = pick(q, j, n, ratio), displaced = ratio(j), inverse = reciprocal(pivot);
       Real displaced_unit = unit(j);
@@ -205,19 +205,31 @@ class Exchange {
         if (c == j) pivot_row(j) = p.index;
       });
       if (has_exact) track_origin(j, p.index, q, inverse);
-      each(0, k + n, [&](int i) INLINED {
-        Matrix<Scalar> row = tableau.block(i, 1);
-        Scalar old = row(0, j), entry = pick(q, j, n, [&](int c) INLINED { return row(0, c); });
-        loop(0, j, [&](int c) INLINED { row(0, c) = row(0, c) - entry * ratio(c); });
-        row(0, j) = entry * inverse;
-        loop(j + 1, n, [&](int c) INLINED { row(0, c) = select(q == Real(c), old, row(0, c)) - entry * ratio(c); });
-      });
+      in_strips(k + n, [&](int top, auto rows) INLINED { clear_column<decltype(rows)::value>(top, j, q, inverse); });
       each(0, k, [&](int i) INLINED {
         step_of(i) = select(p.index == Real(i), Real(j), step_of(i));
         strength(i) = keep(step_of(i) < 0, strength(i));
       });
     }
     log_det = pivots.log();
+  }
+
+  // Swaps columns j and q of some rows, and takes multiples of that column from the others.
+  template <int Rows>
+  JMMSE_INLINE void clear_column(int top, int j, Real q, Scalar inverse) {
+    Matrix<Scalar> T = tableau.block(top, Rows);
+    Scalar old[Rows], entry[Rows];
+    unrolled<Rows>([&](int i) INLINED { entry[i] = old[i] = T(i, j); });
+    loop(j + 1, n, [&](int c) INLINED {
+      Mask swapped = q == Real(c);
+      unrolled<Rows>([&](int i) INLINED { entry[i] = select(swapped, T(i, c), entry[i]); });
+    });
+    loop(0, n, [&](int c) INLINED {
+      Mask swapped = q == Real(c);
+      Scalar multiple = ratio(c);
+      unrolled<Rows>([&](int i) INLINED { T(i, c) = select(swapped, old[i], T(i, c)) - entry[i] * multiple; });
+    });
+    unrolled<Rows>([&](int i) INLINED { T(i, j) = entry[i] * inverse; });
   }
 
   JMMSE_INLINE void start_elimination() {
@@ -252,13 +264,18 @@ class Exchange {
 
   // The row with the largest whitened entry in the columns from j on. Exact rows go first.
   JMMSE_INLINE Choice choose_row(int j) {
-    each(0, k, [&](int i) INLINED {
-      if (has_exact) {
-        loop(j, n, [&](int c) INLINED {
-          B(i, c) = keep((sd(i) != 0) | (magnitude(B(i, c)) > origin(i, c) * (kRankRoundings * kRoundoff)), B(i, c));
-        });
-      }
-      score(i) = largest(j, n, [&](int c) INLINED { return magnitude(B(i, c)) * unit(c); }) * strength(i);
+    each(0, has_exact ? k : 0, [&](int i) INLINED {
+      loop(j, n, [&](int c) INLINED {
+        B(i, c) = keep((sd(i) != 0) | (magnitude(B(i, c)) > origin(i, c) * (kRankRoundings * kRoundoff)), B(i, c));
+      });
+    });
+    in_strips(k, [&](int top, auto rows) INLINED {
+      constexpr int kRows = decltype(rows)::value;
+      Real size[kRows] = {};
+      loop(j, n, [&](int c) INLINED {
+        unrolled<kRows>([&](int i) INLINED { size[i] = larger(magnitude(B(top + i, c)) * unit(c), size[i]); });
+      });
+      unrolled<kRows>([&](int i) INLINED { score(top + i) = size[i] * strength(top + i); });
     });
     Choice best = choose(0, k, score);
     if (!has_exact) return best;

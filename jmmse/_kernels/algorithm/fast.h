@@ -35,6 +35,11 @@ class Fast {
       Mask quiet = whiten_residual(count == 0 || !group.is_same_for_all(kPriorMean));
       // With no observations, as in a Kalman prediction, all that is asked for is the prior's factor.
       if (count == 0) trusted = trusted & (m > 0 ? factor_model() : team_sum(n, penalty) == Real(n));
+      if (!in.shape.shared && !any(trusted)) {  // the careful path will write all the rest
+        result(1) = kRetryModel;
+        group.store_integers(kStatus, result.block(1, 1));
+        return true;
+      }
       if (m > 0)
         update_mean(false);
       else

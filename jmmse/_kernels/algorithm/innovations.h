@@ -145,10 +145,8 @@ class Innovations {
     for (int j = 0; j < n; ++j) {
       Choice p = choose(
           0, n, [&](int i) INLINED { return select(left(i) != 0, real(S(i, i)) * inverse_variance(i), -infinity()); });
-      each(0, n, [&](int c) INLINED {
-        row(c) = pick(p.index, 0, n, [&](int i) INLINED { return S(i, c); });
-        z_row(c) = pick(p.index, 0, n, [&](int i) INLINED { return Z(i, c); });
-      });
+      pick_row(p.index, S, row);
+      pick_row(p.index, Z, z_row);
       Mask alive = p.score > null_pivot();
       Real pivot = real(pick(p.index, 0, n, row)), inverse = 1 / pivot, root = square_root(pivot);
       if (any(!alive)) {  // what remains of an indefinite matrix is not small

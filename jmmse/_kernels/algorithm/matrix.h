@@ -55,6 +55,18 @@ class Arena {
 
 JMMSE_INLINE int smaller(int a, int b) { return a < b ? a : b; }
 
+template <int Value>
+struct Constant {
+  static constexpr int value = Value;
+};
+
+// body(first, count) for strips of kStrip and then for what is left, one by one. The count is a Constant.
+template <class F>
+JMMSE_INLINE void in_strips(int total, F body) {
+  each(0, total / kStrip, [&](int strip) INLINED { body(strip * kStrip, Constant<kStrip>()); });
+  if (kStrip > 1) each(total - total % kStrip, total, [&](int i) INLINED { body(i, Constant<1>()); });
+}
+
 template <class A>
 JMMSE_INLINE auto adjoint(const A& a) {
   return [=](int i, int j) INLINED { return conj(a(j, i)); };
@@ -124,6 +136,24 @@ JMMSE_INLINE auto pick(Real index, [[maybe_unused]] int begin, [[maybe_unused]] 
   T picked = value(begin);
   loop(begin + 1, end, [&](int k) INLINED { picked = select(index == Real(k), value(k), picked); });
   return picked;
+#endif
+}
+
+// into = row `index` of a.
+JMMSE_INLINE void pick_row(Real index, Matrix<Scalar> a, Matrix<Scalar> into) {
+#if JMMSE_LANES == 1
+  each(0, a.cols, [&](int c) INLINED { into(c) = a(int(index), c); });
+#else
+  in_strips(a.cols, [&](int left, auto cols) INLINED {
+    constexpr int kCols = decltype(cols)::value;
+    Scalar picked[kCols];
+    unrolled<kCols>([&](int c) INLINED { picked[c] = a(0, left + c); });
+    loop(1, a.rows, [&](int i) INLINED {
+      Mask chosen = index == Real(i);
+      unrolled<kCols>([&](int c) INLINED { picked[c] = select(chosen, a(i, left + c), picked[c]); });
+    });
+    unrolled<kCols>([&](int c) INLINED { into(left + c) = picked[c]; });
+  });
 #endif
 }
 
