@@ -10,8 +10,9 @@ cmake --build build/gpu --parallel "$(nproc)" > /dev/null
 cmake --install build/gpu --prefix . > /dev/null
 
 # Many test processes share the card, so none may reserve its memory in advance.
+# pytest-benchmark, if it is installed, warns of them, and a warning is an error.
 status=0
-XLA_PYTHON_CLIENT_PREALLOCATE=false python -m pytest -q -n "$(nproc)" --tb=short \
+XLA_PYTHON_CLIENT_PREALLOCATE=false python -m pytest -q -n "$(nproc)" -p no:benchmark --tb=short \
   tests/test_{kernel,posterior,hard_problems,derivatives}.py || status=$?
 python bench/run.py --implementation native dense gradient xla huge peers
 exit $status

@@ -14,7 +14,7 @@ from .layout import Layout, Path
 WARP = 32
 MAX_N = 32
 # Every card from compute capability 8.0 lets a block have this much shared memory.
-MAX_SHARED_BYTES = 99 * 1024
+MIN_CAPABILITY, MAX_SHARED_BYTES = 80, 99 * 1024
 # With more than this for each warp, too few warps share a multiprocessor to hide its waits.
 ALONE_BYTES, TEAM_BYTES = 40 * 1024, 16 * 1024
 # A thread that works alone holds about 2 n² numbers in its 255 registers.
@@ -47,13 +47,32 @@ class Kernel(NamedTuple):
         }
 
     def options(self, architecture: str) -> tuple[str, ...]:
-        return f"--gpu-architecture={architecture}", *(f"-D{name}={value}" for name, value in self.macros.items())
+        # The fast paths have two ulp to spare for a root or a quotient, which is then one instruction.
+        precise = "false" if self.path in (Path.FAST, Path.FAST_REVERSE) else "true"
+        macros = (f"-D{name}={value}" for name, value in self.macros.items())
+        return f"--gpu-architecture={architecture}", f"--prec-div={precise}", f"--prec-sqrt={precise}", *macros
+
+
+def is_present() -> bool:
+    return str(jax.local_devices()[0]).startswith("cuda")
+
+
+def capability() -> int:
+    """90 for 9.0. With no GPU here, a program is being lowered for later use: assume the oldest that is supported."""
+    return int(jax.local_devices()[0].compute_capability.replace(".", "")) if is_present() else MIN_CAPABILITY
+
+
+def missing() -> str | None:
+    """What this machine lacks for any kernel to run."""
+    if capability() < MIN_CAPABILITY:
+        return "it needs a GPU of compute capability 8.0 or later."
+    return nvrtc.MISSING if nvrtc.load() is None else None
 
 
 def obstacle(layout: Layout) -> str | None:
     """Why the kernel cannot run, if it cannot."""
-    if nvrtc.load() is None:
-        return nvrtc.MISSING
+    if lack := missing():
+        return lack
     if layout.n > MAX_N:
         return f"on a GPU it takes up to {MAX_N} coordinates."
     if any(plan(layout, path).shared_bytes > MAX_SHARED_BYTES for path in layout.paths):
@@ -83,9 +102,7 @@ def attributes(layout: Layout) -> dict[str, Any]:
 
 
 def compiled(kernel: Kernel) -> bytes:
-    # With no GPU here, the program is being lowered for later use: assume the oldest that is supported.
-    capability = getattr(jax.local_devices()[0], "compute_capability", "8.0")
-    return nvrtc.build(kernel.options(f"sm_{capability.replace('.', '')}"))[0]
+    return nvrtc.build(kernel.options(f"sm_{capability()}"))[0]
 
 
 def _kernel(layout: Layout, path: Path, team: int) -> Kernel:

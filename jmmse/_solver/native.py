@@ -44,7 +44,7 @@ def takes(p: Problem, target: Target, reverse: bool = False) -> bool:
         if obstacle := _obstacle(p, target, reverse):
             raise ValueError(f'implementation="native" cannot run: {obstacle} Use "xla", or None to choose.')
         return True
-    # The CUDA kernel is not a default until it has been tested on a GPU.
+    # The CUDA kernel is not a default until the test suite has passed on a GPU.
     if target.exporting or target.platform != "cpu" or not _is_built() or _obstacle(p, target, reverse):
         return False
     return p.H.shape[-1] <= LARGE_N or math.prod(p.model_batch) >= MANY

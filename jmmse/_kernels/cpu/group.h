@@ -12,6 +12,12 @@ class Group {
 
   // Moves to each item's next problem, and returns whether there is such a step.
   bool go_to_step(Count step) {
+    if (step > 0 && in_a_row_ && (step + 1) * job_.slices <= job_.repeats) {  // the usual case needs no division
+      for (Count& problem : problems_) problem += job_.slices;
+      active_ = kAllLanes;
+      in_a_row_ = is_within_axis();
+      return true;
+    }
     if (step >= job_.steps()) return false;
     Count first = job_.problem(items_[0], step), last = job_.problem(items_[kLanes - 1], step);
     in_a_row_ =
@@ -23,7 +29,7 @@ class Group {
       active_ |= unsigned(lane < count_ && problem >= 0) << lane;
       if (problem >= 0) problems_[lane] = problem;
     }
-    in_a_row_ &= job_.axes == 1 || problems_[0] % job_.size[0] + kLanes <= job_.size[0];
+    in_a_row_ &= is_within_axis();
     return true;
   }
 
@@ -85,6 +91,8 @@ class Group {
   JMMSE_INLINE void wait() {}
 
  private:
+  bool is_within_axis() const { return job_.axes == 1 || problems_[0] % job_.size[0] + kLanes <= job_.size[0]; }
+
   template <class F>
   JMMSE_INLINE void with_places(Slot slot, F use) const {
     if (in_a_row_) return use(Spaced{job_.address(slot, problems_[0]), job_.arrays[slot].stride[0]});
