@@ -56,6 +56,9 @@ def every(a: Array) -> Array:
 
 def matmul(a: Array, b: Array) -> Array:
     """a @ b at full precision: a GPU would otherwise round float32 to 10 bits."""
+    if b.ndim > 2 and all(size == 1 for size in a.shape[:-2]):
+        # With a shared matrix on the left, XLA would transpose the whole batch.
+        return jnp.matmul(b.mT, a.mT, precision=lax.Precision.HIGHEST).mT
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
