@@ -137,6 +137,10 @@ def gradient() -> None:
     print_header("Value and gradient with respect to all inputs", *COLUMNS)
     for n, m in SIZES[1:4]:
         solve(f"n={n}, m={m}", random_batch(batch_size(n, m) // (4 if ON_GPU else 1), n, m), wrap=of_loss)
+    b = ordinary(8, 16)
+    mask = jax.random.bernoulli(jax.random.key(1), 0.8, b.y.shape)
+    solve("n=8, m=16, shared model, masks", b, mask, MODEL, of_loss)
+    solve("n=8, m=16, only y differs", b, None, MODEL, of_loss)
 
 
 def hard() -> None:
