@@ -181,3 +181,13 @@ def test_exact_data_under_a_prior_that_is_singular_only_by_rounding(implementati
     post, info = padded(P, np.eye(N)[:-1], truth[:, :-1], 0.0).posterior(implementation=implementation, check=False)
     assert_array_equal(info.status, Status.OK)
     assert_array_less(abs(post.mean - truth), 4 * post.std + 5e-3)
+
+
+@pytest.mark.parametrize("vague", [[np.inf], [1e12], [1e14, 1e10]])
+def test_a_precise_row_that_barely_sees_a_vague_coordinate(implementation, vague):
+    model, k = Model.random(0, 12, 4, 6), len(vague)
+    model.P[:] = np.diag(vague + [1] * (4 - k))
+    model.H[:, 0, :k] *= np.geomspace(1e-7, 1e-3, 12)[:, None]
+    model.r[:, 0] = [0, 1e-12] * 6
+    model = narrow(model, np.float32)
+    assert_answer(model.posterior(implementation=implementation), precise(model), 1e-3)

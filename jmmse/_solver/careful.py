@@ -29,6 +29,8 @@ MAX_ROUNDING_EFFECT = 0.25
 MAX_FIXED_SHARE = 0.01
 # See _leans. Data contradict a softened row if they move it by more standard deviations than the second.
 MAX_LEANING, MAX_SOFTENED_RESIDUAL = 4.0, 16.0
+# When a pivot is chosen, no column counts for more than this many times another.
+MAX_UNIT_RATIO = 100.0
 
 
 class Exchanged(NamedTuple):
@@ -171,11 +173,13 @@ def _eliminate(X: Array, sd: Array, prior: Innovations, certain: Array) -> tuple
     k, n = X.shape[-2:]
     m, exact = k - n, sd == 0
     u, spread = roundoff(X.dtype), prior.spread.mT
-    # Columns are compared in units of the prior's spread, and flat ones go first.
+    # Columns are compared in units of the prior's spread, capped: the data may narrow a vague one,
+    # and a tiny entry in it would then be a poor pivot.
     reach = jnp.abs(X[..., :m, :]).max(-2, keepdims=True, initial=0)
-    top = jnp.where(spread < jnp.inf, reach * spread, 0).max(-1, keepdims=True)
-    unit = jnp.where(spread == jnp.inf, jnp.where(top > 0, top, 1) / u, 1) / jnp.where(reach > 0, reach, 1)
-    unit = jnp.where((spread > 0) & (spread < jnp.inf), spread, unit)
+    effect = reach * spread
+    cap = MAX_UNIT_RATIO * jnp.where(effect > 0, effect, jnp.inf).min(-1, keepdims=True)
+    unit = jnp.where((spread > 0) & (spread < jnp.inf), spread, 1 / jnp.where(reach > 0, reach, 1))
+    unit = jnp.where(effect > cap, cap / reach, unit)
     # Of exact rows the prior's go first, so that an observation which repeats them adds no evidence.
     # Then come those nearest to one coordinate, which need the least arithmetic.
     size = (jnp.abs(X) * unit).sum(-1, keepdims=True)

@@ -3,7 +3,7 @@
 #pragma once
 
 constexpr Float kPriorRoundings = 16, kAgreementRoundings = 256, kMaxRoundingEffect = 0.25, kMaxFixedShare = 0.01;
-constexpr Float kMaxLeaning = 4, kMaxSoftenedResidual = 16;
+constexpr Float kMaxLeaning = 4, kMaxSoftenedResidual = 16, kMaxUnitRatio = 100;
 
 class Exchange {
  public:
@@ -236,16 +236,17 @@ class Exchange {
     fill(B.block(0, m), in.H);
     fill(B.block(m, n), prior.Z);
     fill(basis, [&](int i, int j) INLINED { return identity(i, j); });
-    // Columns are compared in units of the prior's spread, and flat ones go first.
+    // Columns are compared in units of the prior's spread, capped.
     Matrix<Real> reach = row_origin;
     each(0, n, [&](int j) INLINED { reach(j) = largest(0, m, [&](int i) INLINED { return magnitude(in.H(i, j)); }); });
-    Real top =
-        largest(0, n, [&](int j) INLINED { return keep(is_finite(prior.spread(j)), reach(j) * prior.spread(j)); });
+    auto effect = [&](int j) INLINED { return reach(j) * prior.spread(j); };
+    Real cap = infinity();
+    loop(0, n, [&](int j) INLINED { cap = select((effect(j) > 0) & (effect(j) < cap), effect(j), cap); });
+    cap = cap * kMaxUnitRatio;
     each(0, n, [&](int j) INLINED {
-      Mask bounded = is_finite(prior.spread(j));
-      Real stand_in =
-          select(bounded, Real(1), select(top > 0, top, 1) * (1 / kRoundoff)) / select(reach(j) > 0, reach(j), 1);
-      unit(j) = select(bounded & (prior.spread(j) > 0), prior.spread(j), stand_in);
+      Mask bounded = is_finite(prior.spread(j)) & (prior.spread(j) > 0);
+      Real own = select(bounded, prior.spread(j), 1 / select(reach(j) > 0, reach(j), 1));
+      unit(j) = select(effect(j) > cap, cap / reach(j), own);
     });
     each(0, k, [&](int i) INLINED {
       strength(i) = 1 / sd(i);
