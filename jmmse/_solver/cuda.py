@@ -53,26 +53,18 @@ class Kernel(NamedTuple):
         return f"--gpu-architecture={architecture}", f"--prec-div={precise}", f"--prec-sqrt={precise}", *macros
 
 
-def is_present() -> bool:
-    return str(jax.local_devices()[0]).startswith("cuda")
-
-
 def capability() -> int:
     """90 for 9.0. With no GPU here, a program is being lowered for later use: assume the oldest that is supported."""
-    return int(jax.local_devices()[0].compute_capability.replace(".", "")) if is_present() else MIN_CAPABILITY
-
-
-def missing() -> str | None:
-    """What this machine lacks for any kernel to run."""
-    if capability() < MIN_CAPABILITY:
-        return "it needs a GPU of compute capability 8.0 or later."
-    return nvrtc.MISSING if nvrtc.load() is None else None
+    device = jax.local_devices()[0]
+    return int(device.compute_capability.replace(".", "")) if str(device).startswith("cuda") else MIN_CAPABILITY
 
 
 def obstacle(layout: Layout) -> str | None:
     """Why the kernel cannot run, if it cannot."""
-    if lack := missing():
-        return lack
+    if capability() < MIN_CAPABILITY:
+        return "it needs a GPU of compute capability 8.0 or later."
+    if nvrtc.load() is None:
+        return nvrtc.MISSING
     if layout.n > MAX_N:
         return f"on a GPU it takes up to {MAX_N} coordinates."
     if any(plan(layout, path).shared_bytes > MAX_SHARED_BYTES for path in layout.paths):
