@@ -1,6 +1,7 @@
 """Settings for the whole suite. The doctests run in float32, as a new user's code does."""
 
 import os
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,9 @@ QUICK = "--xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) 
 os.environ.setdefault(
     "XLA_FLAGS", f"--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 {QUICK}"
 )
+# Some tests start a Python of their own, which needs the same helpers.
+SUPPORT = str(Path(__file__).parent / "tests" / "support")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SUPPORT, os.getenv("PYTHONPATH")]))
 
 
 @pytest.fixture(autouse=True)

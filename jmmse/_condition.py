@@ -8,17 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._affine import map_finite
-from ._arrays import anywhere, check_labels, with_rank
+from ._arguments import as_indices, check_implementation, check_labels, selection, take
+from ._base import anywhere, diagonal, diagonal_matrix, every, eye_like, jit, roundoff, with_rank
 from ._covariance import Cholesky
-from ._gaussian import Gaussian
-from ._indices import as_indices, selection, take
+from ._gaussian import Gaussian, map_finite
 from ._info import Info, raise_if_known
-from ._model import Observations, check_data, check_implementation
-from ._solver import Form, Problem, Solution, Status, solve
-from ._solver.inputs import observed
-from ._solver.linalg import diagonal, diagonal_matrix, every, eye_like
-from ._solver.problem import roundoff
+from ._observations import Observations, check_data
+from ._solver import Form, Problem, Solution, Status, observed, solve
 
 _CAUSES = {
     Status.INVALID_PRIOR: "joint holds NaN or inf, or its covariance has a negative variance or is not symmetric and "
@@ -108,7 +104,7 @@ class _Split(NamedTuple):
         return jnp.where(self.place[:, None] < k, padded[..., self.place % max(given.shape[-2], 1), :], others)
 
 
-@partial(jax.jit, static_argnames=("exact", "implementation"))
+@partial(jit, static_argnames=("exact", "implementation"))
 def _condition(
     joint: Gaussian, index: Array, seen: Observations, exact: bool, implementation: str | None
 ) -> tuple[Gaussian, Info, Array]:

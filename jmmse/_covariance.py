@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ._arrays import as_array
-from ._pytree import Pytree
+from ._arguments import as_array
+from ._base import Pytree, abs2, diagonal, diagonal_matrix, every, gram
 from ._solver import Form
-from ._solver.linalg import abs2, diagonal, diagonal_matrix, every, gram
 
 
 class Covariance(Pytree):

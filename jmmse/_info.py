@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ._pytree import Pytree
+from ._base import Pytree, jit
 from ._solver import Status
 
 _CAUSES = {
@@ -100,7 +100,7 @@ def raise_if_known(info: Info, all_ok: Array, causes: Mapping[Status, str] | Non
             info._raise_with(causes or {})
 
 
-@jax.jit
+@jit
 def _first_failure(status: Array) -> tuple[Array, Array, Array]:
     """Reductions only: their results are on every host, wherever the status lies."""
     failed = status != 0

@@ -3,14 +3,14 @@
 from functools import partial
 from typing import Any, TypeVar
 
-import jax
 from jax import Array
 
+from ._arguments import check_implementation
+from ._base import jit
 from ._gaussian import Gaussian
 from ._info import Info, raise_if_known
-from ._mixture import Mixture
-from ._model import Observations, check_implementation, observations
-from ._reweight import mixture_posterior
+from ._mixture import Mixture, mixture_posterior
+from ._observations import Observations, observations
 from ._solver import solve
 
 Prior = TypeVar("Prior", Gaussian, Mixture)
@@ -67,7 +67,7 @@ def posterior(
     return post, info
 
 
-@partial(jax.jit, static_argnames="implementation")
+@partial(jit, static_argnames="implementation")
 def _posterior(prior: Gaussian, seen: Observations, implementation: str | None) -> tuple[Gaussian, Info, Array]:
     solution = solve(seen.problem(prior), implementation)
     info = Info(solution.log_evidence[..., 0, 0], solution.status[..., 0, 0])

@@ -5,7 +5,7 @@ import jax
 import pytest
 from emulated_gpu import ON_GPU, emulated_gpu
 
-from jmmse._solver import library
+from jmmse._solver.native import library
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
 hypothesis.settings.load_profile("seeded")

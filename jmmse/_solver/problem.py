@@ -7,13 +7,13 @@ prior covariance, H, noise and mask. The *data* are the prior mean and y.
 
 import dataclasses
 import enum
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
+
+from .._base import batch_of, beside, product
 
 
 class Status(enum.IntEnum):
@@ -94,23 +94,16 @@ class Solution(NamedTuple):
     status: Any  # (1, 1), int32
 
 
-def batch_of(arrays: Iterable[Any]) -> tuple[int, ...]:
-    return jnp.broadcast_shapes(*(a.shape[:-2] for a in arrays))
-
-
-def roundoff(dtype: DTypeLike) -> float:
-    """The unit roundoff u."""
-    return float(jnp.finfo(dtype).eps) / 2
-
-
-def density_power(dtype: DTypeLike) -> float:
-    """κ in log N(x) = -κ (|x|² + log(π / κ)): a complex coordinate counts as two real ones."""
-    return 1.0 if jnp.issubdtype(dtype, jnp.complexfloating) else 0.5
-
-
 def first_fault(*checks: tuple[Array, Status | Array]) -> Array:
     """The status of the first check whose condition holds."""
     status = jnp.int32(Status.OK)
     for failed, code in reversed(checks):
         status = jnp.where(failed, jnp.int32(code), status)
     return status
+
+
+def multiplied_out(p: Problem) -> Problem:
+    """`p` with a mapped prior as one factor, for the paths that cannot take it in parts."""
+    if p.map is None:
+        return p
+    return p.replace(prior=beside(product(p.map, p.prior), p.added), map=None, added=None)

@@ -1,0 +1,84 @@
+"""Entry by entry and batch by batch. Unless a function says otherwise, an array has two event axes after its batch."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_batching import custom_vmap
+from jax.typing import DTypeLike
+
+
+def roundoff(dtype: DTypeLike) -> float:
+    """The unit roundoff u: rounding changes a number by at most this share of it."""
+    return float(jnp.finfo(dtype).eps) / 2
+
+
+def real_type(dtype: DTypeLike) -> np.dtype:
+    return jnp.finfo(dtype).dtype
+
+
+def float_type(*arrays: Any) -> np.dtype:
+    """The type to compute in: JAX's promotion, and at least float32."""
+    return jnp.promote_types(jnp.result_type(*arrays, float), jnp.float32)
+
+
+def density_power(dtype: DTypeLike) -> float:
+    """κ in log N(x) = -κ (|x|² + log(π / κ)): a complex coordinate counts as two real ones."""
+    return 1.0 if jnp.issubdtype(dtype, jnp.complexfloating) else 0.5
+
+
+def log_density(misfit: Array, log_sd: Array, count: Array, power: float) -> Array:
+    """log N of `count` values, from the squared whitened residual and half the log determinant."""
+    return -power * (misfit + 2 * log_sd + count.astype(misfit.dtype) * math.log(math.pi / power))
+
+
+def batch_of(arrays: Iterable[Any]) -> tuple[int, ...]:
+    return jnp.broadcast_shapes(*(a.shape[:-2] for a in arrays))
+
+
+def with_rank(a: Array, rank: int) -> Array:
+    """`a` with leading axes of size 1 added."""
+    return a if a.ndim == rank else jnp.expand_dims(a, range(rank - a.ndim))
+
+
+def sum_to(a: Array, shape: tuple[int, ...]) -> Array:
+    """The transpose of broadcasting from `shape`."""
+    return a.sum([axis for axis, size in enumerate(shape) if size == 1 and a.shape[axis] != 1], keepdims=True)
+
+
+def total(a: Array) -> Array:
+    """The sum over both event axes, which are kept."""
+    return a.sum((-2, -1), keepdims=True)
+
+
+def every(a: Array) -> Array:
+    return a.all((-2, -1), keepdims=True)
+
+
+def abs2(a: Array) -> Array:
+    return a.real**2 + a.imag**2 if jnp.iscomplexobj(a) else a**2
+
+
+def finite(a: Array) -> Array:
+    """`a` with 0 for NaN and inf. Compute with this and write NaN last, or a failure reaches every gradient."""
+    return jnp.where(jnp.isfinite(a), a, 0)
+
+
+def safe_sqrt(variance: Array) -> Array:
+    """A square root whose gradient is 0, not NaN, at a variance that is zero or invalid."""
+    positive = variance > 0
+    return jnp.where(positive, jnp.sqrt(jnp.where(positive, variance, 1)), jnp.where(variance == 0, 0, jnp.nan))
+
+
+@custom_vmap
+def anywhere(flags: Array) -> Array:
+    """Whether any flag is set, across ``vmap`` too, so that a ``lax.cond`` on it still runs one branch."""
+    return flags.any()
+
+
+@anywhere.def_vmap
+def _anywhere_vmap(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
+    return anywhere(flags), False

@@ -1,0 +1,192 @@
+"""Batched linear algebra in plain JAX: full precision, broadcasting, and safe on every JAX."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+from jax import Array, lax
+
+from .arrays import abs2, every, finite, total
+from .unstable import may_be_sharded, over_batch
+
+# Up to this size a few fused passes over the batch beat a library call per matrix.
+SMALL = 4
+# On a CPU a loop of passes does so too, for a result with up to this many entries.
+FEW_ENTRIES = 64
+
+# Before 0.12, two batched LAPACK calls side by side can deadlock XLA's CPU thread pool.
+LAPACK_CAN_HANG = jax.__version_info__ < (0, 12)
+
+
+def adjoint(a: Array) -> Array:
+    return jnp.conj(a.mT)
+
+
+def hermitian(a: Array) -> Array:
+    """The Hermitian part."""
+    return a / 2 + adjoint(a) / 2
+
+
+def eye_like(a: Array) -> Array:
+    return jnp.eye(a.shape[-2], dtype=a.dtype)
+
+
+def diagonal(a: Array) -> Array:
+    """The real part of the diagonal, as a column."""
+    return jnp.where(jnp.eye(a.shape[-1], dtype=bool), a.real, 0).sum(-1, keepdims=True)
+
+
+def diagonal_matrix(column: Array) -> Array:
+    return jnp.where(jnp.eye(column.shape[-2], dtype=bool), column, 0)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """a @ b at full precision: a GPU would otherwise round float32 to 10 bits."""
+    if b.ndim > 2 and all(size == 1 for size in a.shape[:-2]):
+        # With a shared matrix on the left, XLA would transpose the whole batch.
+        return jnp.matmul(b.mT, a.mT, precision=lax.Precision.HIGHEST).mT
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def gram(a: Array) -> Array:
+    """a aᴴ, exactly Hermitian."""
+    return hermitian(matmul(a, adjoint(a)))
+
+
+def lower_half(a: Array) -> Array:
+    """The lower triangular X with X + Xᴴ = a, for Hermitian a."""
+    return jnp.tril(a) - diagonal_matrix(diagonal(a)) / 2
+
+
+@jax.custom_jvp
+def cholesky(a: Array) -> Array:
+    """The lower Cholesky factor of a Hermitian matrix; not finite if there is none."""
+    return _by_size(_cholesky_by_columns, partial(lax.linalg.cholesky, symmetrize_input=False), a)
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    G = cholesky(*primals)
+    # A matrix that failed must not turn a zero cotangent into NaN.
+    safe = jnp.where(every(jnp.isfinite(G) & (diagonal(G) > 0)), G, eye_like(G))
+    whitened = solve_lower(safe, adjoint(solve_lower(safe, tangents[0])))
+    return G, matmul(safe, lower_half(whitened))
+
+
+def solve_lower(G: Array, b: Array) -> Array:
+    """G⁻¹ b for lower triangular G."""
+    return _solve(G, b, lower=True)
+
+
+def solve_adjoint(G: Array, b: Array) -> Array:
+    """G⁻ᴴ b for lower triangular G."""
+    return _solve(adjoint(G), b, lower=False)
+
+
+class Solver(NamedTuple):
+    """The three routines above, or stand-ins for them."""
+
+    cholesky: Callable[[Array], Array] = cholesky
+    solve_lower: Callable[[Array, Array], Array] = solve_lower
+    solve_adjoint: Callable[[Array, Array], Array] = solve_adjoint
+
+    @classmethod
+    def fastest(cls, n: int) -> "Solver":
+        """Unrolled if n is small. That takes seconds to compile, so only the fast path asks for it."""
+        if n > SMALL:
+            return cls()
+        rows = partial(_solve_by_rows, unroll=True)
+        factor = partial(_cholesky_by_columns, unroll=True)
+        return cls(factor, partial(rows, lower=True), lambda G, b: rows(adjoint(G), b, lower=False))
+
+
+def _solve(T: Array, b: Array, lower: bool) -> Array:
+    def substitute(T: Array, b: Array, lower: bool) -> Array:
+        loop, library = partial(_solve_by_rows, lower=lower), partial(jax.scipy.linalg.solve_triangular, lower=lower)
+        # For a shared T the library folds the batch into b's columns, which gathers one that is sharded.
+        return _by_size(loop, loop if T.shape[:-2] != b.shape[:-2] and may_be_sharded(b) else library, T, b)
+
+    # Adding zeros gives b the result's shape, type and sharding.
+    b = b + jnp.zeros_like(total(T))
+    return lax.custom_linear_solve(
+        lambda x: matmul(T, x),
+        b,
+        solve=lambda _, b: substitute(T, b, lower),
+        transpose_solve=lambda _, b: substitute(T.mT, b, not lower),
+    )
+
+
+def _by_size(loop: Callable[..., Array], library: Callable[..., Array], *args: Array) -> Array:
+    if args[0].shape[-1] == 0:
+        return args[-1]
+    if args[0].shape[-1] <= SMALL:
+        return loop(*args)
+    loop_on_cpu = LAPACK_CAN_HANG or math.prod(args[-1].shape[-2:]) <= FEW_ENTRIES
+    return lax.platform_dependent(*args, cpu=loop if loop_on_cpu else library, default=library)
+
+
+def _repeat(count: int, step: Callable[[Any, Array], Array], start: Array, unroll: bool) -> Array:
+    if count > SMALL or not unroll:
+        return lax.fori_loop(0, count, step, start)
+    for j in range(count):
+        start = step(j, start)
+    return start
+
+
+def _line(a: Array, j: Any, axis: int) -> Array:
+    axis %= a.ndim
+    return lax.index_in_dim(a, j, axis) if isinstance(j, int) else lax.dynamic_index_in_dim(a, j, axis)
+
+
+def _cholesky_by_columns(a: Array, unroll: bool = False) -> Array:
+    index = jnp.arange(a.shape[-1])
+
+    def step(j: Any, a: Array) -> Array:
+        column = _line(a, j, -1)
+        column = column / jnp.sqrt(_line(column, j, -2).real)
+        return jnp.where(index == j, column, jnp.where(index > j, a - column * adjoint(column), a))
+
+    G = _repeat(len(index), step, a, unroll)
+    return jnp.tril(G, -1) + diagonal_matrix(diagonal(G))
+
+
+def _solve_by_rows(T: Array, b: Array, lower: bool, unroll: bool = False) -> Array:
+    n = T.shape[-1]
+    index = jnp.arange(n)[:, None]
+
+    def step(count: Any, b: Array) -> Array:
+        j = count if lower else n - 1 - count
+        column = _line(T, j, -1)
+        x = _line(b, j, -2) / _line(column, j, -2)
+        return jnp.where(index == j, x, jnp.where(index > j if lower else index < j, b - column * x, b))
+
+    return _repeat(n, step, b, unroll)
+
+
+def norms(a: Array) -> Array:
+    """The length of each row."""
+    return jnp.sqrt(abs2(a).sum(-1, keepdims=True))
+
+
+def stack(top: Array, bottom: Array) -> Array:
+    """The rows of `top`, then those of `bottom`, over their common batch."""
+    batch = jnp.broadcast_shapes(top.shape[:-2], bottom.shape[:-2])
+    return jnp.concatenate([jnp.broadcast_to(a, batch + a.shape[-2:]) for a in (top, bottom)], -2)
+
+
+def beside(left: Array, right: Array) -> Array:
+    """The columns of both, over their common batch."""
+    return jnp.concatenate([over_batch(left, [right]), over_batch(right, [left])], -1)
+
+
+@jax.custom_jvp
+def product(a: Array, b: Array) -> Array:
+    """a @ b, where NaN in one problem stays out of the gradient of an operand that all share."""
+    return matmul(a, b)
+
+
+product.defjvps(lambda da, _, a, b: matmul(da, finite(b)), lambda db, _, a, b: matmul(finite(a), db))

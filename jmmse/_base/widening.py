@@ -1,0 +1,111 @@
+"""Plain JAX functions that run in float64 whatever the program's setting, and so do their derivatives."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .arrays import batch_of
+from .operation import Operation, Output, Outputs, Results, Target, operands
+
+# Takes the arguments, with two event axes each, and gives at least the outputs that are asked for.
+Function = Callable[[Any, Outputs], Results]
+
+
+def widen(tree: Any) -> Any:
+    """Every floating-point array in double precision. Only a lowering may call this."""
+
+    def one(a: Array) -> Array:
+        return a.astype(jnp.promote_types(a.dtype, jnp.float64)) if _is_inexact(a) else a
+
+    return jax.tree.map(one, tree)
+
+
+def in_float64(function: Function, args: Any, outputs: Outputs) -> Results:
+    """`function` of the widened `args`, rounded to the types of `outputs`. A device with no float64 keeps the types.
+
+    `function` is static: make it once, and give it every array through `args`.
+    """
+    return _value(operands(args), outputs, function)
+
+
+def jvp_in_float64(function: Function, args: Any, tangents: Any, outputs: Outputs) -> Results:
+    """The tangents of `in_float64`, given those of `args` with None for zero. JAX can transpose this."""
+    tree: Any = jax.tree.structure(args)
+    moving = {index: tangent for index, tangent in enumerate(tree.flatten_up_to(tangents)) if tangent is not None}
+    wanted = tuple(o for o in outputs if _is_inexact(o))
+    return _tangent((args, moving), wanted, function) if wanted else {}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tangent:
+    """The function of (args, tangents) that gives the tangents of `function`. A leaf's key is its number."""
+
+    function: Function
+
+    def __call__(self, both: tuple[Any, Results], outputs: Outputs) -> Results:
+        args, tangents = both
+        restricted, primals = _of_leaves(self.function, args, {i: a.shape for i, a in tangents.items()}, outputs)
+        tangents = {index: jnp.broadcast_to(a, primals[index].shape) for index, a in tangents.items()}
+        return jax.jvp(restricted, (primals,), (tangents,))[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cotangent:
+    """The function of (args, cotangents of `given`) that gives the cotangents of the leaves of `args`."""
+
+    function: Function
+    given: Outputs
+
+    def __call__(self, both: tuple[Any, Results], outputs: Outputs) -> Results:
+        args, cotangents = both
+        batch = batch_of(jax.tree.leaves(both))
+        restricted, primals = _of_leaves(self.function, args, {o.name: o.shape(batch) for o in outputs}, self.given)
+
+        def spanning(values: Results) -> Results:
+            results = restricted(values)
+            return {o.name: jnp.broadcast_to(results[o.name], o.shape(batch)) for o in self.given}
+
+        cotangents = {o.name: jnp.broadcast_to(cotangents[o.name], o.shape(batch)) for o in self.given}
+        return jax.vjp(spanning, primals)[1](cotangents)[0]
+
+
+def _of_leaves(function: Function, args: Any, shapes: dict[Any, Any], outputs: Outputs) -> tuple[Any, Results]:
+    """`function` of only the leaves that `shapes` numbers, and those leaves, broadcast against their shapes."""
+    leaves, tree = jax.tree.flatten(args)
+
+    def restricted(values: Results) -> Results:
+        results = function(jax.tree.unflatten(tree, [values.get(index, a) for index, a in enumerate(leaves)]), outputs)
+        return {o.name: results[o.name] for o in outputs}
+
+    return restricted, {
+        i: lax.broadcast_in_dim(leaves[i], jnp.broadcast_shapes(leaves[i].shape, shape), range(len(shape)))
+        for i, shape in shapes.items()
+    }
+
+
+def _is_inexact(a: Any) -> bool:
+    return jnp.issubdtype(a.dtype, jnp.inexact)
+
+
+def _lower(args: Any, outputs: Outputs, target: Target, function: Function) -> Results:
+    return function(widen(args) if target.has_float64 else args, outputs)
+
+
+def _value_jvp(args: Any, tangents: Any, outputs: Outputs, function: Function) -> tuple[Results, Results]:
+    return _value(args, outputs, function), jvp_in_float64(function, args, tangents, outputs)
+
+
+def _tangent_transpose(args: Any, cotangents: Results, wanted: Outputs, function: Function) -> Results:
+    given = tuple(Output.like(name, a) for name, a in cotangents.items())
+    return _value((args, cotangents), wanted, _Cotangent(function, given))
+
+
+_value = Operation("in_float64", _lower)
+_tangent = Operation("tangent_in_float64", lambda both, outputs, target, f: _lower(both, outputs, target, _Tangent(f)))
+_value.defjvp(_value_jvp)
+_tangent.defjvp(lambda both, tangents, outputs, function: _value_jvp(both, tangents, outputs, _Tangent(function)))
+_tangent.deftranspose(_tangent_transpose)

@@ -1,0 +1,268 @@
+"""The MMSE estimator of a linear Gaussian model: all that is known before the data arrive."""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._arguments import as_array, broadcast_batches, check_implementation, split_mask
+from .._base import (
+    Pytree,
+    abs2,
+    cholesky,
+    density_power,
+    describe,
+    diagonal,
+    every,
+    finite,
+    float_type,
+    hermitian,
+    jit,
+    matmul,
+    total,
+    with_rank,
+)
+from .._covariance import Covariance
+from .._gaussian import Gaussian, flat_coordinates
+from .._info import Info, raise_if_known
+from .._observations import Observations, observations
+from .._solver import Form, Status, first_fault, observed
+from .gain import Factored, factor_model, used_parts
+
+_CAUSES = {
+    Status.UNDETERMINED: "the prior is flat in a direction that H says nothing about. Give that coordinate a finite "
+    "prior variance, or add observations.",
+    Status.CONTRADICTORY: "exact observations (noise 0) repeat each other or what the prior holds to be certain, so "
+    "there is no one gain. Leave the redundant rows of H out with mask, or give the noise a positive variance.",
+}
+_CAUSES_OF_DATA = {
+    Status.INVALID_Y: "y holds NaN, inf or a masked entry where the estimator takes a value. Give that mask to "
+    "jmmse.estimator, or to jmmse.posterior if it changes with y.",
+}
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    check: bool
+
+
+class Estimator(Pytree):
+    """The estimate μ + K(y - Hμ) as a function of y, and its errors. `estimator` makes one.
+
+    Every attribute has the batch's leading axes, and is NaN for a problem that failed.
+
+    >>> est = jmmse.estimator(jmmse.Gaussian([0.0], 1.0), np.ones((3, 1)), noise=1.0)
+    >>> est([[1.0, 2.0, 3.0], [0.0, 0.0, 2.0]]), est.bmse
+    (Array([[1.5],
+           [0.5]], dtype=float32), Array(0.25, dtype=float32))
+    """
+
+    # Arrays are finite, have two event axes and one batch rank. NaN is written as results are read.
+    _fields = ("_mean", "_flat", "_H", "_noise", "_seen", "_model", "_status", "_options")
+    _mean: Array
+    _flat: Array
+    _H: Array
+    _noise: Covariance
+    _seen: Array
+    _model: Factored
+    _status: Array
+    _options: _Options
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise TypeError("Make an Estimator with jmmse.estimator(prior, H, noise=...).")
+
+    def __call__(self, y: Any) -> Array:
+        """The posterior mean ``(..., n)`` for y of shape ``(..., m)``, whose leading axes broadcast with the batch's.
+
+        Raises:
+            EstimationError: If y is not finite where it is used, and the estimator was made with `check`.
+        """
+        mean, info, all_ok = _estimate(self, self._vector(y, "y", self._H.shape[-2], "row"))
+        if self._options.check:
+            raise_if_known(info, all_ok, _CAUSES | _CAUSES_OF_DATA)
+        return mean
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes, one estimator for each index."""
+        return self._status.shape[:-2]
+
+    @property
+    def status(self) -> Array:
+        """A `Status` as an integer, for each problem."""
+        return self._status[..., 0, 0]
+
+    @property
+    def ok(self) -> Array:
+        """Whether each problem has an estimator."""
+        return self.status == Status.OK
+
+    @property
+    def gain(self) -> Array:
+        """K, ``(..., n, m)``, with a zero column for each missing observation."""
+        return self._blank(self._model.gain)
+
+    @property
+    @jit
+    def error_cov(self) -> Array:
+        """The posterior covariance, ``(..., n, n)``. With a flat prior, the Cramér–Rao bound."""
+        return self._blank(self._model.error.matrix(self._model.gain, self._H))
+
+    @property
+    @jit
+    def error_var(self) -> Array:
+        """The Bayesian mean square error of each coordinate, ``(..., n)``."""
+        return self._blank(self._model.error.variances())[..., 0]
+
+    @property
+    def bmse(self) -> Array:
+        """The Bayesian mean square error, ``(...)``: the squared error averaged over θ and y."""
+        return self.error_var.sum(-1)
+
+    @property
+    @jit
+    def averaging_kernel(self) -> Array:
+        """KH, ``(..., n, n)``: how the estimate responds to the true θ."""
+        return self._blank(matmul(self._model.gain, self._H))
+
+    @property
+    @jit
+    def dof(self) -> Array:
+        """The degrees of freedom for signal, ``(...)``: the trace of the averaging kernel."""
+        return self._blank(total((self._model.gain * self._H.mT).real))[..., 0, 0]
+
+    @property
+    @jit
+    def information(self) -> Array:
+        """The mutual information of θ and y in nats, ``(...)``; ``inf`` with a flat prior or an exact observation."""
+        # It is the entropy of y less that of the noise, and a Gaussian's entropy is a constant less its log peak.
+        power, noise = density_power(self._H.dtype), self._noise._array
+        pivots = noise[..., None] if self._noise._form == Form.DIAGONAL else diagonal(cholesky(hermitian(noise))) ** 2
+        terms = jnp.log(jnp.where(pivots > 0, pivots, 1)) + math.log(math.pi / power)
+        nats = -power * total(jnp.where(self._seen & (pivots > 0), terms, 0)) - self._model.log_peak
+        is_finite = every(~self._flat) & every((pivots > 0) | (self._model.gain.mT == 0))
+        return self._blank(jnp.where(is_finite, jnp.where(nats < 0, 0, nats), jnp.inf))[..., 0, 0]
+
+    def bias(self, theta: Any) -> Array:
+        """The mean of the estimate over y at a fixed θ, less θ: (KH - I)(θ - μ). Both have shape ``(..., n)``.
+
+        >>> jmmse.estimator(jmmse.Gaussian([0.0], 1.0), np.ones((3, 1)), noise=1.0).bias([4.0])
+        Array([-1.], dtype=float32)
+        """
+        return _errors_at(self, self._vector(theta, "theta", self._H.shape[-1], "column"))[0]
+
+    def mse(self, theta: Any) -> Array:
+        """The classical mean square error ``(...)``: the squared error averaged over y at a fixed θ, ``(..., n)``.
+
+        >>> jmmse.estimator(jmmse.Gaussian([0.0], 1.0), np.ones((3, 1)), noise=1.0).mse([4.0])
+        Array(1.1875, dtype=float32)
+        """
+        return _errors_at(self, self._vector(theta, "theta", self._H.shape[-1], "column"))[1]
+
+    def __repr__(self) -> str:
+        return describe(self, ("batch_shape",), ("bmse", "dof"))
+
+    def _blank(self, a: Array, usable: Any = True) -> Array:
+        return jnp.where((self._status == 0) & usable, a, jnp.nan)
+
+    def _vector(self, value: Any, name: str, size: int, line: str) -> Array:
+        array = as_array(value, name)
+        if array.shape[-1:] != (size,):
+            raise ValueError(f"{name} must have shape (..., {size}), an entry for each {line} of H, not {array.shape}.")
+        broadcast_batches(the_estimator=self.batch_shape, **{name: array.shape[:-1]})
+        return array
+
+
+def estimator(
+    prior: Gaussian,
+    H: Any,
+    *,
+    noise: Any,
+    mask: Any = None,
+    check: bool = True,
+    implementation: str | None = None,
+) -> Estimator:
+    """Factor the model y = Hθ + w once, to apply it to any number of y and to ask how good it is.
+
+    With a flat prior this is the best linear unbiased estimator. With a diagonal prior and many more
+    coordinates than observations, it builds no n x n matrix unless ``error_cov`` or
+    ``averaging_kernel`` is read. Leading axes broadcast.
+
+    Args:
+        prior: A `Gaussian` over n coordinates.
+        H: Shape ``(..., m, n)``.
+        noise: The covariance of w, as in `posterior`.
+        mask: Boolean, ``(..., m)``, true where y will be observed.
+        check: Whether a failed problem raises, here and when the estimator is applied, outside ``jit``
+            and ``vmap``. Otherwise it gets NaN, and the estimator's ``status`` says why.
+        implementation: As in `posterior`.
+
+    Raises:
+        EstimationError: If a problem fails and `check` is true.
+
+    >>> est = jmmse.estimator(jmmse.Gaussian([0.0], np.inf), np.ones((4, 1)), noise=2.0)
+    >>> print(f"{est([1.0, 2.0, 3.0, 6.0])[0]:.2f} {est.bmse:.2f} {est.dof:.2f}")
+    3.00 0.50 1.00
+    """
+    if not isinstance(prior, Gaussian):
+        raise TypeError(
+            f"prior must be a jmmse.Gaussian(mean, cov), not {type(prior).__name__}. For the best linear estimator "
+            "under another prior, pass the Gaussian of its mean and cov."
+        )
+    check_implementation(implementation)
+    no_data = np.zeros(np.shape(split_mask(H, "H")[0])[-2:-1], bool)
+    seen = observations(prior._size, prior.batch_shape, H, no_data, noise, mask)
+    est, info, all_ok = _estimator(prior, seen, _Options(bool(check)), implementation)
+    if check:
+        raise_if_known(info, all_ok, _CAUSES)
+    return est
+
+
+@partial(jit, static_argnames="implementation")
+def _estimator(
+    prior: Gaussian, seen: Observations, options: _Options, implementation: str | None
+) -> tuple[Estimator, Info, Array]:
+    p = seen.problem(prior)
+    rank = len(p.batch) + 2
+    p = jax.tree.map(lambda a: with_rank(a, rank), p)
+    model, (H, noise) = factor_model(p, implementation), used_parts(p)
+    status = first_fault((~every(jnp.isfinite(p.mean)), Status.INVALID_PRIOR), (model.status != 0, model.status))
+    harmless = 1 if noise._form == Form.DIAGONAL else jnp.eye(H.shape[-2], dtype=bool)
+    usable = model.status[..., 0] == 0 if noise._form == Form.DIAGONAL else model.status == 0
+    noise = jax.tree.map(lambda a: jnp.where(usable, a, harmless), noise)
+    flat = with_rank(flat_coordinates(prior._cov, prior._size), rank)
+    est = Estimator._from_fields(finite(p.mean), flat, finite(H), noise, observed(p), model, status, options)
+    return est, _info(est.status, H.dtype), est.ok.all()
+
+
+@jit
+def _estimate(est: Estimator, y: Array) -> tuple[Array, Info, Array]:
+    y = jnp.where(est._seen, y[..., None].astype(float_type(y, est._H)), 0)
+    mean = est._mean + matmul(est._model.gain, finite(y) - matmul(est._H, est._mean))
+    status = first_fault(
+        (est._status != 0, est._status),
+        (~every(jnp.isfinite(y)), Status.INVALID_Y),
+        (~every(jnp.isfinite(mean)), Status.OVERFLOW),
+    )
+    return jnp.where(status == 0, mean, jnp.nan)[..., 0], _info(status[..., 0, 0], y.dtype), (status == 0).all()
+
+
+@jit
+def _errors_at(est: Estimator, theta: Array) -> tuple[Array, Array]:
+    K, R, theta = est._model.gain, est._noise._array, theta[..., None].astype(float_type(theta, est._H))
+    offset = jnp.where(est._flat, 0, finite(theta) - est._mean)  # a flat coordinate causes no bias
+    bias = matmul(K, matmul(est._H, offset)) - offset
+    KR = K * R[..., None, :] if est._noise._form == Form.DIAGONAL else matmul(K, R)
+    mse, usable = total(abs2(bias)) + total((KR * jnp.conj(K)).real), every(jnp.isfinite(theta))
+    return est._blank(bias, usable)[..., 0], est._blank(mse, usable)[..., 0, 0]
+
+
+def _info(status: Array, dtype: Any) -> Info:
+    """What an error is worded from. There is no evidence without data, but the wording needs its precision."""
+    return Info(jnp.zeros((), jnp.finfo(dtype).dtype), status)

@@ -1,0 +1,6 @@
+"""Gaussian distributions: the value, its linear maps, its draws and its density."""
+
+from .affine import as_cholesky, finite_part, flat_coordinates, map_finite, root
+from .gaussian import Gaussian, factored
+
+__all__ = ["Gaussian", "as_cholesky", "factored", "finite_part", "flat_coordinates", "map_finite", "root"]

@@ -1,0 +1,293 @@
+"""A batch of Gaussian distributions."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._arguments import (
+    as_array,
+    as_indices,
+    as_shape,
+    broadcast_batches,
+    check_index,
+    check_labels,
+    is_pandas,
+    selection,
+    take,
+)
+from .._base import Pytree, describe, finite, float_type, is_traced, jit, product, safe_sqrt, with_rank
+from .._covariance import Cholesky, Covariance, Dense, as_covariance
+from .._solver import Form, Problem, Solution, per_problem
+from .affine import as_cholesky, map_gaussian
+from .density import draw, log_prob
+
+
+class Gaussian(Pytree):
+    """Gaussian distributions over n coordinates, circular if complex.
+
+    Args:
+        mean: Shape ``(..., n)``.
+        cov: A number (that variance on every coordinate), `Isotropic`, `Diagonal`, `Factor`, or
+            matrices of shape ``(..., n, n)``. It may be singular. A variance of ``inf`` is a flat
+            prior on that coordinate.
+
+    The leading axes of the two broadcast against each other, and what is shared is stored once.
+
+    >>> g = jmmse.Gaussian([[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]], jmmse.Diagonal([1.0, 4.0]))
+    >>> g.batch_shape, g.cov.shape
+    ((3,), (3, 2, 2))
+    >>> g[1].mean, g[1].mmse
+    (Array([2., 3.], dtype=float32), Array(5., dtype=float32))
+    """
+
+    # Both are kept at the same batch rank, so that an axis added by scan or vmap lines up.
+    _fields = ("_mean", "_cov")
+    _mean: Array
+    _cov: Covariance
+
+    def __init__(self, mean: Any, cov: Any) -> None:
+        check_labels(mean=mean, cov=cov)
+        mean, cov = as_array(mean, "mean"), as_covariance(cov, "cov")
+        if mean.ndim == 0 or mean.shape[-1] == 0:
+            raise ValueError(f"mean must have shape (..., n) with n ≥ 1, not {mean.shape}. For a scalar, pass [mean].")
+        cov._check_size(mean.shape[-1], "cov", f"mean has {mean.shape[-1]} coordinates")
+        rank = len(broadcast_batches(mean=mean.shape[:-1], cov=cov._batch_shape))
+        self._set_fields(with_rank(mean, rank + 1), jax.tree.map(lambda a: with_rank(a, rank + cov._event_rank), cov))
+
+    @classmethod
+    def _from_solution(cls, solution: Solution) -> "Gaussian":
+        return cls._from_fields(solution.mean[..., 0], Cholesky._from_fields(solution.factor, solution.cov))
+
+    @property
+    def _size(self) -> int:
+        return self._mean.shape[-1]
+
+    @property
+    def _dtype(self) -> Any:
+        return float_type(*jax.tree.leaves(self))
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes, one distribution for each index."""
+        return jnp.broadcast_shapes(self._mean.shape[:-1], self._cov._batch_shape)
+
+    @property
+    def mean(self) -> Array:
+        """Shape ``(..., n)``. Of a posterior, this is the MMSE estimate."""
+        return jnp.broadcast_to(self._mean.astype(self._dtype), (*self.batch_shape, self._size))
+
+    @property
+    def cov(self) -> Array:
+        """Shape ``(..., n, n)``."""
+        return self._for_each(self._cov._matrix(self._size).astype(self._dtype))
+
+    @property
+    def var(self) -> Array:
+        """The variance of each coordinate, ``(..., n)``."""
+        return self._for_each(self._cov._variances(self._size).astype(jnp.finfo(self._dtype).dtype))[..., 0]
+
+    @property
+    def std(self) -> Array:
+        """The standard deviation of each coordinate, ``(..., n)``."""
+        return safe_sqrt(self.var)
+
+    @property
+    def mmse(self) -> Array:
+        """The trace of the covariance, ``(...)``: the mean square error of the mean."""
+        return self.var.sum(-1)
+
+    def affine(self, A: Any, b: Any = None, noise: Any = None) -> "Gaussian":
+        """The distribution of Aθ + b + w: a Kalman prediction, or the predictive distribution of data.
+
+        Its mean is Aμ + b and its covariance APAᴴ + Q, laid out as a posterior's is. A row that a flat
+        coordinate enters is flat. Invalid input gives NaN, as do rows that share too few flat
+        coordinates to be flat independently of each other.
+
+        Args:
+            A: Shape ``(..., k, n)``.
+            b: Shape ``(..., k)``.
+            noise: Q, the covariance of w, in any form. It may be singular.
+
+        >>> jmmse.Gaussian([1.0, 2.0], 1.0).affine([[1.0, 1.0]], [10.0], noise=2.0)
+        Gaussian(batch_shape=(),
+                 mean=[13.],
+                 std=[2.])
+        """
+        check_labels(A=A, b=b, noise=noise)
+        A, n = as_array(A, "A"), self._size
+        if A.ndim < 2 or A.shape[-1] != n or A.shape[-2] == 0:
+            hint = " For one row pass A[None]." if A.shape == (n,) else ""
+            raise ValueError(f"A must have shape (..., k, {n}), a column for each coordinate, not {A.shape}.{hint}")
+        k, batches = A.shape[-2], {"the_Gaussian": self.batch_shape, "A": A.shape[:-2]}
+        if b is not None:
+            b = as_array(b, "b")
+            if b.shape[-1:] != (k,):
+                raise ValueError(f"b must have shape (..., {k}), since A has {k} rows, not {b.shape}.")
+            batches["b"] = b.shape[:-1]
+        if noise is not None:
+            noise = as_covariance(noise, "noise")
+            noise._check_size(k, "noise", f"A has {k} rows")
+            batches["noise"] = noise._batch_shape
+        broadcast_batches(**batches)
+        return _affine(self, A, b, noise)
+
+    def marginal(self, indices: Any) -> "Gaussian":
+        """The distribution of the coordinates at `indices` (distinct integers, or a slice), in that order.
+
+        >>> jmmse.Gaussian([1.0, 2.0, 3.0], jmmse.Diagonal([4.0, 5.0, 6.0])).marginal([2, 0]).var
+        Array([6., 4.], dtype=float32)
+        """
+        index = as_indices(indices, self._size)
+        if not len(index):
+            raise ValueError("indices must name at least one coordinate.")
+        return _marginal(self, index)
+
+    def sample(self, key: Array, shape: Any = ()) -> Array:
+        """Independent draws, of shape ``(*shape, *batch_shape, n)``. A flat coordinate gets NaN.
+
+        >>> jmmse.Gaussian(np.zeros((3, 2)), 1.0).sample(jax.random.key(0), (5,)).shape
+        (5, 3, 2)
+        """
+        return _sample(self, key, as_shape(shape))
+
+    def log_prob(self, x: Any) -> Array:
+        """The log density at x, of shape ``(..., n)``: one number per problem.
+
+        As in the evidence, a flat coordinate has density 1, and one that the others determine adds
+        nothing where it agrees with them. Where it does not, the result is ``-inf``.
+
+        >>> print(f"{jmmse.Gaussian([0.0], 1.0).log_prob([1.0]):.4f}")
+        -1.4189
+        """
+        x = as_array(x, "x")
+        if x.shape[-1:] != (self._size,):
+            raise ValueError(f"x must have shape (..., {self._size}), an entry for each coordinate, not {x.shape}.")
+        broadcast_batches(the_Gaussian=self.batch_shape, x=x.shape[:-1])
+        return _log_prob(self, x)
+
+    def interval(self, level: Any) -> tuple[Array, Array]:
+        """The bounds, each ``(..., n)``, between which each coordinate lies with probability `level`.
+
+        If complex, they bound the real and the imaginary part, each with that probability.
+
+        >>> low, high = jmmse.Gaussian([10.0], 4.0).interval(0.95)
+        >>> print(f"{low[0]:.2f} {high[0]:.2f}")
+        6.08 13.92
+        """
+        if not is_traced(level):
+            level = np.asarray(level, float)
+            if not ((level > 0) & (level < 1)).all():
+                raise ValueError(f"level must be a probability strictly between 0 and 1, such as 0.95, not {level}.")
+        if level.ndim:
+            raise ValueError(f"level must be one number, not of shape {level.shape}. For several, use jax.vmap.")
+        return _interval(self, (1 - level) / 2)
+
+    def __getitem__(self, index: Any) -> "Gaussian":
+        """Index the batch axes as NumPy would."""
+        batch = self.batch_shape
+        index = index if isinstance(index, tuple) else (index,)
+        check_index(index, batch)
+        index = tuple(
+            jnp.asarray(i, None if len(i) else int) if isinstance(i, list) or is_pandas(i) else i for i in index
+        )
+
+        def pick(a: Array) -> Array:
+            event = a.shape[len(batch) :]
+            return jnp.broadcast_to(a, batch + event)[*index, *[slice(None)] * len(event)]
+
+        rank = jnp.broadcast_to(False, batch)[index].ndim
+        if math.prod(self._cov._batch_shape) == 1:
+            cov = jax.tree.map(lambda a: a.reshape((1,) * rank + a.shape[len(batch) :]), self._cov)
+        else:
+            cov = jax.tree.map(pick, self._cov)
+        mean = pick(self._mean)
+        if isinstance(cov, Cholesky) and cov._batch_shape == mean.shape[:-1] and self._cov._batch_shape != batch:
+            cov = jax.tree.map(lambda a: jnp.where(jnp.isnan(mean[..., :1, None]), jnp.nan, a), cov)
+        return Gaussian._from_fields(mean, cov)
+
+    def __iter__(self) -> Any:
+        """Iterate over the first batch axis."""
+        if not self.batch_shape:
+            raise TypeError("A Gaussian without batch axes cannot be iterated or unpacked: use .mean and .cov.")
+        return (self[i] for i in range(self.batch_shape[0]))
+
+    def expand(self, batch_shape: Any) -> "Gaussian":
+        """The same distributions over `batch_shape`, laid out as a posterior is.
+
+        Use it for the first carry of a ``lax.scan`` whose step calls `posterior`.
+
+        >>> jmmse.Gaussian([0.0, 0.0], 1.0).expand((3,)).cov.shape
+        (3, 2, 2)
+        """
+        batch_shape = as_shape(batch_shape)
+        if broadcast_batches(the_Gaussian=self.batch_shape, batch_shape=batch_shape) != batch_shape:
+            raise ValueError(f"Cannot expand batch axes {self.batch_shape} to the smaller batch_shape {batch_shape}.")
+        g, rank = factored(self), len(self.batch_shape)
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, batch_shape + a.shape[rank:]), g)
+
+    def __repr__(self) -> str:
+        return describe(self, ("batch_shape",), ("mean", "std"))
+
+    def _for_each(self, a: Array) -> Array:
+        if isinstance(self._cov, Cholesky):
+            return per_problem(a, self._mean[..., None])
+        return jnp.broadcast_to(a, self.batch_shape + a.shape[-2:])
+
+    def _problem(self, H: Array, y: Array, noise: Array, noise_form: Form, mask: Array | None) -> Problem:
+        """This prior with observations, given as the solver takes them."""
+        prior, slack = self._cov._operands(H.dtype)
+        mean = self._mean[..., None].astype(H.dtype)
+        return Problem(mean, prior, slack, H, y, noise, mask, self._cov._form, noise_form)
+
+
+@jit
+def factored(g: Gaussian) -> Gaussian:
+    """`g` with its covariance in the solver's own form; NaN where it is not a covariance."""
+    mean = g._mean.astype(g._dtype)
+    if isinstance(g._cov, Cholesky):
+        matrix = g._for_each(g._cov.matrix)
+        return Gaussian._from_fields(mean, Cholesky._from_fields(g._cov.factor, matrix))
+    return Gaussian._from_fields(mean, as_cholesky(g._cov, g._size, mean.dtype))
+
+
+@jit
+def _affine(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None) -> Gaussian:
+    A = A.astype(float_type(*jax.tree.leaves((g, A, b, noise))))
+    mean = product(A, g._mean[..., None].astype(A.dtype))
+    return Gaussian._from_solution(map_gaussian(mean if b is None else mean + b[..., None], g._cov, A, noise))
+
+
+@jit
+def _marginal(g: Gaussian, index: Array) -> Gaussian:
+    mean, cov = take(g._mean, index, -1), g._cov
+    if isinstance(cov, Cholesky):  # some rows of a triangular factor are no longer one
+        rows = selection(index, g._size, g._dtype)
+        return Gaussian._from_solution(map_gaussian(mean[..., None].astype(g._dtype), cov, rows, None))
+    for axis in range(-cov._event_rank, 0)[: 2 if isinstance(cov, Dense) else 1]:
+        cov = cov._from_fields(take(cov._array, index, axis))
+    return Gaussian._from_fields(mean, cov)
+
+
+@partial(jit, static_argnames="shape")
+def _sample(g: Gaussian, key: Array, shape: tuple[int, ...]) -> Array:
+    return draw(key, jnp.broadcast_to(g.mean, (*shape, *g.batch_shape, g._size))[..., None], g._cov)[..., 0]
+
+
+@jit
+def _log_prob(g: Gaussian, x: Array) -> Array:
+    dtype = float_type(x, *jax.tree.leaves(g))
+    return log_prob(x[..., None].astype(dtype), g._mean[..., None].astype(dtype), g._cov)[..., 0, 0]
+
+
+@jit
+def _interval(g: Gaussian, tail: Array) -> tuple[Array, Array]:
+    width = -jax.scipy.special.ndtri(jnp.where(tail < 0.5, tail, jnp.nan).astype(g.std.dtype))
+    reach = jnp.where(jnp.isfinite(g.std), width * finite(g.std), g.std)
+    if jnp.iscomplexobj(g.mean):
+        reach = jax.lax.complex(*[reach / math.sqrt(2)] * 2)
+    return g.mean - reach, g.mean + reach

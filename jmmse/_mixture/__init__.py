@@ -1,0 +1,6 @@
+"""Mixtures of Gaussians, and their update."""
+
+from .mixture import Mixture
+from .update import for_each_component, mixture_posterior
+
+__all__ = ["Mixture", "for_each_component", "mixture_posterior"]

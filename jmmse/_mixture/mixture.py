@@ -1,0 +1,224 @@
+"""A batch of mixtures of Gaussians, of which grids and constellations are the case of zero covariance."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._arguments import as_array, as_shape, broadcast_batches
+from .._base import Pytree, abs2, adjoint, describe, finite, float_type, hermitian, jit, matmul, safe_sqrt, with_rank
+from .._gaussian import Gaussian, factored
+
+
+class Mixture(Pytree):
+    """Weighted sums of K Gaussians over n coordinates. As a prior, it gives a `Mixture` posterior.
+
+    Args:
+        log_weights: Shape ``(..., K)``. They are normalised for you, and ``-inf`` is a weight of 0.
+        components: A `Gaussian` whose last batch axis has size K. With a covariance of 0 the
+            components are points: a grid or a constellation.
+
+    A symbol of ±1 in noise of variance s is estimated by tanh(y / s):
+
+    >>> symbol = jmmse.Mixture([0.0, 0.0], jmmse.Gaussian([[-1.0], [1.0]], 0.0))
+    >>> post, info = jmmse.posterior(symbol, [[1.0]], [0.25], noise=0.5)
+    >>> print(f"{post.mean[0]:.4f} {np.tanh(0.5):.4f} {post.mmse:.4f}")
+    0.4621 0.4621 0.7864
+    """
+
+    # Both are kept at the same batch rank, so that an axis added by scan or vmap lines up.
+    _fields = ("_log_weights", "_components")
+    _log_weights: Array
+    _components: Gaussian
+
+    def __init__(self, log_weights: Any, components: Gaussian) -> None:
+        if not isinstance(components, Gaussian):
+            raise TypeError(
+                "components must be one jmmse.Gaussian with means of shape (..., K, n), not "
+                f"{type(components).__name__}. For K points, pass jmmse.Gaussian(points, 0.0)."
+            )
+        log_weights, batch = as_array(log_weights, "log_weights"), components.batch_shape
+        if jnp.iscomplexobj(log_weights):
+            raise TypeError("log_weights must be real.")
+        if not batch or batch[-1] == 0:
+            raise ValueError(
+                f"components must have a last batch axis that counts K ≥ 1 components, but its batch_shape is {batch}. "
+                "For K scalars, give them means of shape (K, 1)."
+            )
+        if log_weights.shape[-1:] != batch[-1:]:
+            raise ValueError(
+                f"log_weights must have shape (..., {batch[-1]}), since the last batch axis of components has "
+                f"size {batch[-1]}, not {log_weights.shape}."
+            )
+        rank = len(broadcast_batches(log_weights=log_weights.shape[:-1], components=batch[:-1])) + 1
+        components = jax.tree.map(lambda a: with_rank(a, a.ndim + rank - len(batch)), components)
+        self._set_fields(with_rank(log_weights, rank), components)
+
+    @property
+    def _size(self) -> int:
+        return self._components._size
+
+    @property
+    def _dtype(self) -> Any:
+        return float_type(*jax.tree.leaves(self))
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes, one mixture for each index. The axis of components is not among them."""
+        return jnp.broadcast_shapes(self._log_weights.shape, self._components.batch_shape)[:-1]
+
+    @property
+    def components(self) -> Gaussian:
+        """The Gaussians, with the components on their last batch axis."""
+        return self._components
+
+    @property
+    def log_weights(self) -> Array:
+        """Normalised, of shape ``(..., K)``. Of a posterior, the log probability of each component given y."""
+        return _log_weights(self)
+
+    @property
+    def mean(self) -> Array:
+        """Shape ``(..., n)``. Of a posterior, this is the MMSE estimate."""
+        return _mean(self)
+
+    @property
+    def cov(self) -> Array:
+        """The covariance within the components plus that between them, ``(..., n, n)``."""
+        return _cov(self)
+
+    @property
+    def var(self) -> Array:
+        """The variance of each coordinate, ``(..., n)``."""
+        return _var(self)
+
+    @property
+    def std(self) -> Array:
+        """The standard deviation of each coordinate, ``(..., n)``."""
+        return safe_sqrt(self.var)
+
+    @property
+    def mmse(self) -> Array:
+        """The trace of the covariance, ``(...)``: the mean square error of the mean."""
+        return self.var.sum(-1)
+
+    def sample(self, key: Array, shape: Any = ()) -> Array:
+        """Independent draws, of shape ``(*shape, *batch_shape, n)``. They have no derivative in the weights.
+
+        >>> coin = jmmse.Mixture([0.0, 0.0], jmmse.Gaussian([[0.0], [1.0]], 0.0))
+        >>> np.unique(coin.sample(jax.random.key(0), 100))
+        array([0., 1.], dtype=float32)
+        """
+        return _sample(self, key, as_shape(shape))
+
+    def expand(self, batch_shape: Any) -> "Mixture":
+        """The same mixtures over `batch_shape`, laid out as a posterior is: the first carry of a ``lax.scan``.
+
+        >>> jmmse.Mixture([0.0, 0.0], jmmse.Gaussian([[0.0], [1.0]], 1.0)).expand(3).log_weights.shape
+        (3, 2)
+        """
+        batch_shape = as_shape(batch_shape)
+        if broadcast_batches(the_Mixture=self.batch_shape, batch_shape=batch_shape) != batch_shape:
+            raise ValueError(f"Cannot expand batch axes {self.batch_shape} to the smaller batch_shape {batch_shape}.")
+        return _expand(self, batch_shape)
+
+    def __repr__(self) -> str:
+        return describe(self, ("batch_shape",), ("log_weights", "mean", "std"))
+
+
+def normalise(log_weights: Array) -> tuple[Array, Array, Array]:
+    """Log weights that sum to 1, the log of their old sum, and whether it exists. If not, they are made equal."""
+    valid = (log_weights < jnp.inf).all(-1, keepdims=True) & (log_weights > -jnp.inf).any(-1, keepdims=True)
+    log_weights = jnp.where(valid, log_weights, 0)
+    # Shifting first keeps the sum at 1 when the weights are far from 0 and rounding is coarse there.
+    peak = jax.lax.stop_gradient(log_weights.max(-1, keepdims=True))
+    log_sum = jnp.log(jnp.exp(log_weights - peak).sum(-1, keepdims=True))
+    return log_weights - peak - log_sum, peak + log_sum, valid
+
+
+def _normalised(m: Mixture) -> tuple[Array, Array]:
+    log_weights, _, valid = normalise(m._log_weights.astype(jnp.finfo(m._dtype).dtype))
+    return log_weights, valid
+
+
+def _average(m: Mixture, values: Array) -> Array:
+    """The weighted sum of (..., K or 1, d) values, as (..., d). What has weight 0 may hold anything."""
+    log_weights, valid = _normalised(m)
+    if values.shape[-2] == 1:
+        average = values[..., 0, :]
+    else:
+        live = (log_weights > -jnp.inf).astype(log_weights.dtype)[..., None, :]
+        average = matmul(jnp.exp(log_weights)[..., None, :], finite(values))[..., 0, :]
+        for unusual, result in ((values == jnp.inf, jnp.inf), (jnp.isnan(values) | (values == -jnp.inf), jnp.nan)):
+            average = jnp.where(matmul(live, unusual.astype(live.dtype))[..., 0, :] > 0, result, average)
+    return jnp.broadcast_to(jnp.where(valid, average, jnp.nan), (*m.batch_shape, values.shape[-1]))
+
+
+@jit
+def _log_weights(m: Mixture) -> Array:
+    log_weights, valid = _normalised(m)
+    return jnp.broadcast_to(jnp.where(valid, log_weights, jnp.nan), (*m.batch_shape, log_weights.shape[-1]))
+
+
+@jit
+def _mean(m: Mixture) -> Array:
+    return _average(m, m._components._mean.astype(m._dtype))
+
+
+def _deviations(m: Mixture) -> tuple[Array, Array, Array]:
+    """The weights (..., K, 1), each component's mean less the mixture's (..., K, n), and where that exists."""
+    mean, weights = _mean(m), jnp.exp(_normalised(m)[0])[..., None]
+    return weights, finite(m._components._mean) - finite(mean)[..., None, :], jnp.isfinite(mean).all(-1, keepdims=True)
+
+
+@jit
+def _var(m: Mixture) -> Array:
+    weights, deviations, ok = _deviations(m)
+    within = _average(m, m._components._cov._variances(m._size)[..., 0].astype(weights.dtype))
+    return jnp.where(ok, within + (weights * abs2(deviations)).sum(-2), jnp.nan)
+
+
+@jit
+def _cov(m: Mixture) -> Array:
+    n, (weights, deviations, ok) = m._size, _deviations(m)
+    matrices = m._components._cov._matrix(n).astype(m._dtype)
+    within = _average(m, matrices.reshape(*matrices.shape[:-2], n * n)).reshape(*m.batch_shape, n, n)
+    between = hermitian(matmul((weights * deviations).mT, adjoint(deviations.mT)))
+    return jnp.where(ok[..., None], within + between, jnp.nan)
+
+
+@partial(jit, static_argnames="shape")
+def _sample(m: Mixture, key: Array, shape: tuple[int, ...]) -> Array:
+    (log_weights, valid), (for_choice, for_draw) = _normalised(m), jax.random.split(key)
+    batch, K = m.batch_shape, log_weights.shape[-1]
+    # Unlike `categorical`, `choice` needs no array of draws times components.
+    weights = jnp.broadcast_to(jnp.exp(log_weights), (*batch, K)).reshape(-1, K)
+    choose = jax.vmap(lambda key, p: jax.random.choice(key, K, shape, p=p), out_axes=-1)
+    chosen = choose(jax.random.split(for_choice, math.prod(batch)), weights).reshape(shape + batch)
+
+    def take(a: Array) -> Array:
+        a, axis = with_rank(a, a.ndim + len(shape)), chosen.ndim
+        if a.shape[axis] > 1:
+            a = jnp.take_along_axis(a, jnp.expand_dims(chosen, range(axis, a.ndim)), axis)
+        return a.squeeze(axis)
+
+    g = jax.tree.map(take, factored(_promoted(m)))
+    g = Gaussian._from_fields(jnp.broadcast_to(g._mean, (*chosen.shape, m._size)), g._cov)
+    return jnp.where(valid, g.sample(for_draw), jnp.nan)
+
+
+@partial(jit, static_argnames="batch_shape")
+def _expand(m: Mixture, batch_shape: tuple[int, ...]) -> Mixture:
+    g, rank = _promoted(m), len(m.batch_shape)
+    # A covariance that all components share stays shared in every posterior.
+    cov = factored(Gaussian._from_fields(jnp.zeros_like(g._mean[..., :1, :]), g._cov))._cov
+    m = Mixture._from_fields(m.log_weights, Gaussian._from_fields(g.mean, cov))
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, batch_shape + a.shape[rank:]), m)
+
+
+def _promoted(m: Mixture) -> Gaussian:
+    """The components at the precision of the whole mixture."""
+    return Gaussian._from_fields(m._components._mean.astype(m._dtype), m._components._cov)
