@@ -1,5 +1,6 @@
 """Bayesian minimum mean square error estimates for large batches of linear Gaussian problems."""
 
+from ._base import publish as _publish
 from ._condition import condition
 from ._cost import Verification, posterior_cost, verify
 from ._covariance import Diagonal, Factor, Isotropic
@@ -31,3 +32,7 @@ __all__ = [
     "posterior_cost",
     "verify",
 ]
+
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        _publish(globals()[_name], __name__)

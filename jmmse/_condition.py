@@ -8,8 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._arguments import as_indices, check_implementation, check_labels, selection, take
-from ._base import anywhere, diagonal, diagonal_matrix, every, eye_like, jit, roundoff, with_rank
+from ._arguments import (
+    COORDINATES,
+    Paired,
+    as_indices,
+    check_implementation,
+    labels_at,
+    pair_labels,
+    selection,
+    take,
+)
+from ._base import Labels, anywhere, diagonal, diagonal_matrix, every, eye_like, is_traced, jit, roundoff, with_rank
 from ._covariance import Cholesky
 from ._gaussian import Gaussian, map_finite
 from ._info import Info, raise_if_known
@@ -21,7 +30,8 @@ _CAUSES = {
     "positive semidefinite at this precision. If it comes from a smooth kernel, add a nugget to its diagonal or use "
     "float64. If it is a factor or a table of variances, wrap it in jmmse.Factor or jmmse.Diagonal.",
     Status.INVALID_H: "indices are repeated or out of range.",
-    Status.INVALID_Y: "values holds NaN or inf. If those are missing, pass mask=np.isfinite(values).",
+    Status.INVALID_Y: "values holds NaN or inf. If those are missing, pass mask=np.isfinite(values), or "
+    "mask=values.notna() for pandas.",
     Status.UNDETERMINED: "joint is flat in a coordinate that is not given. Give that coordinate a finite variance.",
     Status.CONTRADICTORY: "joint is singular at this precision, and values break a relation that it holds to be "
     "certain, as when one site is listed twice with two values. Mask one of them, or pass a positive noise.",
@@ -53,7 +63,7 @@ def condition(
         values: Shape ``(..., k)``, in the order of `indices`.
         noise: R, the covariance of the errors in `values`, in any form that `posterior` takes.
         mask: Boolean, ``(..., k)``, true where a value is given. The other coordinates of x are
-            ignored. A NumPy masked array brings its own mask.
+            ignored. A masked array brings its own mask.
         check: Whether a failed problem raises, as in `posterior`.
         implementation: As in `posterior`.
 
@@ -71,18 +81,32 @@ def condition(
     if not isinstance(joint, Gaussian):
         raise TypeError(f"joint must be a jmmse.Gaussian(mean, cov), not {type(joint).__name__}.")
     check_implementation(implementation)
-    index = as_indices(indices, joint._size)
+    hint = joint._column_hint()
+    index = as_indices(indices, joint._size, hint)
     k = len(index)
     if k >= joint._size:
-        raise ValueError("indices must leave at least one coordinate. For the density of all, use joint.log_prob.")
+        raise ValueError(
+            f"indices must leave at least one coordinate. For the density of all, use joint.log_prob.{hint}"
+        )
     rows = np.empty((k, 0), bool)  # the rows of H are made in the compiled computation
-    check_labels(values=values, noise=noise, mask=mask)
-    seen = check_data(rows, values, noise, mask, "values", f"indices has {k} entries", {"joint": joint.batch_shape})
+    data = check_data(rows, values, noise, mask, "values", f"indices has {k} entries", {"joint": joint.batch_shape})
+    labels = pair_labels(
+        joint=(joint._with_labels(labels_at(joint._labels, index)), "values"),
+        values=(values, "values"),
+        noise=(data.noise, "values"),
+        mask=(mask, "values"),
+    )
     exact = isinstance(noise, (int, float)) and noise == 0
-    rest, info, all_ok = _condition(joint, index, seen, exact, implementation)
+    rest, info, all_ok = _condition(joint, index, data, exact, implementation)
     if check:
         raise_if_known(info, all_ok, _CAUSES)
-    return rest, info
+    return rest._with_labels(_labels_of_rest(joint, index, labels)), info
+
+
+def _labels_of_rest(joint: Gaussian, index: Any, paired: Paired) -> Labels:
+    if not joint._labels or is_traced(index):
+        return paired.of(COORDINATES)
+    return *paired.of(), labels_at(joint._labels, np.delete(np.arange(joint._size), index))[-1]
 
 
 class _Split(NamedTuple):
@@ -106,10 +130,10 @@ class _Split(NamedTuple):
 
 @partial(jit, static_argnames=("exact", "implementation"))
 def _condition(
-    joint: Gaussian, index: Array, seen: Observations, exact: bool, implementation: str | None
+    joint: Gaussian, index: Array, data: Observations, exact: bool, implementation: str | None
 ) -> tuple[Gaussian, Info, Array]:
     n = joint._size
-    p = seen.problem(joint)
+    p = data.problem(joint)
     p = p.replace(H=selection(index, n, p.H.dtype))
     p = jax.tree.map(lambda a: with_rank(a, len(p.batch) + 2), p)
     split = _Split.at(index, n)

@@ -6,13 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ._arguments import as_array
-from ._base import Pytree, abs2, diagonal, diagonal_matrix, every, gram
+from ._arguments import COORDINATES, as_array, cast, pair_labels
+from ._base import Pytree, abs2, diagonal, diagonal_matrix, every, gram, real_type, with_promotion
 from ._solver import Form
 
 
 class Covariance(Pytree):
-    """A batch of k x k covariances. Every child has the batch axes, then ``_event_rank`` more."""
+    """A batch of k x k covariances. Every child has the batch axes, then ``_event_rank`` more.
+
+    Whatever the form, its labels are those of the batch axes and of the k coordinates.
+    """
 
     _event_rank: ClassVar[int]
     _form: ClassVar[Form]
@@ -25,14 +28,14 @@ class Covariance(Pytree):
     def _batch_shape(self) -> tuple[int, ...]:
         return self._array.shape[: self._array.ndim - self._event_rank]
 
-    def _check_size(self, k: int, name: str, counted: str) -> None:
+    def _check_size(self, k: int, name: str, counted: str, hint: str = "") -> None:
         """Raise unless this is a covariance of the k things that `counted` describes."""
         shape = self._array.shape
         if self._event_rank and shape[-self._event_rank] != k:
             expected = {Form.DIAGONAL: f"Diagonal of shape (..., {k})", Form.FACTOR: f"Factor of shape (..., {k}, r)"}
             raise ValueError(
                 f"{name} must be a {expected.get(self._form, f'matrix of shape (..., {k}, {k})')}, "
-                f"since {counted}, but has shape {shape}."
+                f"since {counted}, but has shape {shape}.{hint}"
             )
 
     def _operands(self, dtype: Any) -> tuple[Array, Array | None]:
@@ -55,7 +58,8 @@ class _Variances(Covariance):
         return self._array.reshape(*self._batch_shape, *(self._array.shape[-1:] if self._event_rank else [1]), 1)
 
     def _operands(self, dtype: Any) -> tuple[Array, None]:
-        return self._column().astype(jnp.finfo(dtype).dtype), None
+        # With float64 on, a Python number is narrowed only here, where it meets float32 arrays.
+        return cast(self._column(), real_type(dtype)), None
 
     def _variances(self, k: int) -> Array:
         return jnp.broadcast_to(self._column(), (*self._batch_shape, k, 1))
@@ -79,7 +83,8 @@ class Isotropic(_Variances):
     variance: Array
 
     def __init__(self, variance: Any) -> None:
-        self._set_fields(_real(variance, "The variance in Isotropic"))
+        array = _real(variance, "The variance in Isotropic")
+        self._set_fields(array, labels=pair_labels(variance=(variance,)).of(COORDINATES))
 
 
 class Diagonal(_Variances):
@@ -97,10 +102,10 @@ class Diagonal(_Variances):
     variances: Array
 
     def __init__(self, variances: Any) -> None:
-        variances = _real(variances, "The variances in Diagonal")
-        if variances.ndim < 1:
+        array = _real(variances, "The variances in Diagonal")
+        if array.ndim < 1:
             raise ValueError("Diagonal takes shape (..., k). For one variance, pass the number itself.")
-        self._set_fields(variances)
+        self._set_fields(array, labels=pair_labels(variances=(variances, COORDINATES)).of(COORDINATES))
 
 
 class Factor(Covariance):
@@ -120,10 +125,10 @@ class Factor(Covariance):
     factor: Array
 
     def __init__(self, factor: Any) -> None:
-        factor = as_array(factor, "The matrix in Factor")
-        if factor.ndim < 2:
-            raise ValueError(f"Factor takes shape (..., k, r), not {factor.shape}. For rank 1, pass F[..., None].")
-        self._set_fields(factor)
+        array = as_array(factor, "The matrix in Factor")
+        if array.ndim < 2:
+            raise ValueError(f"Factor takes shape (..., k, r), not {array.shape}. For rank 1, pass F[..., None].")
+        self._set_fields(array, labels=pair_labels(factor=(factor, COORDINATES, "columns")).of(COORDINATES))
 
     def _variances(self, k: int) -> Array:
         return abs2(self.factor).sum(-1, keepdims=True)
@@ -171,7 +176,8 @@ def as_covariance(value: Any, name: str) -> Covariance:
             f"{name} has shape {array.shape}, which is not that of a covariance matrix. Wrap variances in "
             "jmmse.Diagonal (one per coordinate) or jmmse.Isotropic (one per problem), and a factor in jmmse.Factor."
         )
-    return Dense._from_fields(array)
+    labels = pair_labels(**{name: (value, COORDINATES, COORDINATES)}).of(COORDINATES)
+    return Dense._from_fields(array)._with_labels(labels)
 
 
 def _real(value: Any, name: str) -> Array:
@@ -188,7 +194,7 @@ def _route_derivative(factor: Array, matrix: Array) -> tuple[Array, Array]:
 
 
 @_route_derivative.defjvp
+@with_promotion
 def _route_derivative_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
-
     regular = every(diagonal(lax.stop_gradient(primals[0])) > 0)
     return _route_derivative(*primals), (jnp.where(regular, tangents[0], 0), jnp.where(regular, 0, tangents[1]))

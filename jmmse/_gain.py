@@ -1,5 +1,17 @@
-"""Two classes that pickles of format version 1 name."""
+"""Two classes that an `Estimator` stored at version 0 names. Nothing else uses them, and they must not change."""
 
-from ._estimator import ErrorCov, Factored
+from typing import Any, NamedTuple
 
-__all__ = ["ErrorCov", "Factored"]
+
+class ErrorCov(NamedTuple):
+    core: Any
+    top: Any
+    prior: Any
+    V: Any
+
+
+class Factored(NamedTuple):
+    gain: Any
+    error: ErrorCov
+    log_peak: Any
+    status: Any

@@ -7,11 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ._arguments import broadcast_batches, check_labels, split_mask
-from ._base import float_type
+from ._arguments import (
+    COORDINATES,
+    OBSERVATIONS,
+    Paired,
+    as_mask,
+    broadcast_batches,
+    check_vectors,
+    column_hint,
+    pair_labels,
+    split_mask,
+)
+from ._base import Pytree, float_type
 from ._covariance import Covariance, Factor, as_covariance
 from ._gaussian import Gaussian
 from ._solver import Form, Problem
+
+NO_DATA = object()
 
 
 class Observations(NamedTuple):
@@ -21,6 +33,7 @@ class Observations(NamedTuple):
     y: Any  # (..., m)
     noise: Covariance
     masks: tuple[Any, ...]  # each (..., m)
+    labels: Paired = Paired()  # no part of the pytree, so that the compiled computation never sees them
 
     @property
     def mask(self) -> Array | None:
@@ -41,42 +54,61 @@ class Observations(NamedTuple):
         return prior._problem(H, y, noise, form, None if mask is None else mask[..., None])
 
 
-def observations(n: int, prior_batch: tuple[int, ...], H: Any, y: Any, noise: Any, mask: Any) -> Observations:
-    """Check shapes and types against a prior of n coordinates."""
-    check_labels(H=H, y=y, noise=noise, mask=mask)
-    H, H_present = split_mask(H, "H")
-    H_shape = np.shape(H)
-    if len(H_shape) < 2 or H_shape[-1] != n:
-        hint = " Is it transposed?" if H_shape[-2:-1] == (n,) else ""
-        hint = " For one regressor pass H[:, None], for one observation H[None]." if len(H_shape) == 1 else hint
+jax.tree_util.register_pytree_node(
+    Observations, lambda data: (data[:-1], None), lambda _, children: Observations(*children)
+)
+
+
+def observations(
+    n: int, prior_batch: tuple[int, ...], H: Any, y: Any, noise: Any, mask: Any, prior: Pytree | None = None
+) -> Observations:
+    """Check shapes and types against a prior of n coordinates, and labels against each other and those of `prior`.
+
+    For a model with no data yet, y is `NO_DATA`.
+    """
+    matrices, H_present = split_mask(H, "H")
+    shape = np.shape(matrices)
+    if len(shape) < 2 or shape[-1] != n:
         raise ValueError(
-            f"H must have shape (..., m, {n}), a column for each coordinate of the prior, not {H_shape}.{hint}"
+            f"H must have shape (..., m, {n}), a column for each coordinate of the prior, not {shape}."
+            + _hint_for_H(shape, (*prior_batch, n))
         )
-    batches = {"prior": prior_batch, "H": H_shape[:-2]}
-    seen = check_data(H, y, noise, mask, "y", f"H has {H_shape[-2]} rows", batches)
-    return seen if H_present is None else seen._replace(masks=(*seen.masks, H_present.all(-1)))
+    y = np.zeros(shape[-2], bool) if y is NO_DATA else y
+    data = check_data(matrices, y, noise, mask, "y", f"H has {shape[-2]} rows", {"prior": prior_batch, "H": shape[:-2]})
+    labels = pair_labels(
+        prior=(prior, COORDINATES),
+        H=(H, OBSERVATIONS, COORDINATES),
+        y=(y, OBSERVATIONS),
+        noise=(data.noise, OBSERVATIONS),
+        mask=(mask, OBSERVATIONS),
+    )
+    masks = data.masks if H_present is None else (*data.masks, H_present.all(-1))
+    return data._replace(masks=masks, labels=labels)
 
 
 def check_data(
     H: Any, y: Any, noise: Any, mask: Any, name: str, counted: str, batches: dict[str, tuple[int, ...]]
 ) -> Observations:
-    """Check what goes with the rows of H, which `counted` describes. The caller knows y as `name`."""
+    """Check the shapes of what goes with the rows of H, which `counted` describes. The caller knows y as `name`."""
+    m = np.shape(H)[-2]
     y, y_present = split_mask(y, name)
-    m, y_shape = np.shape(H)[-2], np.shape(y)
-    if y_shape[-1:] != (m,):
-        hint = " Move the observations to the last axis." if m in y_shape else ""
-        raise ValueError(f"{name} must have shape (..., {m}), since {counted}, not {y_shape}.{hint}")
+    check_vectors(name, np.shape(y), m, f"since {counted}")
     noise = as_covariance(noise, "noise")
     noise._check_size(m, "noise", counted)
     masks = [] if y_present is None else [y_present]
-    batches = batches | {name: y_shape[:-1], "noise": noise._batch_shape}
+    batches = batches | {name: y.shape[:-1], "noise": noise._batch_shape}
     if mask is not None:
-        mask, present = split_mask(mask, "mask")
-        if jnp.result_type(mask) != jnp.bool:
-            raise TypeError(f"mask must be boolean, True where {name} is observed. For zeros and ones, pass mask != 0.")
-        if mask.shape[-1:] != (m,):
-            raise ValueError(f"mask must have shape (..., {m}), since {counted}, not {mask.shape}.")
-        masks.append(mask if present is None else mask & present)
+        mask = as_mask(mask, name)
+        check_vectors("mask", mask.shape, m, f"since {counted}")
+        masks.append(mask)
         batches["mask"] = mask.shape[:-1]
     broadcast_batches(**batches)
     return Observations(H, y, noise, tuple(masks))
+
+
+def _hint_for_H(shape: tuple[int, ...], mean_shape: tuple[int, ...]) -> str:
+    if len(shape) == 1:
+        return " For one regressor pass H[:, None], for one observation H[None]."
+    if shape and (hint := column_hint("The prior's mean", mean_shape, shape[-1])):
+        return hint
+    return " Is it transposed?" if shape[-2:-1] == mean_shape[-1:] else ""

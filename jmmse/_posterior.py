@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from jax import Array
 
-from ._arguments import check_implementation
+from ._arguments import COORDINATES, check_implementation
 from ._base import jit
 from ._gaussian import Gaussian
 from ._info import Info, raise_if_known
@@ -39,7 +39,7 @@ def posterior(
         noise: The covariance of w, in any form that `Gaussian` takes. A variance of 0 is an exact
             observation and ``inf`` a missing one. A matrix must be positive definite.
         mask: Boolean, ``(..., m)``, true where y is observed. What lies under a false is never
-            used. A NumPy masked array brings its own mask.
+            used. A masked array brings its own mask.
         check: Whether a failed problem raises, outside ``jit`` and ``vmap``. Otherwise it gets
             NaN and a status.
         implementation: ``"native"`` for the fused kernel, ``"xla"`` for plain JAX, or None for
@@ -56,19 +56,23 @@ def posterior(
     >>> post.mean, post.var
     (Array([1.5], dtype=float32), Array([0.25], dtype=float32))
     """
-    if not isinstance(prior, (Gaussian, Mixture)):
-        raise TypeError(f"prior must be a jmmse.Gaussian(mean, cov) or a jmmse.Mixture, not {type(prior).__name__}.")
+    check_prior(prior)
     check_implementation(implementation)
-    seen = observations(prior._size, prior.batch_shape, H, y, noise, mask)
+    data = observations(prior._size, prior.batch_shape, H, y, noise, mask, prior)
     update = mixture_posterior if isinstance(prior, Mixture) else _posterior
-    post, info, all_ok = update(prior, seen, implementation)
+    post, info, all_ok = update(prior, data, implementation)
     if check:
         raise_if_known(info, all_ok)
-    return post, info
+    return post._with_labels(data.labels.of(COORDINATES)), info
+
+
+def check_prior(prior: Any) -> None:
+    if not isinstance(prior, (Gaussian, Mixture)):
+        raise TypeError(f"prior must be a jmmse.Gaussian(mean, cov) or a jmmse.Mixture, not {type(prior).__name__}.")
 
 
 @partial(jit, static_argnames="implementation")
-def _posterior(prior: Gaussian, seen: Observations, implementation: str | None) -> tuple[Gaussian, Info, Array]:
-    solution = solve(seen.problem(prior), implementation)
+def _posterior(prior: Gaussian, data: Observations, implementation: str | None) -> tuple[Gaussian, Info, Array]:
+    solution = solve(data.problem(prior), implementation)
     info = Info(solution.log_evidence[..., 0, 0], solution.status[..., 0, 0])
     return Gaussian._from_solution(solution), info, info.ok.all()

@@ -9,7 +9,7 @@ from jax import Array
 from .._base import is_traced
 
 
-def as_indices(indices: Any, n: int) -> Any:
+def as_indices(indices: Any, n: int, hint: str = "") -> Any:
     """Distinct coordinates from 0 to n - 1, shape (k,). If traced ones are not, they all become n."""
     if isinstance(indices, slice):
         indices = range(n)[indices]
@@ -25,7 +25,7 @@ def as_indices(indices: Any, n: int) -> Any:
         valid = ((index >= -n) & (index < n)).all() & (jnp.diff(jnp.sort(index % n)) > 0).all()
         return jnp.where(valid, index % n, n).astype(jnp.int32)
     if (outside := (index < -n) | (index >= n)).any():
-        raise ValueError(f"indices holds {index[outside][0]}, which is out of range for {n} coordinates.")
+        raise ValueError(f"indices holds {index[outside][0]}, which is out of range for {n} coordinates.{hint}")
     index = (index.astype(int) % n).astype(np.int32)
     if (counts := np.bincount(index, minlength=1)).max() > 1:
         raise ValueError(f"indices must be distinct, but coordinate {counts.argmax()} is repeated.")

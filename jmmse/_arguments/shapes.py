@@ -14,6 +14,21 @@ def broadcast_batches(**batches: tuple[int, ...]) -> tuple[int, ...]:
         raise ValueError(f"The batch axes (the leading ones) do not broadcast: {listed}.") from None
 
 
+def check_vectors(name: str, shape: tuple[int, ...], size: int, reason: str, hint: str = "") -> None:
+    """Raise unless the last axis has this size."""
+    if shape[-1:] != (size,):
+        transposed = " Transpose it: vectors lie along the last axis." if size in shape else ""
+        hint = hint or column_hint(name, shape, size) or transposed
+        raise ValueError(f"{name} must have shape (..., {size}), {reason}, not {shape}.{hint}")
+
+
+def column_hint(name: str, shape: tuple[int, ...], size: int) -> str:
+    """A sentence for an error, if what should be vectors of this size are columns."""
+    if shape[-2:] != (size, 1):
+        return ""
+    return f" {name} is a column vector, of shape {shape}, but vectors lie along the last axis: index it with [..., 0]."
+
+
 def as_shape(shape: Any) -> tuple[int, ...]:
     """A shape, from a sequence or from one length."""
     return tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)

@@ -33,13 +33,14 @@ from .linalg import (
     solve_lower,
     stack,
 )
-from .modes import jit
+from .modes import jit, with_promotion
 from .operation import Operation, Output, Outputs, Results, Target, operands
-from .pytree import Pytree
+from .pytree import Labels, Pytree, publish
 from .unstable import call_in_parts, is_traced, on_every_device, over_batch, vary_together
 from .widening import jvp_in_float64
 
 __all__ = [
+    "Labels",
     "Operation",
     "Output",
     "Outputs",
@@ -75,6 +76,7 @@ __all__ = [
     "operands",
     "over_batch",
     "product",
+    "publish",
     "real_type",
     "roundoff",
     "safe_sqrt",
@@ -84,5 +86,6 @@ __all__ = [
     "sum_to",
     "total",
     "vary_together",
+    "with_promotion",
     "with_rank",
 ]

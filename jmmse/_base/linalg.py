@@ -11,6 +11,7 @@ import jax.scipy.linalg
 from jax import Array, lax
 
 from .arrays import abs2, every, finite, total
+from .modes import with_promotion
 from .unstable import may_be_sharded, over_batch
 
 # Up to this size a few fused passes over the batch beat a library call per matrix.
@@ -69,6 +70,7 @@ def cholesky(a: Array) -> Array:
 
 
 @cholesky.defjvp
+@with_promotion
 def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     G = cholesky(*primals)
     # A matrix that failed must not turn a zero cotangent into NaN.
@@ -189,4 +191,7 @@ def product(a: Array, b: Array) -> Array:
     return matmul(a, b)
 
 
-product.defjvps(lambda da, _, a, b: matmul(da, finite(b)), lambda db, _, a, b: matmul(finite(a), db))
+product.defjvps(
+    with_promotion(lambda da, _, a, b: matmul(da, finite(b))),
+    with_promotion(lambda db, _, a, b: matmul(finite(a), db)),
+)

@@ -1,4 +1,4 @@
-"""jmmse's own arithmetic runs under JAX's usual rules, whatever stricter ones the caller has chosen for theirs."""
+"""jmmse's own arithmetic runs under JAX's usual rules, whatever the caller has chosen for debugging theirs."""
 
 import functools
 from collections.abc import Callable
@@ -19,5 +19,15 @@ def with_promotion(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """``jax.jit`` of `function` `with_promotion`."""
-    return jax.jit(with_promotion(function), **options)
+    """``jax.jit`` of `function` `with_promotion`, compiled under ``jax.disable_jit`` too.
+
+    ``jax_debug_nans`` then sees only its results, and not the NaN that it holds ready for a problem that fails.
+    """
+    compiled = with_promotion(jax.jit(function, **options))
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with jax.disable_jit(False):
+            return compiled(*args, **kwargs)
+
+    return run

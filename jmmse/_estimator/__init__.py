@@ -1,6 +1,5 @@
 """The estimator of a model, before any data."""
 
 from .api import Estimator, _Options, estimator
-from .gain import ErrorCov, Factored
 
-__all__ = ["ErrorCov", "Estimator", "Factored", "_Options", "estimator"]
+__all__ = ["Estimator", "_Options", "estimator"]  # a pickle of version 0 looks for _Options here

@@ -7,10 +7,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from .._arguments import as_array, broadcast_batches, check_implementation, split_mask
+from .._arguments import (
+    COORDINATES,
+    OBSERVATIONS,
+    as_array,
+    broadcast_batches,
+    check_implementation,
+    check_vectors,
+    pair_labels,
+)
 from .._base import (
     Pytree,
     abs2,
@@ -30,9 +37,9 @@ from .._base import (
 from .._covariance import Covariance
 from .._gaussian import Gaussian, flat_coordinates
 from .._info import Info, raise_if_known
-from .._observations import Observations, observations
+from .._observations import NO_DATA, Observations, observations
 from .._solver import Form, Status, first_fault, observed
-from .gain import Factored, factor_model, used_parts
+from .gain import ErrorCov, Factored, factor_model, used_parts
 
 _CAUSES = {
     Status.UNDETERMINED: "the prior is flat in a direction that H says nothing about. Give that coordinate a finite "
@@ -64,12 +71,13 @@ class Estimator(Pytree):
     """
 
     # Arrays are finite, have two event axes and one batch rank. NaN is written as results are read.
-    _fields = ("_mean", "_flat", "_H", "_noise", "_seen", "_model", "_status", "_options")
+    # Its labels are those of H.
+    _fields = ("_mean", "_flat", "_H", "_noise", "_observed", "_model", "_status", "_options")
     _mean: Array
     _flat: Array
     _H: Array
     _noise: Covariance
-    _seen: Array
+    _observed: Array
     _model: Factored
     _status: Array
     _options: _Options
@@ -77,13 +85,20 @@ class Estimator(Pytree):
     def __init__(self, *_: Any, **__: Any) -> None:
         raise TypeError("Make an Estimator with jmmse.estimator(prior, H, noise=...).")
 
+    @classmethod
+    def _from_stored(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        if version == 0:
+            fields["_observed"] = fields.pop("_seen")
+        model = fields["_model"] | {"error": ErrorCov(**fields["_model"]["error"])}
+        return fields | {"_model": Factored(**model), "_options": _Options(**fields["_options"])}
+
     def __call__(self, y: Any) -> Array:
         """The posterior mean ``(..., n)`` for y of shape ``(..., m)``, whose leading axes broadcast with the batch's.
 
         Raises:
             EstimationError: If y is not finite where it is used, and the estimator was made with `check`.
         """
-        mean, info, all_ok = _estimate(self, self._vector(y, "y", self._H.shape[-2], "row"))
+        mean, info, all_ok = _estimate(self, self._vectors(y, "y", OBSERVATIONS))
         if self._options.check:
             raise_if_known(info, all_ok, _CAUSES | _CAUSES_OF_DATA)
         return mean
@@ -99,11 +114,13 @@ class Estimator(Pytree):
         return self._status[..., 0, 0]
 
     @property
+    @jit
     def ok(self) -> Array:
         """Whether each problem has an estimator."""
         return self.status == Status.OK
 
     @property
+    @jit
     def gain(self) -> Array:
         """K, ``(..., n, m)``, with a zero column for each missing observation."""
         return self._blank(self._model.gain)
@@ -121,6 +138,7 @@ class Estimator(Pytree):
         return self._blank(self._model.error.variances())[..., 0]
 
     @property
+    @jit
     def bmse(self) -> Array:
         """The Bayesian mean square error, ``(...)``: the squared error averaged over θ and y."""
         return self.error_var.sum(-1)
@@ -145,7 +163,7 @@ class Estimator(Pytree):
         power, noise = density_power(self._H.dtype), self._noise._array
         pivots = noise[..., None] if self._noise._form == Form.DIAGONAL else diagonal(cholesky(hermitian(noise))) ** 2
         terms = jnp.log(jnp.where(pivots > 0, pivots, 1)) + math.log(math.pi / power)
-        nats = -power * total(jnp.where(self._seen & (pivots > 0), terms, 0)) - self._model.log_peak
+        nats = -power * total(jnp.where(self._observed & (pivots > 0), terms, 0)) - self._model.log_peak
         is_finite = every(~self._flat) & every((pivots > 0) | (self._model.gain.mT == 0))
         return self._blank(jnp.where(is_finite, jnp.where(nats < 0, 0, nats), jnp.inf))[..., 0, 0]
 
@@ -155,7 +173,7 @@ class Estimator(Pytree):
         >>> jmmse.estimator(jmmse.Gaussian([0.0], 1.0), np.ones((3, 1)), noise=1.0).bias([4.0])
         Array([-1.], dtype=float32)
         """
-        return _errors_at(self, self._vector(theta, "theta", self._H.shape[-1], "column"))[0]
+        return _errors_at(self, self._vectors(theta, "theta", COORDINATES))[0]
 
     def mse(self, theta: Any) -> Array:
         """The classical mean square error ``(...)``: the squared error averaged over y at a fixed θ, ``(..., n)``.
@@ -163,7 +181,7 @@ class Estimator(Pytree):
         >>> jmmse.estimator(jmmse.Gaussian([0.0], 1.0), np.ones((3, 1)), noise=1.0).mse([4.0])
         Array(1.1875, dtype=float32)
         """
-        return _errors_at(self, self._vector(theta, "theta", self._H.shape[-1], "column"))[1]
+        return _errors_at(self, self._vectors(theta, "theta", COORDINATES))[1]
 
     def __repr__(self) -> str:
         return describe(self, ("batch_shape",), ("bmse", "dof"))
@@ -171,11 +189,12 @@ class Estimator(Pytree):
     def _blank(self, a: Array, usable: Any = True) -> Array:
         return jnp.where((self._status == 0) & usable, a, jnp.nan)
 
-    def _vector(self, value: Any, name: str, size: int, line: str) -> Array:
+    def _vectors(self, value: Any, name: str, counted: str) -> Array:
         array = as_array(value, name)
-        if array.shape[-1:] != (size,):
-            raise ValueError(f"{name} must have shape (..., {size}), an entry for each {line} of H, not {array.shape}.")
+        size, line = (self._H.shape[-2], "row") if counted == OBSERVATIONS else (self._H.shape[-1], "column")
+        check_vectors(name, array.shape, size, f"an entry for each {line} of H")
         broadcast_batches(the_estimator=self.batch_shape, **{name: array.shape[:-1]})
+        pair_labels(the_estimator=(self, OBSERVATIONS, COORDINATES), **{name: (value, counted)})
         return array
 
 
@@ -216,19 +235,18 @@ def estimator(
             "under another prior, pass the Gaussian of its mean and cov."
         )
     check_implementation(implementation)
-    no_data = np.zeros(np.shape(split_mask(H, "H")[0])[-2:-1], bool)
-    seen = observations(prior._size, prior.batch_shape, H, no_data, noise, mask)
-    est, info, all_ok = _estimator(prior, seen, _Options(bool(check)), implementation)
+    data = observations(prior._size, prior.batch_shape, H, NO_DATA, noise, mask, prior)
+    est, info, all_ok = _estimator(prior, data, _Options(bool(check)), implementation)
     if check:
         raise_if_known(info, all_ok, _CAUSES)
-    return est
+    return est._with_labels(data.labels.of(OBSERVATIONS, COORDINATES))
 
 
 @partial(jit, static_argnames="implementation")
 def _estimator(
-    prior: Gaussian, seen: Observations, options: _Options, implementation: str | None
+    prior: Gaussian, data: Observations, options: _Options, implementation: str | None
 ) -> tuple[Estimator, Info, Array]:
-    p = seen.problem(prior)
+    p = data.problem(prior)
     rank = len(p.batch) + 2
     p = jax.tree.map(lambda a: with_rank(a, rank), p)
     model, (H, noise) = factor_model(p, implementation), used_parts(p)
@@ -243,7 +261,7 @@ def _estimator(
 
 @jit
 def _estimate(est: Estimator, y: Array) -> tuple[Array, Info, Array]:
-    y = jnp.where(est._seen, y[..., None].astype(float_type(y, est._H)), 0)
+    y = jnp.where(est._observed, y[..., None].astype(float_type(y, est._H)), 0)
     mean = est._mean + matmul(est._model.gain, finite(y) - matmul(est._H, est._mean))
     status = first_fault(
         (est._status != 0, est._status),

@@ -1,6 +1,16 @@
 """Gaussian distributions: the value, its linear maps, its draws and its density."""
 
 from .affine import as_cholesky, finite_part, flat_coordinates, map_finite, root
+from .density import drawing_factor
 from .gaussian import Gaussian, factored
 
-__all__ = ["Gaussian", "as_cholesky", "factored", "finite_part", "flat_coordinates", "map_finite", "root"]
+__all__ = [
+    "Gaussian",
+    "as_cholesky",
+    "drawing_factor",
+    "factored",
+    "finite_part",
+    "flat_coordinates",
+    "map_finite",
+    "root",
+]

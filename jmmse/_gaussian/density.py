@@ -22,6 +22,7 @@ from .._base import (
     safe_sqrt,
     solve_lower,
     total,
+    with_promotion,
 )
 from .._covariance import Covariance
 from .._solver import Form, Problem, Status, solve
@@ -35,11 +36,16 @@ def draw(key: Array, mean: Array, cov: Covariance) -> Array:
     if cov._form == Form.DIAGONAL:
         offset = safe_sqrt(cov._operands(dtype)[0]) * jax.random.normal(key, mean.shape, dtype)
     else:
-        F, slack = root(cov, n, dtype)
-        F = F if slack is None else _moving_factor(F, slack)
+        F = drawing_factor(cov, n, dtype)
         offset = product(F, over_batch(jax.random.normal(key, (*mean.shape[:-2], F.shape[-1], 1), dtype), [F]))
     x = mean + offset
     return jnp.where(flat | jnp.isnan(x), jnp.nan, x)
+
+
+def drawing_factor(cov: Covariance, n: int, dtype: jnp.dtype) -> Array:
+    """F with F Fᴴ = cov, which has no flat coordinate. F alone carries the derivative."""
+    F, slack = root(cov, n, dtype)
+    return F if slack is None else _moving_factor(F, slack)
 
 
 def log_prob(x: Array, mean: Array, cov: Covariance) -> Array:
@@ -68,6 +74,7 @@ def _moving_factor(F: Array, slack: Array) -> Array:
 
 
 @_moving_factor.defjvp
+@with_promotion
 def _moving_factor_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     # dF = G Φ(G⁻¹ dP G⁻ᴴ) on the columns that are not zero, where G is F with 1 for its zero pivots.
     F = _moving_factor(*primals)

@@ -10,21 +10,40 @@ import numpy as np
 from jax import Array
 
 from .._arguments import (
+    COORDINATES,
     as_array,
     as_indices,
     as_shape,
     broadcast_batches,
+    cast,
     check_index,
-    check_labels,
+    check_vectors,
+    column_hint,
     is_pandas,
+    labels_at,
+    pair_labels,
     selection,
     take,
 )
-from .._base import Pytree, describe, finite, float_type, is_traced, jit, product, safe_sqrt, with_rank
+from .._base import (
+    Pytree,
+    describe,
+    finite,
+    float_type,
+    is_traced,
+    jit,
+    product,
+    real_type,
+    safe_sqrt,
+    with_promotion,
+    with_rank,
+)
 from .._covariance import Cholesky, Covariance, Dense, as_covariance
 from .._solver import Form, Problem, Solution, per_problem
 from .affine import as_cholesky, map_gaussian
 from .density import draw, log_prob
+
+_ROWS = "rows of A"
 
 
 class Gaussian(Pytree):
@@ -51,13 +70,15 @@ class Gaussian(Pytree):
     _cov: Covariance
 
     def __init__(self, mean: Any, cov: Any) -> None:
-        check_labels(mean=mean, cov=cov)
-        mean, cov = as_array(mean, "mean"), as_covariance(cov, "cov")
+        given, mean, cov = mean, as_array(mean, "mean"), as_covariance(cov, "cov")
         if mean.ndim == 0 or mean.shape[-1] == 0:
             raise ValueError(f"mean must have shape (..., n) with n ≥ 1, not {mean.shape}. For a scalar, pass [mean].")
-        cov._check_size(mean.shape[-1], "cov", f"mean has {mean.shape[-1]} coordinates")
+        hint = column_hint("mean", mean.shape, cov._array.shape[-cov._event_rank]) if cov._event_rank else ""
+        cov._check_size(mean.shape[-1], "cov", f"mean has {mean.shape[-1]} coordinates", hint)
         rank = len(broadcast_batches(mean=mean.shape[:-1], cov=cov._batch_shape))
-        self._set_fields(with_rank(mean, rank + 1), jax.tree.map(lambda a: with_rank(a, rank + cov._event_rank), cov))
+        labels = pair_labels(mean=(given, COORDINATES), cov=(cov, COORDINATES)).of(COORDINATES)
+        cov = jax.tree.map(lambda a: with_rank(a, rank + cov._event_rank), cov)
+        self._set_fields(with_rank(mean, rank + 1), cov, labels=labels)
 
     @classmethod
     def _from_solution(cls, solution: Solution) -> "Gaussian":
@@ -68,6 +89,11 @@ class Gaussian(Pytree):
         return self._mean.shape[-1]
 
     @property
+    def _shape(self) -> tuple[int, ...]:
+        return *self.batch_shape, self._size
+
+    @property
+    @with_promotion
     def _dtype(self) -> Any:
         return float_type(*jax.tree.leaves(self))
 
@@ -79,24 +105,28 @@ class Gaussian(Pytree):
     @property
     def mean(self) -> Array:
         """Shape ``(..., n)``. Of a posterior, this is the MMSE estimate."""
-        return jnp.broadcast_to(self._mean.astype(self._dtype), (*self.batch_shape, self._size))
+        return jnp.broadcast_to(self._mean.astype(self._dtype), self._shape)
 
     @property
+    @jit
     def cov(self) -> Array:
         """Shape ``(..., n, n)``."""
-        return self._for_each(self._cov._matrix(self._size).astype(self._dtype))
+        return self._for_each(cast(self._cov._matrix(self._size), self._dtype))
 
     @property
+    @jit
     def var(self) -> Array:
         """The variance of each coordinate, ``(..., n)``."""
-        return self._for_each(self._cov._variances(self._size).astype(jnp.finfo(self._dtype).dtype))[..., 0]
+        return self._for_each(self._variances())[..., 0]
 
     @property
+    @jit
     def std(self) -> Array:
         """The standard deviation of each coordinate, ``(..., n)``."""
-        return safe_sqrt(self.var)
+        return self._for_each(safe_sqrt(self._variances()))[..., 0]
 
     @property
+    @jit
     def mmse(self) -> Array:
         """The trace of the covariance, ``(...)``: the mean square error of the mean."""
         return self.var.sum(-1)
@@ -118,23 +148,24 @@ class Gaussian(Pytree):
                  mean=[13.],
                  std=[2.])
         """
-        check_labels(A=A, b=b, noise=noise)
+        given: dict[str, Any] = {"A": (A, _ROWS, COORDINATES), "b": (b, _ROWS)}
         A, n = as_array(A, "A"), self._size
         if A.ndim < 2 or A.shape[-1] != n or A.shape[-2] == 0:
-            hint = " For one row pass A[None]." if A.shape == (n,) else ""
+            hint = self._column_hint(A.shape[-1]) if A.ndim > 1 else ""
+            hint = " For one row pass A[None]." if A.shape == (n,) else hint
             raise ValueError(f"A must have shape (..., k, {n}), a column for each coordinate, not {A.shape}.{hint}")
         k, batches = A.shape[-2], {"the_Gaussian": self.batch_shape, "A": A.shape[:-2]}
         if b is not None:
             b = as_array(b, "b")
-            if b.shape[-1:] != (k,):
-                raise ValueError(f"b must have shape (..., {k}), since A has {k} rows, not {b.shape}.")
+            check_vectors("b", b.shape, k, f"since A has {k} rows")
             batches["b"] = b.shape[:-1]
         if noise is not None:
             noise = as_covariance(noise, "noise")
             noise._check_size(k, "noise", f"A has {k} rows")
             batches["noise"] = noise._batch_shape
         broadcast_batches(**batches)
-        return _affine(self, A, b, noise)
+        labels = pair_labels(the_Gaussian=(self, COORDINATES), **given, noise=(noise, _ROWS))
+        return _affine(self, A, b, noise)._with_labels(labels.of(_ROWS))
 
     def marginal(self, indices: Any) -> "Gaussian":
         """The distribution of the coordinates at `indices` (distinct integers, or a slice), in that order.
@@ -142,10 +173,10 @@ class Gaussian(Pytree):
         >>> jmmse.Gaussian([1.0, 2.0, 3.0], jmmse.Diagonal([4.0, 5.0, 6.0])).marginal([2, 0]).var
         Array([6., 4.], dtype=float32)
         """
-        index = as_indices(indices, self._size)
+        index = as_indices(indices, self._size, self._column_hint())
         if not len(index):
             raise ValueError("indices must name at least one coordinate.")
-        return _marginal(self, index)
+        return _marginal(self, index)._with_labels(labels_at(self._labels, index))
 
     def sample(self, key: Array, shape: Any = ()) -> Array:
         """Independent draws, of shape ``(*shape, *batch_shape, n)``. A flat coordinate gets NaN.
@@ -164,11 +195,12 @@ class Gaussian(Pytree):
         >>> print(f"{jmmse.Gaussian([0.0], 1.0).log_prob([1.0]):.4f}")
         -1.4189
         """
-        x = as_array(x, "x")
-        if x.shape[-1:] != (self._size,):
-            raise ValueError(f"x must have shape (..., {self._size}), an entry for each coordinate, not {x.shape}.")
-        broadcast_batches(the_Gaussian=self.batch_shape, x=x.shape[:-1])
-        return _log_prob(self, x)
+        points = as_array(x, "x")
+        hint = self._column_hint(points.shape[-1]) if points.ndim else ""
+        check_vectors("x", points.shape, self._size, "an entry for each coordinate", hint)
+        broadcast_batches(the_Gaussian=self.batch_shape, x=points.shape[:-1])
+        pair_labels(the_Gaussian=(self, COORDINATES), x=(x, COORDINATES))
+        return _log_prob(self, points)
 
     def interval(self, level: Any) -> tuple[Array, Array]:
         """The bounds, each ``(..., n)``, between which each coordinate lies with probability `level`.
@@ -192,6 +224,8 @@ class Gaussian(Pytree):
         batch = self.batch_shape
         index = index if isinstance(index, tuple) else (index,)
         check_index(index, batch)
+        if len(index) == 1 and is_pandas(index[0]) and index[0].shape == batch and np.asarray(index[0]).dtype == bool:
+            pair_labels(the_Gaussian=(self, COORDINATES), index=(index[0],))
         index = tuple(
             jnp.asarray(i, None if len(i) else int) if isinstance(i, list) or is_pandas(i) else i for i in index
         )
@@ -207,8 +241,8 @@ class Gaussian(Pytree):
             cov = jax.tree.map(pick, self._cov)
         mean = pick(self._mean)
         if isinstance(cov, Cholesky) and cov._batch_shape == mean.shape[:-1] and self._cov._batch_shape != batch:
-            cov = jax.tree.map(lambda a: jnp.where(jnp.isnan(mean[..., :1, None]), jnp.nan, a), cov)
-        return Gaussian._from_fields(mean, cov)
+            cov = _blank_failed(cov, mean)
+        return Gaussian._from_fields(mean, cov)._with_labels(self._labels[-1:])
 
     def __iter__(self) -> Any:
         """Iterate over the first batch axis."""
@@ -228,10 +262,19 @@ class Gaussian(Pytree):
         if broadcast_batches(the_Gaussian=self.batch_shape, batch_shape=batch_shape) != batch_shape:
             raise ValueError(f"Cannot expand batch axes {self.batch_shape} to the smaller batch_shape {batch_shape}.")
         g, rank = factored(self), len(self.batch_shape)
-        return jax.tree.map(lambda a: jnp.broadcast_to(a, batch_shape + a.shape[rank:]), g)
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, batch_shape + a.shape[rank:]), g)._with_labels(self._labels)
 
     def __repr__(self) -> str:
         return describe(self, ("batch_shape",), ("mean", "std"))
+
+    def _column_hint(self, n: int | None = None) -> str:
+        """A sentence for an error, if the mean looks like a column of n coordinates, or of any number."""
+        rows = self.batch_shape[-1:] if self._size == 1 else ()
+        return column_hint("The Gaussian's mean", self._shape, n or rows[0]) if rows else ""
+
+    def _variances(self) -> Array:
+        """(..., n, 1), once for each covariance that the batch shares."""
+        return cast(self._cov._variances(self._size), real_type(self._dtype))
 
     def _for_each(self, a: Array) -> Array:
         if isinstance(self._cov, Cholesky):
@@ -256,6 +299,11 @@ def factored(g: Gaussian) -> Gaussian:
 
 
 @jit
+def _blank_failed(cov: Covariance, mean: Array) -> Covariance:
+    return jax.tree.map(lambda a: jnp.where(jnp.isnan(mean[..., :1, None]), jnp.nan, a), cov)
+
+
+@jit
 def _affine(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None) -> Gaussian:
     A = A.astype(float_type(*jax.tree.leaves((g, A, b, noise))))
     mean = product(A, g._mean[..., None].astype(A.dtype))
@@ -275,7 +323,7 @@ def _marginal(g: Gaussian, index: Array) -> Gaussian:
 
 @partial(jit, static_argnames="shape")
 def _sample(g: Gaussian, key: Array, shape: tuple[int, ...]) -> Array:
-    return draw(key, jnp.broadcast_to(g.mean, (*shape, *g.batch_shape, g._size))[..., None], g._cov)[..., 0]
+    return draw(key, jnp.broadcast_to(g.mean, (*shape, *g._shape))[..., None], g._cov)[..., 0]
 
 
 @jit

@@ -6,11 +6,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from .._arguments import as_array, as_shape, broadcast_batches
-from .._base import Pytree, abs2, adjoint, describe, finite, float_type, hermitian, jit, matmul, safe_sqrt, with_rank
-from .._gaussian import Gaussian, factored
+from .._arguments import COMPONENTS, COORDINATES, as_array, as_shape, broadcast_batches, cast, pair_labels
+from .._base import (
+    Pytree,
+    abs2,
+    adjoint,
+    describe,
+    finite,
+    float_type,
+    hermitian,
+    jit,
+    matmul,
+    safe_sqrt,
+    vary_together,
+    with_promotion,
+    with_rank,
+)
+from .._gaussian import Gaussian, drawing_factor, factored, finite_part, flat_coordinates
+from .._solver import Form
 
 
 class Mixture(Pytree):
@@ -40,7 +55,7 @@ class Mixture(Pytree):
                 "components must be one jmmse.Gaussian with means of shape (..., K, n), not "
                 f"{type(components).__name__}. For K points, pass jmmse.Gaussian(points, 0.0)."
             )
-        log_weights, batch = as_array(log_weights, "log_weights"), components.batch_shape
+        given, log_weights, batch = log_weights, as_array(log_weights, "log_weights"), components.batch_shape
         if jnp.iscomplexobj(log_weights):
             raise TypeError("log_weights must be real.")
         if not batch or batch[-1] == 0:
@@ -54,14 +69,16 @@ class Mixture(Pytree):
                 f"size {batch[-1]}, not {log_weights.shape}."
             )
         rank = len(broadcast_batches(log_weights=log_weights.shape[:-1], components=batch[:-1])) + 1
+        labels = pair_labels(log_weights=(given, COMPONENTS), components=(components, COMPONENTS, COORDINATES))
         components = jax.tree.map(lambda a: with_rank(a, a.ndim + rank - len(batch)), components)
-        self._set_fields(with_rank(log_weights, rank), components)
+        self._set_fields(with_rank(log_weights, rank), components, labels=labels.of(COORDINATES))
 
     @property
     def _size(self) -> int:
         return self._components._size
 
     @property
+    @with_promotion
     def _dtype(self) -> Any:
         return float_type(*jax.tree.leaves(self))
 
@@ -73,7 +90,7 @@ class Mixture(Pytree):
     @property
     def components(self) -> Gaussian:
         """The Gaussians, with the components on their last batch axis."""
-        return self._components
+        return self._components._with_labels(self._labels[-1:])
 
     @property
     def log_weights(self) -> Array:
@@ -96,11 +113,13 @@ class Mixture(Pytree):
         return _var(self)
 
     @property
+    @jit
     def std(self) -> Array:
         """The standard deviation of each coordinate, ``(..., n)``."""
         return safe_sqrt(self.var)
 
     @property
+    @jit
     def mmse(self) -> Array:
         """The trace of the covariance, ``(...)``: the mean square error of the mean."""
         return self.var.sum(-1)
@@ -123,7 +142,7 @@ class Mixture(Pytree):
         batch_shape = as_shape(batch_shape)
         if broadcast_batches(the_Mixture=self.batch_shape, batch_shape=batch_shape) != batch_shape:
             raise ValueError(f"Cannot expand batch axes {self.batch_shape} to the smaller batch_shape {batch_shape}.")
-        return _expand(self, batch_shape)
+        return _expand(self, batch_shape)._with_labels(self._labels)
 
     def __repr__(self) -> str:
         return describe(self, ("batch_shape",), ("log_weights", "mean", "std"))
@@ -134,7 +153,7 @@ def normalise(log_weights: Array) -> tuple[Array, Array, Array]:
     valid = (log_weights < jnp.inf).all(-1, keepdims=True) & (log_weights > -jnp.inf).any(-1, keepdims=True)
     log_weights = jnp.where(valid, log_weights, 0)
     # Shifting first keeps the sum at 1 when the weights are far from 0 and rounding is coarse there.
-    peak = jax.lax.stop_gradient(log_weights.max(-1, keepdims=True))
+    peak = lax.stop_gradient(log_weights.max(-1, keepdims=True))
     log_sum = jnp.log(jnp.exp(log_weights - peak).sum(-1, keepdims=True))
     return log_weights - peak - log_sum, peak + log_sum, valid
 
@@ -177,14 +196,14 @@ def _deviations(m: Mixture) -> tuple[Array, Array, Array]:
 @jit
 def _var(m: Mixture) -> Array:
     weights, deviations, ok = _deviations(m)
-    within = _average(m, m._components._cov._variances(m._size)[..., 0].astype(weights.dtype))
+    within = _average(m, cast(m._components._cov._variances(m._size)[..., 0], weights.dtype))
     return jnp.where(ok, within + (weights * abs2(deviations)).sum(-2), jnp.nan)
 
 
 @jit
 def _cov(m: Mixture) -> Array:
     n, (weights, deviations, ok) = m._size, _deviations(m)
-    matrices = m._components._cov._matrix(n).astype(m._dtype)
+    matrices = cast(m._components._cov._matrix(n), m._dtype)
     within = _average(m, matrices.reshape(*matrices.shape[:-2], n * n)).reshape(*m.batch_shape, n, n)
     between = hermitian(matmul((weights * deviations).mT, adjoint(deviations.mT)))
     return jnp.where(ok[..., None], within + between, jnp.nan)
@@ -198,16 +217,34 @@ def _sample(m: Mixture, key: Array, shape: tuple[int, ...]) -> Array:
     weights = jnp.broadcast_to(jnp.exp(log_weights), (*batch, K)).reshape(-1, K)
     choose = jax.vmap(lambda key, p: jax.random.choice(key, K, shape, p=p), out_axes=-1)
     chosen = choose(jax.random.split(for_choice, math.prod(batch)), weights).reshape(shape + batch)
+    return jnp.where(valid, _draw_from(_promoted(m), chosen, for_draw), jnp.nan)
 
-    def take(a: Array) -> Array:
-        a, axis = with_rank(a, a.ndim + len(shape)), chosen.ndim
+
+def _draw_from(components: Gaussian, chosen: Array, key: Array) -> Array:
+    """One draw from each chosen component, in memory that holds no matrix for each draw."""
+    n, cov, axis = components._size, components._cov, chosen.ndim
+    draw_axes = axis + 1 - len(components.batch_shape)
+
+    def pick(a: Array) -> Array:
+        a = with_rank(a, a.ndim + draw_axes)
         if a.shape[axis] > 1:
             a = jnp.take_along_axis(a, jnp.expand_dims(chosen, range(axis, a.ndim)), axis)
         return a.squeeze(axis)
 
-    g = jax.tree.map(take, factored(_promoted(m)))
-    g = Gaussian._from_fields(jnp.broadcast_to(g._mean, (*chosen.shape, m._size)), g._cov)
-    return jnp.where(valid, g.sample(for_draw), jnp.nan)
+    mean = jnp.broadcast_to(pick(components._mean), (*chosen.shape, n))
+    if cov._form == Form.DIAGONAL or cov._batch_shape[-1] == 1:
+        return Gaussian._from_fields(mean, jax.tree.map(pick, cov)).sample(key)
+
+    # Fz is the sum of the columns of F, each times a standard normal number.
+    def add_column(offset: Array, term: tuple[Array, Array]) -> tuple[Array, None]:
+        column, z = term
+        return offset + pick(column) * z[..., None], None
+
+    F = drawing_factor(finite_part(cov, n), n, mean.dtype)
+    z = jax.random.normal(key, (F.shape[-1], *chosen.shape), mean.dtype)
+    start, terms = vary_together((jnp.zeros_like(mean), (jnp.moveaxis(F, -1, 0), z)))
+    x = mean + lax.scan(add_column, start, terms)[0]
+    return jnp.where(pick(flat_coordinates(cov, n)[..., 0]) | jnp.isnan(x), jnp.nan, x)
 
 
 @partial(jit, static_argnames="batch_shape")
