@@ -37,7 +37,7 @@ from .modes import jit
 from .operation import Operation, Output, Outputs, Results, Target, operands
 from .pytree import Pytree
 from .unstable import call_in_parts, is_traced, on_every_device, over_batch, vary_together
-from .widening import jvp_in_float64
+from .widening import in_float64, jvp_in_float64
 
 __all__ = [
     "Operation",
@@ -64,6 +64,7 @@ __all__ = [
     "float_type",
     "gram",
     "hermitian",
+    "in_float64",
     "is_traced",
     "jit",
     "jvp_in_float64",

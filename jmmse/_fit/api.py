@@ -9,13 +9,17 @@ import numpy as np
 from jax import Array
 
 from .._arguments import check_implementation, split_mask
-from .._base import Pytree, abs2, density_power, gram, is_traced, jit, matmul, roundoff, total, with_rank
+from .._base import Pytree, abs2, density_power, gram, is_traced, jit, matmul, norms, operands, over_batch, total
 from .._covariance import Cholesky, Isotropic
 from .._gaussian import Gaussian
 from .._info import EstimationError, Info, raise_if_known
 from .._observations import Observations, observations
-from .._solver import Problem, observed, triangularize
-from .scoring import Unknowns, has_own_noise, maximize, pooled_inner, whitener
+from .._solver import Problem, Status, first_fault, observed, triangularize
+from .faults import MESSAGES, Fault
+from .rounding import lost_to_offset, noise_floor
+from .scoring import Point, Unknowns
+from .search import Climb, maximize
+from .standardize import Standardized, standardize
 
 
 class Fit(Pytree):
@@ -102,68 +106,77 @@ def fit(
         n, batch = shape[-1], ()
     else:
         n, batch = prior._size, prior.batch_shape
-    seen = observations(n, batch, H, y, 1.0 if noise is None else noise, mask)
-    if any(np.size(a) == 0 for a in (seen.H, seen.y, *seen.masks)):
-        raise ValueError(f"There is nothing to learn from: H has shape {np.shape(seen.H)} and y {np.shape(seen.y)}.")
+    data = observations(n, batch, H, y, 1.0 if noise is None else noise, mask)
+    if any(np.size(a) == 0 for a in (data.H, data.y, *data.masks)):
+        raise ValueError(f"There is nothing to learn from: H has shape {np.shape(data.H)} and y {np.shape(data.y)}.")
     unknowns = Unknowns(prior is None, noise is None, bool(noise_per_problem))
-    fitted, all_ok, fault = _fit(unknowns, implementation, prior, seen, max_steps)
+    fitted, all_ok, fault = _fit(unknowns, implementation, prior, data, max_steps)
     if check:
         raise_if_known(fitted.info, all_ok)
         if not is_traced(fault) and fault:
-            raise EstimationError(_FAULTS[int(fault) - 1])
+            raise EstimationError(MESSAGES[Fault(int(fault))])
     return fitted
-
-
-_FAULTS = (
-    "Nothing is observed, so there is nothing to learn from. mask must be True where y is observed.",
-    "The columns of H are zero or collinear, at this precision, over all that is observed in the batch, so no "
-    "data bear on part of the prior. Drop the redundant columns, or centre them.",
-    "The fitted variances are too large or too small for this precision. Rescale H and y to units nearer 1.",
-    "noise_per_problem needs problems with more observations than H has columns, and there are none. "
-    "Learn one noise variance for all, or hold the prior.",
-)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _learn(
-    unknowns: Unknowns, implementation: str | None, prior: Gaussian | None, seen: Observations, max_steps: Array
+    unknowns: Unknowns, implementation: str | None, held: Gaussian | None, data: Observations, max_steps: Array
 ) -> tuple[Fit, Array, Array]:
-    """The fit, whether every problem is sound, and which of `_FAULTS` holds, counting from 1."""
-    n = seen.H.shape[-1]
-    p = seen.problem(Gaussian(jnp.zeros(n, jnp.float32), 1.0) if prior is None else prior)
-    p, usable = _spanning_batch(p)
-    collinear = jnp.bool(False)
-    if unknowns.prior:
-        p, basis, centre, collinear = _standardize(p, usable)
-    unit = _typical(jnp.where(usable, p.y, 0), usable.sum())
-    p = p.replace(y=p.y / unit, H=p.H if unknowns.prior else p.H / unit, noise=p.noise / unit / unit)
-    point, score, converged, steps = maximize(p, unknowns, max_steps, implementation)
+    """The fit, whether the solver took every problem, and the `Fault` to raise, or 0."""
+    m, n = data.H.shape[-2:]
+    p = operands(data.problem(Gaussian(jnp.zeros(n, jnp.float32), 1.0) if held is None else held))
+    p = p.replace(y=over_batch(p.y, [p.mean, *p.model]))
+    held_variances = None if unknowns.noise else data.noise._variances(m).astype(p.y.real.dtype)
+    standard = standardize(p, unknowns, held_variances)
+    unit, rows = standard.unit, observed(p) & jnp.ones_like(p.y, bool)
+    floors = noise_floor(jnp.abs(p.y) / unit + jnp.abs(standard.problem.y), rows)
+    # A y of zeros has no rounding, and would let its noise fall for ever.
+    floors = jnp.where(floors > 0, floors, noise_floor(jnp.ones_like(unit), jnp.ones_like(unit, bool)))
+    max_steps = jnp.where(standard.fault == 0, max_steps, 0)
+    end, steps = maximize(standard.problem, unknowns, floors, max_steps, implementation)
 
-    ok = score.status == 0
-    noise: Any = seen.noise
-    each = score.log_evidence - 2 * density_power(p.H.dtype) * jnp.log(unit) * total(usable)
-    variances = []
+    solved = end.score.status == 0
+    rows &= solved
+    size, variances = jnp.abs(p.y), []
     if unknowns.prior:
-        basis *= unit
-        root = triangularize(matmul(matmul(basis, point.frame), jnp.diag(point.sd[:, 0]).astype(basis.dtype)))
-        mean = centre + matmul(basis, point.mean)
-        prior = Gaussian._from_fields(mean[:, 0], Cholesky._from_fields(root, gram(root)))
-        variances.append(abs2(basis).sum(-1))
-    if unknowns.noise:
-        variance = (point.noise * unit * unit)[..., 0, 0]
-        noise = Isotropic(variance) if unknowns.noise_per_problem else variance
+        mean, root = _in_given_units(standard, end.point)
+        size += matmul(jnp.abs(p.H), jnp.abs(mean) + norms(root))
+        variances.append(abs2(standard.basis).sum(-1))
+    floor = noise_floor(size / unit, rows)
+    if held_variances is None:
+        variance = end.point.noise * unit * unit
         variances.append(variance)
+        # A noise of 0 because the prior explains every row has no rounding in it.
+        level = jnp.where(end.score.dof > 0.5, end.point.noise, 0)
+        floor = jnp.maximum(floor, 2 * end.floor)
+    else:
+        level = total(jnp.where(rows, held_variances / unit / unit, 0)) / total(rows)
+    lost = lost_to_offset(unknowns, level, floor, p.y / unit, rows)
+
     in_range = jnp.stack([((v > 0) & (v < jnp.inf)).all() for v in variances]).all()
-    too_short = unknowns.noise_per_problem & ~has_own_noise(p, unknowns).any()
-    fault = jnp.select([~(usable & ok).any(), collinear, ~in_range, too_short], [1, 2, 3, 4], 0)
+    no_spare_rows = Fault.NO_SPARE_ROWS_IN_ANY if unknowns.noise_per_problem else Fault.NO_SPARE_ROWS
+    fault = first_fault(
+        (end.score.problems == 0, Fault.NOTHING_OBSERVED),
+        (unknowns.prior & (end.score.problems <= n), Fault.TOO_FEW_PROBLEMS),
+        (standard.fault != 0, standard.fault),
+        (unknowns.noise & ~end.measurable.any(), no_spare_rows),
+        (~(rows & ~lost).any(), Fault.ROUNDING),
+        (~in_range, Fault.OUT_OF_RANGE),
+    )
 
-    def or_nan(learned: Any) -> Any:
-        return jax.tree.map(lambda a: jnp.where(fault == 0, a, jnp.nan), learned)
+    def or_nan(a: Array, failed: Any = False) -> Array:
+        return jnp.where((fault != 0) | failed, jnp.nan, a)
 
-    prior, noise = or_nan(prior) if unknowns.prior else prior, or_nan(noise) if unknowns.noise else noise
-    info = Info(or_nan(each[..., 0, 0]), score.status[..., 0, 0])
-    fitted = Fit._from_fields(prior, noise, or_nan(jnp.where(ok, each, 0).sum()), converged & (fault == 0), steps, info)
-    return fitted, ok.all(), fault
+    prior = _gaussian(or_nan(mean), or_nan(root)) if held is None else held
+    noise: Any = data.noise
+    if unknowns.noise:
+        noise = Isotropic(or_nan(variance, lost)[..., 0, 0]) if unknowns.noise_per_problem else or_nan(variance)[0, 0]
+    status = jnp.where(lost, jnp.int32(Status.ILL_CONDITIONED), end.score.status)
+    each = end.score.log_evidence - 2 * density_power(p.H.dtype) * jnp.log(unit) * total(rows)
+    info = Info(or_nan(each, status != 0)[..., 0, 0], status[..., 0, 0])
+    log_evidence = or_nan(jnp.where(status == 0, each, 0).sum())
+    fitted = Fit._from_fields(prior, noise, log_evidence, end.converged & (fault == 0), steps, info)
+    return fitted, solved.all(), first_fault((fault != 0, fault), (lost.any(), Fault.ROUNDING))
 
 
 @_learn.defjvp
@@ -177,44 +190,12 @@ def _learn_jvp(*_: Any) -> Any:
 _fit = jit(_learn, static_argnums=(0, 1))
 
 
-def _spanning_batch(p: Problem) -> tuple[Problem, Array]:
-    """`p` with a y for every problem, and which of those are observed in a problem whose H and y are finite."""
-    y = p.y
-    for a in jax.tree.leaves(p):
-        y += jnp.zeros_like(total(a), y.dtype)
-    seen = observed(p) & jnp.ones_like(y, bool)
-    finite = jnp.isfinite(y) & jnp.isfinite(p.H).all(-1, keepdims=True)
-    return p.replace(y=y), seen & (total(seen & ~finite) == 0)
+def _in_given_units(standard: Standardized, point: Point) -> tuple[Array, Array]:
+    """The prior's mean, and a factor of its covariance."""
+    return standard.centre + matmul(standard.basis, point.mean), matmul(standard.basis, point.frame * point.sd.mT)
 
 
-def _typical(a: Array, count: Array | int, axis: Any = None) -> Array:
-    """The root mean square of `count` entries, or 1 if they are 0. No square overflows."""
-    largest = jnp.abs(a).max(axis)
-    size = largest * jnp.sqrt(abs2(a / largest).sum(axis) / count)
-    return jnp.where(largest > 0, size, 1)
-
-
-def _standardize(p: Problem, usable: Array) -> tuple[Problem, Array, Array, Array]:
-    """Substitute θ = centre + basis θ′, so that the stacked H is orthonormal and the stacked y has no trend.
-
-    Returns that problem, the basis, the centre, and whether the columns of H are collinear.
-    """
-    H = with_rank(p.H, p.y.ndim)
-    shared = [axis for axis in range(H.ndim - 2) if H.shape[axis] == 1]
-    share = usable.sum(shared, keepdims=True).astype(H.real.dtype) / jnp.maximum(usable.sum(), 1)
-
-    def stacked(H: Array) -> Array:
-        return jnp.where(share > 0, H, 0) * jnp.sqrt(share)
-
-    basis = jnp.diag(1 / _typical(stacked(H), 1, range(H.ndim - 1))).astype(H.dtype)
-    # Forming HᴴH squares the condition number, so a second pass mends what the first could not see.
-    for _ in range(2):
-        columns = stacked(matmul(H, basis))
-        T, _, strengths = whitener(pooled_inner(columns, columns))
-        basis = matmul(basis, T)
-    collinear = ~(strengths[0] > 16 * roundoff(H.dtype) * strengths[-1])
-    H = matmul(H, jnp.where(collinear, 0, basis))
-    mean_y = jnp.where(usable, p.y / usable.sum(), 0).sum(shared, keepdims=True)
-    centre = pooled_inner(jnp.where(share > 0, H, 0) + jnp.zeros_like(mean_y), mean_y)
-    centre = jnp.where(collinear, 0, matmul(basis, centre))
-    return p.replace(H=H, y=p.y - matmul(p.H, centre)), basis, centre, collinear
+def _gaussian(mean: Array, root: Array) -> Gaussian:
+    """The one place where a fitted prior is built."""
+    factor = triangularize(root)
+    return Gaussian._from_fields(mean[:, 0], Cholesky._from_fields(factor, gram(factor)))
