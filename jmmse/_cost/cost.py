@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arguments import as_array, broadcast_batches, check_implementation
-from .._base import Pytree, abs2, jit, roundoff
+from .._base import Pytree, abs2, is_traced, jit, roundoff
 from .._gaussian import Gaussian
-from .._info import Info, raise_if_known
+from .._info import EstimationError, Info, raise_if_known
 from .._mixture import Mixture, for_each_component
 from .._observations import Observations, observations
 from .._posterior import posterior
 from .._solver import Form, observed
-from .cubature import ROUNDINGS, moments
+from .laplace import moments
+from .rows import ROUNDINGS
 
 
 class Verification(Pytree):
@@ -23,7 +24,7 @@ class Verification(Pytree):
 
     Attributes:
         gradient: Of the posterior cost, ``(..., n)``. It is 2(u - E[θ given y]), if complex too.
-        tolerance: The largest gradient that rounding explains, ``(..., n)``. It is NaN if the
+        tolerance: The largest gradient that rounding explains, ``(..., n)``. Both are NaN if the
             problem failed, or if the solver's covariance does not fit the prior and the likelihood.
         ok: Whether the gradient is within the tolerance in every coordinate, ``(...)``.
         status: A `Status` as an integer, ``(...)``, as `posterior` gives it.
@@ -53,25 +54,36 @@ def posterior_cost(
 ) -> Array:
     """The mean square error of the estimate u given the data, E[|u - θ|² given y].
 
-    The expectation is taken by Bayes' rule, on nodes weighted by the prior density times the
-    likelihood, so it does not take the solver's mean on trust.
+    The expectation is taken by Bayes' rule, from the prior density times the likelihood, so it
+    does not take the solver's mean or covariance on trust.
 
     Args:
         u: Shape ``(..., n)``. Its leading axes broadcast against the batch.
         prior, H, y, noise, mask, check, implementation: As for `posterior`.
 
     Returns:
-        One real cost per problem; NaN for one that failed.
+        One real cost per problem; NaN for one that failed, or whose covariance from the solver
+        does not fit the prior and the likelihood.
 
     Raises:
-        EstimationError: If a problem fails and `check` is true.
+        EstimationError: If a problem has no cost and `check` is true.
 
     >>> prior = jmmse.Gaussian([0.0], 1.0)
     >>> cost = jmmse.posterior_cost([[0.5], [1.5], [2.5]], prior, [[1.0]], [3.0], noise=1.0)
     >>> [round(c, 3) for c in cost.tolist()]
     [1.5, 0.5, 1.5]
     """
-    return _run(_posterior_cost, u, prior, H, y, noise, mask, check, implementation)
+    estimate, data = _arguments(u, prior, H, y, noise, mask, implementation)
+    cost, info, all_ok, without_cost = _posterior_cost(estimate, prior, data, implementation)
+    if check:
+        raise_if_known(info, all_ok)
+        if not is_traced(without_cost) and without_cost:
+            raise EstimationError(
+                f"For {without_cost} of {info.status.size} problems the posterior's covariance does not match the "
+                "curvature of the prior times the likelihood at this precision, so Bayes' rule gives no cost. Centre "
+                "the columns of H, or use float64. With check=False, those problems get NaN."
+            )
+    return cost
 
 
 def verify(
@@ -105,12 +117,17 @@ def verify(
     >>> jmmse.verify([[1.5], [1.51]], prior, [[1.0]], [3.0], noise=1.0).ok.tolist()
     [True, False]
     """
-    return _run(_verify, u, prior, H, y, noise, mask, check, implementation)
+    estimate, data = _arguments(u, prior, H, y, noise, mask, implementation)
+    report, info, all_ok = _verify(estimate, prior, data, implementation)
+    if check:
+        raise_if_known(info, all_ok)
+    return report
 
 
-def _run(
-    operation: Any, u: Any, prior: Any, H: Any, y: Any, noise: Any, mask: Any, check: bool, implementation: Any
-) -> Any:
+def _arguments(
+    u: Any, prior: Any, H: Any, y: Any, noise: Any, mask: Any, implementation: Any
+) -> tuple[Array, Observations]:
+    """The estimate and the data, checked."""
     if not isinstance(prior, (Gaussian, Mixture)):
         raise TypeError(
             f"prior must be a jmmse.Gaussian or a jmmse.Mixture, not {type(prior).__name__}. u comes first."
@@ -118,14 +135,10 @@ def _run(
     if isinstance(u, (Gaussian, Mixture)):
         raise TypeError("u must be an estimate of shape (..., n), not a distribution: pass its .mean.")
     check_implementation(implementation)
-    u, n = as_array(u, "u"), prior._size
-    if u.shape[-1:] != (n,):
-        raise ValueError(f"u must have shape (..., {n}), since the prior has {n} coordinates, not {u.shape}.")
-    seen = observations(n, prior.batch_shape, H, y, noise, mask)
-    result, info, all_ok = operation(u, prior, seen, implementation)
-    if check:
-        raise_if_known(info, all_ok)
-    return result
+    estimate, n = as_array(u, "u"), prior._size
+    if estimate.shape[-1:] != (n,):
+        raise ValueError(f"u must have shape (..., {n}), since the prior has {n} coordinates, not {estimate.shape}.")
+    return estimate, observations(n, prior.batch_shape, H, y, noise, mask)
 
 
 class _Expectation(NamedTuple):
@@ -135,60 +148,57 @@ class _Expectation(NamedTuple):
     shift: Array  # (..., n)
     mmse: Array  # (...)
     tolerance: Array  # (..., n), on the mean
-    info: Info
+    ok: Array  # (...), whether the problem was solved and Bayes' rule could be applied
 
-    def cost(self, u: Array) -> Array:
+    def cost(self, estimate: Array) -> Array:
         # NaN is written last, so that a failed problem reaches no shared gradient.
-        ok = self.info.ok
-        centre, shift = (jnp.where(ok[..., None], a, 0) for a in (self.centre, self.shift))
-        return jnp.where(ok, abs2(u - centre - shift).sum(-1) + self.mmse, jnp.nan)
+        centre, shift = (jnp.where(self.ok[..., None], a, 0) for a in (self.centre, self.shift))
+        return jnp.where(self.ok, abs2(estimate - centre - shift).sum(-1) + self.mmse, jnp.nan)
 
 
 @partial(jit, static_argnames="implementation")
 def _posterior_cost(
-    u: Array, prior: Gaussian | Mixture, seen: Observations, implementation: str | None
-) -> tuple[Array, Info, Array]:
-    e = _expectation(prior, seen, implementation)
-    broadcast_batches(u=u.shape[:-1], the_batch=e.mmse.shape)
-    return e.cost(u), e.info, e.info.ok.all()
+    estimate: Array, prior: Gaussian | Mixture, data: Observations, implementation: str | None
+) -> tuple[Array, Info, Array, Array]:
+    """The cost, the solver's `Info`, whether it solved every problem, and how many have no cost."""
+    e, info = _expectation(prior, data, implementation)
+    broadcast_batches(u=estimate.shape[:-1], the_batch=e.mmse.shape)
+    return e.cost(estimate), info, info.ok.all(), (~e.ok).sum()
 
 
 @partial(jit, static_argnames="implementation")
 def _verify(
-    u: Array, prior: Gaussian | Mixture, seen: Observations, implementation: str | None
+    estimate: Array, prior: Gaussian | Mixture, data: Observations, implementation: str | None
 ) -> tuple[Verification, Info, Array]:
-    e = _expectation(prior, seen, implementation)
-    broadcast_batches(u=u.shape[:-1], the_batch=e.mmse.shape)
-    own_rounding = roundoff(u.dtype) * jnp.abs(u)
-    u = u + jnp.zeros_like(e.centre)
-    gradient = jnp.conj(jax.grad(lambda u: e.cost(u).sum())(u))
-    gradient, tolerance = (
-        jnp.where(e.info.ok[..., None], a, jnp.nan) for a in (gradient, 2 * (e.tolerance + own_rounding))
-    )
+    e, info = _expectation(prior, data, implementation)
+    broadcast_batches(u=estimate.shape[:-1], the_batch=e.mmse.shape)
+    own_rounding = roundoff(estimate.dtype) * jnp.abs(estimate)
+    gradient = jnp.conj(jax.grad(lambda estimate: e.cost(estimate).sum())(estimate + jnp.zeros_like(e.centre)))
+    gradient, tolerance = (jnp.where(e.ok[..., None], a, jnp.nan) for a in (gradient, 2 * (e.tolerance + own_rounding)))
     ok = (jnp.isfinite(tolerance) & (jnp.abs(gradient) <= tolerance)).all(-1)
-    status = e.info.status + jnp.zeros_like(ok, e.info.status.dtype)
-    return Verification._from_fields(gradient, tolerance, ok, status), e.info, e.info.ok.all()
+    status = info.status + jnp.zeros_like(ok, info.status.dtype)
+    return Verification._from_fields(gradient, tolerance, ok, status), info, info.ok.all()
 
 
-def _expectation(prior: Any, seen: Observations, implementation: str | None) -> _Expectation:
+def _expectation(prior: Any, data: Observations, implementation: str | None) -> tuple[_Expectation, Info]:
     post, info = posterior(
-        prior, seen.H, seen.y, noise=seen.noise, mask=seen.mask, check=False, implementation=implementation
+        prior, data.H, data.y, noise=data.noise, mask=data.mask, check=False, implementation=implementation
     )
     centre, mmse = post.mean, post.mmse
     # Bayes' rule corrects a right solver by 0 whatever the inputs, so the derivatives are the solver's.
-    fixed = lax.stop_gradient((_as_mixture(prior), seen, _as_mixture(post), centre))
-    shift, true_mmse, tolerance = _by_bayes_rule(*fixed, implementation)
-    return _Expectation(centre, shift, true_mmse + (mmse - lax.stop_gradient(mmse)), tolerance, info)
+    fixed = lax.stop_gradient((_as_mixture(prior), data, _as_mixture(post), centre))
+    e = _by_bayes_rule(*fixed, implementation)
+    return e._replace(centre=centre, mmse=e.mmse + (mmse - lax.stop_gradient(mmse)), ok=e.ok & info.ok), info
 
 
 def _by_bayes_rule(
-    prior: Mixture, seen: Observations, post: Mixture, centre: Array, implementation: str | None
-) -> tuple[Array, Array, Array]:
-    """The mean less `centre`, the MMSE and the mean's tolerance. `post` only says where to put the nodes."""
+    prior: Mixture, data: Observations, post: Mixture, centre: Array, implementation: str | None
+) -> _Expectation:
+    """`post`, whose mean is `centre`, only says where to look."""
     claimed = post.components
-    spread = jnp.sqrt(claimed._cov._variances(prior._size))
-    p = for_each_component(prior, seen)
-    each = moments(p, claimed.mean[..., None], spread, implementation)
+    claimed_sd = jnp.sqrt(claimed._cov._variances(prior._size))
+    p = for_each_component(prior, data)
+    each = moments(p, claimed.mean[..., None], claimed_sd, implementation)
 
     # Which components an exact observation rules out is a matter of rank, and is left to the solver.
     exact = (observed(p) & (p.noise == 0)).any((-2, -1))[..., None] if p.noise_form == Form.DIAGONAL else False
@@ -203,9 +213,13 @@ def _by_bayes_rule(
     shift = average(shifts)
     apart = jnp.abs(shifts - shift[..., None, :])
     var, u = average(each.var[..., 0] + apart**2), roundoff(centre.dtype)
+    # An error in a component's log weight moves the mean by that much of their distance.
     errors = each.shift_error[..., 0] + apart * each.log_evidence_error[..., 0] + ROUNDINGS * u * jnp.abs(claimed.mean)
-    tolerance = 4 * u**0.5 * jnp.sqrt(var) + average(jnp.where(each.trusted[..., 0], errors, jnp.nan))
-    return shift, var.sum(-1), tolerance
+    # Within 4√u standard deviations of its minimum, the cost changes by 16 roundings at most.
+    tolerance = 4 * u**0.5 * jnp.sqrt(var) + average(errors)
+    # A weight that was found from a wrong factor is wrong too, so even a component that seems to have none counts.
+    trusted = (each.trusted[..., 0] | ruled_out | (prior.log_weights[..., None] == -jnp.inf)).all((-2, -1))
+    return _Expectation(centre, shift, var.sum(-1), tolerance, trusted & jnp.isfinite(var).all(-1))
 
 
 def _as_mixture(d: Gaussian | Mixture) -> Mixture:

@@ -14,10 +14,10 @@ from .._covariance import Cholesky, Isotropic
 from .._gaussian import Gaussian
 from .._info import EstimationError, Info, raise_if_known
 from .._observations import Observations, observations
-from .._solver import Problem, Status, first_fault, observed, triangularize
+from .._solver import Status, first_fault, observed, triangularize
 from .faults import MESSAGES, Fault
-from .rounding import lost_to_offset, noise_floor
-from .scoring import Point, Unknowns
+from .rounding import lost_to_rounding, noise_floors
+from .scoring import Unknowns
 from .search import Climb, maximize
 from .standardize import Standardized, standardize
 
@@ -128,41 +128,19 @@ def _learn(
     p = p.replace(y=over_batch(p.y, [p.mean, *p.model]))
     held_variances = None if unknowns.noise else data.noise._variances(m).astype(p.y.real.dtype)
     standard = standardize(p, unknowns, held_variances)
-    unit, rows = standard.unit, observed(p) & jnp.ones_like(p.y, bool)
-    floors = noise_floor(jnp.abs(p.y) / unit + jnp.abs(standard.problem.y), rows)
-    # A y of zeros has no rounding, and would let its noise fall for ever.
-    floors = jnp.where(floors > 0, floors, noise_floor(jnp.ones_like(unit), jnp.ones_like(unit, bool)))
-    max_steps = jnp.where(standard.fault == 0, max_steps, 0)
-    end, steps = maximize(standard.problem, unknowns, floors, max_steps, implementation)
+    unit, rows = standard.unit, over_batch(observed(p), [p.y])
+    floors = noise_floors(jnp.maximum(jnp.abs(p.y) / unit, jnp.abs(standard.problem.y)), rows)
+    end, steps = maximize(standard.problem, unknowns, floors, max_steps * (standard.fault == 0), implementation)
 
     solved = end.score.status == 0
-    rows &= solved
-    size, variances = jnp.abs(p.y), []
-    if unknowns.prior:
-        mean, root = _in_given_units(standard, end.point)
-        size += matmul(jnp.abs(p.H), jnp.abs(mean) + norms(root))
-        variances.append(abs2(standard.basis).sum(-1))
-    floor = noise_floor(size / unit, rows)
-    if held_variances is None:
-        variance = end.point.noise * unit * unit
-        variances.append(variance)
-        # A noise of 0 because the prior explains every row has no rounding in it.
-        level = jnp.where(end.score.dof > 0.5, end.point.noise, 0)
-        floor = jnp.maximum(floor, 2 * end.floor)
-    else:
-        level = total(jnp.where(rows, held_variances / unit / unit, 0)) / total(rows)
-    lost = lost_to_offset(unknowns, level, floor, p.y / unit, rows)
-
-    in_range = jnp.stack([((v > 0) & (v < jnp.inf)).all() for v in variances]).all()
-    no_spare_rows = Fault.NO_SPARE_ROWS_IN_ANY if unknowns.noise_per_problem else Fault.NO_SPARE_ROWS
-    fault = first_fault(
-        (end.score.problems == 0, Fault.NOTHING_OBSERVED),
-        (unknowns.prior & (end.score.problems <= n), Fault.TOO_FEW_PROBLEMS),
-        (standard.fault != 0, standard.fault),
-        (unknowns.noise & ~end.measurable.any(), no_spare_rows),
-        (~(rows & ~lost).any(), Fault.ROUNDING),
-        (~in_range, Fault.OUT_OF_RANGE),
-    )
+    rows, size, variance = rows & solved, jnp.abs(p.y), end.point.noise * unit * unit
+    if held is None:
+        mean = standard.centre + matmul(standard.basis, end.point.mean)
+        root = matmul(standard.basis, end.point.frame * end.point.sd.mT)
+        size = jnp.maximum(size, matmul(jnp.abs(p.H), jnp.abs(mean) + norms(root)))
+    held_variances = None if held_variances is None else held_variances / unit / unit
+    lost = lost_to_rounding(unknowns, end, held_variances, p.y / unit, size / unit, rows)
+    fault = _fault(unknowns, standard, end, variance, rows, lost)
 
     def or_nan(a: Array, failed: Any = False) -> Array:
         return jnp.where((fault != 0) | failed, jnp.nan, a)
@@ -176,7 +154,7 @@ def _learn(
     info = Info(or_nan(each, status != 0)[..., 0, 0], status[..., 0, 0])
     log_evidence = or_nan(jnp.where(status == 0, each, 0).sum())
     fitted = Fit._from_fields(prior, noise, log_evidence, end.converged & (fault == 0), steps, info)
-    return fitted, solved.all(), first_fault((fault != 0, fault), (lost.any(), Fault.ROUNDING))
+    return fitted, solved.all(), jnp.where((fault == 0) & lost.any(), Fault.ROUNDING, fault)
 
 
 @_learn.defjvp
@@ -190,9 +168,29 @@ def _learn_jvp(*_: Any) -> Any:
 _fit = jit(_learn, static_argnums=(0, 1))
 
 
-def _in_given_units(standard: Standardized, point: Point) -> tuple[Array, Array]:
-    """The prior's mean, and a factor of its covariance."""
-    return standard.centre + matmul(standard.basis, point.mean), matmul(standard.basis, point.frame * point.sd.mT)
+def _fault(unknowns: Unknowns, standard: Standardized, end: Climb, variance: Array, rows: Array, lost: Array) -> Array:
+    """The first reason why the batch has no fit, or 0."""
+    # A prior variance may be 0, so it is the scale on which it was sought that has to be in range.
+    scales = [variance] if unknowns.noise else []
+    scales += [abs2(standard.basis).sum(-1)] if unknowns.prior else []
+    in_range = jnp.stack([((a > 0) & (a < jnp.inf)).all() for a in scales]).all()
+    problems, n = end.score.problems, standard.problem.H.shape[-1]
+    if unknowns.noise_per_problem:
+        no_spare_rows = (~end.measurable.any(), Fault.NO_SPARE_ROWS_IN_ANY)
+    else:
+        # Unless some problem has rows to spare, a learned prior can pass exactly through n rows of the batch.
+        # The evidence then grows without bound as the noise falls, and those rows are all that it has.
+        spurious = jnp.where(unknowns.prior & (total(rows).max() <= n), n, 0)
+        no_spare_rows = (unknowns.noise & (end.score.dof[0, 0] < spurious + 0.5), Fault.NO_SPARE_ROWS)
+    faults: list[Any] = [
+        (problems == 0, Fault.NOTHING_OBSERVED),
+        (unknowns.prior & (problems <= n), Fault.TOO_FEW_PROBLEMS),
+        (standard.fault != 0, standard.fault),
+        no_spare_rows,
+        (~in_range, Fault.OUT_OF_RANGE),
+        (~(rows & ~lost).any(), Fault.ROUNDING),
+    ]
+    return first_fault(*faults)
 
 
 def _gaussian(mean: Array, root: Array) -> Gaussian:

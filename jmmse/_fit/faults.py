@@ -31,7 +31,7 @@ MESSAGES = {
     Fault.COVARIANCE_UNDETERMINED: "Many prior covariances fit equally well, because some columns of H never vary "
     "together within a problem. A column that marks which of two groups a problem is in does this. Fit each group "
     "apart without that column, or hold the prior.",
-    Fault.NO_SPARE_ROWS: "No row is left over to measure the noise: the prior can explain all of y just as well. Give "
+    Fault.NO_SPARE_ROWS: "No row is left over to measure the noise: the prior can explain all of y by itself. Give "
     "some problems more observations than H has columns, or hold the noise with noise=.",
     Fault.NO_SPARE_ROWS_IN_ANY: "noise_per_problem needs problems with more observations than H has columns, and "
     "there are none. Add observations, or hold the noise with noise=.",

@@ -9,13 +9,15 @@ is 0. With Aᵢ = HᵢᴴHᵢ in a basis where ΣAᵢ = I, the best x is -tr X /
 without the last term if the noise is held. As a matrix K has n⁴ entries, so it is only ever applied.
 """
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._base import abs2, adjoint, eye_like, hermitian, matmul, roundoff
+from .._base import adjoint, eye_like, hermitian, matmul, roundoff
 from .faults import Fault
 from .pooling import pooled_inner
 
@@ -38,26 +40,29 @@ class _Descent(NamedTuple):
 
 def undetermined(A: Array, copies: Array, rows: Array | None) -> Array:
     """A `Fault`, or 0. Each Aᵢ stands for `copies` problems. `rows` counts all rows, if the noise is learned."""
+    if math.prod(A.shape[:-2]) == 1:
+        # With one design for all, K(X) is X / copies - I tr X / rows, which only X = I can bring to 0.
+        return jnp.where(rows is not None and rows <= A.shape[-1] * copies.sum(), Fault.NO_SPARE_ROWS, 0)
+
     identity = eye_like(A)
     tolerance = max(NO_INFORMATION, 64 * roundoff(A.dtype))  # the second is for a device with no float64
 
-    def through_prior(X: Array) -> Array:
-        return pooled_inner(adjoint(matmul(A, X)) * copies, A)
-
     def K(X: Array) -> Array:
-        return hermitian(through_prior(X)) - (0 if rows is None else identity * jnp.trace(X).real / rows)
+        through_prior = hermitian(pooled_inner(adjoint(matmul(A, X)) * copies, A))
+        return through_prior if rows is None else through_prior - identity * jnp.trace(X).real / rows
 
     # Each Aᵢ is at most I, so ΣAᵢ² has the eigenvalue 1 only in a direction that one problem has to itself.
     # The prior mean then fits that problem exactly, and leaves nothing for the variance.
     concentration = jnp.linalg.eigvalsh(pooled_inner(A * copies, A), symmetrize_input=False)[-1]
     X, KX = _null_vector(K, _random_hermitian(identity), tolerance * concentration)
     is_null = (_inner(X, X) > VANISHED**2) & (_inner(X, KX) <= tolerance * concentration * _inner(X, X))
+    # X is null only to the root of the tolerance, so a part of x that is smaller means nothing.
     moves_noise = rows is not None and jnp.trace(X).real ** 2 / rows > tolerance**0.5 * concentration * _inner(X, X)
     fault = jnp.where(is_null, jnp.where(moves_noise, Fault.NO_SPARE_ROWS, Fault.COVARIANCE_UNDETERMINED), 0)
     return jnp.where(concentration > 1 - tolerance, Fault.LONE_COEFFICIENT, fault)
 
 
-def _null_vector(K, start: Array, negligible: Array) -> tuple[Array, Array]:
+def _null_vector(K: Callable[[Array], Array], start: Array, negligible: Array) -> tuple[Array, Array]:
     """The part of `start` along which K is `negligible`, and K of that."""
 
     def unfinished(d: _Descent) -> Array:

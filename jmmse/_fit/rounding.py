@@ -1,8 +1,10 @@
 """Telling the noise from the rounding of the inputs.
 
-Rounding moves a row by up to u times its size, |y| + |H||θ|, and looks just like noise. So a noise near that level
-cannot be measured, and one that is held there does not describe the data. If the level is negligible beside the
+Rounding moves a row by up to u times its size, |y| or |H||θ|, and looks just like noise. So a noise near that floor
+cannot be measured, and one that is held there does not describe the data. If the floor is negligible beside the
 changes of y within a problem, the data are as good as free of noise. If not, an offset has used up their digits.
+
+Variances and sizes here are in the unit of the standardized y. `rows` is true where y is observed.
 """
 
 import jax.numpy as jnp
@@ -10,31 +12,44 @@ from jax import Array
 
 from .._base import finite, roundoff, total
 from .scoring import Unknowns
+from .search import Climb
 
 # The least standard deviation, in roundings of a row's size. Rounding adds under 1% to a noise this large.
 NOISE_ROUNDINGS = 8.0
 # A standard deviation is negligible under this many roundings of the range of y. That allows y an offset of
-# some 50 times its range, and no more.
+# some 100 times its range, and no more.
 NEGLIGIBLE_ROUNDINGS = 1000.0
 
 
-def noise_floor(size: Array, rows: Array) -> Array:
-    """The least variance that can be told from rounding, for each problem. `rows` is true where y is observed."""
-    mean_square = finite(total(jnp.where(rows, size**2, 0)) / total(rows))
-    return (NOISE_ROUNDINGS * roundoff(size.dtype)) ** 2 * mean_square
+def noise_floors(size: Array, rows: Array) -> Array:
+    """For each problem, the least variance that can be told from rounding."""
+    mean_square = finite(_mean(size**2, rows))
+    # A y of zeros has no rounding, and would let its noise fall for ever.
+    return (NOISE_ROUNDINGS * roundoff(size.dtype)) ** 2 * jnp.where(mean_square > 0, mean_square, 1)
 
 
-def lost_to_offset(unknowns: Unknowns, variance: Array, floor: Array, y: Array, rows: Array) -> Array:
-    """For each problem, whether its noise `variance` is down at a `floor` that is not negligible."""
-    highest, lowest = (
-        extreme(y.real, (-2, -1), keepdims=True, where=rows, initial=none)
-        for extreme, none in ((jnp.max, -jnp.inf), (jnp.min, jnp.inf))
-    )
+def lost_to_rounding(
+    unknowns: Unknowns, end: Climb, held_variances: Array | None, y: Array, size: Array, rows: Array
+) -> Array:
+    """For each problem, whether its noise is down at a floor that is not negligible."""
+    highest = jnp.where(rows, y.real, -jnp.inf).max(-2, keepdims=True)
+    lowest = jnp.where(rows, y.real, jnp.inf).min(-2, keepdims=True)
     negligible = (NEGLIGIBLE_ROUNDINGS * roundoff(y.dtype) * finite(highest - lowest)) ** 2
+    floor, observes = noise_floors(size, rows), total(rows) > 0
+    if held_variances is not None:
+        variance = _mean(held_variances, rows)
+        return (variance > 0) & (variance < floor) & (floor > negligible)
+
     if unknowns.noise_per_problem:
-        # One constant series among others is no failure.
-        negligible = jnp.where(highest > lowest, negligible, jnp.inf)
-    elif unknowns.noise:
-        count = jnp.where(total(rows) > 0, 1, 0).astype(floor.dtype)
-        variance, floor, negligible = (unknowns.per_variance(count * a) for a in (variance, floor, negligible))
-    return (variance > 0) & (variance <= floor) & (floor > negligible) & (total(rows) > 0)
+        observes &= highest > lowest  # one constant series among others is no failure
+    else:
+        floor, negligible = (jnp.mean(a, where=observes) for a in (floor, negligible))
+    observes &= (rows & (y != 0)).any()  # zeros are not rounded
+    # The search may have had to stop higher, and need not have landed on its floor exactly.
+    floor = jnp.maximum(floor, 1.1 * end.floor)
+    # A noise that falls to 0 because the prior explains every row, and leaves it none, has no rounding in it.
+    return observes & (end.point.noise < floor) & (end.score.dof > 0.5) & (floor > negligible)
+
+
+def _mean(a: Array, rows: Array) -> Array:
+    return total(jnp.where(rows, a, 0)) / total(rows)

@@ -9,7 +9,7 @@ With S = HPHᴴ + sI, λ = S⁻¹(y - Hμ), β = Hᴴλ and W = HᴴS⁻¹H, a p
 Scoring divides each gradient by its information. In a frame of θ where the mean of W is I, the first two
 informations are near multiples of the identity (equal, if all problems share a design), so those steps are
 mean gradients. The nearest covariance then comes from clipping eigenvalues: a variance that collapses is
-exactly 0 after one step, where EM would crawl.
+soon exactly 0, where EM would crawl.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,10 @@ from .._solver import Form, Problem, Status, observed, solve
 from .pooling import pooled, pooled_inner, whitener
 
 # One step shrinks a noise variance by no more than this factor, since a step that overshoots would make it negative.
-MAX_SHRINK = 100.0
+MAX_NOISE_SHRINK = 100.0
+# Nor does one shrink a prior variance by more than the first factor, or it could leap over a maximum to a lower one
+# at 0. A variance may go straight to 0 once it is under the second, as a share of what the data can resolve.
+MAX_PRIOR_SHRINK, FAINT = 10.0, 0.1
 # The solver's evidence is that of inputs which are off by a few roundings. This leaves room to spare.
 EVIDENCE_ROUNDINGS = 16.0
 
@@ -85,11 +88,10 @@ class Step(NamedTuple):
 
 def score(p: Problem, unknowns: Unknowns, implementation: str | None, at: Point, status: Array) -> Score:
     """`p` has a y for every problem. One whose `status` is not OK is left out."""
+    moving: dict[str, Array] = {}
     if unknowns.prior:
         p = p.replace(H=matmul(p.H, at.frame), y=p.y - matmul(p.H, at.mean))
         p = p.replace(prior=diagonal_matrix(at.sd).astype(p.H.dtype), prior_form=Form.TRIANGULAR)
-    moving = {"y": p.y}
-    if unknowns.prior:
         # A mean for each problem gives each its own β. The slack has a derivative even where an sd is 0.
         moving |= {"mean": jnp.zeros_like(total(p.y)) + jnp.zeros_like(at.mean), "slack": jnp.zeros_like(at.frame)}
     if unknowns.noise:
@@ -102,7 +104,7 @@ def score(p: Problem, unknowns: Unknowns, implementation: str | None, at: Point,
         summed = jnp.where(now == 0, solution.log_evidence, 0).sum()
         return summed / density_power(p.H.dtype), (jnp.where(now == 0, solution.log_evidence, -jnp.inf), now)
 
-    derivative, (log_evidence, status) = jax.grad(evidence, has_aux=True)(moving)
+    derivative, (log_evidence, status) = jax.grad(evidence, has_aux=True)(moving | {"y": p.y})
     rows = jnp.where(status == 0, total(observed(p)), 0).astype(at.sd.dtype)
     problems = (rows > 0).sum(dtype=rows.dtype)
     # The evidence has a term for each row, and rounding y moves it by the gradient in y.
@@ -133,13 +135,15 @@ def propose(unknowns: Unknowns, at: Point, here: Score, lengths: Parts, floor: A
         variances, axes = jnp.linalg.eigh(cov, symmetrize_input=False)
         T, variances = matmul(T, axes), variances[:, None]
         gradient, frame = _in_frame(T, gradient), matmul(at.frame, T)
+        before = abs2(matmul(adjoint(axes), root)).sum(-1, keepdims=True)
+        lowest = jnp.where(before > FAINT, before / MAX_PRIOR_SHRINK, 0)
         # Taking the change as a difference of covariances would lose a small one to rounding.
-        clipped = diagonal_matrix(jnp.maximum(-variances, 0))
+        clipped = diagonal_matrix(jnp.maximum(lowest - variances, 0))
         change = change._replace(
             mean=lengths.mean * gradient.mean / (2 * here.problems),
             cov=lengths.cov * gradient.cov / here.problems + clipped,
         )
-        to = Point(at.mean + matmul(frame, change.mean), frame, jnp.sqrt(jnp.maximum(variances, 0)), at.noise)
+        to = Point(at.mean + matmul(frame, change.mean), frame, jnp.sqrt(jnp.maximum(variances, lowest)), at.noise)
     if unknowns.noise:
         change = change._replace(noise=noise_change(at, here, lengths.noise, floor))
         to = to._replace(noise=at.noise + change.noise)
@@ -152,8 +156,9 @@ def propose(unknowns: Unknowns, at: Point, here: Score, lengths: Parts, floor: A
 
 
 def noise_change(at: Point, here: Score, length: Array, floor: Array) -> Array:
+    """The scoring step in the noise variance, times `length`."""
     relative = jnp.where(length * here.dof > 0, length * at.noise * here.gradient.noise / here.noise_information, 0)
-    lowest = jnp.clip(floor, at.noise / MAX_SHRINK, at.noise)
+    lowest = jnp.clip(floor, at.noise / MAX_NOISE_SHRINK, at.noise)
     return jnp.maximum(relative * at.noise, lowest - at.noise)
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base import density_power, roundoff, total
+from .._base import density_power, over_batch, roundoff, total
 from .._solver import Problem, observed
 from .scoring import Parts, Point, Score, Step, Unknowns, noise_change, propose, score, slopes
 
@@ -27,9 +27,12 @@ PATIENCE = 5
 # Give up a second start that is this many nats behind after its first step. So clear a loser is no rival in a
 # small batch, and it spares a large one a second climb.
 HOPELESS = 30.0
-# A noise variance is learned if its degrees of freedom ever reach this times √rows. With fewer, its standard
-# error is over 100 times the mean square of y.
-MIN_DOF = 0.01
+# A noise variance is learned once it has this many degrees of freedom. It starts at the mean square of y, where
+# a prior that suits the data leaves it half of each row, and a flat or vague one only the rows to spare.
+MIN_DOF = 0.25
+# A batch with up to this many entries in its designs takes milliseconds to fit, and seconds to compile. Giving each
+# problem its own copy of H lets the kernel take the gradient, which is then not compiled at all.
+SMALL_BATCH = 100_000
 
 
 class Climb(NamedTuple):
@@ -60,6 +63,8 @@ def maximize(
 ) -> tuple[Climb, Array]:
     """The end of the best climb, and the steps that all took. `p` is standardized; `floors` has one per problem."""
     n, real = p.H.shape[-1], floors.dtype
+    if p.y.size * n <= SMALL_BATCH:
+        p = p.replace(H=over_batch(p.H, [p.y]))
     rows = total(observed(p)).astype(real) + jnp.zeros_like(floors)
     one_variance = unknowns._replace(noise_per_problem=False)
     floor = ((floors * rows).sum() / jnp.maximum(rows.sum(), 1)).reshape(1, 1)
@@ -68,7 +73,7 @@ def maximize(
     def from_start(so_far: tuple[Climb, Array], sd: Array) -> tuple[tuple[Climb, Array], None]:
         best, steps = so_far
         start = _before(wide._replace(mean=best.point.mean, sd=sd * wide.sd), best.score.status, floor)
-        end = _climb(p, one_variance, implementation, start, best.score, rows, max_steps - steps)
+        end = _climb(p, one_variance, implementation, start, best.score, True, max_steps - steps)
         # Within the tolerance, a climb that has converged is the better.
         bonus = jnp.where(end.converged, end.tolerance, 0) - jnp.where(best.converged, best.tolerance, 0)
         better = _gain(end.score, best.score) + bonus >= 0
@@ -83,12 +88,12 @@ def maximize(
         return best, steps
 
     # A learned prior could pass exactly through a problem of n rows or fewer, at infinite evidence.
+    eligible = rows > (n if unknowns.prior else 0)
     # A held one leaves the problems independent, and each starts as wide as the data again.
-    rows = jnp.where(rows > n, rows, 0) if unknowns.prior else rows
-    noise = best.point.noise if unknowns.prior else wide.noise
-    start = _before(best.point._replace(noise=jnp.maximum(noise, floors)), best.score.status, floors)
-    end = _climb(p, unknowns, implementation, start, start.score, rows, max_steps - steps)
-    noise = jnp.where(end.measurable, end.point.noise, best.point.noise)
+    common = jnp.maximum(best.point.noise, floors)
+    start = _before(best.point._replace(noise=common if unknowns.prior else 1 + floors), best.score.status, floors)
+    end = _climb(p, unknowns, implementation, start, start.score, eligible, max_steps - steps)
+    noise = jnp.where(end.measurable, end.point.noise, common)
     return end._replace(point=end.point._replace(noise=noise)), steps + end.trials - 1
 
 
@@ -119,12 +124,11 @@ def _climb(
     implementation: str | None,
     start: Climb,
     rival: Score,
-    rows: Array,
+    eligible: Array | bool,
     max_steps: Array,
 ) -> Climb:
-    """`rows` counts, for each problem, those from which its noise may be learned."""
+    """Only an `eligible` noise variance is learned. The climb is given up if it falls far behind its `rival`."""
     u, power = roundoff(p.H.dtype), density_power(p.H.dtype)
-    rows = unknowns.per_variance(rows)
 
     def advance(c: Climb) -> Climb:
         there = score(p, unknowns, implementation, c.trial.to, c.score.status)
@@ -141,14 +145,12 @@ def _climb(
         # The solver refuses a noise that is too near the rounding of y. Doubling the least sd gets clear of that.
         refused = unknowns.per_variance(there.status != here.status) > 0
         floor = jnp.where(refused, 4 * c.floor, c.floor)
-        measurable = c.measurable | ((rows > 0) & (here.dof > MIN_DOF * jnp.sqrt(rows)))
-
-        def step(lengths: Parts) -> Step:
-            return propose(unknowns, point, here, lengths._replace(noise=lengths.noise * measurable), floor)
+        measurable = c.measurable | (eligible & (here.dof > MIN_DOF))
 
         # Until the mean is fitted, its error would pass for variance, so the first step leaves the covariance alone.
-        trial = Parts(*lengths)
-        trial = step(trial._replace(cov=jnp.where(c.trials == 0, 0, trial.cov)))
+        length = Parts(*lengths)
+        length = Parts(length.mean, length.cov * (c.trials > 0), length.noise * measurable)
+        trial = propose(unknowns, point, here, length, floor)
         remaining = power * _remaining(unknowns, point, here, measurable, floor)
         stale = jnp.where(remaining < c.least_remaining, 0, c.stale + 1)
         least = jnp.fmin(remaining, c.least_remaining)

@@ -4,14 +4,15 @@ The stacked H′ then has orthogonal columns, least squares on the stacked y′ 
 of both have mean square 1. A prior that is held keeps its coordinates, and only the unit changes.
 """
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base import Output, Outputs, Results, abs2, finite, in_float64, matmul, roundoff, sum_to, total, with_rank
+from .._base import Output, Outputs, Results, abs2, finite, in_float64, matmul, roundoff, sum_to, total
 from .._solver import Problem, observed
 from .faults import Fault
 from .identifiability import undetermined
@@ -55,11 +56,19 @@ def standardize(p: Problem, unknowns: Unknowns, held_variances: Array | None) ->
         shared += (Output.over("fault", one, (1, 1), "int32"),)
     outputs = (Output.like("H", p.H), Output.like("y", p.y), *shared)
     # Float64 keeps a large offset from adding rounding of its own. Sums must not run over the axis of a vmap.
-    results = jax.custom_batching.sequential_vmap(partial(in_float64, _FOR[unknowns], outputs=outputs))(batch)
+    results = jax.custom_batching.sequential_vmap(partial(in_float64, _change_of_units(unknowns), outputs=outputs))(
+        batch
+    )
     whole = {o.name: results[o.name].reshape(o.event) for o in shared}
     unit, fault = whole["unit"], whole["fault"][0, 0] if unknowns.prior else 0
     standard = p.replace(H=results["H"], y=results["y"], noise=p.noise / unit / unit)
     return Standardized(standard, unit, whole.get("centre"), whole.get("basis"), fault)
+
+
+@cache
+def _change_of_units(unknowns: Unknowns) -> Callable[[_Batch, Outputs], Results]:
+    """The same object at each call, as `in_float64` wants."""
+    return partial(_change_units, unknowns)
 
 
 def _change_units(unknowns: Unknowns, batch: _Batch, outputs: Outputs) -> Results:
@@ -90,10 +99,6 @@ def _change_units(unknowns: Unknowns, batch: _Batch, outputs: Outputs) -> Result
     fault = jnp.where(collinear, Fault.COLLINEAR, undetermined(A, copies, rows if unknowns.noise else None))
     results = {"H": matmul(batch.H, basis), "y": residual / unit, "centre": centre, "basis": basis * unit}
     return results | {"unit": unit, "fault": fault}
-
-
-# `in_float64` compiles a function once if it gets the same object each time.
-_FOR = {Unknowns(*flags): partial(_change_units, Unknowns(*flags)) for flags in __import__("itertools").product((False, True), repeat=3)}
 
 
 def _orthogonalize(H: Array, share: Array, u: float) -> tuple[Array, Array]:

@@ -102,7 +102,7 @@ def test_a_sabotaged_solver_is_caught(monkeypatch):
         scale = where("no spread", 0.0, where("vast spread", 1e18, 1.0))
         return s._replace(mean=where("shift", s.mean + 1e-5, s.mean), factor=scale * s.factor, cov=scale**2 * s.cov)
 
-    for module in ("jmmse._posterior", "jmmse._cost.cubature"):
+    for module in ("jmmse._posterior", "jmmse._cost.laplace"):
         monkeypatch.setattr(sys.modules[module], "solve", sabotaged)
     one = Model.random(3, 7, 2, 3, complex_=True)
     model = jax.tree.map(lambda a: np.stack([a] * len(faults)), one)
