@@ -204,7 +204,12 @@ def _by_bayes_rule(
     exact = (observed(p) & (p.noise == 0)).any((-2, -1))[..., None] if p.noise_form == Form.DIAGONAL else False
     log_weights = prior.log_weights[..., None] + each.log_evidence[..., 0]
     ruled_out = (post.log_weights[..., None] == -jnp.inf) & (exact | ~jnp.isfinite(log_weights))
-    weights = jax.nn.softmax(jnp.where(ruled_out, -jnp.inf, log_weights), -2)
+    absent = ruled_out | (prior.log_weights[..., None] == -jnp.inf)
+    log_weights = jax.nn.log_softmax(jnp.where(absent, -jnp.inf, log_weights), -2)
+    # The solver's weights, too, stand unless they are shown wrong. Normalising doubles the error in a log weight.
+    error = 2 * jnp.where(absent, 0, each.log_evidence_error[..., 0]).max(-2, keepdims=True)
+    agree = (absent | (jnp.abs(log_weights - post.log_weights[..., None]) <= error)).all(-2, keepdims=True)
+    weights = jnp.exp(jnp.where(agree, post.log_weights[..., None], log_weights))
 
     def average(a: Array) -> Array:
         return jnp.where(weights == 0, 0, weights * a).sum(-2)
@@ -218,7 +223,7 @@ def _by_bayes_rule(
     # Within 4√u standard deviations of its minimum, the cost changes by 16 roundings at most.
     tolerance = 4 * u**0.5 * jnp.sqrt(var) + average(errors)
     # A weight that was found from a wrong factor is wrong too, so even a component that seems to have none counts.
-    trusted = (each.trusted[..., 0] | ruled_out | (prior.log_weights[..., None] == -jnp.inf)).all((-2, -1))
+    trusted = (each.trusted[..., 0] | absent).all((-2, -1))
     return _Expectation(centre, shift, var.sum(-1), tolerance, trusted & jnp.isfinite(var).all(-1))
 
 

@@ -92,7 +92,11 @@ def moments(p: Problem, centre: Array, claimed_sd: Array, implementation: str | 
 
     (from_data, in_likelihood), (from_prior, in_prior) = (bounds.from_residual(r, F, centre) for r in (data, prior))
     shift_error = from_data + from_prior + bounds.from_design(data, F, centre)
-    return Moments(matmul(F, t), norms(F) ** 2, log_evidence, shift_error, in_likelihood + in_prior, trusted)
+    shift, var = matmul(F, t), norms(F) ** 2
+    # The solver is the more accurate, so its answer stands unless it is shown wrong. Widening adds variance.
+    shift = jnp.where(jnp.abs(shift) <= shift_error, 0, shift)
+    var = jnp.where(every(~data.widened) & every(~prior.widened), var, jnp.minimum(var, claimed_sd**2))
+    return Moments(shift, var, log_evidence, shift_error, in_likelihood + in_prior, trusted)
 
 
 def _proposed_factor(data: Rows, prior: Rows, implementation: str | None) -> Array:
