@@ -9,6 +9,7 @@ nav:
   - examples.md
   - theory.md
   - Learning and checking: learning.md
+  - Training and saving: training.md
   - accuracy.md
   - performance.md
   - scaling.md

@@ -9,7 +9,7 @@ from jax import Array
 
 from .._base import is_traced, with_promotion
 from .containers import unpack
-from .precision import cast
+from .precision import cast, within_range
 
 
 def split_mask(value: Any, name: str) -> tuple[Any, np.ndarray | None]:
@@ -42,8 +42,8 @@ def _read(value: Any, name: str, gap: float | bool, copy: bool) -> tuple[Any, np
     if isinstance(value, jax.Array):
         return value, None
     if type(value) in (int, float, complex):
-        number = np.asarray(value * 1.0)
-        return cast(number, _jax_type(number.dtype)).item(), None  # a Python number keeps its weak type
+        number = float(value) if type(value) is int else value  # a Python number keeps its weak type
+        return within_range(number, jax.dtypes.canonicalize_dtype(float)), None
     if isinstance(value, (list, tuple)) and is_traced(value):
         return _stack_traced(value, name), None
     array, masked = unpack(value, name, gap)

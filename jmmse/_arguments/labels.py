@@ -51,7 +51,7 @@ def pair_labels(**arguments: tuple[Any, *tuple[str, ...]]) -> Paired:
     """
     paired = Paired()
     for argument, (value, *counted) in arguments.items():
-        for name, labels in _labelled_parts(argument.replace("the_", "the "), value):
+        for name, labels in _labelled_parts(argument.replace("the_", "The "), value):
             paired._add(name, labels, counted)
     return paired
 
@@ -78,10 +78,10 @@ def _labelled_parts(name: str, value: Any) -> Iterator[tuple[str, Labels]]:
 
 
 def _labels_of(value: Any) -> Labels:
-    if value is None or isinstance(value, (np.ndarray, float, jax.Array)):
-        return ()
     if isinstance(value, Pytree):
         return value._labels
+    if isinstance(value, (np.ndarray, jax.Array)):
+        return ()
     if is_pandas(value):
         return tuple(axis if hasattr(axis, "equals") else None for axis in value.axes)  # Dask's rows are not known yet
     if hasattr(value, "indexes") and hasattr(value, "dims"):  # xarray

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import jax.numpy as jnp
+from jax import lax
 
 
 def broadcast_batches(**batches: tuple[int, ...]) -> tuple[int, ...]:
     """The common batch shape, or an error that lists each argument's."""
     try:
-        return jnp.broadcast_shapes(*batches.values())
+        return lax.broadcast_shapes(*batches.values())
     except ValueError:
         listed = ", ".join(f"{name} has {shape}" for name, shape in batches.items() if shape)
         raise ValueError(f"The batch axes (the leading ones) do not broadcast: {listed}.") from None

@@ -100,7 +100,7 @@ class Gaussian(Pytree):
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The leading axes, one distribution for each index."""
-        return jnp.broadcast_shapes(self._mean.shape[:-1], self._cov._batch_shape)
+        return jax.lax.broadcast_shapes(self._mean.shape[:-1], self._cov._batch_shape)
 
     @property
     def mean(self) -> Array:

@@ -5,6 +5,8 @@ import dask.array
 import distributed
 import jax
 import numpy as np
+import pandas as pd
+import pint
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
@@ -61,8 +63,57 @@ def test_the_order_of_dimensions_and_labels_does_not_matter(seed):
 @pytest.mark.parametrize("fixed", [{"site": 0}, {"day": 0}, {"site": 0, "day": 0}], ids=str)
 def test_noise_variances_broadcast_by_name(fixed):
     H, y, R = inputs()
-    R = R.isel(fixed, drop=True)
-    assert_textbook(solve(H, y, R), H, y, R)
+    assert_textbook(solve(H, y, R.isel(fixed)), H, y, R.isel(fixed, drop=True))
+
+
+def covariance():
+    return xr.DataArray(random_cov(np.random.default_rng(1), 5), {"day": DAYS, "day_2": DAYS})
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        lambda R: R[[4, 2, 0, 1, 3], ::-1].T,
+        lambda R: R[::-1, ::-1].drop_vars("day_2"),
+        lambda R: R[::-1, ::-1].drop_vars("day"),
+        lambda R: R.drop_vars(["day", "day_2"]),
+        lambda R: R[:, ::-1].chunk(2),
+    ],
+    ids=["shuffled", "labelled rows", "labelled columns", "unlabelled", "lazy"],
+)
+def test_noise_over_obs_dim_and_its_copy_is_a_covariance_matrix(held):
+    H, y, _ = inputs()
+    result = solve(H, y, held(covariance())).compute()
+    assert set(result.dims) == {"site", "term", "term_2"}
+    assert_textbook(result, H, y, covariance().values)
+
+
+def test_noise_matrices_broadcast_by_name():
+    H, y, _ = inputs()
+    result = solve(H, y, covariance() * xr.DataArray([1.0, 3.0], {"scale": [1, 3]}))
+    assert_textbook(result.sel(scale=3), H, y, 3 * covariance().values)
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        lambda y: y.copy(data=np.where(y.isnull(), pd.NA, y)),
+        lambda y: y.copy(data=np.where(y.isnull(), None, y)).chunk(),
+        lambda y: y.copy(data=dask.array.ma.masked_equal(y.fillna(-999).chunk().data, -999)),
+        lambda y: y.assign_coords(status=("day", list("ggbgg")), term="level"),
+    ],
+    ids=["NA", "lazy objects", "masked", "coordinates that do not reach the result"],
+)
+def test_y_as_it_is_held(held):
+    H, y, _ = inputs()
+    assert_textbook(solve(H, held(y), 0.3).compute(), H, y, 0.3 * np.eye(5))
+
+
+def test_nullable_columns():
+    H, y, R = inputs()
+    y, R = y.sel(site="b"), R.sel(site="b")
+    table = pd.DataFrame({"y": y.to_series(), "R": R.to_series()}, dtype="Float64").to_xarray()
+    xr.testing.assert_allclose(solve(H, table.y, table.R), solve(H, y, R).drop_vars("site"), rtol=1e-12)
 
 
 def test_complex_data_and_a_noise_matrix_in_the_order_of_y():
@@ -121,6 +172,16 @@ def test_repeated_labels_in_one_order_and_unlabelled_rows_match_by_position():
         (lambda H, y, R: solve(H, y, H**2), ValueError, "Only H may have param_dim"),
         (lambda H, y, R: solve(H, y, jmmse.Diagonal(R)), ValueError, r"batch axes \(6,\)"),
         (lambda H, y, R: solve(H, y, R, jmmse.Gaussian(np.zeros((6, 2)), 1.0)), ValueError, r"batch axes \(6,\)"),
+        (lambda H, y, R: solve(H, y, covariance().rename(day_2="d")), ValueError, r"rename\({'d': 'day_2'}\)"),
+        (lambda H, y, R: solve(H, y, covariance()[0]), ValueError, "has the dimensions 'day' and 'day_2'"),
+        (lambda H, y, R: solve(H, y, covariance()[:, 1:]), ValueError, "of one size"),
+        (lambda H, y, R: solve(H, y, covariance().assign_coords(day_2=range(5))), ValueError, "rows and the columns"),
+        (lambda H, y, R: solve(H, y, covariance().to_pandas().iloc[::-1, ::-1]), ValueError, "H and noise .* orders"),
+        (lambda H, y, R: solve(H, y, R, jmmse.Gaussian(H[0, ::-1], 1.0)), ValueError, "prior and H .* orders"),
+        (lambda H, y, R: solve(H, y.assign_coords(status=y.site), R), ValueError, r"y.rename\({'status'"),
+        (lambda H, y, R: solve(H, y, R.expand_dims("term_2")), ValueError, "noise has .* named 'term_2'"),
+        (lambda H, y, R: solve(H, y.copy(data=pint.Quantity(y.chunk().data, "m")), R), TypeError, "y has units"),
+        (lambda H, y, R: solve(H.astype(int).astype("M8[s]"), y, R), TypeError, "H holds dates"),
         (lambda H, y, R: solve(H, y, R, "flat"), TypeError, "prior must be a jmmse.Gaussian"),
         (lambda H, y, R: solve(H[:, :1], y.chunk(), R), ValueError, "a column for each coordinate of the prior"),
         (lambda H, y, R: solve(H, y.astype(str).chunk(), R), TypeError, "y must be an array of numbers"),
@@ -158,19 +219,28 @@ def test_an_array_stored_a_day_at_a_time_does_not_become_one_chunk():
     assert max(solve(inputs()[0], y, 1.0).chunksizes["site"]) < 10**7
 
 
-@pytest.mark.parametrize(("x64", "given", "expected"), [(True, "f8", "f8"), (True, "f4", "f4"), (False, "f8", "f4")])
-def test_the_precision_is_that_at_the_call(x64, given, expected):
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize(("of_H", "of_y", "expected"), [("f8", "f8", "f8"), ("f4", "f4", "f4"), ("f8", "f4", "f8")])
+def test_the_precision_is_that_of_the_data(x64, of_H, of_y, expected):
     H, y, _ = inputs()
+    H, y, prior = H.astype(of_H), y.astype(of_y), jmmse.Gaussian(MEAN, P)
     with jax.enable_x64(x64):
-        prior = jmmse.Gaussian(MEAN.astype(given), P.astype(given))
-        lazy = solve(H.astype(given), y.astype(given).chunk(), 0.3, prior)
+        lazy = solve(H, y.chunk(), 0.3, prior)
     with jax.enable_x64(not x64):
         result = lazy.compute(scheduler="threads")
     assert lazy.posterior_mean.dtype == result.posterior_mean.dtype == result.log_evidence.dtype == expected
     assert_textbook(result, H, y, 0.3 * np.eye(5), 50 * np.finfo(expected).eps)
 
 
-def test_zarr_to_zarr_on_a_cluster_in_the_callers_precision(tmp_path):
+def test_whole_seconds_since_1970_keep_their_digits_beside_float32():
+    H = xr.DataArray(np.vander(1_700_000_000 + np.arange(5), 2), {"day": DAYS, "term": TERMS[::-1]})
+    y = xr.DataArray(np.float32([1, 3, 5, 7, 9]), {"day": DAYS})
+    with jax.enable_x64(False):
+        result = solve(H, y, 1.0, jmmse.Gaussian([0.0, 0.0], np.inf))
+    assert_allclose(result.posterior_mean.sel(term="trend"), 2, rtol=1e-5)
+
+
+def test_zarr_to_zarr_on_a_cluster_in_the_precision_of_the_data(tmp_path):
     H, y, _ = inputs()
     store = {"zarr_format": 2, "consolidated": False}
     y.chunk(site=2).to_dataset(name="y").to_zarr(tmp_path / "in", **store)

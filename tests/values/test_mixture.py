@@ -98,11 +98,33 @@ def test_gradients_beside_a_failure(moving):
     chex.assert_trees_all_close(*(jax.jit(jax.grad(f, moving))(*args) for f in (ours, plain)), atol=1e-11)
 
 
-def test_draws_have_the_moments():
-    mixture = Mixture([LOG_WEIGHTS, [0, -np.inf, 1]], Gaussian(MEANS, COVS))
+@pytest.mark.parametrize("cov", [COVS, COVS[0], Diagonal(COVS[..., 0] ** 2)], ids=["own", "shared", "diagonal"])
+def test_draws_have_the_moments(cov):
+    mixture = Mixture([LOG_WEIGHTS, [0, -np.inf, 1]], Gaussian(MEANS, cov))
     draws = np.asarray(mixture.sample(jax.random.key(0), 100_000) - mixture.mean)
     assert_allclose(draws.mean(0), 0, atol=0.02)
     assert_allclose(np.einsum("sbi,sbj->bij", draws, draws) / 1e5, mixture.cov, atol=0.04)
+
+
+def test_draws_have_a_derivative_and_only_the_chosen_component_counts():
+    covs = np.array([COVS[0], np.diag([1, np.inf]), np.full((2, 2), np.nan)])
+
+    def draws(scale):
+        components = Gaussian(
+            np.zeros((3, 2)), jnp.where(np.isfinite(covs), scale * np.nan_to_num(covs, posinf=0), covs)
+        )
+        return Mixture(np.where(np.eye(3), 0, -np.inf), components).sample(jax.random.key(0), 4)
+
+    x, slope = jax.jit(lambda: jax.jvp(draws, (4.0,), (1.0,)))()
+    assert_array_equal(np.isnan(x), np.broadcast_to([[False, False], [False, True], [True, True]], x.shape))
+    assert_allclose(slope[:, 0], x[:, 0] / 8)
+
+
+@pytest.mark.parametrize(("K", "form"), [(3, np.ones((3, 50, 50))), (100_000, Diagonal(np.ones((100_000, 50))))])
+def test_draws_hold_no_matrix_for_each_draw_or_point(K, form):
+    mixture = Mixture(np.zeros(K), Gaussian(np.zeros((K, 50)), form))
+    memory = jax.jit(lambda m: m.sample(jax.random.key(0), 100_000)).lower(mixture).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 8 * memory.output_size_in_bytes
 
 
 def test_a_component_of_weight_zero_counts_for_nothing_and_a_flat_one_for_all():
