@@ -242,7 +242,8 @@ def _draw_from(components: Gaussian, chosen: Array, key: Array) -> Array:
 
     F = drawing_factor(finite_part(cov, n), n, mean.dtype)
     z = jax.random.normal(key, (F.shape[-1], *chosen.shape), mean.dtype)
-    start, terms = vary_together((jnp.zeros_like(mean), (jnp.moveaxis(F, -1, 0), z)))
+    zero = jnp.zeros_like(mean + pick(F.sum(-1)))  # a carry must start out sharded as it will end
+    start, terms = vary_together((zero, (jnp.moveaxis(F, -1, 0), z)))
     x = mean + lax.scan(add_column, start, terms)[0]
     return jnp.where(pick(flat_coordinates(cov, n)[..., 0]) | jnp.isnan(x), jnp.nan, x)
 

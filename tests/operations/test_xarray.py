@@ -36,9 +36,9 @@ def assert_textbook(result, H, y, R, tolerance=1e-12):
     """Against each site's own rows, with the missing ones struck out. R holds variances, or is one matrix."""
     for site in SITES:
         values, found = y.sel(site=site).values, result.sel(site=site)
-        seen = ~np.isnan(values)
+        observed = ~np.isnan(values)
         noise = np.diag(R.broadcast_like(y).sel(site=site)) if isinstance(R, xr.DataArray) else R
-        mean, cov, log_evidence = gain_form(MEAN, P, H.values[seen], values[seen], noise[seen][:, seen])
+        mean, cov, log_evidence = gain_form(MEAN, P, H.values[observed], values[observed], noise[observed][:, observed])
         assert_allclose(found.posterior_mean, mean, atol=tolerance, rtol=0)
         assert_allclose(found.posterior_cov, cov, atol=tolerance, rtol=0)
         assert_allclose(found.posterior_std, np.sqrt(cov.diagonal().real), atol=tolerance, rtol=0)
