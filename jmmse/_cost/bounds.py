@@ -22,7 +22,7 @@ The log evidence moves by up to 2|λ|ᵀ times the same change in the residual.
 import jax.numpy as jnp
 from jax import Array
 
-from .._base import abs2, adjoint, gram, matmul, norms, roundoff, total
+from .._base import abs2, adjoint, finite, gram, matmul, norms, roundoff, total
 from .._solver import Form
 from .rows import ROUNDINGS, Rows
 
@@ -37,8 +37,8 @@ def from_residual(r: Rows, F: Array, theta: Array) -> tuple[Array, Array]:
         """|λ|, from the rows that are `counted`."""
         return jnp.abs(d.times_Z(adjoint(jnp.where(counted, r.b, 0) * r.weight))).mT
 
-    # Widening is a δΣ too, of at most the row's new variance. It is doubled since it need not be small.
-    mean_error = 2 * matmul(jnp.abs(whitened_gain), jnp.where(r.widened, jnp.abs(r.b), 0))
+    # Making a widened row exact again would move the mean by F Aᵢᴴ bᵢ / ‖Aᵢ‖². Twice that allows for their overlap.
+    mean_error = 2 * matmul(jnp.abs(whitened_gain), jnp.where(r.widened, finite(jnp.abs(r.b) / norms(r.A) ** 2), 0))
     residual_error = epsilon * d.size(theta)
     s_lambda = total(d.marginal_sd * multiplier(d.marginal_sd > 0))
     if d.form == Form.DENSE:
