@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from .._arguments import check_implementation, split_mask
-from .._base import Pytree, abs2, density_power, gram, is_traced, jit, matmul, norms, operands, over_batch, total
+from .._base import Pytree, abs2, density_power, gram, is_traced, jit, matmul, operands, over_batch, total
 from .._covariance import Cholesky, Isotropic
 from .._gaussian import Gaussian
 from .._info import EstimationError, Info, raise_if_known
@@ -63,6 +63,7 @@ def fit(
 
     This is the maximum likelihood fit of a linear mixed model in which every coefficient is
     random. It needs no starting values and takes any units. The covariance may come out singular.
+    Learning it takes more problems than H has columns.
 
     Args:
         H: Shape ``(..., m, n)``.
@@ -71,7 +72,8 @@ def fit(
         prior: A `Gaussian` to hold fixed, so that only the noise is learned.
         noise: A covariance to hold fixed, in any form, so that only the prior is learned.
         noise_per_problem: Learn one noise variance for each problem. One with n observations or
-            fewer (none, if the prior is held) keeps the variance that fits the whole batch.
+            fewer keeps the variance that fits the whole batch. If the prior is held, only its flat
+            coordinates count towards n.
         max_steps: When to give up and report that the search has not converged.
         check: Whether bad input raises, outside ``jit`` and ``vmap``. Otherwise a failed problem
             is left out, and a batch that determines no fit gets NaN.
@@ -81,7 +83,8 @@ def fit(
         A `Fit`. It has no derivative: see the error that asking for one raises.
 
     Raises:
-        EstimationError: If `check` is true and a problem fails or the batch determines no fit.
+        EstimationError: If `check` is true and a problem fails or the batch determines no fit:
+            the data say nothing of some variance, or the noise is under the rounding of y.
 
     >>> fitted = jmmse.fit([[1.0], [1.0]], [[0.0, 2.0], [4.0, 6.0]])
     >>> print(f"{fitted.prior.mean[0]:.2f} {fitted.prior.var[0]:.2f} {fitted.noise:.2f} {fitted.converged}")
@@ -129,17 +132,19 @@ def _learn(
     held_variances = None if unknowns.noise else data.noise._variances(m).astype(p.y.real.dtype)
     standard = standardize(p, unknowns, held_variances)
     unit, rows = standard.unit, over_batch(observed(p), [p.y])
-    floors = noise_floors(jnp.maximum(jnp.abs(p.y) / unit, jnp.abs(standard.problem.y)), rows)
-    end, steps = maximize(standard.problem, unknowns, floors, max_steps * (standard.fault == 0), implementation)
+    size = jnp.maximum(jnp.abs(p.y) / unit, jnp.abs(standard.problem.y))
+    max_steps *= standard.fault == 0
+    end, steps = maximize(standard.problem, unknowns, noise_floors(size, rows), max_steps, implementation)
 
     solved = end.score.status == 0
-    rows, size, variance = rows & solved, jnp.abs(p.y), end.point.noise * unit * unit
+    rows, theta, variance = rows & solved, end.score.posterior_mean, end.point.noise * unit * unit
     if held is None:
         mean = standard.centre + matmul(standard.basis, end.point.mean)
-        root = matmul(standard.basis, end.point.frame * end.point.sd.mT)
-        size = jnp.maximum(size, matmul(jnp.abs(p.H), jnp.abs(mean) + norms(root)))
+        frame = matmul(standard.basis, end.point.frame)
+        root, theta = frame * end.point.sd.mT, mean + matmul(frame, theta)
+    size = jnp.maximum(size, matmul(jnp.abs(p.H), jnp.abs(theta)) / unit)
     held_variances = None if held_variances is None else held_variances / unit / unit
-    lost = lost_to_rounding(unknowns, end, held_variances, p.y / unit, size / unit, rows)
+    lost = lost_to_rounding(unknowns, end, held_variances, p.y / unit, size, rows)
     fault = _fault(unknowns, standard, end, variance, rows, lost)
 
     def or_nan(a: Array, failed: Any = False) -> Array:

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base import abs2, adjoint, density_power, diagonal_matrix, finite, matmul, roundoff, total
-from .._solver import Form, Problem, Status, observed, solve
+from .._solver import Form, Problem, Solution, Status, observed, solve
 from .pooling import pooled, pooled_inner, whitener
 
 # One step shrinks a noise variance by no more than this factor, since a step that overshoots would make it negative.
@@ -65,6 +65,7 @@ class Score(NamedTuple):
 
     log_evidence: Array  # per problem, -inf for one that failed
     status: Array  # per problem
+    posterior_mean: Array  # per problem, of z, or of θ if the prior is held
     rounding: Array  # a bound on the error of the summed log evidence
     problems: Array  # how many observe something and did not fail
     gradient: Parts
@@ -97,14 +98,16 @@ def score(p: Problem, unknowns: Unknowns, implementation: str | None, at: Point,
     if unknowns.noise:
         moving |= {"noise": at.noise}
 
-    def evidence(moving: dict[str, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def evidence(moving: dict[str, Array]) -> tuple[Array, Solution]:
         solution = solve(p.replace(**moving), implementation)
         no_digit = (solution.status == 0) & ~jnp.isfinite(solution.log_evidence)
         now = jnp.where(status != 0, status, jnp.where(no_digit, jnp.int32(Status.ILL_CONDITIONED), solution.status))
         summed = jnp.where(now == 0, solution.log_evidence, 0).sum()
-        return summed / density_power(p.H.dtype), (jnp.where(now == 0, solution.log_evidence, -jnp.inf), now)
+        return summed / density_power(p.H.dtype), solution._replace(status=now)
 
-    derivative, (log_evidence, status) = jax.grad(evidence, has_aux=True)(moving | {"y": p.y})
+    derivative, solution = jax.grad(evidence, has_aux=True)(moving | {"y": p.y})
+    status = solution.status
+    log_evidence = jnp.where(status == 0, solution.log_evidence, -jnp.inf)
     rows = jnp.where(status == 0, total(observed(p)), 0).astype(at.sd.dtype)
     problems = (rows > 0).sum(dtype=rows.dtype)
     # The evidence has a term for each row, and rounding y moves it by the gradient in y.
@@ -121,7 +124,7 @@ def score(p: Problem, unknowns: Unknowns, implementation: str | None, at: Point,
         gradient = gradient._replace(noise=derivative["noise"])
         lambda_squared = unknowns.per_variance(total(abs2(derivative["y"] / 2)))
         dof = at.noise * jnp.maximum(lambda_squared - gradient.noise, roundoff(p.H.dtype) * lambda_squared)
-    return Score(log_evidence, status, rounding, problems, gradient, W, dof)
+    return Score(log_evidence, status, solution.mean, rounding, problems, gradient, W, dof)
 
 
 def propose(unknowns: Unknowns, at: Point, here: Score, lengths: Parts, floor: Array) -> Step:

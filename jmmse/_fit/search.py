@@ -105,7 +105,9 @@ def _before(start: Point, status: Array, floor: Array) -> Climb:
     no_evidence = jnp.full_like(status, -jnp.inf, real)
     return Climb(
         point=start,
-        score=Score(no_evidence, status, zero, zero, no_change, no_change.cov, no_change.noise),
+        score=Score(
+            no_evidence, status, over_batch(start.mean, [status]), zero, zero, no_change, no_change.cov, no_change.noise
+        ),
         trial=Step(start, no_change, jnp.zeros(3, real), jnp.zeros(3, real)),
         lengths=jnp.ones(3, real),
         floor=floor,

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import strategies
 from numpy.testing import assert_allclose
 from reference import Model, dagger, draw, gain_form, narrow, precise, random_cov
+from scipy.special import softmax
 
 import jmmse
 from jmmse import Diagonal, Factor, Gaussian, Mixture, Status
@@ -88,29 +89,74 @@ def test_a_failed_problem_raises_or_is_reported_alone():
     assert np.isnan(report.gradient[4]).all()
 
 
-def test_a_sabotaged_solver_is_caught(monkeypatch):
-    """Each line of the batch meets another fault, in every solve. No other test may use these shapes."""
-    faults = ["none", "conjugate", "noise", "shift", "no spread", "vast spread"]
+FAULTS = np.array(["none", "conjugate", "noise", "shift", "no spread", "vast spread", "evidence"])
 
-    def sabotaged(p, implementation):
-        def where(fault, wrong, right):
-            rank = max(a.ndim for a in jax.tree.leaves(p))
-            return jnp.where((np.array(faults) == fault).reshape(-1, *[1] * (rank - 1)), wrong, right)
 
-        p = p.replace(H=where("conjugate", jnp.conj(p.H), p.H), noise=where("noise", 1.05 * p.noise, p.noise))
-        s = solve(p, implementation)
-        scale = where("no spread", 0.0, where("vast spread", 1e18, 1.0))
-        return s._replace(mean=where("shift", s.mean + 1e-5, s.mean), factor=scale * s.factor, cov=scale**2 * s.cov)
+def sabotaged(p, implementation):
+    """Each line of the batch meets another of the FAULTS."""
 
-    for module in ("jmmse._posterior", "jmmse._cost.laplace"):
+    def where(fault, wrong, right):
+        rank = max(a.ndim for a in jax.tree.leaves(p))
+        return jnp.where((fault == FAULTS).reshape(-1, *[1] * (rank - 1)), wrong, right)
+
+    p = p.replace(H=where("conjugate", jnp.conj(p.H), p.H), noise=where("noise", 1.05 * p.noise, p.noise))
+    s = solve(p, implementation)
+    scale = where("no spread", 0.0, where("vast spread", 1e18, 1.0))
+    mean, log_evidence = where("shift", s.mean + 1e-5, s.mean), where("evidence", 0.9, 1.0) * s.log_evidence
+    return s._replace(mean=mean, factor=scale * s.factor, cov=scale**2 * s.cov, log_evidence=log_evidence)
+
+
+@pytest.mark.parametrize("weights", [[1.0], [0.4, 0.6]], ids=["gaussian", "mixture"])
+def test_a_sabotaged_solver_is_caught(monkeypatch, weights):
+    """The faults are compiled in, so no other test may use these shapes."""
+    for module in ("jmmse._posterior", "jmmse._mixture.update", "jmmse._cost.laplace"):
         monkeypatch.setattr(sys.modules[module], "solve", sabotaged)
     one = Model.random(3, 7, 2, 3, complex_=True)
-    model = jax.tree.map(lambda a: np.stack([a] * len(faults)), one)
-    u = model.posterior()[0].mean
-    report = verify(u, model)
-    assert report.ok[0].all()
-    assert not report.ok[1:].any()
-    assert_allclose(report.gradient[3], 2 * (u[3] - one.answer()[0]), atol=1e-10)
+    parts = [one._replace(mean=one.mean + 0.5 * k, P=one.P * (1 + k)) for k in range(len(weights))]
+    means, covs, log_evidence = map(np.stack, zip(*(part.answer() for part in parts), strict=True))
+    shares = softmax(np.log(weights)[:, None] + log_evidence, 0)
+    mean = (shares[..., None] * means).sum(0)
+
+    model = jax.tree.map(lambda a: np.stack([a] * len(FAULTS)), one)
+    prior = Gaussian(model.mean, model.P)
+    if len(weights) > 1:
+        components = Gaussian(*(np.stack(a, 1)[None] for a in zip(*(part[:2] for part in parts), strict=True)))
+        prior = Mixture(np.log(weights), components)
+    args, noise = (prior, model.H, model.y), Diagonal(model.r)
+    u = np.asarray(jmmse.posterior(*args, noise=noise)[0].mean)
+
+    # The evidence matters only to a mixture's weights.
+    report = jmmse.verify(u, *args, noise=noise)
+    harmless = (FAULTS == "none") | ((FAULTS == "evidence") & (len(weights) == 1))
+    assert (report.ok == harmless[:, None]).all()
+
+    # The cost is right in spite of the fault, or there is none.
+    with pytest.raises(jmmse.EstimationError, match="does not match the curvature"):
+        jmmse.posterior_cost(u, *args, noise=noise)
+    cost = np.asarray(jmmse.posterior_cost(u, *args, noise=noise, check=False))
+    want = (shares * ((abs(u[:, None] - means) ** 2).sum(-1) + np.trace(covs, axis1=-2, axis2=-1).real)).sum(1)
+    known = ~np.isnan(cost)
+    assert known[np.isin(FAULTS, ["none", "noise", "shift", "evidence"])].all()
+    assert not known[np.isin(FAULTS, ["no spread", "vast spread"])].any()
+    assert_allclose(cost[known], want[known], rtol=1e-9)
+    assert_allclose(report.gradient[known], 2 * (u - mean)[known], atol=1e-10)
+    assert np.isnan(report.gradient[~known]).all()
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_the_float32_cost_at_the_mean_is_the_mmse(name):
+    model = narrow(HARD[name](Model.random(0, SIZE, N, M)), np.float32)
+    mean, cov, _ = precise(narrow(model, np.float64))
+    prior = Gaussian(model.mean, model.P)
+    cost = jmmse.posterior_cost(mean.astype(np.float32), prior, model.H, model.y, noise=Diagonal(model.r))
+    assert_allclose(cost, np.trace(cov, axis1=-2, axis2=-1), rtol=1e-3)
+
+
+@pytest.mark.parametrize("operation", [jmmse.posterior_cost, jmmse.verify])
+def test_strict_promotion_and_no_jit(operation):
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"), jax.disable_jit():
+        result = jax.tree.leaves(operation(np.ones((2, 1)), Gaussian([0.0], 1.0), [[1.0]], [3.0], noise=1.0))[0]
+    assert_allclose(result, 0.75 if operation is jmmse.posterior_cost else -1.0)
 
 
 def test_cost_and_its_derivatives_with_complex_data_dense_noise_a_factor_and_a_mask():

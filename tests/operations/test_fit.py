@@ -14,6 +14,7 @@ from reference import dagger, draw, gain_form, narrow
 
 import jmmse
 from jmmse import Diagonal, Gaussian, Status
+from jmmse._solver import solve
 
 SIZE, N, M = 60, 2, 7
 ALL = np.ones((SIZE, M), bool)
@@ -95,17 +96,163 @@ def test_a_bad_problem_raises_or_is_left_out():
 
 def test_a_batch_that_determines_no_fit():
     H, y = narrow(sample(1), np.float32)
+    problem, row = np.arange(SIZE)[:, None], np.arange(M)
+    first_row_only, two_groups = (np.float32(np.c_[np.ones(M), column]) for column in (row == 0, row < 3))
     for bad_H, bad_y, mask, message in [
         (H, y, ~ALL, "Nothing is observed"),
+        (H, y, ALL & (problem < 1), "more problems than H has columns"),
+        (H, y, ALL & (problem < N), "more problems than H has columns"),
         (H[:, :1] * np.float32([1, 0.3]), y, ALL, "collinear"),
         (H * np.float32([1, 0]), y, ALL, "collinear"),
+        (first_row_only, y, (problem == 0) | (row > 0), "only one problem"),
+        (two_groups, y, (problem % 2 == 0) == (row < 3), "Many prior covariances"),
+        (H, y, ALL & (row < N), "No row is left"),
         (H, y * np.float32(1e25), ALL, "too large"),
     ]:
         with pytest.raises(jmmse.EstimationError, match=message):
             jmmse.fit(bad_H, bad_y, mask=mask)
         fitted = jmmse.fit(bad_H, bad_y, mask=mask, check=False)
         assert not fitted.converged
-        assert np.isnan([*fitted.prior.mean, fitted.noise, fitted.log_evidence]).all()
+        assert np.isnan([*fitted.prior.mean, *fitted.prior.std, fitted.noise, fitted.log_evidence]).all()
+    assert jmmse.fit(H, y, mask=ALL & (problem <= N)).converged
+
+
+def test_a_design_is_refused_if_and_only_if_it_leaves_a_variance_open():
+    """The map from the variances to the covariance of y must be one to one, and no problem may fix the mean alone."""
+    rng = np.random.default_rng(0)
+    outcomes = []
+    for _ in range(150):
+        H = (rng.integers(0, 2, (4, 3, N)) * (rng.random((4, 3, 1)) < 0.8)) @ rng.normal(size=(N, N))
+        mask = np.arange(3) < np.r_[3, rng.integers(1, 3, 3)][:, None]
+        stacked, problem = H[mask], np.nonzero(mask)[0]
+        products = [np.outer(stacked[:, j], stacked[:, k]) for j, k in zip(*np.triu_indices(N), strict=True)]
+        changes = [((V + V.T) * (problem == problem[:, None])).ravel() for V in [*products, np.eye(len(stacked))]]
+        determined = np.linalg.matrix_rank(changes) == len(changes)
+        determined &= all(np.linalg.matrix_rank(stacked[problem != i]) == N for i in range(4))
+        fitted = jmmse.fit(*narrow((H, rng.normal(size=(4, 3))), np.float32), mask=mask, check=False)
+        outcomes.append((determined, bool(fitted.converged)))
+    determined, converged = np.transpose(outcomes)
+    assert (determined == converged).all()
+    assert 0.2 < determined.mean() < 0.8
+
+
+@pytest.mark.parametrize("per_problem", [False, True])
+def test_a_held_prior_that_leaves_the_noise_no_row(per_problem):
+    H, y = sample(6, shared=False)
+    for variance in (np.inf, 1e8):
+        with pytest.raises(jmmse.EstimationError, match="observations than H has columns"):
+            prior = Gaussian(np.zeros(N), variance)
+            jmmse.fit(H, y, mask=ALL & (np.arange(M) < N), prior=prior, noise_per_problem=per_problem)
+
+
+def test_a_held_prior_gives_each_problem_its_residual_variance_or_the_common_one():
+    H, y = sample(6, shared=False)
+    mask = ALL & (np.arange(M) < np.r_[N, [M] * (SIZE - 1)][:, None])
+    fitted = jmmse.fit(H, y, mask=mask, prior=Gaussian(np.zeros(N), np.inf), noise_per_problem=True)
+    own = ((y[..., None] - H @ np.linalg.pinv(H) @ y[..., None]) ** 2).sum((1, 2))[1:] / (M - N)
+    assert fitted.converged
+    assert_allclose(fitted.noise.variance, [own.mean(), *own], rtol=1e-5)
+
+
+@pytest.mark.parametrize("draws", [400, pytest.param(4000, marks=pytest.mark.slow)])
+def test_meta_analyses_reach_the_highest_maximum(draws):
+    """Of five studies, whose evidence often has one maximum at no variance between them and another above it."""
+    rng = np.random.default_rng(0)
+    sd = np.exp(rng.normal(-1, 1, (draws, 5, 1)))
+    y = np.hypot(sd, rng.choice([0, 0.1, 0.3, 1], (draws, 1, 1))) * rng.normal(size=sd.shape)
+    variance = sd**2 + np.r_[0, np.geomspace(1e-3, 30, 500)] ** 2
+    centre = np.average(y + 0 * variance, 1, 1 / variance, keepdims=True)
+    on_grid = -((y - centre) ** 2 / variance + np.log(2 * np.pi * variance)).sum(1) / 2
+    assert ((on_grid[:, 0] > on_grid[:, 1]) & (np.diff(on_grid) > 0).any(1)).mean() > 0.02
+
+    each = jax.vmap(lambda y, r: jmmse.fit(np.float32([[1]]), y, noise=Diagonal(r)))
+    fitted = each(*narrow((y, sd**2), np.float32))
+    assert fitted.converged.all()
+    assert_allclose(fitted.log_evidence, on_grid.max(1), atol=2e-3)
+
+
+def tracks(northing, sd):
+    """Straight tracks, a few metres long, that start up to some kilometres apart."""
+    rng = np.random.default_rng(0)
+    H = np.vander(np.arange(float(M)), N, True)
+    return H, ([northing, 1] + [1e3, 0.3] * rng.normal(size=(SIZE, N))) @ H.T + sd * rng.normal(size=(SIZE, M))
+
+
+def test_rounding_is_not_taken_for_noise():
+    H, y = tracks(5.7e6, 0.02)
+    with pytest.raises(jmmse.EstimationError, match=r"rounding.*Subtract a reference.*float64"):
+        jmmse.fit(*narrow((H, y), np.float32), mask=ALL)
+    assert np.isnan(jmmse.fit(*narrow((H, y), np.float32), mask=ALL, check=False).noise)
+    assert_fit(jmmse.fit(*narrow((H, y - 5.7e6), np.float32), mask=ALL), balanced(H, y - 5.7e6), 1e-2)
+
+    # A noise that float32 can hold is found.
+    H, y = tracks(5.7e6, 10.0)
+    assert_allclose(jmmse.fit(*narrow((H, y), np.float32), mask=ALL).noise, balanced(H, y)[2], rtol=1e-2)
+
+    # Unix times in H are rounded to 128 s.
+    H, y = sample(0, sd=1e-3)
+    H = np.c_[np.ones(M), 1.7e9 + 1e4 * H[:, 1]]
+    with pytest.raises(jmmse.EstimationError, match="rounding"):
+        jmmse.fit(*narrow((H, y[:, :1] * (H[:, 1] - 1.7e9) / 1e4), np.float32), mask=ALL)
+
+
+@pytest.mark.parametrize("options", [{"noise": 0.02**2}, {"noise_per_problem": True}], ids=["held", "learned"])
+def test_a_problem_whose_own_noise_is_lost_to_rounding_fails_alone(options):
+    H, y = tracks(0.0, 0.02)
+    y[3] += 4e5
+    y[4] = 288.0
+    with jax.enable_x64(False):
+        with pytest.raises(jmmse.EstimationError, match="float64"):
+            jmmse.fit(H, y, **options)
+        fitted = jmmse.fit(H, y, check=False, **options)
+    assert np.flatnonzero(~fitted.info.ok).tolist() == [3]
+    assert np.isfinite(fitted.prior.cov).all()
+
+
+def test_noise_free_data_get_a_noise_just_above_their_rounding():
+    H, y = narrow(sample(0, sd=0.0), np.float32)
+    fitted = jmmse.fit(H, y, mask=ALL)
+    assert fitted.converged
+    assert 4 < np.sqrt(fitted.noise / np.mean(y**2)) / 2.0**-24 < 16
+    assert_allclose(fitted.prior.cov, balanced(*sample(0, sd=0.0))[1], rtol=1e-3)
+
+
+def test_a_trial_that_the_solver_refuses_is_only_a_rejected_step(monkeypatch):
+    """The refusals are compiled in, so no other test may use these shapes."""
+    refusals = []
+
+    def fussy(p, implementation):
+        """Refuses the first problem at a prior with a variance of 0, and at a noise within 100 roundings."""
+        s = solve(p, implementation)
+        refused = (np.diag([True] * N) & (p.prior == 0)).any() | (p.noise < (100 * 2.0**-24) ** 2).any()
+        jax.debug.callback(refusals.append, refused)
+        first = np.arange(SIZE - 1)[:, None, None] == 0
+        return s._replace(status=jax.numpy.where(refused & first, np.int32(Status.ILL_CONDITIONED), s.status))
+
+    monkeypatch.setattr(sys.modules["jmmse._fit.scoring"], "solve", fussy)
+    for sd in (1.0, 0.0):
+        refusals.clear()
+        H, y = sample(1, sd=sd)
+        fitted = jmmse.fit(*narrow((H, y[1:]), np.float32))
+        mean, P, noise = balanced(H, y[1:])
+        assert any(refusals) and fitted.converged and fitted.info.ok.all()
+        assert_allclose([*fitted.prior.mean, *fitted.prior.cov.ravel()], [*mean, *P.ravel()], rtol=1e-2)
+        assert_allclose(fitted.noise, noise, rtol=1e-2, atol=1e-8)
+
+
+def test_a_large_batch_that_shares_its_design():
+    rng = np.random.default_rng(0)
+    H = rng.normal(size=(M, N))
+    y = rng.normal(3, 2, (20_000, N)) @ H.T + rng.normal(size=(20_000, M))
+    assert_fit(jmmse.fit(*narrow((H, y), np.float32)), balanced(H, y), 1e-3)
+
+
+@pytest.mark.slow
+def test_strict_promotion_and_no_jit():
+    H, y = sample(0)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"), jax.disable_jit():
+        fitted = jmmse.fit(*narrow((H, y), np.float32), mask=ALL)
+    assert_fit(fitted, balanced(H, y), 1e-3)
 
 
 def test_stopping_early_is_reported():
