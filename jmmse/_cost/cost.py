@@ -208,8 +208,9 @@ def _by_bayes_rule(
     log_weights = jax.nn.log_softmax(jnp.where(absent, -jnp.inf, log_weights), -2)
     # The solver's weights, too, stand unless they are shown wrong. Normalising doubles the error in a log weight.
     error = 2 * jnp.where(absent, 0, each.log_evidence_error[..., 0]).max(-2, keepdims=True)
-    agree = (absent | (jnp.abs(log_weights - post.log_weights[..., None]) <= error)).all(-2, keepdims=True)
-    weights = jnp.exp(jnp.where(agree, post.log_weights[..., None], log_weights))
+    claimed_log_weights = post.log_weights[..., None] + jnp.zeros_like(log_weights)
+    agree = (absent | (jnp.abs(log_weights - claimed_log_weights) <= error)).all(-2, keepdims=True)
+    weights = jnp.exp(jnp.where(agree, claimed_log_weights, log_weights))
 
     def average(a: Array) -> Array:
         return jnp.where(weights == 0, 0, weights * a).sum(-2)

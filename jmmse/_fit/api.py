@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from .._arguments import check_implementation, split_mask
-from .._base import Pytree, abs2, density_power, gram, is_traced, jit, matmul, operands, over_batch, total
+from .._base import Pytree, abs2, density_power, gram, is_traced, jit, operands, over_batch, total
 from .._covariance import Cholesky, Isotropic
 from .._gaussian import Gaussian
 from .._info import EstimationError, Info, raise_if_known
@@ -129,33 +129,26 @@ def _learn(
     m, n = data.H.shape[-2:]
     p = operands(data.problem(Gaussian(jnp.zeros(n, jnp.float32), 1.0) if held is None else held))
     p = p.replace(y=over_batch(p.y, [p.mean, *p.model]))
-    held_variances = None if unknowns.noise else data.noise._variances(m).astype(p.y.real.dtype)
-    standard = standardize(p, unknowns, held_variances)
-    unit, rows = standard.unit, over_batch(observed(p), [p.y])
-    size = jnp.maximum(jnp.abs(p.y) / unit, jnp.abs(standard.problem.y))
-    max_steps *= standard.fault == 0
-    end, steps = maximize(standard.problem, unknowns, noise_floors(size, rows), max_steps, implementation)
+    standard = standardize(p, unknowns, None if unknowns.noise else data.noise._variances(m))
+    max_steps = jnp.where(standard.fault == 0, max_steps, 0)
+    end, steps = maximize(standard.problem, unknowns, noise_floors(standard), max_steps, implementation)
 
     solved = end.score.status == 0
-    rows, theta, variance = rows & solved, end.score.posterior_mean, end.point.noise * unit * unit
-    if held is None:
-        mean = standard.centre + matmul(standard.basis, end.point.mean)
-        frame = matmul(standard.basis, end.point.frame)
-        root, theta = frame * end.point.sd.mT, mean + matmul(frame, theta)
-    size = jnp.maximum(size, matmul(jnp.abs(p.H), jnp.abs(theta)) / unit)
-    held_variances = None if held_variances is None else held_variances / unit / unit
-    lost = lost_to_rounding(unknowns, end, held_variances, p.y / unit, size, rows)
-    fault = _fault(unknowns, standard, end, variance, rows, lost)
+    rows = observed(p) & solved
+    lost = lost_to_rounding(unknowns, standard, end, rows)
+    fault = _fault(unknowns, standard, end, rows, lost)
 
     def or_nan(a: Array, failed: Any = False) -> Array:
         return jnp.where((fault != 0) | failed, jnp.nan, a)
 
-    prior = _gaussian(or_nan(mean), or_nan(root)) if held is None else held
+    prior = _gaussian(*map(or_nan, standard.prior(end.point))) if held is None else held
     noise: Any = data.noise
-    if unknowns.noise:
-        noise = Isotropic(or_nan(variance, lost)[..., 0, 0]) if unknowns.noise_per_problem else or_nan(variance)[0, 0]
+    if unknowns.noise_per_problem:
+        noise = Isotropic(or_nan(standard.noise(end.point), lost)[..., 0, 0])
+    elif unknowns.noise:
+        noise = or_nan(standard.noise(end.point))[0, 0]
     status = jnp.where(lost, jnp.int32(Status.ILL_CONDITIONED), end.score.status)
-    each = end.score.log_evidence - 2 * density_power(p.H.dtype) * jnp.log(unit) * total(rows)
+    each = end.score.log_evidence - 2 * density_power(p.H.dtype) * jnp.log(standard.unit) * total(rows)
     info = Info(or_nan(each, status != 0)[..., 0, 0], status[..., 0, 0])
     log_evidence = or_nan(jnp.where(status == 0, each, 0).sum())
     fitted = Fit._from_fields(prior, noise, log_evidence, end.converged & (fault == 0), steps, info)
@@ -173,10 +166,10 @@ def _learn_jvp(*_: Any) -> Any:
 _fit = jit(_learn, static_argnums=(0, 1))
 
 
-def _fault(unknowns: Unknowns, standard: Standardized, end: Climb, variance: Array, rows: Array, lost: Array) -> Array:
+def _fault(unknowns: Unknowns, standard: Standardized, end: Climb, rows: Array, lost: Array) -> Array:
     """The first reason why the batch has no fit, or 0."""
     # A prior variance may be 0, so it is the scale on which it was sought that has to be in range.
-    scales = [variance] if unknowns.noise else []
+    scales = [standard.noise(end.point)] if unknowns.noise else []
     scales += [abs2(standard.basis).sum(-1)] if unknowns.prior else []
     in_range = jnp.stack([((a > 0) & (a < jnp.inf)).all() for a in scales]).all()
     problems, n = end.score.problems, standard.problem.H.shape[-1]

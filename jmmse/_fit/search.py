@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base import density_power, over_batch, roundoff, total
+from .._base import density_power, over_batch, roundoff, total, vary_together
 from .._solver import Problem, observed
 from .scoring import Parts, Point, Score, Step, Unknowns, noise_change, propose, score, slopes
 
@@ -63,7 +63,7 @@ def maximize(
 ) -> tuple[Climb, Array]:
     """The end of the best climb, and the steps that all took. `p` is standardized; `floors` has one per problem."""
     n, real = p.H.shape[-1], floors.dtype
-    if p.y.size * n <= SMALL_BATCH:
+    if isinstance(p.y.size, int) and p.y.size * n <= SMALL_BATCH:
         p = p.replace(H=over_batch(p.H, [p.y]))
     rows = total(observed(p)).astype(real) + jnp.zeros_like(floors)
     one_variance = unknowns._replace(noise_per_problem=False)
@@ -83,7 +83,7 @@ def maximize(
     # so climb from both sides: from a prior as wide as the data, and from a point.
     start_sds = jnp.array([1, 0] if unknowns.prior else [1], real)
     nothing = _before(wide, jnp.zeros_like(floors, jnp.int32), floor)
-    (best, steps), _ = lax.scan(from_start, (nothing, jnp.int32(0)), start_sds)
+    (best, steps), _ = lax.scan(from_start, (nothing, nothing.trials), start_sds)
     if not unknowns.noise_per_problem:
         return best, steps
 
@@ -102,12 +102,10 @@ def _before(start: Point, status: Array, floor: Array) -> Climb:
     real = floor.dtype
     zero, far = jnp.zeros((), real), jnp.full((), jnp.inf, real)
     no_change = Parts(jnp.zeros_like(start.mean), jnp.zeros_like(start.frame), jnp.zeros_like(floor))
-    no_evidence = jnp.full_like(status, -jnp.inf, real)
-    return Climb(
+    no_evidence, means = jnp.full_like(status, -jnp.inf, real), over_batch(start.mean, [status])
+    climb = Climb(
         point=start,
-        score=Score(
-            no_evidence, status, over_batch(start.mean, [status]), zero, zero, no_change, no_change.cov, no_change.noise
-        ),
+        score=Score(no_evidence, status, means, zero, zero, no_change, no_change.cov, no_change.noise),
         trial=Step(start, no_change, jnp.zeros(3, real), jnp.zeros(3, real)),
         lengths=jnp.ones(3, real),
         floor=floor,
@@ -118,6 +116,7 @@ def _before(start: Point, status: Array, floor: Array) -> Climb:
         stale=jnp.int32(0),
         trials=jnp.int32(0),
     )
+    return vary_together(climb)
 
 
 def _climb(

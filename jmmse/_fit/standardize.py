@@ -17,18 +17,33 @@ from .._solver import Problem, observed
 from .faults import Fault
 from .identifiability import undetermined
 from .pooling import pooled_inner, whitener
-from .scoring import Unknowns
+from .scoring import Point, Unknowns
 
 # Columns of unit length count as collinear if a combination of them is within this many roundings of 0.
 COLLINEAR_ROUNDINGS = 16.0
 
 
 class Standardized(NamedTuple):
+    """The batch in both units, and the way back."""
+
+    given: Problem
     problem: Problem  # with a y′ for every problem
+    held_variances: Any  # (m, 1), of the noise in y′, or None if it is learned
     unit: Array  # (1, 1)
     centre: Any  # (n, 1), or None if the prior is held
     basis: Any  # (n, n), or None
     fault: Any  # what the designs leave undetermined, or 0
+
+    def prior(self, point: Point) -> tuple[Array, Array]:
+        """The mean of θ, and a factor of its covariance."""
+        return self.centre + matmul(self.basis, point.mean), matmul(self.basis, point.frame) * point.sd.mT
+
+    def noise(self, point: Point) -> Array:
+        return point.noise * self.unit * self.unit
+
+    def theta(self, point: Point, z: Array) -> Array:
+        """θ, from the solver's coordinates at `point`."""
+        return z if self.basis is None else self.prior(point)[0] + matmul(matmul(self.basis, point.frame), z)
 
 
 class _Batch(NamedTuple):
@@ -45,6 +60,7 @@ def standardize(p: Problem, unknowns: Unknowns, held_variances: Array | None) ->
     valid = jnp.isfinite(p.y) & jnp.isfinite(p.H).all(-1, keepdims=True)
     least_noise = jnp.zeros((1, 1), p.y.real.dtype)
     if held_variances is not None:
+        held_variances = held_variances.astype(least_noise.dtype)
         valid &= held_variances >= 0
         least_noise += finite(jnp.where(rows & valid, held_variances, jnp.inf).min())
     batch = _Batch(p.H, p.y, rows, total(rows & ~valid) == 0, least_noise)
@@ -62,7 +78,8 @@ def standardize(p: Problem, unknowns: Unknowns, held_variances: Array | None) ->
     whole = {o.name: results[o.name].reshape(o.event) for o in shared}
     unit, fault = whole["unit"], whole["fault"][0, 0] if unknowns.prior else 0
     standard = p.replace(H=results["H"], y=results["y"], noise=p.noise / unit / unit)
-    return Standardized(standard, unit, whole.get("centre"), whole.get("basis"), fault)
+    held_variances = None if held_variances is None else held_variances / unit / unit
+    return Standardized(p, standard, held_variances, unit, whole.get("centre"), whole.get("basis"), fault)
 
 
 @cache
