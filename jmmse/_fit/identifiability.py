@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._base import adjoint, eye_like, hermitian, matmul, roundoff
+from .._base import adjoint, eye_like, hermitian, matmul, roundoff, vary_together
 from .faults import Fault
 from .pooling import pooled_inner
 
@@ -76,7 +76,7 @@ def _null_vector(K: Callable[[Array], Array], start: Array, negligible: Array) -
         return _Descent(X, KX + _inner(KX, KX) / _inner(d.KX, d.KX) * d.direction, KX, d.iterations + 1)
 
     K_start = K(start)
-    end = lax.while_loop(unfinished, descend, _Descent(start, K_start, K_start, jnp.int32(0)))
+    end = lax.while_loop(unfinished, descend, vary_together(_Descent(start, K_start, K_start, jnp.int32(0))))
     return end.X, end.KX
 
 

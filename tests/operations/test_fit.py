@@ -320,14 +320,13 @@ for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
     pull = np.linalg.solve(np.asarray(S), data[1][..., None] - data[0] * np.asarray(fitted.prior.mean))
     assert fitted.converged and abs((data[0] * pull).mean()) < 1e-3
 
-# Under shard_map each device learns from its own problems. A flat prior leaves the noise their residuals.
-def own_noise(H, y):
-    return jmmse.fit(H, y, prior=jmmse.Gaussian([0.0], np.inf)).noise[None]
+# Under shard_map each device learns from its own problems.
+def noise(H, y):
+    return jmmse.fit(H, y).noise[None]
 with jax.set_mesh(jax.make_mesh((2,), ("x",))):
     H, y = jax.device_put(data, jax.P(None, "x"))
-    noise = np.asarray(jax.jit(jax.shard_map(own_noise, in_specs=jax.P(None, "x"), out_specs=jax.P("x")))(H, y))
-residual = data[1][..., None] - data[0] @ np.linalg.pinv(data[0]) @ data[1][..., None]
-assert np.allclose(noise, (residual.reshape(3, 2, -1) ** 2).mean((0, 2)) * 6 / 5, rtol=1e-3)
+    each = np.asarray(jax.jit(jax.shard_map(noise, in_specs=jax.P(None, "x"), out_specs=jax.P("x")))(H, y))
+assert np.allclose(each, [noise(data[0][:, half], data[1][:, half])[0] for half in np.s_[:4, 4:]], rtol=1e-3)
 """
 
 
