@@ -8,22 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._arguments import (
-    COORDINATES,
-    Paired,
-    as_indices,
-    check_implementation,
-    labels_at,
-    pair_labels,
-    selection,
-    take,
+from ._arguments import COORDINATES, Paired, as_indices, check_implementation, labels_at, pair_labels, selection, take
+from ._base import (
+    Labels,
+    abs2,
+    anywhere,
+    diagonal,
+    diagonal_matrix,
+    every,
+    eye_like,
+    is_traced,
+    jit,
+    ratio_or_zero,
+    total,
+    with_rank,
 )
-from ._base import Labels, anywhere, diagonal, diagonal_matrix, every, eye_like, is_traced, jit, roundoff, with_rank
 from ._covariance import Cholesky
 from ._gaussian import Gaussian, map_finite
 from ._info import Info, raise_if_known
 from ._observations import Observations, check_data
-from ._solver import Form, Problem, Solution, Status, observed, solve
+from ._solver import MAX_MEAN_SHIFT, OF_MODEL, Form, Problem, Solution, Status, observed, solve
 
 _CAUSES = {
     Status.INVALID_PRIOR: "joint holds NaN or inf, or its covariance has a negative variance or is not symmetric and "
@@ -33,11 +37,17 @@ _CAUSES = {
     Status.INVALID_Y: "values holds NaN or inf. If those are missing, pass mask=np.isfinite(values), or "
     "mask=values.notna() for pandas.",
     Status.UNDETERMINED: "joint is flat in a coordinate that is not given. Give that coordinate a finite variance.",
-    Status.CONTRADICTORY: "joint is singular at this precision, and values break a relation that it holds to be "
-    "certain, as when one site is listed twice with two values. Mask one of them, or pass a positive noise.",
-    Status.OVERFLOW: "the answer is too large for this precision. Rescale joint and values to units nearer 1.",
-    Status.ILL_CONDITIONED: "the given coordinates of joint are so nearly dependent that rounding would leave no "
-    "correct digit. Drop redundant ones, or pass a larger noise.",
+    Status.CONTRADICTORY: "joint is singular, and values break a relation that it holds to be certain, as when one "
+    "site is listed twice with two values. Mask one of them, or pass a positive noise.",
+    Status.OVERFLOW: "a number in joint, values or noise, or in the answer, is too large for this precision. Rescale "
+    "them to units nearer 1.",
+    Status.ILL_CONDITIONED: "the given coordinates of joint are so nearly dependent that rounding could change the "
+    "answer. Drop redundant ones, or pass a larger noise.",
+    Status.IMPRECISE_Y: "values are so large beside their noise that rounding them could change the answer. Subtract "
+    "a reference from them and from the mean of joint, or give a noise of 0 if they are exact.",
+    Status.IMPRECISE_COVARIANCE: "the covariance of joint, or of the noise, is so nearly singular that rounding its "
+    "entries could change the answer. For an unknown level, use trend in place of a huge constant in the kernel. "
+    "With a smooth kernel, pass a larger noise. If joint is singular by design, give it as jmmse.Factor.",
 }
 
 
@@ -149,18 +159,27 @@ def _with_fallback(p: Problem, split: _Split, exact: bool, implementation: str |
     """`_joint_as_noise`, and `_joint_as_prior` for the problems that it cannot solve, if there are any."""
     quick = _joint_as_noise(p, split, exact, implementation)
     # Noise that is added to a far larger variance has lost its digits.
-    floor = 0 if exact else roundoff(p.H.dtype) ** 0.5 * p.prior[..., split.rest, split.rest, None].real
-    trusted = every(diagonal(quick.factor) ** 2 > floor)
+    floor = 0 if exact else p.input_roundoff**0.5 * p.prior[..., split.rest, split.rest, None].real
+    has_model = every(diagonal(quick.factor) ** 2 > floor)
     bad_data = quick.status == Status.INVALID_Y
     bad_mean = bad_data & ~every(jnp.isfinite(p.mean))
     quick = quick._replace(status=jnp.where(bad_mean, jnp.int32(Status.INVALID_PRIOR), quick.status))
-    settled = trusted | bad_data
+    solved = has_model & (quick.status == 0)
+    if not exact:  # that route sees only the values less their mean, and so not how they were rounded
+        rounding = jnp.where(observed(p), ratio_or_zero(abs2(p.y * p.input_roundoff), p.noise), 0)
+        solved &= total(rounding) <= MAX_MEAN_SHIFT**2
+    settled = solved | bad_data
 
     def mend() -> Solution:
-        # With their observations masked, the settled problems stay off the solver's slow path.
-        mended = _joint_as_prior(p.replace(mask=observed(p) & ~trusted), split, implementation)
-        return jax.tree.map(jnp.where, Solution(settled, trusted, trusted, settled, settled), quick, mended)
+        # With their observations masked, the settled models stay off the solver's slow path.
+        skipped = has_model & ~anywhere(has_model & ~settled)
+        mended = _joint_as_prior(p.replace(mask=observed(p) & ~skipped), split, implementation)
+        kept = Solution(*(has_model if name in OF_MODEL else settled for name in Solution._fields))
+        return Solution(
+            *(None if a is None else jnp.where(k, a, b) for k, a, b in zip(kept, quick, mended, strict=True))
+        )
 
+    quick = quick._replace(cov=None, var=None)
     return lax.cond(anywhere(~settled), mend, lambda: quick)
 
 
@@ -185,10 +204,11 @@ def _joint_as_prior(p: Problem, split: _Split, implementation: str | None) -> So
     """The posterior of all n coordinates, then its marginal. This takes any joint."""
     n = p.H.shape[-1]
     post = solve(_only(p, split.spread(observed(p), True)), implementation)
-    rows, cov = selection(split.rest, n, p.H.dtype), Cholesky._from_fields(post.factor, post.cov)
+    rows, cov = selection(split.rest, n, p.H.dtype), Cholesky._from_fields(post.factor, post.slack)
     s = map_finite(take(post.mean, split.rest, -2), cov, rows, None, implementation)
     status = jnp.where(post.status != 0, post.status, s.status)
-    return s._replace(log_evidence=jnp.where(status == 0, post.log_evidence, jnp.nan), status=status)
+    of_data = {name: jnp.where(status == 0, getattr(post, name), jnp.nan) for name in ("log_evidence", "chi2", "dof")}
+    return s._replace(status=status, **of_data)
 
 
 def _only(p: Problem, used: Array) -> Problem:

@@ -7,8 +7,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ._arguments import COORDINATES, as_array, cast, pair_labels
-from ._base import Pytree, abs2, diagonal, diagonal_matrix, every, gram, real_type, with_promotion
-from ._solver import Form
+from ._base import (
+    Pytree,
+    abs2,
+    adjoint,
+    diagonal,
+    diagonal_matrix,
+    every,
+    finite,
+    float_type,
+    gram,
+    hermitian,
+    lower_in_value,
+    product,
+    real_type,
+    vanishing,
+    with_promotion,
+)
+from ._solver import REGULAR_PIVOT, Form, is_regular, split_flat, without_observations
 
 
 class Covariance(Pytree):
@@ -47,8 +63,8 @@ class Covariance(Pytree):
         return diagonal(self._matrix(k))
 
     def _matrix(self, k: int) -> Array:
-        """(..., k, k)."""
-        return self._array
+        """(..., k, k), and NaN if it is no covariance."""
+        raise NotImplementedError
 
 
 class _Variances(Covariance):
@@ -62,7 +78,8 @@ class _Variances(Covariance):
         return cast(self._column(), real_type(dtype)), None
 
     def _variances(self, k: int) -> Array:
-        return jnp.broadcast_to(self._column(), (*self._batch_shape, k, 1))
+        column = self._column()
+        return jnp.broadcast_to(jnp.where(every(column >= 0), column, jnp.nan), (*self._batch_shape, k, 1))
 
     def _matrix(self, k: int) -> Array:
         return diagonal_matrix(self._variances(k))
@@ -85,6 +102,13 @@ class Isotropic(_Variances):
     def __init__(self, variance: Any) -> None:
         array = _real(variance, "The variance in Isotropic")
         self._set_fields(array, labels=pair_labels(variance=(variance,)).of(COORDINATES))
+
+
+class Zero(Isotropic):
+    """The covariance of points, known to be 0 before there are any values. Its leaf only holds the batch's rank."""
+
+    def _column(self) -> Array:
+        return jnp.zeros_like(super()._column())
 
 
 class Diagonal(_Variances):
@@ -143,25 +167,56 @@ class Dense(Covariance):
     _fields = ("matrix",)
     _event_rank = 2
     _form = Form.DENSE
+    matrix: Array
+
+    def _matrix(self, k: int) -> Array:
+        _, finite_part = split_flat(lax.stop_gradient(self.matrix).astype(float_type(self.matrix)), Form.DENSE, k)
+        mean = jnp.zeros((k, 1), finite_part.dtype)
+        return jnp.where(without_observations(mean, finite_part, None, Form.DENSE).status == 0, self.matrix, jnp.nan)
 
 
 class Cholesky(Covariance):
-    """What the solver returns: the lower Cholesky factor, and the matrix that it multiplies out to.
+    """What the solver returns: F Fᴴ, for the lower triangle F of ``factor``. A flat coordinate has inf on its diagonal.
 
-    The factor keeps the digits that rounding the matrix loses, so the next solve starts from it.
+    The factor keeps the digits that rounding the matrix loses, so the next solve starts from it. It alone is the
+    distribution. A factor that is singular, or nearly so, cannot follow every change in its covariance, so the
+    derivatives of its upper triangle and of ``slack`` then count too: see derivatives.py. Their values never do.
     """
 
-    _fields = ("factor", "matrix")
+    _fields = ("factor", "slack")
+    _version = 2
     _event_rank = 2
     _form = Form.TRIANGULAR
     factor: Array
-    matrix: Array
+    slack: Array
+
+    @classmethod
+    def of(cls, factor: Array) -> "Cholesky":
+        return cls._from_fields(factor, jnp.zeros_like(factor))
+
+    @classmethod
+    def _from_stored(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        return fields if version >= 2 else vars(cls.of(fields["factor"]))
 
     def _operands(self, dtype: Any) -> tuple[Array, Array]:
-        return _route_derivative(self.factor.astype(dtype), self.matrix.astype(dtype))
+        factor, slack = _route_derivative(self.factor, self.slack)
+        return factor.astype(dtype), slack.astype(dtype)
+
+    def _parts(self, k: int) -> tuple[Array, Array, Array]:
+        """Which coordinates are flat, the factor with 1 on those, and the slack."""
+        factor, slack = self._operands(self.factor.dtype)
+        flat, factor = split_flat(factor, Form.TRIANGULAR, k)
+        return flat, lower_in_value(factor), slack
+
+    def _variances(self, k: int) -> Array:
+        flat, F, slack = self._parts(k)
+        variances = abs2(finite(F)).sum(-1, keepdims=True) + vanishing(diagonal, slack)
+        return jnp.where(flat, jnp.inf, jnp.where(jnp.isfinite(F).all(-1, keepdims=True), variances, jnp.nan))
 
     def _matrix(self, k: int) -> Array:
-        return self.matrix
+        flat, F, slack = self._parts(k)
+        matrix = hermitian(product(F, adjoint(F))) + vanishing(hermitian, slack)
+        return jnp.where(diagonal_matrix(flat), jnp.inf, matrix)
 
 
 def as_covariance(value: Any, name: str) -> Covariance:
@@ -188,13 +243,15 @@ def _real(value: Any, name: str) -> Array:
 
 
 @jax.custom_jvp
-def _route_derivative(factor: Array, matrix: Array) -> tuple[Array, Array]:
-    """The factor and a zero slack. A singular factor has no derivative, so the slack takes the matrix's."""
-    return factor, jnp.zeros_like(matrix)
+def _route_derivative(factor: Array, slack: Array) -> tuple[Array, Array]:
+    """The factor and a zero slack. Where the factor is regular, only its lower triangle has a derivative."""
+    return factor, jnp.zeros_like(slack)
 
 
 @_route_derivative.defjvp
 @with_promotion
 def _route_derivative_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
-    regular = every(diagonal(lax.stop_gradient(primals[0])) > 0)
-    return _route_derivative(*primals), (jnp.where(regular, tangents[0], 0), jnp.where(regular, 0, tangents[1]))
+    n = primals[0].shape[-1]
+    regular = is_regular(jnp.tril(lax.stop_gradient(primals[0])), 2 * REGULAR_PIVOT)
+    counts = jnp.tri(n, dtype=bool) | ~regular
+    return _route_derivative(*primals), (jnp.where(counts, tangents[0], 0), jnp.where(regular, 0, tangents[1]))

@@ -18,16 +18,32 @@ _CAUSES = {
     Status.INVALID_NOISE: "the noise has a negative or NaN variance, or is a matrix that is not symmetric and "
     "positive definite at this precision. Give a table of variances, zeros included, as jmmse.Diagonal.",
     Status.INVALID_H: "H holds NaN or inf in a row that is observed. Mend it, or leave that row out with mask.",
-    Status.INVALID_Y: "y holds NaN or inf. If those values are missing, pass mask=np.isfinite(y), which is True "
-    "where y is observed.",
+    Status.INVALID_Y: "y holds NaN or inf. If those values are missing, pass mask=np.isfinite(y), or "
+    "mask=y.notna() for pandas, which is True where y is observed.",
     Status.UNDETERMINED: "the prior is flat in a direction that H and y say nothing about. Give that coordinate "
     "a finite prior variance, or add observations.",
     Status.CONTRADICTORY: "exact observations in y (noise 0) contradict each other or what the prior holds to be "
     "certain. Give the noise a positive variance.",
-    Status.OVERFLOW: "the answer is too large for this precision. Rescale H, y and the prior to units nearer 1.",
-    Status.ILL_CONDITIONED: "H is so nearly collinear, for a prior this vague, that rounding would leave no "
-    "correct digit. Centre the columns of H, drop redundant ones, or narrow the prior.",
+    Status.OVERFLOW: "a number in the problem or in its answer is too large for this precision. Rescale H, y, the "
+    "noise and the prior to units nearer 1. For a flat prior or a missing observation, give a variance of inf.",
+    Status.UNDERFLOW: "a variance of the noise or of the answer is too small for this precision. Rescale H, y, the "
+    "noise and the prior to units nearer 1. For an exact observation, give a variance of 0.",
+    Status.ILL_CONDITIONED: "rounding H could change the answer: a column is far from 0 beside its spread, or "
+    "columns or precise rows are nearly dependent. Subtract a reference from such a column (the first date, say), "
+    "drop redundant columns, or narrow the prior.",
+    Status.IMPRECISE_Y: "y is so large beside its noise that rounding it could change the answer. Subtract a "
+    "reference from y, or give a noise of 0 if it is exact.",
+    Status.IMPRECISE_COVARIANCE: "the covariance of the prior or of the noise is so nearly singular that rounding its "
+    "entries could change the answer. Give the prior as jmmse.Factor, or as jmmse.Precision if it is an inverse, or "
+    "make a coordinate flat with a variance of inf in place of a huge one.",
 }
+_OF_PRECISION = (
+    Status.OVERFLOW,
+    Status.UNDERFLOW,
+    Status.ILL_CONDITIONED,
+    Status.IMPRECISE_Y,
+    Status.IMPRECISE_COVARIANCE,
+)
 _FLOAT64 = (
     " This was computed in float32. For float64, pass float64 arrays and call "
     'jax.config.update("jax_enable_x64", True) first: without it JAX narrows float64 arrays silently.'
@@ -85,7 +101,7 @@ class Info(Pytree):
         if index:
             subject = f"{count} of {self.status.size} problems failed. The first, at index "
             subject += f"{index if len(index) > 1 else index[0]},"
-        needs_digits = status in (Status.OVERFLOW, Status.ILL_CONDITIONED) and self.log_evidence.dtype == jnp.float32
+        needs_digits = status in _OF_PRECISION and self.log_evidence.dtype == jnp.float32
         cause = causes.get(status, _CAUSES[status])
         raise EstimationError(
             f"{subject} has status {status.name}: {cause}{_FLOAT64 if needs_digits else ''}"

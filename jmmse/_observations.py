@@ -19,7 +19,7 @@ from ._arguments import (
     split_mask,
 )
 from ._base import Pytree, float_type
-from ._covariance import Covariance, Factor, as_covariance
+from ._covariance import Covariance, as_covariance
 from ._gaussian import Gaussian
 from ._solver import Form, Problem
 
@@ -46,9 +46,10 @@ class Observations(NamedTuple):
     def problem(self, prior: Gaussian) -> Problem:
         """The batch as the solver takes it."""
         dtype = float_type(self.H, self.y, *jax.tree.leaves((prior, self.noise)))
-        noise, form = self.noise._operands(dtype)[0], self.noise._form
-        if isinstance(self.noise, Factor):
-            noise, form = Factor(noise)._matrix(self.H.shape[-2]), Form.DENSE
+        if self.noise._form in (Form.DIAGONAL, Form.DENSE):
+            noise, form = self.noise._operands(dtype)[0], self.noise._form
+        else:
+            noise, form = jax.tree.map(lambda a: a.astype(dtype), self.noise)._matrix(self.H.shape[-2]), Form.DENSE
         H, y = jnp.asarray(self.H, dtype), jnp.asarray(self.y, dtype)[..., None]
         mask = self.mask
         return prior._problem(H, y, noise, form, None if mask is None else mask[..., None])

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 from jax import Array
 
 from ._arguments import COORDINATES, check_implementation
-from ._base import jit
+from ._base import is_traced, jit
 from ._gaussian import Gaussian
 from ._info import Info, raise_if_known
 from ._mixture import Mixture, mixture_posterior
 from ._observations import Observations, observations
-from ._solver import solve
+from ._solver import Solution, solve
 
 Prior = TypeVar("Prior", Gaussian, Mixture)
 
@@ -59,8 +59,12 @@ def posterior(
     check_prior(prior)
     check_implementation(implementation)
     data = observations(prior._size, prior.batch_shape, H, y, noise, mask, prior)
-    update = mixture_posterior if isinstance(prior, Mixture) else _posterior
-    post, info, all_ok = update(prior, data, implementation)
+    if isinstance(prior, Mixture):
+        post, info, all_ok = mixture_posterior(prior, data, implementation)
+    else:
+        # Within a trace, what is not read costs nothing.
+        post, summaries, info, all_ok = _posterior(prior, data, implementation, is_traced((prior, data)))
+        post = post._with_summaries(summaries)
     if check:
         raise_if_known(info, all_ok)
     return post._with_labels(data.labels.of(COORDINATES)), info
@@ -71,8 +75,10 @@ def check_prior(prior: Any) -> None:
         raise TypeError(f"prior must be a jmmse.Gaussian(mean, cov) or a jmmse.Mixture, not {type(prior).__name__}.")
 
 
-@partial(jit, static_argnames="implementation")
-def _posterior(prior: Gaussian, data: Observations, implementation: str | None) -> tuple[Gaussian, Info, Array]:
-    solution = solve(data.problem(prior), implementation)
-    info = Info(solution.log_evidence[..., 0, 0], solution.status[..., 0, 0])
-    return Gaussian._from_solution(solution), info, info.ok.all()
+@partial(jit, static_argnames=("implementation", "summarise"))
+def _posterior(
+    prior: Gaussian, data: Observations, implementation: str | None, summarise: bool
+) -> tuple[Any, Solution | None, Info, Array]:
+    s = solve(data.problem(prior), implementation)
+    info = Info(s.log_evidence[..., 0, 0], s.status[..., 0, 0])
+    return Gaussian._from_solution(s), Solution(cov=s.cov, var=s.var) if summarise else None, info, info.ok.all()

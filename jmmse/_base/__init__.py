@@ -1,3 +1,5 @@
+"""What every other part builds on: pytrees, display, linear algebra, and JAX's unstable interfaces."""
+
 from .arrays import (
     abs2,
     anywhere,
@@ -5,27 +7,34 @@ from .arrays import (
     density_power,
     every,
     finite,
+    first_largest,
     float_type,
     log_density,
+    only_tangent,
+    pick,
+    ratio_or_zero,
     real_type,
     roundoff,
     safe_sqrt,
     sum_to,
     total,
+    vanishing,
     with_rank,
 )
 from .display import describe
 from .linalg import (
-    Solver,
     adjoint,
+    as_factor_of,
     beside,
     cholesky,
+    cholesky_tangent,
     diagonal,
     diagonal_matrix,
     eye_like,
     gram,
     hermitian,
     lower_half,
+    lower_in_value,
     matmul,
     norms,
     product,
@@ -34,10 +43,11 @@ from .linalg import (
     stack,
 )
 from .modes import jit, with_promotion
-from .operation import Operation, Output, Outputs, Results, Target, operands
+from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
 from .pytree import Labels, Pytree, publish
+from .turns import in_turns
 from .unstable import call_in_parts, is_traced, on_every_device, over_batch, vary_together
-from .widening import in_float64, jvp_in_float64
+from .widening import in_float64, jvp_in_float64, narrow_like, widen
 
 __all__ = [
     "Labels",
@@ -46,15 +56,17 @@ __all__ = [
     "Outputs",
     "Pytree",
     "Results",
-    "Solver",
     "Target",
     "abs2",
     "adjoint",
     "anywhere",
+    "as_factor_of",
     "batch_of",
     "beside",
     "call_in_parts",
     "cholesky",
+    "cholesky_tangent",
+    "conformed",
     "density_power",
     "describe",
     "diagonal",
@@ -62,22 +74,29 @@ __all__ = [
     "every",
     "eye_like",
     "finite",
+    "first_largest",
     "float_type",
     "gram",
     "hermitian",
     "in_float64",
+    "in_turns",
     "is_traced",
     "jit",
     "jvp_in_float64",
     "log_density",
     "lower_half",
+    "lower_in_value",
     "matmul",
+    "narrow_like",
     "norms",
     "on_every_device",
+    "only_tangent",
     "operands",
     "over_batch",
+    "pick",
     "product",
     "publish",
+    "ratio_or_zero",
     "real_type",
     "roundoff",
     "safe_sqrt",
@@ -86,7 +105,9 @@ __all__ = [
     "stack",
     "sum_to",
     "total",
+    "vanishing",
     "vary_together",
+    "widen",
     "with_promotion",
     "with_rank",
 ]

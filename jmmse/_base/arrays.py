@@ -1,14 +1,18 @@
 """Entry by entry and batch by batch. Unless a function says otherwise, an array has two event axes after its batch."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
+
+from .modes import with_promotion
 
 
 def roundoff(dtype: DTypeLike) -> float:
@@ -82,3 +86,36 @@ def anywhere(flags: Array) -> Array:
 @anywhere.def_vmap
 def _anywhere_vmap(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
     return anywhere(flags), False
+
+
+def ratio_or_zero(a: Array | float, b: Array) -> Array:
+    """a / b where b is positive. Elsewhere it is 0, and so is its gradient."""
+    return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), 0)
+
+
+def only_tangent(a: Array) -> Array:
+    """Zeros that have the derivatives of `a`, which must be finite."""
+    return a - lax.stop_gradient(a)
+
+
+def first_largest(score: Array) -> Array:
+    """True at the first largest entry of each column."""
+    return jnp.arange(score.shape[-2])[:, None] == jnp.argmax(score, -2, keepdims=True)
+
+
+def pick(rows: Array, a: Array) -> Array:
+    """The row of `a` where the column `rows` is true. Unlike a gather, this shards like a sum."""
+    return jnp.where(rows, a, 0).sum(-2, keepdims=True)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def vanishing(function: Callable[..., Array], *args: Array) -> Array:
+    """`function(*args)` where that is known to be zero. Only its derivatives are computed."""
+    result = jax.eval_shape(function, *args)
+    return jnp.zeros(result.shape, result.dtype)
+
+
+@vanishing.defjvp
+@with_promotion
+def _vanishing_jvp(function: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return vanishing(function, *primals), jax.jvp(function, primals, tangents)[1]

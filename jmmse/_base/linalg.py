@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import Array, lax
 
-from .arrays import abs2, every, finite, total
+from .arrays import abs2, every, finite, roundoff, total
 from .modes import with_promotion
 from .unstable import may_be_sharded, over_batch
 
@@ -47,7 +47,7 @@ def diagonal_matrix(column: Array) -> Array:
 
 def matmul(a: Array, b: Array) -> Array:
     """a @ b at full precision: a GPU would otherwise round float32 to 10 bits."""
-    if b.ndim > 2 and all(size == 1 for size in a.shape[:-2]):
+    if b.ndim > 2 and jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]) != a.shape[:-2]:
         # With a shared matrix on the left, XLA would transpose the whole batch.
         return jnp.matmul(b.mT, a.mT, precision=lax.Precision.HIGHEST).mT
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
@@ -63,52 +63,74 @@ def lower_half(a: Array) -> Array:
     return jnp.tril(a) - diagonal_matrix(diagonal(a)) / 2
 
 
-@jax.custom_jvp
-def cholesky(a: Array) -> Array:
-    """The lower Cholesky factor of a Hermitian matrix; not finite if there is none."""
-    return _by_size(_cholesky_by_columns, partial(lax.linalg.cholesky, symmetrize_input=False), a)
+def cholesky(a: Array, unrolled: bool = False) -> Array:
+    """The lower Cholesky factor of a Hermitian matrix; not finite if there is none.
+
+    A small one runs faster `unrolled`, here and in the solves, but takes longer to compile.
+    """
+    return _cholesky(a, unrolled)
 
 
-@cholesky.defjvp
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _cholesky(a: Array, unrolled: bool) -> Array:
+    by_columns = partial(_cholesky_by_columns, unroll=unrolled)
+    return _by_size(by_columns, partial(lax.linalg.cholesky, symmetrize_input=False), a)
+
+
+@_cholesky.defjvp
 @with_promotion
-def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    G = cholesky(*primals)
+def _cholesky_jvp(unrolled: bool, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    G = _cholesky(*primals, unrolled)
     # A matrix that failed must not turn a zero cotangent into NaN.
     safe = jnp.where(every(jnp.isfinite(G) & (diagonal(G) > 0)), G, eye_like(G))
-    whitened = solve_lower(safe, adjoint(solve_lower(safe, tangents[0])))
-    return G, matmul(safe, lower_half(whitened))
+    return G, cholesky_tangent(safe, tangents[0], unrolled)
 
 
-def solve_lower(G: Array, b: Array) -> Array:
+def cholesky_tangent(G: Array, change: Array, unrolled: bool = False) -> Array:
+    """dG = G Φ(G⁻¹ dA G⁻ᴴ) for A = G Gᴴ, where Φ is `lower_half`."""
+    whitener = solve_lower(G, eye_like(G), unrolled)
+    return matmul(G, lower_half(matmul(matmul(whitener, change), adjoint(whitener))))
+
+
+@jax.custom_jvp
+def as_factor_of(F: Array, P: Array) -> Array:
+    """F, with the derivatives of the Cholesky factor of P, which it must be. A zero pivot is taken to stay zero."""
+    return F
+
+
+@as_factor_of.defjvp
+@with_promotion
+def _as_factor_of_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    F = as_factor_of(*primals)
+    # Under a few roundings of its row, a pivot is the residue of a zero.
+    null = ~(jnp.abs(diagonal(F)) > 8 * roundoff(F.dtype) * norms(finite(lax.stop_gradient(F))))
+    G = jnp.where(null.mT, diagonal_matrix(null), finite(F))
+    return F, jnp.where(null.mT, 0, cholesky_tangent(G, tangents[1]))
+
+
+@jax.custom_jvp
+def lower_in_value(a: Array) -> Array:
+    """The lower triangle of `a`, with the derivatives of all of it."""
+    return jnp.tril(a)
+
+
+lower_in_value.defjvps(lambda tangent, *_: tangent)
+
+
+def solve_lower(G: Array, b: Array, unrolled: bool = False) -> Array:
     """G⁻¹ b for lower triangular G."""
-    return _solve(G, b, lower=True)
+    return _solve(G, b, True, unrolled)
 
 
 def solve_adjoint(G: Array, b: Array) -> Array:
     """G⁻ᴴ b for lower triangular G."""
-    return _solve(adjoint(G), b, lower=False)
+    return _solve(adjoint(G), b, False, False)
 
 
-class Solver(NamedTuple):
-    """The three routines above, or stand-ins for them."""
-
-    cholesky: Callable[[Array], Array] = cholesky
-    solve_lower: Callable[[Array, Array], Array] = solve_lower
-    solve_adjoint: Callable[[Array, Array], Array] = solve_adjoint
-
-    @classmethod
-    def fastest(cls, n: int) -> "Solver":
-        """Unrolled if n is small. That takes seconds to compile, so only the fast path asks for it."""
-        if n > SMALL:
-            return cls()
-        rows = partial(_solve_by_rows, unroll=True)
-        factor = partial(_cholesky_by_columns, unroll=True)
-        return cls(factor, partial(rows, lower=True), lambda G, b: rows(adjoint(G), b, lower=False))
-
-
-def _solve(T: Array, b: Array, lower: bool) -> Array:
+def _solve(T: Array, b: Array, lower: bool, unrolled: bool) -> Array:
     def substitute(T: Array, b: Array, lower: bool) -> Array:
-        loop, library = partial(_solve_by_rows, lower=lower), partial(jax.scipy.linalg.solve_triangular, lower=lower)
+        loop = partial(_solve_by_rows, lower=lower, unroll=unrolled)
+        library = partial(jax.scipy.linalg.solve_triangular, lower=lower)
         # For a shared T the library folds the batch into b's columns, which gathers one that is sharded.
         return _by_size(loop, loop if T.shape[:-2] != b.shape[:-2] and may_be_sharded(b) else library, T, b)
 
@@ -127,8 +149,9 @@ def _by_size(loop: Callable[..., Array], library: Callable[..., Array], *args: A
         return args[-1]
     if args[0].shape[-1] <= SMALL:
         return loop(*args)
-    loop_on_cpu = LAPACK_CAN_HANG or math.prod(args[-1].shape[-2:]) <= FEW_ENTRIES
-    return lax.platform_dependent(*args, cpu=loop if loop_on_cpu else library, default=library)
+    is_batched = any(size != 1 for size in args[0].shape[:-2])
+    loop_on_cpu = is_batched and (LAPACK_CAN_HANG or math.prod(args[-1].shape[-2:]) <= FEW_ENTRIES)
+    return lax.platform_dependent(*args, cpu=loop, default=library) if loop_on_cpu else library(*args)
 
 
 def _repeat(count: int, step: Callable[[Any, Array], Array], start: Array, unroll: bool) -> Array:

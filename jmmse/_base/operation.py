@@ -135,9 +135,14 @@ class Operation:
 
         def run(*leaves: Array) -> list[Array]:
             results = self._lowering(tree.unflatten(leaves), outputs, target, options)
-            return [jnp.broadcast_to(results[o.name].astype(o.dtype), o.shape(batch)) for o in outputs]
+            return [conformed(results[o.name], o, batch) for o in outputs]
 
         return on_auto_axes(run, avals, _result_types(*avals, outputs=outputs))
+
+
+def conformed(a: Array, output: Output, batch: tuple[int, ...]) -> Array:
+    """`a` with the type and the shape of `output`."""
+    return jnp.broadcast_to(a.astype(output.dtype), output.shape(batch))
 
 
 def operands(args: Any) -> Any:

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .arrays import batch_of
-from .operation import Operation, Output, Outputs, Results, Target, operands
+from .arrays import batch_of, real_type
+from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
+from .turns import in_turns
 
 # Takes the arguments, with two event axes each, and gives at least the outputs that are asked for.
 Function = Callable[[Any, Outputs], Results]
@@ -24,20 +25,30 @@ def widen(tree: Any) -> Any:
     return jax.tree.map(one, tree)
 
 
-def in_float64(function: Function, args: Any, outputs: Outputs) -> Results:
+def narrow_like(tree: Any, like: Array) -> Any:
+    """Every floating-point array at the precision of `like`, and still real if it was."""
+
+    def one(a: Array) -> Array:
+        return a.astype(like.dtype if jnp.iscomplexobj(a) else real_type(like.dtype)) if _is_inexact(a) else a
+
+    return jax.tree.map(one, tree)
+
+
+def in_float64(function: Function, args: Any, outputs: Outputs, bytes_each: int = 0) -> Results:
     """`function` of the widened `args`, rounded to the types of `outputs`. A device with no float64 keeps the types.
 
-    `function` is static: make it once, and give it every array through `args`.
+    `function` is static: make it once, and give it every array through `args`. If it needs
+    `bytes_each` of temporaries for a problem, a large batch is taken `in_turns`, and every output must span it.
     """
-    return _value(operands(args), outputs, function)
+    return _value(operands(args), outputs, (function, bytes_each))
 
 
-def jvp_in_float64(function: Function, args: Any, tangents: Any, outputs: Outputs) -> Results:
+def jvp_in_float64(function: Function, args: Any, tangents: Any, outputs: Outputs, bytes_each: int = 0) -> Results:
     """The tangents of `in_float64`, given those of `args` with None for zero. JAX can transpose this."""
     tree: Any = jax.tree.structure(args)
     moving = {index: tangent for index, tangent in enumerate(tree.flatten_up_to(tangents)) if tangent is not None}
     wanted = tuple(o for o in outputs if _is_inexact(o))
-    return _tangent((args, moving), wanted, function) if wanted else {}
+    return _tangent((args, moving), wanted, (function, bytes_each)) if wanted else {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,21 +102,36 @@ def _is_inexact(a: Any) -> bool:
     return jnp.issubdtype(a.dtype, jnp.inexact)
 
 
-def _lower(args: Any, outputs: Outputs, target: Target, function: Function) -> Results:
-    return function(widen(args) if target.has_float64 else args, outputs)
+Options = tuple[Function, int]  # with the bytes of temporaries for each problem
 
 
-def _value_jvp(args: Any, tangents: Any, outputs: Outputs, function: Function) -> tuple[Results, Results]:
-    return _value(args, outputs, function), jvp_in_float64(function, args, tangents, outputs)
+def _lower(args: Any, outputs: Outputs, target: Target, options: Options) -> Results:
+    function, bytes_each = options
+
+    def run(args: Any) -> Results:
+        results = function(widen(args) if target.has_float64 else args, outputs)
+        return {o.name: conformed(results[o.name], o, batch_of(jax.tree.leaves(args))) for o in outputs}
+
+    return in_turns(run, args, bytes_each, target)
 
 
-def _tangent_transpose(args: Any, cotangents: Results, wanted: Outputs, function: Function) -> Results:
+def _of_tangent(options: Options) -> Options:
+    return _Tangent(options[0]), options[1]
+
+
+def _value_jvp(args: Any, tangents: Any, outputs: Outputs, options: Options) -> tuple[Results, Results]:
+    return _value(args, outputs, options), jvp_in_float64(options[0], args, tangents, outputs, options[1])
+
+
+def _tangent_transpose(args: Any, cotangents: Results, wanted: Outputs, options: Options) -> Results:
     given = tuple(Output.like(name, a) for name, a in cotangents.items())
-    return _value((args, cotangents), wanted, _Cotangent(function, given))
+    return _value((args, cotangents), wanted, (_Cotangent(options[0], given), options[1]))
 
 
 _value = Operation("in_float64", _lower)
-_tangent = Operation("tangent_in_float64", lambda both, outputs, target, f: _lower(both, outputs, target, _Tangent(f)))
+_tangent = Operation(
+    "tangent_in_float64", lambda both, outputs, target, o: _lower(both, outputs, target, _of_tangent(o))
+)
 _value.defjvp(_value_jvp)
-_tangent.defjvp(lambda both, tangents, outputs, function: _value_jvp(both, tangents, outputs, _Tangent(function)))
+_tangent.defjvp(lambda both, tangents, outputs, options: _value_jvp(both, tangents, outputs, _of_tangent(options)))
 _tangent.deftranspose(_tangent_transpose)

@@ -58,5 +58,5 @@ def _density(X: Array, target: Array, cov: Array, form: Form, p: Problem) -> Den
     split = as_innovations(p.replace(prior=cov, prior_form=form, H=X.mT))
     marginal_sd = finite(split.spread)
     # Even a factor is rounded: a row of it, less its regression on the others, by u on each side.
-    unresolved = jnp.maximum(split.play, 2 * roundoff(cov.dtype) * marginal_sd)
+    unresolved = jnp.maximum(split.unresolved_sd, 2 * roundoff(cov.dtype) * marginal_sd)
     return Density(X, target, split.Z, split.sd, marginal_sd, jnp.where(split.sd < unresolved, unresolved, 0), form)

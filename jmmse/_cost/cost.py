@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._arguments import as_array, broadcast_batches, check_implementation
+from .._arguments import COORDINATES, OBSERVATIONS, as_array, broadcast_batches, check_implementation, pair_labels
 from .._base import Pytree, abs2, is_traced, jit, roundoff
 from .._gaussian import Gaussian
 from .._info import EstimationError, Info, raise_if_known
@@ -138,7 +138,9 @@ def _arguments(
     estimate, n = as_array(u, "u"), prior._size
     if estimate.shape[-1:] != (n,):
         raise ValueError(f"u must have shape (..., {n}), since the prior has {n} coordinates, not {estimate.shape}.")
-    return estimate, observations(n, prior.batch_shape, H, y, noise, mask)
+    data = observations(n, prior.batch_shape, H, y, noise, mask, prior)
+    pair_labels(u=(u, COORDINATES), prior=(prior, COORDINATES), H=(H, OBSERVATIONS, COORDINATES))
+    return estimate, data
 
 
 class _Expectation(NamedTuple):

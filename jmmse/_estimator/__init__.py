@@ -2,4 +2,4 @@
 
 from .api import Estimator, _Options, estimator
 
-__all__ = ["Estimator", "_Options", "estimator"]  # a pickle of version 0 looks for _Options here
+__all__ = ["Estimator", "_Options", "estimator"]

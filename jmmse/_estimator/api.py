@@ -2,12 +2,11 @@
 
 import dataclasses
 import math
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._arguments import (
     COORDINATES,
@@ -21,31 +20,45 @@ from .._arguments import (
 from .._base import (
     Pytree,
     abs2,
+    anywhere,
     cholesky,
     density_power,
     describe,
     diagonal,
     every,
+    eye_like,
     finite,
     float_type,
     hermitian,
     jit,
     matmul,
+    only_tangent,
+    operands,
     total,
     with_rank,
 )
-from .._covariance import Covariance
-from .._gaussian import Gaussian, flat_coordinates
+from .._covariance import Covariance, Dense, Diagonal
+from .._gaussian import Gaussian, flat_coordinates, for_solver
 from .._info import Info, raise_if_known
 from .._observations import NO_DATA, Observations, observations
-from .._solver import Form, Status, first_fault, observed
-from .gain import ErrorCov, Factored, factor_model, used_parts
+from .._solver import (
+    PREFER_KERNEL,
+    Form,
+    Problem,
+    Solution,
+    Status,
+    can_reduce,
+    first_fault,
+    is_clearly_right,
+    observed,
+    observed_noise,
+    solve,
+)
+from .stored import from_version_0
 
 _CAUSES = {
     Status.UNDETERMINED: "the prior is flat in a direction that H says nothing about. Give that coordinate a finite "
     "prior variance, or add observations.",
-    Status.CONTRADICTORY: "exact observations (noise 0) repeat each other or what the prior holds to be certain, so "
-    "there is no one gain. Leave the redundant rows of H out with mask, or give the noise a positive variance.",
 }
 _CAUSES_OF_DATA = {
     Status.INVALID_Y: "y holds NaN, inf or a masked entry where the estimator takes a value. Give that mask to "
@@ -57,6 +70,7 @@ _CAUSES_OF_DATA = {
 @dataclasses.dataclass(frozen=True)
 class _Options:
     check: bool
+    implementation: str | None = None
 
 
 class Estimator(Pytree):
@@ -72,13 +86,31 @@ class Estimator(Pytree):
 
     # Arrays are finite, have two event axes and one batch rank. NaN is written as results are read.
     # Its labels are those of H.
-    _fields = ("_mean", "_flat", "_H", "_noise", "_observed", "_model", "_status", "_options")
+    _fields = (
+        "_mean",
+        "_flat",
+        "_prior",
+        "_H",
+        "_noise",
+        "_observed",
+        "_gain",
+        "_error_var",
+        "_error_cov",
+        "_log_peak",
+        "_status",
+        "_options",
+    )
+    _version = 2
     _mean: Array
     _flat: Array
+    _prior: Covariance | None  # as it was given; None in one that was stored without it
     _H: Array
     _noise: Covariance
     _observed: Array
-    _model: Factored
+    _gain: Array
+    _error_var: Array
+    _error_cov: Array | None  # None if there are so many coordinates that it is solved for when it is read
+    _log_peak: Array  # the log evidence of the likeliest y
     _status: Array
     _options: _Options
 
@@ -87,16 +119,14 @@ class Estimator(Pytree):
 
     @classmethod
     def _from_stored(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
-        if version == 0:
-            fields["_observed"] = fields.pop("_seen")
-        model = fields["_model"] | {"error": ErrorCov(**fields["_model"]["error"])}
-        return fields | {"_model": Factored(**model), "_options": _Options(**fields["_options"])}
+        fields = fields if version >= 2 else from_version_0(fields)
+        return fields | {"_options": _Options(**fields["_options"])}
 
     def __call__(self, y: Any) -> Array:
         """The posterior mean ``(..., n)`` for y of shape ``(..., m)``, whose leading axes broadcast with the batch's.
 
         Raises:
-            EstimationError: If y is not finite where it is used, and the estimator was made with `check`.
+            EstimationError: If `posterior` would refuse this y, and the estimator was made with `check`.
         """
         mean, info, all_ok = _estimate(self, self._vectors(y, "y", OBSERVATIONS))
         if self._options.check:
@@ -123,19 +153,19 @@ class Estimator(Pytree):
     @jit
     def gain(self) -> Array:
         """K, ``(..., n, m)``, with a zero column for each missing observation."""
-        return self._blank(self._model.gain)
+        return self._blank(self._gain)
 
     @property
     @jit
     def error_cov(self) -> Array:
         """The posterior covariance, ``(..., n, n)``. With a flat prior, the Cramér–Rao bound."""
-        return self._blank(self._model.error.matrix(self._model.gain, self._H))
+        return self._blank(finite(self._solve(None).cov) if self._error_cov is None else self._error_cov)
 
     @property
     @jit
     def error_var(self) -> Array:
         """The Bayesian mean square error of each coordinate, ``(..., n)``."""
-        return self._blank(self._model.error.variances())[..., 0]
+        return self._blank(self._error_var)[..., 0]
 
     @property
     @jit
@@ -147,13 +177,15 @@ class Estimator(Pytree):
     @jit
     def averaging_kernel(self) -> Array:
         """KH, ``(..., n, n)``: how the estimate responds to the true θ."""
-        return self._blank(matmul(self._model.gain, self._H))
+        return self._blank(jnp.where(self._flat.mT, eye_like(self._gain), matmul(self._gain, self._H)))
 
     @property
     @jit
     def dof(self) -> Array:
         """The degrees of freedom for signal, ``(...)``: the trace of the averaging kernel."""
-        return self._blank(total((self._model.gain * self._H.mT).real))[..., 0, 0]
+        return self._blank(total(jnp.where(self._flat, 1, (self._gain * self._H.mT).real.sum(-1, keepdims=True))))[
+            ..., 0, 0
+        ]
 
     @property
     @jit
@@ -163,8 +195,8 @@ class Estimator(Pytree):
         power, noise = density_power(self._H.dtype), self._noise._array
         pivots = noise[..., None] if self._noise._form == Form.DIAGONAL else diagonal(cholesky(hermitian(noise))) ** 2
         terms = jnp.log(jnp.where(pivots > 0, pivots, 1)) + math.log(math.pi / power)
-        nats = -power * total(jnp.where(self._observed & (pivots > 0), terms, 0)) - self._model.log_peak
-        is_finite = every(~self._flat) & every((pivots > 0) | (self._model.gain.mT == 0))
+        nats = -power * total(jnp.where(self._observed & (pivots > 0), terms, 0)) - self._log_peak
+        is_finite = every(~self._flat) & every((pivots > 0) | (self._gain.mT == 0))
         return self._blank(jnp.where(is_finite, jnp.where(nats < 0, 0, nats), jnp.inf))[..., 0, 0]
 
     def bias(self, theta: Any) -> Array:
@@ -185,6 +217,16 @@ class Estimator(Pytree):
 
     def __repr__(self) -> str:
         return describe(self, ("batch_shape",), ("bmse", "dof"))
+
+    def _problem(self, y: Array | None) -> Problem:
+        """The problem that it solves, for data y, or for none."""
+        assert self._prior is not None
+        y = jnp.zeros((self._H.shape[-2], 1), self._H.dtype) if y is None else y
+        prior = Gaussian._from_fields(self._mean[..., 0], self._prior)
+        return Observations(self._H, y[..., 0], self._noise, (self._observed[..., 0],)).problem(prior)
+
+    def _solve(self, y: Array | None) -> Solution:
+        return solve(self._problem(y), self._options.implementation or PREFER_KERNEL)
 
     def _blank(self, a: Array, usable: Any = True) -> Array:
         return jnp.where((self._status == 0) & usable, a, jnp.nan)
@@ -236,44 +278,70 @@ def estimator(
         )
     check_implementation(implementation)
     data = observations(prior._size, prior.batch_shape, H, NO_DATA, noise, mask, prior)
-    est, info, all_ok = _estimator(prior, data, _Options(bool(check)), implementation)
+    est, info, all_ok = _estimator(prior, data, _Options(bool(check), implementation))
     if check:
         raise_if_known(info, all_ok, _CAUSES)
     return est._with_labels(data.labels.of(OBSERVATIONS, COORDINATES))
 
 
-@partial(jit, static_argnames="implementation")
-def _estimator(
-    prior: Gaussian, data: Observations, options: _Options, implementation: str | None
-) -> tuple[Estimator, Info, Array]:
-    p = data.problem(prior)
-    rank = len(p.batch) + 2
-    p = jax.tree.map(lambda a: with_rank(a, rank), p)
-    model, (H, noise) = factor_model(p, implementation), used_parts(p)
+@jit
+def _estimator(prior: Gaussian, data: Observations, options: _Options) -> tuple[Estimator, Info, Array]:
+    prior = Gaussian._from_fields(prior._mean, for_solver(prior._cov))
+    p = operands(data.problem(prior))
+    model = solve(p.without_data(), options.implementation, ["gain"])
     status = first_fault((~every(jnp.isfinite(p.mean)), Status.INVALID_PRIOR), (model.status != 0, model.status))
-    harmless = 1 if noise._form == Form.DIAGONAL else jnp.eye(H.shape[-2], dtype=bool)
-    usable = model.status[..., 0] == 0 if noise._form == Form.DIAGONAL else model.status == 0
-    noise = jax.tree.map(lambda a: jnp.where(usable, a, harmless), noise)
-    flat = with_rank(flat_coordinates(prior._cov, prior._size), rank)
-    est = Estimator._from_fields(finite(p.mean), flat, finite(H), noise, observed(p), model, status, options)
-    return est, _info(est.status, H.dtype), est.ok.all()
+
+    # A model that failed keeps finite numbers, so that it reaches no other's gradient.
+    R, rows = observed_noise(p), observed(p)
+    noise: Covariance
+    if p.noise_form == Form.DIAGONAL:
+        noise = Diagonal._from_fields(jnp.where(model.status == 0, R, 1)[..., 0])
+    else:
+        noise = Dense._from_fields(jnp.where(model.status == 0, R, eye_like(R)))
+    rank = len(p.batch)
+    est = Estimator._from_fields(
+        finite(p.mean),
+        with_rank(flat_coordinates(prior._cov, prior._size), rank + 2),
+        jax.tree.map(lambda a: with_rank(a, rank + prior._cov._event_rank), prior._cov),
+        finite(jnp.where(rows, p.H, 0)),
+        noise,
+        rows,
+        finite(model.gain),
+        finite(model.var),
+        None if can_reduce(p, ["var"]) else finite(model.cov),
+        finite(model.log_evidence),
+        status,
+        options,
+    )
+    return est, _info(est.status, p.H.dtype), est.ok.all()
 
 
 @jit
 def _estimate(est: Estimator, y: Array) -> tuple[Array, Info, Array]:
     y = jnp.where(est._observed, y[..., None].astype(float_type(y, est._H)), 0)
-    mean = est._mean + matmul(est._model.gain, finite(y) - matmul(est._H, est._mean))
+    innovation = finite(y) - matmul(est._H, est._mean)
+    mean = est._mean + matmul(est._gain, innovation)
     status = first_fault(
         (est._status != 0, est._status),
         (~every(jnp.isfinite(y)), Status.INVALID_Y),
         (~every(jnp.isfinite(mean)), Status.OVERFLOW),
     )
+    if est._prior is not None:
+        fixed = lax.stop_gradient((est._problem(y), est._error_var, innovation, mean))
+        doubtful = (status == 0) & ~is_clearly_right(*fixed)
+
+        def solved() -> tuple[Array, Array]:
+            s = lax.stop_gradient(est)._solve(lax.stop_gradient(y))
+            return jnp.where(doubtful, finite(s.mean), fixed[-1]), jnp.where(doubtful, s.status, status)
+
+        value, status = lax.cond(anywhere(doubtful), solved, lambda: (fixed[-1], status))
+        mean = value + only_tangent(finite(mean))
     return jnp.where(status == 0, mean, jnp.nan)[..., 0], _info(status[..., 0, 0], y.dtype), (status == 0).all()
 
 
 @jit
 def _errors_at(est: Estimator, theta: Array) -> tuple[Array, Array]:
-    K, R, theta = est._model.gain, est._noise._array, theta[..., None].astype(float_type(theta, est._H))
+    K, R, theta = est._gain, est._noise._array, theta[..., None].astype(float_type(theta, est._H))
     offset = jnp.where(est._flat, 0, finite(theta) - est._mean)  # a flat coordinate causes no bias
     bias = matmul(K, matmul(est._H, offset)) - offset
     KR = K * R[..., None, :] if est._noise._form == Form.DIAGONAL else matmul(K, R)

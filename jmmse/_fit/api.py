@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arguments import check_implementation, split_mask
-from .._base import Pytree, abs2, density_power, gram, is_traced, jit, operands, over_batch, total
+from .._arguments import COORDINATES, check_implementation, split_mask
+from .._base import Pytree, abs2, density_power, is_traced, jit, operands, over_batch, total
 from .._covariance import Cholesky, Isotropic
 from .._gaussian import Gaussian
 from .._info import EstimationError, Info, raise_if_known
@@ -109,7 +109,7 @@ def fit(
         n, batch = shape[-1], ()
     else:
         n, batch = prior._size, prior.batch_shape
-    data = observations(n, batch, H, y, 1.0 if noise is None else noise, mask)
+    data = observations(n, batch, H, y, 1.0 if noise is None else noise, mask, prior)
     if any(np.size(a) == 0 for a in (data.H, data.y, *data.masks)):
         raise ValueError(f"There is nothing to learn from: H has shape {np.shape(data.H)} and y {np.shape(data.y)}.")
     unknowns = Unknowns(prior is None, noise is None, bool(noise_per_problem))
@@ -118,7 +118,10 @@ def fit(
         raise_if_known(fitted.info, all_ok)
         if not is_traced(fault) and fault:
             raise EstimationError(MESSAGES[Fault(int(fault))])
-    return fitted
+    labelled = fitted.prior._with_labels(data.labels.of(COORDINATES)[-1:])
+    return Fit._from_fields(
+        labelled, fitted.noise if noise is None else noise, *(getattr(fitted, name) for name in Fit._fields[2:])
+    )
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -194,4 +197,4 @@ def _fault(unknowns: Unknowns, standard: Standardized, end: Climb, rows: Array, 
 def _gaussian(mean: Array, root: Array) -> Gaussian:
     """The one place where a fitted prior is built."""
     factor = triangularize(root)
-    return Gaussian._from_fields(mean[:, 0], Cholesky._from_fields(factor, gram(factor)))
+    return Gaussian._from_fields(mean[:, 0], Cholesky.of(factor))

@@ -3,6 +3,7 @@
 from .affine import as_cholesky, finite_part, flat_coordinates, map_finite, root
 from .density import drawing_factor
 from .gaussian import Gaussian, factored
+from .mapped import for_solver
 
 __all__ = [
     "Gaussian",
@@ -11,6 +12,7 @@ __all__ = [
     "factored",
     "finite_part",
     "flat_coordinates",
+    "for_solver",
     "map_finite",
     "root",
 ]

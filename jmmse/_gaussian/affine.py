@@ -16,14 +16,17 @@ from .._base import (
     diagonal_matrix,
     every,
     finite,
+    float_type,
     gram,
+    lower_in_value,
     matmul,
     product,
     roundoff,
     safe_sqrt,
+    vanishing,
 )
 from .._covariance import Cholesky, Covariance
-from .._solver import Form, Problem, Solution, solve
+from .._solver import Form, Solution, split_flat, without_observations
 
 # Up to this many coordinates, the solver forms A F itself, which saves three passes over the batch.
 MAX_FUSED = 16
@@ -36,45 +39,33 @@ class Root(NamedTuple):
     slack: Array | None
 
 
-def _factor(
-    mean: Array, prior: Array, slack: Array | None, form: Form, implementation: str | None, **mapping: Array
-) -> Solution:
-    """Check and factor a Gaussian with no flat coordinate, by solving for no observations."""
-    H = jnp.zeros((0, mean.shape[-2]), mean.dtype)
-    noise = jnp.ones((1, 1), H.real.dtype)
-    return solve(Problem(mean, prior, slack, H, H[:, :1], noise, None, form, Form.DIAGONAL, **mapping), implementation)
-
-
 def flat_coordinates(cov: Covariance, k: int) -> Array:
     """Where the variance is infinite, (..., k, 1)."""
-    if cov._form == Form.FACTOR:
-        return jnp.zeros((k, 1), bool)
-    if cov._form == Form.DIAGONAL:
-        return cov._variances(k) == jnp.inf
-    # A strided slice reads the diagonal alone, and this runs in every step of a filter.
-    return cov._array.reshape(*cov._batch_shape, k * k)[..., :: k + 1, None] == jnp.inf
+    return split_flat(cov._operands(float_type(cov._array))[0], cov._form, k)[0]
 
 
 def finite_part(cov: Covariance, k: int) -> Covariance:
     """`cov` with variance 1 on its flat coordinates."""
-    if cov._form == Form.FACTOR:
-        return cov
     if cov._form == Form.DIAGONAL:
         return jax.tree.map(lambda a: jnp.where(a == jnp.inf, 1, a), cov)
-    flat = flat_coordinates(cov, k)
-    return jax.tree.map(lambda a: jnp.where(flat | flat.mT, jnp.eye(k, dtype=bool), a), cov)
+    flat, array = split_flat(cov._array, cov._form, k)
+    if isinstance(cov, Cholesky):
+        return Cholesky._from_fields(array, jnp.where(flat | flat.mT, 0, cov.slack))
+    return cov._from_fields(array)
 
 
 def as_cholesky(cov: Covariance, k: int, dtype: jnp.dtype, implementation: str | None = None) -> Cholesky:
     """`cov` in the solver's own form, with inf on the diagonal where it is flat; NaN if it is no covariance."""
     flat = diagonal_matrix(flat_coordinates(cov, k))
-    s = _factor(jnp.zeros((k, 1), dtype), *finite_part(cov, k)._operands(dtype), cov._form, implementation)
-    return Cholesky._from_fields(*(jnp.where(flat & (s.status == 0), jnp.inf, a) for a in (s.factor, s.cov)))
+    s = without_observations(jnp.zeros((k, 1), dtype), *finite_part(cov, k)._operands(dtype), cov._form, implementation)
+    return Cholesky._from_fields(jnp.where(flat & (s.status == 0), jnp.inf, s.factor), s.slack)
 
 
 def root(cov: Covariance, k: int, dtype: jnp.dtype, A: Array | None = None, implementation: str | None = None) -> Root:
     """A root of a k x k covariance P with no flat coordinate, or of A P Aᴴ. NaN if P is no covariance."""
     F, slack = (as_cholesky(cov, k, dtype, implementation) if cov._form == Form.DENSE else cov)._operands(dtype)
+    if cov._form in (Form.DENSE, Form.TRIANGULAR):
+        F = lower_in_value(F)
     if cov._form == Form.DIAGONAL:
         variances = jnp.broadcast_to(F, (*F.shape[:-2], k, 1))
         sd, slack = safe_sqrt(variances), jnp.where(variances == 0, variances, 0)
@@ -84,7 +75,11 @@ def root(cov: Covariance, k: int, dtype: jnp.dtype, A: Array | None = None, impl
         return Root(scaled, matmul(finite(A) * slack.mT, adjoint(finite(A))))
     if A is None:
         return Root(F, slack)
-    return Root(product(A, F), None if slack is None else matmul(matmul(finite(A), slack), adjoint(finite(A))))
+    return Root(product(A, F), None if slack is None else vanishing(_sandwich, finite(A), slack))
+
+
+def _sandwich(A: Array, P: Array) -> Array:
+    return matmul(matmul(A, P), adjoint(A))
 
 
 def map_finite(
@@ -94,9 +89,10 @@ def map_finite(
     k, n = A.shape[-2:]
     F, slack = _mapped_root(cov, A, noise, implementation)
     if not isinstance(cov, Cholesky) or n > MAX_FUSED:
-        return _factor(mean, F, slack, Form.FACTOR, implementation)
+        return without_observations(mean, F, slack, Form.FACTOR, implementation)
     added = A[..., :0] if noise is None else root(noise, k, A.dtype, None, implementation).F
-    return _factor(mean, cov._operands(A.dtype)[0], slack, Form.FACTOR, implementation, map=A, added=added)
+    unmapped = root(cov, n, A.dtype).F
+    return without_observations(mean, unmapped, slack, Form.FACTOR, implementation, map=A, added=added)
 
 
 def map_gaussian(mean: Array, cov: Covariance, A: Array, noise: Covariance | None) -> Solution:
@@ -116,11 +112,16 @@ def map_gaussian(mean: Array, cov: Covariance, A: Array, noise: Covariance | Non
         F = beside(jnp.where(flat_rows & jnp.isfinite(F), 0, F), alone)
         slack = None if slack is None else jnp.where(flat_rows | flat_rows.mT, 0, slack)
         # Rows that share too few flat coordinates are flat along a slant, which no covariance here can state.
-        s = _factor(mean, jnp.where(_has_independent_rows(entering), F, jnp.nan), slack, Form.FACTOR, None)
-        factor, matrix = (jnp.where(alone & jnp.isfinite(a), jnp.inf, a) for a in (s.factor, s.cov))
-        return s._replace(factor=factor, cov=matrix)
+        s = without_observations(mean, jnp.where(_has_independent_rows(entering), F, jnp.nan), slack, Form.FACTOR, None)
+        return _as_result(s._replace(factor=jnp.where(alone & jnp.isfinite(s.factor), jnp.inf, s.factor)))
 
-    return lax.cond(anywhere(flat) | anywhere(flat_noise), with_flat, lambda: map_finite(mean, cov, A, noise, None))
+    return lax.cond(
+        anywhere(flat) | anywhere(flat_noise), with_flat, lambda: _as_result(map_finite(mean, cov, A, noise, None))
+    )
+
+
+def _as_result(s: Solution) -> Solution:
+    return Solution(mean=s.mean, factor=s.factor, slack=s.slack)
 
 
 def _mapped_root(cov: Covariance, A: Array, noise: Covariance | None, implementation: str | None) -> Root:

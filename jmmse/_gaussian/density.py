@@ -8,21 +8,17 @@ from jax import Array, lax
 
 from .._base import (
     abs2,
-    adjoint,
+    as_factor_of,
     density_power,
-    diagonal,
-    diagonal_matrix,
     every,
     finite,
-    lower_half,
-    matmul,
+    gram,
+    hermitian,
     over_batch,
     product,
-    roundoff,
+    real_type,
     safe_sqrt,
-    solve_lower,
     total,
-    with_promotion,
 )
 from .._covariance import Covariance
 from .._solver import Form, Problem, Status, solve
@@ -45,7 +41,9 @@ def draw(key: Array, mean: Array, cov: Covariance) -> Array:
 def drawing_factor(cov: Covariance, n: int, dtype: jnp.dtype) -> Array:
     """F with F Fᴴ = cov, which has no flat coordinate. F alone carries the derivative."""
     F, slack = root(cov, n, dtype)
-    return F if slack is None else _moving_factor(F, slack)
+    if slack is None:
+        return F
+    return as_factor_of(lax.stop_gradient(F), gram(finite(F)) + hermitian(slack))
 
 
 def log_prob(x: Array, mean: Array, cov: Covariance) -> Array:
@@ -54,8 +52,13 @@ def log_prob(x: Array, mean: Array, cov: Covariance) -> Array:
     prior, slack = cov._operands(dtype)
     if cov._form == Form.DIAGONAL:
         return _independent_log_density(x - mean, prior)
-    exact = jnp.zeros((1, 1), jnp.finfo(dtype).dtype)
-    s = solve(Problem(mean, prior, slack, jnp.eye(n, dtype=dtype), x, exact, None, cov._form, Form.DIAGONAL), None)
+    exact = jnp.zeros((1, 1), real_type(dtype))
+    return evidence(Problem(mean, prior, slack, jnp.eye(n, dtype=dtype), x, exact, None, cov._form, Form.DIAGONAL))
+
+
+def evidence(p: Problem) -> Array:
+    """log p(y), which is -inf for a y that is impossible."""
+    s = solve(p.replace(only_evidence=True), None)
     return jnp.where(s.status == Status.CONTRADICTORY, -jnp.inf, s.log_evidence)
 
 
@@ -65,21 +68,3 @@ def _independent_log_density(error: Array, variances: Array) -> Array:
     terms = abs2(finite(error) / sd) + 2 * jnp.log(sd) + math.log(math.pi / power)
     value = jnp.where(every((variances != 0) | (error == 0)), -power * total(jnp.where(spread, terms, 0)), -jnp.inf)
     return jnp.where(every(jnp.isfinite(error) & (variances >= 0)), value, jnp.nan)
-
-
-@jax.custom_jvp
-def _moving_factor(F: Array, slack: Array) -> Array:
-    """A Cholesky factor that follows its slack's derivative, as long as its zero pivots stay zero."""
-    return F
-
-
-@_moving_factor.defjvp
-@with_promotion
-def _moving_factor_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    # dF = G Φ(G⁻¹ dP G⁻ᴴ) on the columns that are not zero, where G is F with 1 for its zero pivots.
-    F = _moving_factor(*primals)
-    size = jnp.sqrt(abs2(finite(lax.stop_gradient(F))).sum(-1, keepdims=True))
-    null = ~(diagonal(F) > 8 * roundoff(F.dtype) * size)
-    G = jnp.where(null.mT, diagonal_matrix(null), finite(F))
-    moved = matmul(G, lower_half(solve_lower(G, adjoint(solve_lower(G, tangents[1])))))
-    return F, tangents[0] + jnp.where(null.mT, 0, moved)

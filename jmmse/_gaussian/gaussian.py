@@ -1,13 +1,14 @@
 """A batch of Gaussian distributions."""
 
 import math
+import numbers
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._arguments import (
     COORDINATES,
@@ -28,6 +29,7 @@ from .._arguments import (
 from .._base import (
     Pytree,
     describe,
+    diagonal_matrix,
     finite,
     float_type,
     is_traced,
@@ -40,8 +42,9 @@ from .._base import (
 )
 from .._covariance import Cholesky, Covariance, Dense, as_covariance
 from .._solver import Form, Problem, Solution, per_problem
-from .affine import as_cholesky, map_gaussian
-from .density import draw, log_prob
+from .affine import as_cholesky, finite_part, flat_coordinates, map_gaussian
+from .density import draw, drawing_factor, log_prob
+from .mapped import Mapped, for_solver
 
 _ROWS = "rows of A"
 
@@ -68,8 +71,12 @@ class Gaussian(Pytree):
     _fields = ("_mean", "_cov")
     _mean: Array
     _cov: Covariance
+    # Neither of these is part of the pytree, so a Gaussian that JAX rebuilds has the defaults.
+    _is_point = False  # whether the covariance was given as the number 0
+    _summaries: Solution | None = None  # the cov and var of the solve that made it, which cost least there
 
     def __init__(self, mean: Any, cov: Any) -> None:
+        vars(self)["_is_point"] = isinstance(cov, numbers.Real) and cov == 0
         given, mean, cov = mean, as_array(mean, "mean"), as_covariance(cov, "cov")
         if mean.ndim == 0 or mean.shape[-1] == 0:
             raise ValueError(f"mean must have shape (..., n) with n ≥ 1, not {mean.shape}. For a scalar, pass [mean].")
@@ -82,7 +89,11 @@ class Gaussian(Pytree):
 
     @classmethod
     def _from_solution(cls, solution: Solution) -> "Gaussian":
-        return cls._from_fields(solution.mean[..., 0], Cholesky._from_fields(solution.factor, solution.cov))
+        return cls._from_fields(solution.mean[..., 0], Cholesky._from_fields(solution.factor, solution.slack))
+
+    def _with_summaries(self, summaries: Solution | None) -> "Gaussian":
+        vars(self)["_summaries"] = summaries
+        return self
 
     @property
     def _size(self) -> int:
@@ -108,25 +119,37 @@ class Gaussian(Pytree):
         return jnp.broadcast_to(self._mean.astype(self._dtype), self._shape)
 
     @property
-    @jit
     def cov(self) -> Array:
-        """Shape ``(..., n, n)``."""
-        return self._for_each(cast(self._cov._matrix(self._size), self._dtype))
+        """Shape ``(..., n, n)``. This and all that is read from it are NaN if it is no covariance."""
+        return _cov(self, self._summaries)
 
     @property
     @jit
+    def factor(self) -> Array:
+        """The lower Cholesky factor of the covariance, ``(..., n, n)``, with inf on the diagonal where it is flat.
+
+        >>> jmmse.Gaussian([0.0, 0.0], [[4.0, 2.0], [2.0, 10.0]]).factor
+        Array([[2., 0.],
+               [1., 3.]], dtype=float32)
+        """
+        g, n = factored(self), self._size
+        F = drawing_factor(finite_part(g._cov, n), n, g._dtype)
+        # A step of an optimiser may have left a pivot negative, which changes no covariance.
+        pivots = lax.stop_gradient(finite(jnp.diagonal(F, 0, -2, -1)))[..., None, :]
+        F *= jnp.where(pivots == 0, 1, jnp.conj(jnp.sign(pivots)))
+        return g._for_each(jnp.where(diagonal_matrix(flat_coordinates(g._cov, n)), jnp.inf, F))
+
+    @property
     def var(self) -> Array:
         """The variance of each coordinate, ``(..., n)``."""
-        return self._for_each(self._variances())[..., 0]
+        return _var(self, self._summaries)
 
     @property
-    @jit
     def std(self) -> Array:
         """The standard deviation of each coordinate, ``(..., n)``."""
-        return self._for_each(safe_sqrt(self._variances()))[..., 0]
+        return _std(self, self._summaries)
 
     @property
-    @jit
     def mmse(self) -> Array:
         """The trace of the covariance, ``(...)``: the mean square error of the mean."""
         return self.var.sum(-1)
@@ -134,9 +157,10 @@ class Gaussian(Pytree):
     def affine(self, A: Any, b: Any = None, noise: Any = None) -> "Gaussian":
         """The distribution of Aθ + b + w: a Kalman prediction, or the predictive distribution of data.
 
-        Its mean is Aμ + b and its covariance APAᴴ + Q, laid out as a posterior's is. A row that a flat
-        coordinate enters is flat. Invalid input gives NaN, as do rows that share too few flat
-        coordinates to be flat independently of each other.
+        Its mean is Aμ + b and its covariance APAᴴ + Q. A row that a flat coordinate enters has variance inf, and
+        invalid input gives NaN. With k ≤ n the result has a posterior's structure, so it can be the carry of a
+        scan. With k > n and uncorrelated noise, no k x k matrix is formed until ``cov`` or ``factor`` is read or
+        the result is used as a prior, so k may be millions.
 
         Args:
             A: Shape ``(..., k, n)``.
@@ -234,12 +258,11 @@ class Gaussian(Pytree):
             event = a.shape[len(batch) :]
             return jnp.broadcast_to(a, batch + event)[*index, *[slice(None)] * len(event)]
 
+        def pick_unless_shared(a: Array) -> Array:
+            return pick(a) if math.prod(a.shape[: len(batch)]) != 1 else a.reshape((1,) * rank + a.shape[len(batch) :])
+
         rank = jnp.broadcast_to(False, batch)[index].ndim
-        if math.prod(self._cov._batch_shape) == 1:
-            cov = jax.tree.map(lambda a: a.reshape((1,) * rank + a.shape[len(batch) :]), self._cov)
-        else:
-            cov = jax.tree.map(pick, self._cov)
-        mean = pick(self._mean)
+        mean, cov = pick(self._mean), jax.tree.map(pick_unless_shared, self._cov)
         if isinstance(cov, Cholesky) and cov._batch_shape == mean.shape[:-1] and self._cov._batch_shape != batch:
             cov = _blank_failed(cov, mean)
         return Gaussian._from_fields(mean, cov)._with_labels(self._labels[-1:])
@@ -251,9 +274,9 @@ class Gaussian(Pytree):
         return (self[i] for i in range(self.batch_shape[0]))
 
     def expand(self, batch_shape: Any) -> "Gaussian":
-        """The same distributions over `batch_shape`, laid out as a posterior is.
+        """The same distributions over `batch_shape`, each with a mean and a Cholesky factor of its own.
 
-        Use it for the first carry of a ``lax.scan`` whose step calls `posterior`.
+        That is the structure of a posterior, which the first carry of a ``lax.scan`` over `posterior` must have.
 
         >>> jmmse.Gaussian([0.0, 0.0], 1.0).expand((3,)).cov.shape
         (3, 2, 2)
@@ -261,8 +284,7 @@ class Gaussian(Pytree):
         batch_shape = as_shape(batch_shape)
         if broadcast_batches(the_Gaussian=self.batch_shape, batch_shape=batch_shape) != batch_shape:
             raise ValueError(f"Cannot expand batch axes {self.batch_shape} to the smaller batch_shape {batch_shape}.")
-        g, rank = factored(self), len(self.batch_shape)
-        return jax.tree.map(lambda a: jnp.broadcast_to(a, batch_shape + a.shape[rank:]), g)._with_labels(self._labels)
+        return _expand(self, batch_shape)._with_labels(self._labels)
 
     def __repr__(self) -> str:
         return describe(self, ("batch_shape",), ("mean", "std"))
@@ -272,30 +294,50 @@ class Gaussian(Pytree):
         rows = self.batch_shape[-1:] if self._size == 1 else ()
         return column_hint("The Gaussian's mean", self._shape, n or rows[0]) if rows else ""
 
-    def _variances(self) -> Array:
+    def _variances(self, summaries: Solution | None) -> Array:
         """(..., n, 1), once for each covariance that the batch shares."""
-        return cast(self._cov._variances(self._size), real_type(self._dtype))
+        return cast(self._cov._variances(self._size) if summaries is None else summaries.var, real_type(self._dtype))
 
     def _for_each(self, a: Array) -> Array:
-        if isinstance(self._cov, Cholesky):
+        if isinstance(self._cov, (Cholesky, Mapped)):
             return per_problem(a, self._mean[..., None])
         return jnp.broadcast_to(a, self.batch_shape + a.shape[-2:])
 
     def _problem(self, H: Array, y: Array, noise: Array, noise_form: Form, mask: Array | None) -> Problem:
         """This prior with observations, given as the solver takes them."""
-        prior, slack = self._cov._operands(H.dtype)
-        mean = self._mean[..., None].astype(H.dtype)
-        return Problem(mean, prior, slack, H, y, noise, mask, self._cov._form, noise_form)
+        cov, mean = for_solver(self._cov), self._mean[..., None].astype(H.dtype)
+        return Problem(mean, *cov._operands(H.dtype), H, y, noise, mask, cov._form, noise_form)
 
 
 @jit
 def factored(g: Gaussian) -> Gaussian:
     """`g` with its covariance in the solver's own form; NaN where it is not a covariance."""
-    mean = g._mean.astype(g._dtype)
-    if isinstance(g._cov, Cholesky):
-        matrix = g._for_each(g._cov.matrix)
-        return Gaussian._from_fields(mean, Cholesky._from_fields(g._cov.factor, matrix))
-    return Gaussian._from_fields(mean, as_cholesky(g._cov, g._size, mean.dtype))
+    mean, cov = g._mean.astype(g._dtype), for_solver(g._cov)
+    if isinstance(cov, Cholesky):
+        return Gaussian._from_fields(mean, jax.tree.map(lambda a: a.astype(mean.dtype), cov))
+    return Gaussian._from_fields(mean, as_cholesky(cov, g._size, mean.dtype))
+
+
+@jit
+def _cov(g: Gaussian, summaries: Solution | None) -> Array:
+    return g._for_each(cast(g._cov._matrix(g._size) if summaries is None else summaries.cov, g._dtype))
+
+
+@jit
+def _var(g: Gaussian, summaries: Solution | None) -> Array:
+    return g._for_each(g._variances(summaries))[..., 0]
+
+
+@jit
+def _std(g: Gaussian, summaries: Solution | None) -> Array:
+    return g._for_each(safe_sqrt(g._variances(summaries)))[..., 0]
+
+
+@partial(jit, static_argnames="batch_shape")
+def _expand(g: Gaussian, batch_shape: tuple[int, ...]) -> Gaussian:
+    g, rank = factored(g), len(g.batch_shape)
+    g = Gaussian._from_fields(g._mean, jax.tree.map(g._for_each, g._cov))
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, batch_shape + a.shape[rank:]), g)
 
 
 @jit
@@ -306,13 +348,24 @@ def _blank_failed(cov: Covariance, mean: Array) -> Covariance:
 @jit
 def _affine(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None) -> Gaussian:
     A = A.astype(float_type(*jax.tree.leaves((g, A, b, noise))))
-    mean = product(A, g._mean[..., None].astype(A.dtype))
-    return Gaussian._from_solution(map_gaussian(mean if b is None else mean + b[..., None], g._cov, A, noise))
+    (k, n), mean = A.shape[-2:], product(A, g._mean[..., None].astype(A.dtype))
+    mean = mean if b is None else mean + b[..., None]
+    if k <= n or (noise is not None and noise._form != Form.DIAGONAL):
+        return Gaussian._from_solution(map_gaussian(mean, for_solver(g._cov), A, noise))
+    variances = jnp.zeros((1, 1), real_type(A.dtype)) if noise is None else noise._operands(A.dtype)[0]
+    cov = Mapped._from_fields(A, factored(Gaussian._from_fields(g._mean.astype(A.dtype), g._cov))._cov, variances)
+    rank = max(a.ndim for a in jax.tree.leaves((mean, cov)))
+    mean, cov = jax.tree.map(lambda a: with_rank(a, rank), (mean, cov))
+    return Gaussian._from_fields(mean[..., 0], cov)
 
 
 @jit
 def _marginal(g: Gaussian, index: Array) -> Gaussian:
     mean, cov = take(g._mean, index, -1), g._cov
+    if isinstance(cov, Mapped):
+        return Gaussian._from_fields(mean, cov._rows(index))
+    if isinstance(cov, Dense):
+        cov = Dense._from_fields(cov._matrix(g._size))
     if isinstance(cov, Cholesky):  # some rows of a triangular factor are no longer one
         rows = selection(index, g._size, g._dtype)
         return Gaussian._from_solution(map_gaussian(mean[..., None].astype(g._dtype), cov, rows, None))
@@ -323,13 +376,15 @@ def _marginal(g: Gaussian, index: Array) -> Gaussian:
 
 @partial(jit, static_argnames="shape")
 def _sample(g: Gaussian, key: Array, shape: tuple[int, ...]) -> Array:
-    return draw(key, jnp.broadcast_to(g.mean, (*shape, *g._shape))[..., None], g._cov)[..., 0]
+    mean = jnp.broadcast_to(g.mean, (*shape, *g._shape))[..., None]
+    return (g._cov._draw(key, mean) if isinstance(g._cov, Mapped) else draw(key, mean, g._cov))[..., 0]
 
 
 @jit
 def _log_prob(g: Gaussian, x: Array) -> Array:
     dtype = float_type(x, *jax.tree.leaves(g))
-    return log_prob(x[..., None].astype(dtype), g._mean[..., None].astype(dtype), g._cov)[..., 0, 0]
+    x, mean = x[..., None].astype(dtype), g._mean[..., None].astype(dtype)
+    return (g._cov._log_prob(x, mean) if isinstance(g._cov, Mapped) else log_prob(x, mean, g._cov))[..., 0, 0]
 
 
 @jit

@@ -13,7 +13,7 @@ namespace jmmse {
 
 namespace ffi = xla::ffi;
 
-// The attribute that native.py writes: these fields, then the slot of each argument and result.
+// The attribute that layout.py writes: these fields, then the slot of each argument and result.
 enum Field {
   kBits,
   kComplex,
@@ -26,13 +26,15 @@ enum Field {
   kPriorForm,
   kNoiseForm,
   kShared,
+  kInputBits,
+  kOnlyEvidence,
   kFields
 };
 using Fields = ffi::Span<const int32_t>;
 
 inline Shape read_shape(Fields fields) {
-  unsigned slots = 0;
-  for (size_t i = kFields; i < fields.size(); ++i) slots |= 1u << fields[i];
+  Count slots = 0;
+  for (size_t i = kFields; i < fields.size(); ++i) slots |= Count(1) << fields[i];
   return {fields[kN],
           fields[kM],
           fields[kPriorRows],
@@ -41,52 +43,75 @@ inline Shape read_shape(Fields fields) {
           fields[kMappedCols],
           Form(fields[kPriorForm]),
           Form(fields[kNoiseForm]),
-          slots,
           fields[kShared] != 0,
+          fields[kBits] == 32,
+          fields[kInputBits] == 32,
+          fields[kOnlyEvidence] != 0,
+          slots,
           1};
 }
 
-// Batch axes are read from the buffers, since a device may hold only a part of each.
+// A buffer's batch axes, which are all but its last two.
+struct BatchLayout {
+  const int64_t* sizes = nullptr;  // null for an array that is absent
+  int rank = 0;
+  Count problem_bytes = 0;
+
+  bool spans(int axis) const { return sizes && sizes[axis] != 1; }
+
+  // In bytes, and 0 along an axis that shares the array.
+  Count stride(int axis) const {
+    if (!spans(axis)) return 0;
+    Count bytes = problem_bytes;
+    for (int inner = axis + 1; inner < rank; ++inner) bytes *= sizes[inner];
+    return bytes;
+  }
+};
+
+// Makes `axis` the job's next one outwards. If every array simply runs on into it, the last one grows instead.
+inline void append_axis(Job& job, const BatchLayout (&layouts)[kSlots], int axis, Count size) {
+  int last = job.axes - 1;
+  bool runs_on = last >= 0;
+  for (int slot = 0; runs_on && slot < kSlots; ++slot) {
+    runs_on = layouts[slot].stride(axis) == job.arrays[slot].stride[last] * job.size[last];
+  }
+  if (runs_on) {
+    job.size[last] *= size;
+    return;
+  }
+  for (int slot = 0; slot < kSlots; ++slot) job.arrays[slot].stride[job.axes] = layouts[slot].stride(axis);
+  job.size[job.axes++] = size;
+}
+
+// Batch axes are read from the buffers, since a device may hold only a part of each. Those along which only the
+// data differ go innermost, so that a model's problems are numbered in a row.
+//
+// Say that y has the batch (5, 2, 3) and H has (1, 2, 3). The first axis repeats each model, so it comes first,
+// with strides of 6 problems in y and 0 in H. The other two merge into one of size 6, with a stride of one problem
+// in both. That makes 6 models of 5 repeats, and problem 7 is repeat 2 of model 1: y[2, 0, 1] and H[0, 0, 1].
 inline Job read_job(Fields fields, ffi::RemainingArgs args, ffi::RemainingRets results) {
   Job job{};
   job.shape = read_shape(fields);
-  const int64_t* dimensions[kSlots] = {};
-  Count stride[kSlots] = {};
-  int rank = 0;
+  BatchLayout layouts[kSlots];
   for (size_t i = 0; i < args.size() + results.size(); ++i) {
     ffi::AnyBuffer buffer =
         i < args.size() ? *args.get<ffi::AnyBuffer>(i) : **results.get<ffi::AnyBuffer>(i - args.size());
-    int slot = fields[kFields + i];
-    rank = buffer.dimensions().size() - 2;
-    dimensions[slot] = buffer.dimensions().begin();
-    stride[slot] = ffi::ByteWidth(buffer.element_type()) * dimensions[slot][rank] * dimensions[slot][rank + 1];
+    int slot = fields[kFields + i], rank = buffer.dimensions().size() - 2;
+    const int64_t* sizes = buffer.dimensions().begin();
+    layouts[slot] = {sizes, rank, Count(ffi::ByteWidth(buffer.element_type())) * sizes[rank] * sizes[rank + 1]};
     job.arrays[slot].data = static_cast<char*>(buffer.untyped_data());
     job.arrays[slot].bytes = buffer.size_bytes();
   }
-  auto spans = [&](int slot, int axis) { return dimensions[slot] && dimensions[slot][axis] != 1; };
 
-  // Axes along which only the data differ go innermost. Neighbours that run on are merged.
+  const BatchLayout& batch = layouts[job.shape.progress()];
   job.models = job.repeats = job.slices = 1;
   for (bool of_models : {false, true}) {
-    for (int axis = rank - 1; axis >= 0; --axis) {
-      Count size = dimensions[kStatus][axis];
+    for (int axis = batch.rank - 1; axis >= 0; --axis) {
       bool model_differs = !job.shape.shared;
-      for (Slot slot : {kPrior, kH, kNoise, kMask, kMap, kAdded}) model_differs |= spans(slot, axis);
-      if (size == 1 || model_differs != of_models) continue;
-      (of_models ? job.models : job.repeats) *= size;
-      Count step[kSlots];
-      bool runs_on = job.axes > 0;
-      for (int slot = 0; slot < kSlots; ++slot) {
-        step[slot] = spans(slot, axis) ? stride[slot] : 0;
-        for (int inner = axis + 1; step[slot] && inner < rank; ++inner) step[slot] *= dimensions[slot][inner];
-        runs_on = runs_on && step[slot] == job.arrays[slot].stride[job.axes - 1] * job.size[job.axes - 1];
-      }
-      if (runs_on) {
-        job.size[job.axes - 1] *= size;
-        continue;
-      }
-      for (int slot = 0; slot < kSlots; ++slot) job.arrays[slot].stride[job.axes] = step[slot];
-      job.size[job.axes++] = size;
+      for (Slot slot : {kPrior, kH, kNoise, kMask, kMap, kAdded}) model_differs |= layouts[slot].spans(axis);
+      if (!batch.spans(axis) || model_differs != of_models) continue;
+      (of_models ? job.models : job.repeats) *= batch.sizes[axis];
+      append_axis(job, layouts, axis, batch.sizes[axis]);
     }
   }
   if (job.axes == 0) job.size[job.axes++] = 1;

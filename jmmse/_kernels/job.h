@@ -20,14 +20,19 @@ namespace jmmse {
 
 using Count = long long;
 
-// These follow problem.py and layout.py.
-enum Path { kFastPath, kCarefulPath, kFastReversePath, kCarefulReversePath };
+// The enumerations follow problem.py and layout.py, and a test compares them.
+
+// Each direction has three paths. The first takes every problem, and each later one those that are still pending.
+// The later ones compute in double precision.
+enum Path { kFastPath, kWideFastPath, kCarefulPath, kFastReversePath, kWideFastReversePath, kCarefulReversePath };
+
+JMMSE_INLINE constexpr bool is_retry(Path path) { return path != kFastPath && path != kFastReversePath; }
 
 enum Form { kDiagonal, kDense, kFactor, kTriangular };
 
+enum Pending { kPendingModel = -2, kPendingData = -1 };
+
 enum Status {
-  kRetryModel = -2,  // the fast path leaves these two for the careful one
-  kRetryData = -1,
   kOk,
   kInvalidPrior,
   kInvalidNoise,
@@ -37,8 +42,12 @@ enum Status {
   kContradictory,
   kOverflow,
   kIllConditioned,
+  kImpreciseY,
+  kImpreciseCovariance,
+  kUnderflow,
 };
 
+// The arrays of a call. A bar marks a cotangent.
 enum Slot {
   kPriorMean,
   kPrior,
@@ -48,22 +57,32 @@ enum Slot {
   kMask,
   kMap,
   kAdded,
+  kEarlierStatus,  // if it is given, only the problems that it leaves pending are solved
   kMean,
   kPosteriorFactor,
   kCov,
+  kVar,
   kLogEvidence,
+  kChi2,
+  kDof,
+  kGain,
+  kMultiplier,
+  kPrecision,
   kStatus,
   kMeanBar,
-  kFactorBar,
+  kPosteriorFactorBar,
+  kPosteriorSlackBar,
   kCovBar,
-  kLogEvidenceBar,  // a bar marks a cotangent
+  kVarBar,
+  kLogEvidenceBar,
+  kChi2Bar,
   kPriorMeanBar,
   kPriorBar,
   kSlackBar,
   kHBar,
   kYBar,
   kNoiseBar,
-  kRetry,  // in reverse mode, where the fast path leaves its word for the careful one
+  kReverseStatus,  // which problems are pending in reverse mode, where the status is an input
   kSlots,
 };
 
@@ -73,12 +92,18 @@ struct Shape {
   int prior_rows, prior_cols, noise_rows;
   int mapped_cols;  // with kMap the prior's factor is [map prior, added], and this many are the first part
   Form prior_form, noise_form;
-  unsigned slots;  // a bit for each array that is present
-  bool shared;     // whether a model serves several problems
-  int team;        // threads that work on one problem
+  bool shared;         // whether a model serves several problems
+  bool stored_single;  // whether the arrays hold single precision
+  bool given_single;   // whether the caller's numbers did, which decides their rounding and their range
+  bool only_evidence;  // as in problem.py
+  Count slots;         // a bit for each array that is present
+  int team;            // threads that work on one problem
 
   JMMSE_INLINE constexpr bool has(Slot slot) const { return slots >> slot & 1; }
-  JMMSE_INLINE constexpr bool is_reverse() const { return slots >> kMeanBar; }
+  JMMSE_INLINE constexpr bool is_reverse() const { return has(kReverseStatus); }
+  JMMSE_INLINE constexpr bool has_factor_prior() const { return prior_form == kFactor || prior_form == kTriangular; }
+  // Where each problem's progress through the paths is kept.
+  JMMSE_INLINE constexpr Slot progress() const { return is_reverse() ? kReverseStatus : kStatus; }
 };
 
 constexpr int kMaxAxes = 8;
@@ -91,12 +116,14 @@ struct Array {
 
 // Problems are numbered model by model. A lane takes an *item*: one model, and every slices-th
 // problem of it. So a model is factored once for many problems, yet few models fill many lanes.
+// With 2 models of 5 repeats in 2 slices, the items take the problems {0, 2, 4}, {1, 3}, {5, 7, 9} and {6, 8}.
 struct Job {
   Shape shape;
   int axes;
   Count size[kMaxAxes];  // innermost first
   Count models, repeats, slices;
   Array arrays[kSlots];
+  char* scratch;  // on a GPU, the workspace of the later paths
 
   JMMSE_INLINE Count items() const { return models * slices; }
   JMMSE_INLINE Count steps() const { return slices == repeats ? 1 : (repeats + slices - 1) / slices; }
@@ -127,11 +154,14 @@ struct Job {
     return true;
   }
 
-  JMMSE_INLINE bool needs_care(Count item) const {
+  JMMSE_INLINE int progress(Count problem) const {
+    return *reinterpret_cast<const int*>(address(shape.progress(), problem));
+  }
+
+  JMMSE_INLINE bool is_pending(Count item) const {
     for (Count step = 0; step < steps(); ++step) {
       Count number = problem(item, step);
-      if (number >= 0 && *reinterpret_cast<const int*>(address(shape.is_reverse() ? kRetry : kStatus, number)) < 0)
-        return true;
+      if (number >= 0 && progress(number) < 0) return true;
     }
     return false;
   }

@@ -13,19 +13,23 @@ from .._base import (
     Pytree,
     abs2,
     adjoint,
+    anywhere,
     describe,
     finite,
     float_type,
     hermitian,
     jit,
     matmul,
+    real_type,
     safe_sqrt,
     vary_together,
     with_promotion,
     with_rank,
 )
-from .._gaussian import Gaussian, drawing_factor, factored, finite_part, flat_coordinates
+from .._covariance import Isotropic, Zero
+from .._gaussian import Gaussian, drawing_factor, factored, finite_part, flat_coordinates, for_solver
 from .._solver import Form
+from .weights import below_peak, normalise
 
 
 class Mixture(Pytree):
@@ -70,6 +74,8 @@ class Mixture(Pytree):
             )
         rank = len(broadcast_batches(log_weights=log_weights.shape[:-1], components=batch[:-1])) + 1
         labels = pair_labels(log_weights=(given, COMPONENTS), components=(components, COMPONENTS, COORDINATES))
+        if components._is_point:
+            components = Gaussian._from_fields(components._mean, Zero._from_fields(components._cov._array))
         components = jax.tree.map(lambda a: with_rank(a, a.ndim + rank - len(batch)), components)
         self._set_fields(with_rank(log_weights, rank), components, labels=labels.of(COORDINATES))
 
@@ -90,7 +96,8 @@ class Mixture(Pytree):
     @property
     def components(self) -> Gaussian:
         """The Gaussians, with the components on their last batch axis."""
-        return self._components._with_labels(self._labels[-1:])
+        components = _blank_failed(self) if isinstance(self._components._cov, Zero) else self._components
+        return components._with_labels(self._labels[-1:])
 
     @property
     def log_weights(self) -> Array:
@@ -148,16 +155,6 @@ class Mixture(Pytree):
         return describe(self, ("batch_shape",), ("log_weights", "mean", "std"))
 
 
-def normalise(log_weights: Array) -> tuple[Array, Array, Array]:
-    """Log weights that sum to 1, the log of their old sum, and whether it exists. If not, they are made equal."""
-    valid = (log_weights < jnp.inf).all(-1, keepdims=True) & (log_weights > -jnp.inf).any(-1, keepdims=True)
-    log_weights = jnp.where(valid, log_weights, 0)
-    # Shifting first keeps the sum at 1 when the weights are far from 0 and rounding is coarse there.
-    peak = lax.stop_gradient(log_weights.max(-1, keepdims=True))
-    log_sum = jnp.log(jnp.exp(log_weights - peak).sum(-1, keepdims=True))
-    return log_weights - peak - log_sum, peak + log_sum, valid
-
-
 def _normalised(m: Mixture) -> tuple[Array, Array]:
     log_weights, _, valid = normalise(m._log_weights.astype(jnp.finfo(m._dtype).dtype))
     return log_weights, valid
@@ -165,21 +162,46 @@ def _normalised(m: Mixture) -> tuple[Array, Array]:
 
 def _average(m: Mixture, values: Array) -> Array:
     """The weighted sum of (..., K or 1, d) values, as (..., d). What has weight 0 may hold anything."""
-    log_weights, valid = _normalised(m)
+    shifted, _, valid = below_peak(m._log_weights.astype(real_type(m._dtype)))
     if values.shape[-2] == 1:
         average = values[..., 0, :]
     else:
-        live = (log_weights > -jnp.inf).astype(log_weights.dtype)[..., None, :]
-        average = matmul(jnp.exp(log_weights)[..., None, :], finite(values))[..., 0, :]
-        for unusual, result in ((values == jnp.inf, jnp.inf), (jnp.isnan(values) | (values == -jnp.inf), jnp.nan)):
-            average = jnp.where(matmul(live, unusual.astype(live.dtype))[..., 0, :] > 0, result, average)
+        weights = jnp.exp(shifted)[..., None, :]
+        average = _weighted_sum(weights, values) / weights.sum(-1)
     return jnp.broadcast_to(jnp.where(valid, average, jnp.nan), (*m.batch_shape, values.shape[-1]))
+
+
+@jax.custom_jvp
+def _weighted_sum(weights: Array, values: Array) -> Array:
+    """(..., 1, K) times (..., K, d)."""
+
+    def around_unusual_values() -> Array:
+        result = matmul(weights, finite(values))
+        for unusual, mark in ((values == jnp.inf, jnp.inf), (jnp.isnan(values) | (values == -jnp.inf), jnp.nan)):
+            result = jnp.where(matmul(weights, unusual.astype(weights.dtype)) > 0, mark, result)
+        return result
+
+    plain = matmul(weights, values)
+    return lax.cond(anywhere(~jnp.isfinite(plain)), around_unusual_values, lambda: plain)[..., 0, :]
+
+
+_weighted_sum.defjvps(
+    with_promotion(lambda change, _, weights, values: matmul(change, finite(values))[..., 0, :]),
+    with_promotion(lambda change, _, weights, values: matmul(weights, change)[..., 0, :]),
+)
 
 
 @jit
 def _log_weights(m: Mixture) -> Array:
     log_weights, valid = _normalised(m)
     return jnp.broadcast_to(jnp.where(valid, log_weights, jnp.nan), (*m.batch_shape, log_weights.shape[-1]))
+
+
+@jit
+def _blank_failed(m: Mixture) -> Gaussian:
+    """Points are shared by all problems, and become NaN in one that failed only when they are read."""
+    mean = jnp.where(jnp.isnan(m._log_weights[..., :1, None]), jnp.nan, m._components._mean)
+    return Gaussian._from_fields(mean, Isotropic._from_fields(jnp.zeros_like(m._components._cov._array)))
 
 
 @jit
@@ -222,7 +244,7 @@ def _sample(m: Mixture, key: Array, shape: tuple[int, ...]) -> Array:
 
 def _draw_from(components: Gaussian, chosen: Array, key: Array) -> Array:
     """One draw from each chosen component, in memory that holds no matrix for each draw."""
-    n, cov, axis = components._size, components._cov, chosen.ndim
+    n, cov, axis = components._size, for_solver(components._cov), chosen.ndim
     draw_axes = axis + 1 - len(components.batch_shape)
 
     def pick(a: Array) -> Array:
@@ -251,6 +273,9 @@ def _draw_from(components: Gaussian, chosen: Array, key: Array) -> Array:
 @partial(jit, static_argnames="batch_shape")
 def _expand(m: Mixture, batch_shape: tuple[int, ...]) -> Mixture:
     g, rank = _promoted(m), len(m.batch_shape)
+    if isinstance(g._cov, Zero):  # data do not move points, so every posterior shares them
+        g = jax.tree.map(lambda a: with_rank(a, a.ndim + len(batch_shape) - rank), g)
+        return Mixture._from_fields(jnp.broadcast_to(m.log_weights, batch_shape + m.log_weights.shape[-1:]), g)
     # A covariance that all components share stays shared in every posterior.
     cov = factored(Gaussian._from_fields(jnp.zeros_like(g._mean[..., :1, :]), g._cov))._cov
     m = Mixture._from_fields(m.log_weights, Gaussian._from_fields(g.mean, cov))

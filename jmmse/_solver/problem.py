@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._base import batch_of, beside, product
+from .._base import Output, batch_of, beside, product, real_type, roundoff, widen
 
 
 class Status(enum.IntEnum):
@@ -34,6 +34,16 @@ class Status(enum.IntEnum):
     CONTRADICTORY = 6
     OVERFLOW = 7
     ILL_CONDITIONED = 8
+    IMPRECISE_Y = 9
+    IMPRECISE_COVARIANCE = 10
+    UNDERFLOW = 11
+
+
+class Pending(enum.IntEnum):
+    """In place of a status, what a fast path leaves to the next path."""
+
+    DATA = -1  # the model's results stand
+    MODEL = -2
 
 
 class Form(enum.IntEnum):
@@ -42,7 +52,7 @@ class Form(enum.IntEnum):
     DIAGONAL = 0  # real variances, (k, 1), or (1, 1) if all are equal
     DENSE = 1  # (k, k)
     FACTOR = 2  # (k, r)
-    TRIANGULAR = 3  # a lower Cholesky factor, (k, k)
+    TRIANGULAR = 3  # a factor, (k, k), whose upper triangle counts as zero and may yet have a tangent
 
 
 @jax.tree_util.register_dataclass
@@ -66,6 +76,10 @@ class Problem:
     # With these, the prior's factor is [map @ prior, added]: a Kalman prediction that is never stored.
     map: Any = None
     added: Any = None
+    # Whether the numbers were float32 before they were widened. Their rounding and range are then that type's.
+    widened: bool = dataclasses.field(default=False, metadata={"static": True})
+    # If only the evidence is of interest, no problem is refused for what rounding does to its posterior.
+    only_evidence: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def replace(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, **changes)
@@ -83,18 +97,74 @@ class Problem:
     def batch(self) -> tuple[int, ...]:
         return batch_of([*self.model, self.mean, self.y])
 
+    @property
+    def limits(self) -> Any:
+        """The ``finfo`` of the type in which the caller gave the numbers."""
+        return jnp.finfo(jnp.float32 if self.widened else self.H.dtype)
+
+    @property
+    def input_roundoff(self) -> float:
+        """u: the most by which an input may differ from what the caller meant, as a share of it."""
+        return roundoff(self.limits.dtype)
+
+    @property
+    def headroom(self) -> float:
+        """How many times finer the arithmetic is than the inputs."""
+        return self.input_roundoff / roundoff(self.H.dtype)
+
+    def marked(self) -> "Problem":
+        """The same, noting its precision, so that its arrays may be widened."""
+        return self.replace(widened=self.limits.bits == 32)
+
+    def in_double(self) -> "Problem":
+        """The same in double precision. Only a lowering may call this."""
+        noise = self.noise
+        if noise.dtype == jnp.float32:
+            # A processor may read a subnormal variance as 0, which would make its row exact.
+            bits = jax.lax.bitcast_convert_type(noise, jnp.int32)
+            noise = jnp.where((bits > 0) & (bits < 2**self.limits.nmant), self.limits.tiny, noise)
+        return widen(self.marked().replace(noise=noise))
+
+    def without_data(self) -> "Problem":
+        """One problem for each model, whose prior mean and y are 0."""
+        ones = (1,) * len(self.batch)
+        return self.replace(**{k: jnp.zeros(ones + getattr(self, k).shape[-2:], self.H.dtype) for k in ("mean", "y")})
+
 
 class Solution(NamedTuple):
-    """Posteriors, with None for what is not wanted. ``factor`` and ``cov`` have the model's batch."""
+    """Posteriors, with None for what is not wanted. Below, S = HPHᴴ + R and e = y - Hμ."""
 
-    mean: Any  # (n, 1)
-    factor: Any  # (n, n), the lower Cholesky factor of cov
-    cov: Any  # (n, n)
-    log_evidence: Any  # (1, 1)
-    status: Any  # (1, 1), int32
+    mean: Any = None  # (n, 1)
+    factor: Any = None  # (n, n), a lower triangular factor of cov
+    slack: Any = None  # (n, n), zero: as in a Problem
+    cov: Any = None  # (n, n)
+    var: Any = None  # (n, 1)
+    log_evidence: Any = None  # (1, 1)
+    chi2: Any = None  # (1, 1), eᴴS⁻¹e
+    dof: Any = None  # (1, 1), the observations that count, less the flat coordinates
+    status: Any = None  # (1, 1), int32
+    gain: Any = None  # (n, m), PHᴴS⁻¹
+    multiplier: Any = None  # (m, 1), S⁻¹e
+    precision: Any = None  # (m, 1), the diagonal of S⁻¹
 
 
-def first_fault(*checks: tuple[Array, Status | Array]) -> Array:
+# The fields of a Solution that have the model's batch.
+OF_MODEL = frozenset({"factor", "slack", "cov", "var", "gain", "precision"})
+# Those that are computed only on request.
+EXTRAS = frozenset({"gain", "multiplier", "precision"})
+
+
+def describe_output(name: str, p: Problem) -> Output:
+    """The shape and the type of a field of the Solution of `p`."""
+    (m, n), dtype = p.H.shape[-2:], p.H.dtype
+    events = dict(mean=(n, 1), var=(n, 1), gain=(n, m), multiplier=(m, 1), precision=(m, 1))
+    event = (n, n) if name in ("factor", "slack", "cov") else events.get(name, (1, 1))
+    is_real = name in ("var", "precision", "log_evidence", "chi2", "dof")
+    kind = jnp.int32 if name == "status" else real_type(dtype) if is_real else dtype
+    return Output.over(name, p.model_batch if name in OF_MODEL else p.batch, event, kind)
+
+
+def first_fault(*checks: tuple[Array, int | Array]) -> Array:
     """The status of the first check whose condition holds."""
     status = jnp.int32(Status.OK)
     for failed, code in reversed(checks):

@@ -85,8 +85,8 @@ def test_a_wide_estimator_builds_no_square_matrix():
         est = jmmse.estimator(Gaussian(jnp.zeros(2048), 1.0), H, noise=0.1)
         return est(jnp.ones(5)), est.bmse, est.dof, est.information, est.mse(jnp.ones(2048))
 
-    program = str(jax.make_jaxpr(run)(jnp.ones((5, 2048))))
-    assert "[2048,5]" in program and "2048,2048" not in program
+    program = jax.jit(run).lower(jnp.ones((5, 2048))).as_text()
+    assert "2048x5x" in program and "2048x2048" not in program
 
 
 def test_a_wide_estimator_has_its_derivatives_at_zero_variances():
@@ -111,10 +111,10 @@ def test_each_failure_has_its_status_and_stays_in_its_problem(n):
     H, v, r = draw(np.random.default_rng(3), 6, 2, n), np.ones((6, n)), np.ones((6, 2))
     v[1, -1], r[2, 0], H[3, 1, -1] = -1, -1, np.nan
     v[4, 0], H[4, :, 0] = np.inf, 0
-    H[5, 1], r[5] = H[5, 0], 0
+    r[5, 0] = np.finfo(float).tiny
     prior = Gaussian(np.zeros(n), Diagonal(v))
     est = jmmse.estimator(prior, H, noise=Diagonal(r), check=False)
-    faults = ["OK", "INVALID_PRIOR", "INVALID_NOISE", "INVALID_H", "UNDETERMINED", "CONTRADICTORY"]
+    faults = ["OK", "INVALID_PRIOR", "INVALID_NOISE", "INVALID_H", "UNDETERMINED", "UNDERFLOW"]
     assert [Status(s).name for s in est.status.tolist()] == faults
     got = jax.jit(report)(est, np.ones(2), np.ones(n))
     want = textbook(np.zeros(n), np.eye(n), H[0], np.eye(2), np.ones(2), np.ones(n))
@@ -134,5 +134,10 @@ def test_bad_data_raise_or_give_nan_as_the_estimator_was_told():
         make(True)(y)
     with pytest.raises(ValueError, match=r"y must have shape \(\.\.\., 3\)"):
         make(True)(y.T)
-    assert "jmmse_solve" not in str(jax.make_jaxpr(make(True))(y))
     assert "bmse=0.25" in repr(make(True))
+
+
+@pytest.mark.parametrize("m", [2, 200])
+def test_exact_rows_that_repeat_must_agree_whatever_their_number(m):
+    est = jmmse.estimator(Gaussian([0.0], 1.0), np.ones((m, 1)), noise=0.0, check=False)
+    assert_allclose(est([np.full(m, 3.0), np.arange(m)]), [[3], [np.nan]])

@@ -54,13 +54,25 @@ def tolerance(model):
     return 2e5 * np.finfo(model.r.dtype).eps
 
 
-@settings(max_examples=120)
-@given(problems(extreme=True))
-def test_an_answer_is_right_or_not_ok(case):
-    post, info = solve(*case)
-    ok = np.asarray(info.ok)
-    assert np.isnan(np.asarray(post.mean)[~ok]).all() and (np.asarray(post.var)[ok] >= 0).all()
-    assert_array_less(errors((post, info), truth(*case))[:, ok], 0.5)
+def assert_right_or_refused(solver, examples):
+    """Refusing is no way to pass: most of these problems have an answer."""
+    accepted = []
+
+    @settings(max_examples=examples)
+    @given(problems(extreme=True))
+    def search(case):
+        model, (post, info) = solver(*case)
+        ok = np.asarray(info.ok)
+        assert np.isnan(np.asarray(post.mean)[~ok]).all() and (np.asarray(post.var)[ok] >= 0).all()
+        assert_array_less(errors((post, info), truth(model, case[1]))[:, ok], 0.5)
+        accepted.append(ok)
+
+    search()
+    assert np.mean(accepted) > 0.8
+
+
+def test_an_answer_is_right_or_not_ok():
+    assert_right_or_refused(lambda model, mask: (model, solve(model, mask)), 120)
 
 
 @settings(max_examples=60)
@@ -95,9 +107,10 @@ def test_units_do_not_matter(case, seed):
     assert_array_less(errors(solve(scaled, mask), answer), tolerance(model))
 
 
-@given(problems(extreme=True))
-def test_xla_is_right_or_not_ok_too(case):
-    model, mask = narrow(case[0], np.float32), case[1]
-    model = Model(*(a.astype(np.complex64) for a in model[:4]), model.r)  # one type, so one compilation
-    result = solve(model, mask, "xla")
-    assert_array_less(errors(result, truth(model, mask))[:, np.asarray(result[1].ok)], 0.5)
+def test_xla_is_right_or_not_ok_too():
+    def solver(model, mask):
+        model = narrow(model, np.float32)
+        model = Model(*(a.astype(np.complex64) for a in model[:4]), model.r)  # one type, so one compilation
+        return model, solve(model, mask, "xla")
+
+    assert_right_or_refused(solver, 20)

@@ -177,3 +177,51 @@ def test_the_repr_is_short_and_never_fails():
 def test_misuse_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call(Gaussian(MEAN, P))
+
+
+def test_a_gaussian_is_one_distribution_whatever_is_done_to_its_leaves():
+    start = Gaussian([0.0, 1.0], 1.0).expand(())
+    g = jax.tree.map(lambda a: a + draw(np.random.default_rng(1), *a.shape) - 1.5, start)
+    cov, factor = np.asarray(g.cov), np.asarray(g.factor)
+    assert (np.diag(factor) > 0).all() and factor[0, 1] == 0
+    assert_allclose([factor @ factor.T, g.affine(np.eye(2)).cov], [cov, cov], atol=1e-12)
+    assert_allclose(np.cov(np.asarray(g.sample(jax.random.key(0), 100_000)).T), cov, atol=0.02 * cov.max())
+    assert_allclose(g.log_prob([1.0, 2.0]), stats.multivariate_normal(g.mean, cov).logpdf([1, 2]))
+
+
+@pytest.mark.parametrize("cov", [[[1.0, 2.0], [2.0, 1.0]], Diagonal([-1.0, 1.0])], ids=["dense", "diagonal"])
+def test_what_is_no_covariance_has_no_spread(cov):
+    g = Gaussian([0.0, 0.0], cov)
+    assert np.isnan([*g.std, g.mmse, *g.interval(0.9)[0], g.cov[1, 1]]).all()
+    assert np.isnan(g.marginal([1]).var)
+
+
+def test_a_prediction_at_many_points_is_the_same_distribution():
+    A, b, q, x = draw(RNG, 7, 3), draw(RNG, 7), RNG.uniform(0.5, 2, 7), draw(RNG, 7)
+    g = Gaussian(MEAN, P).affine(A, b, noise=Diagonal(q))
+    mean, cov = MEAN @ A.T + b, A @ P @ A.T + np.diag(q)
+    assert_allclose([g.cov, g.factor @ g.factor.mT, g.expand(4).cov, g.affine(np.eye(7)).cov], [cov] * 4, atol=1e-12)
+    assert_allclose(g.var, np.diagonal(cov, 0, 1, 2))
+    assert_allclose(g[2].marginal([5, 0]).cov, cov[2][[5, 0]][:, [5, 0]])
+    assert_allclose(g.log_prob(x), [stats.multivariate_normal(*each).logpdf(x) for each in zip(mean, cov, strict=True)])
+    draws = np.asarray(g.sample(jax.random.key(0), 50_000)) - mean
+    assert_allclose(np.einsum("sbi,sbj->bij", draws, draws) / 50_000, cov, atol=0.03 * cov.max())
+    rest, _ = jmmse.condition(g, range(6), x[:6])
+    assert_allclose(rest.var[:, 0], 1 / np.linalg.inv(cov)[:, 6, 6])
+
+
+def test_a_prediction_at_a_million_points_takes_memory_linear_in_them_and_has_its_gradient():
+    def loss(v, A):
+        g = Gaussian(np.zeros(3), Diagonal(v)).affine(A, noise=0.5)
+        return g.std.sum() + g.log_prob(A[:, 0]) + g.sample(jax.random.key(0)).sum()
+
+    big = jax.jit(jax.grad(loss)).lower(np.ones(3), jax.ShapeDtypeStruct((10**6, 3), float)).compile()
+    assert big.memory_analysis().temp_size_in_bytes < 1000 * 10**6
+    v, A = np.array([0.0, 1.0, 2.0]), draw(RNG, 20, 3)
+    got = jax.grad(lambda v: Gaussian(np.zeros(3), Diagonal(v)).affine(A, noise=0.5).var.sum())(v)
+    assert_allclose(got, (A**2).sum(0))
+
+
+def test_every_point_that_a_flat_coordinate_enters_has_infinite_variance():
+    g = Gaussian([0.0, 0.0], Diagonal([np.inf, 4.0])).affine([[1.0, 1], [2, 1], [0, 1]], noise=1.0)
+    assert_array_equal(g.var, [np.inf, np.inf, 5])

@@ -48,7 +48,7 @@ def test_a_grid_is_filtered_in_a_scan_with_one_covariance_for_all_points():
 
     post = run(y)
     assert_allclose([post.mean, post.var], [y.sum(0) / 5, np.full((2, 1), 0.2)], atol=1e-12)
-    assert post.components._cov._batch_shape == (2, 1)
+    assert post.components._cov._batch_shape == (1, 1)
 
 
 def test_weights_survive_data_that_are_far_from_every_component_in_float32():

@@ -1,192 +1,216 @@
-// The fast path: a Cholesky solve in whitened coordinates, and a test of whether to trust it.
-// fast.py is the same method in JAX, and gives the reasons for the thresholds.
+// The fast path: a Cholesky solve in whitened coordinates, and a cheap test of whether to trust it.
+// It has the four stages of fast.py, which derives the test: load, factor, apply and store.
 #pragma once
 
-constexpr Float kMaxInflation = 100, kMinPriorPivot = 1e-2, kMaxSignal = 16;
-
 class Fast {
-  friend class FastReverse;
-
  public:
-  JMMSE_INLINE Fast(Shape shape, Arena& arena) : n(shape.n), m(shape.m), in(shape, arena) {
-    A = shape.shared ? arena.take(m, n) : in.H;  // H is needed again only for further data
-    predicted = arena.take(shape.shared ? m : 0);
-    result = arena.take<Real>(2);
-    L = arena.take_private(n, n);
-    M = arena.take_private(n, n);
-    square = {in.prior.data, n, n, L.stride};
-    z = arena.take_private(n);
-    step = arena.take_private(n);
-    penalty = arena.take_private<Real>(n);
-    scale = arena.take_private<Real>(n);
-    spare = arena.take_private<Real>(n);
+  JMMSE_INLINE Fast(Shape shape, Arena& arena)
+      : n(shape.n), m(shape.m), shape(shape), model(shape, arena), side(model, arena) {
+    mean = arena.take(n);
+    number = arena.take<Real>(1);
+    square = {model.in.prior.data, n, n, model.L.stride};
+    column = arena.take<Real>(n > m || !has_responses() ? n : m);
+    responses = arena.take(has_responses() ? m : 0, n);
+    gain = arena.take(shape.has(kGain) ? n : 0, m);
+    offset_weight = arena.take_private<Real>(n);
   }
 
   // The Reals that take_private hands out.
-  JMMSE_INLINE static constexpr int private_size(int n) { return (2 * n * n + 2 * n) * (1 + JMMSE_COMPLEX) + 3 * n; }
+  JMMSE_INLINE static constexpr int private_size(int n) {
+    return Whitened::private_size(n) + UnknownsSide::private_size(n) + n;
+  }
 
-  // Returns whether the careful path has work to do in this group.
+  // Returns whether it leaves any problem of this group pending.
   JMMSE_INLINE bool run(Group& group) {
-    in.load(group);
-    Mask trusted = in.noise_definite & factor_prior();
-    weigh_rows();
-    Mask all_accepted = everywhere(true);
-    for (Count count = 0;;) {
-      Mask quiet = whiten_residual(count == 0 || !group.is_same_for_all(kPriorMean));
-      // With no observations, as in a Kalman prediction, all that is asked for is the prior's factor.
-      if (count == 0) trusted = trusted & (m > 0 ? factor_model() : team_sum(n, penalty) == Real(n));
-      if (!in.shape.shared && !any(trusted)) {  // the careful path will write all the rest
-        result(1) = kRetryModel;
-        group.store_integers(kStatus, result.block(1, 1));
-        return true;
-      }
-      if (m > 0)
-        update_mean(false);
-      else
-        result(0) = 0;
-      Mask accepted = quiet & is_all_finite(in.mean);
-      result(1) = select(trusted, select(accepted, Real(kOk), Real(kRetryData)), Real(kRetryModel));
-      all_accepted = all_accepted & trusted & accepted;
-      group.store(kMean, in.mean);
-      group.store(kLogEvidence, result.block(0, 1));
-      group.store_integers(kStatus, result.block(1, 1));
-      if (!in.shape.shared || !group.go_to_step(++count)) break;
-      in.load_next_data(group);
+    Mask trusted = load(group);
+    trusted = trusted & factor();
+    if (!shape.shared && !any(trusted)) {  // the next path will write all the rest
+      store_status(group, trusted, trusted);
+      return true;
     }
-    if (in.shape.has(kPosteriorFactor) || in.shape.has(kCov)) store_covariance(group);
+    Mask all_accepted = trusted;
+    for (Count step = 0;;) {
+      Mask accepted = apply(shape.has(kMultiplier));
+      all_accepted = all_accepted & accepted;
+      store(group);
+      store_status(group, trusted, accepted);
+      if (!shape.shared || !group.go_to_next_work(step)) break;
+      model.load_next_data(group);
+    }
+    group.go_to_model();
+    store_model(group);
     return any(!all_accepted);
   }
 
- private:
-  // The mean of problems that share no model, and whether each is accepted.
-  JMMSE_INLINE Mask solve(Group& group) {
-    in.load(group);
-    Mask accepted = factor_prior();
-    weigh_rows();
-    accepted = accepted & whiten_residual(true);
-    accepted = accepted & factor_model();
-    update_mean(true);
-    return accepted & is_all_finite(in.mean);
-  }
+  // Each stage returns whether its results can be trusted.
 
-  // Factoring M from its last row makes F = L G⁻ᴴ the Cholesky factor of the posterior.
-  JMMSE_INLINE auto reversed(Matrix<Scalar> a) const {
-    return [a, last = n - 1](int i, int j) INLINED -> Scalar& { return a(last - i, last - j); };
-  }
+  JMMSE_INLINE Mask load(Group& group) { return model.load(group); }
 
-  // L Lᴴ = P, with 1 on a flat coordinate, which has no penalty.
-  JMMSE_INLINE Mask factor_prior() {
-    each(0, n, [&](int j) INLINED { penalty(j) = keep(!in.is_flat(j), Real(1)); });
-    auto flat = [&](int j) INLINED { return penalty(j) == 0; };
-    Mask trusted = everywhere(true);
-    Form form = in.shape.prior_form;
-    if (form == kDiagonal) {
-      fill(L, [&](int i, int j) INLINED {
-        return i == j ? Scalar(square_root(select(flat(j), Real(1), in.prior_variance(j)))) : Scalar(0);
-      });
-      return team_all(n, [&](int j) INLINED { return is_finite(L(j, j)); });
+  JMMSE_INLINE Mask factor() {
+    // With no observations, as in a Kalman prediction, all that is asked for is the prior's factor.
+    if (m == 0 && !shape.is_reverse()) {
+      side.log_sd = amplification = 0;
+      each(0, n, [&](int j) INLINED { offset_weight(j) = 0; });
+      return team_all(n, [&](int j) INLINED { return model.penalty(j) != 0; });
     }
-    if (form == kTriangular) {
-      fill(L,
-           [&](int i, int j) INLINED { return j > i ? Scalar(0) : select(flat(i), identity(i, j), in.prior(i, j)); });
-      return team_all(
-          n, [&](int i) INLINED { return is_finite(sum(0, i + 1, [&](int j) INLINED { return abs2(L(i, j)); })); });
-    }
-    if (form == kDense)
-      trusted = symmetrize(square, flat, scale, spare, L);
-    else
-      multiply_out(in.prior_matrix(), false, L);
-    each(0, n, [&](int i) INLINED { loop(i + 1, n, [&](int j) INLINED { L(i, j) = Scalar(0); }); });
-    return trusted & cholesky(n, L, scale, kMinPriorPivot);
+    side.factor();
+    Mask trusted = measure_amplification();
+    if (!has_responses()) return trusted;
+    return trusted & find_responses(responses);
   }
 
-  // Replaces each noise variance by a weight, 1 / sd, which is 0 where y is not observed.
-  JMMSE_INLINE void weigh_rows() {
-    Real seen = 0;
-    log_sd = in.noise_log_sd - team_log_product(m, [&](int i) INLINED {
-               Real w = in.variance(i) = inverse_square_root(in.variance(i));
-               seen = seen + keep(w != 0, Real(1));
-               return select(w == 0, Real(1), w);
-             });
-    count = over_team(seen) + team_sum(n, penalty) - Real(n);
-  }
-
-  JMMSE_INLINE Real weight(int i) const { return in.variance(i); }
-  JMMSE_INLINE Scalar weighted(int i, Scalar value) const { return keep(weight(i) != 0, value * weight(i)); }
-
-  // Replaces y by b, the whitened y - Hμ, and returns whether that is small enough.
-  JMMSE_INLINE Mask whiten_residual(bool new_mean) {
-    Real signal = 0;
-    auto subtract = [&](int i, Scalar value) INLINED {
-      if (in.shape.shared) predicted(i) = value;
-      signal = signal + abs2(in.y(i) = weighted(i, in.y(i) - value));
-    };
-    if (new_mean)
-      multiply_vector(0, m, 0, n, in.H, in.mean, subtract);
-    else
-      each(0, m, [&](int i) INLINED { subtract(i, predicted(i)); });
-    return over_team(signal) <= kMaxSignal / kRoundoff;
-  }
-
-  // A = whitened H L, and G Gᴴ = M = AᴴA + penalty. Returns whether M is well conditioned.
-  JMMSE_INLINE Mask factor_model() {
-    if (in.shape.prior_form == kDiagonal) {
-      fill(A, [&](int i, int j) INLINED { return weighted(i, in.H(i, j) * real(L(j, j))); });
+  JMMSE_INLINE Mask apply(bool residual_wanted) {
+    Matrix<Scalar> prior_mean = model.in.mean;
+    if (m == 0 && !shape.is_reverse()) {
+      chi2 = 0;
+      fill(mean, prior_mean);
     } else {
-      // Left to right, so that A can take the place of H.
-      each(0, tiles(m, kRowTile), [&](int i) INLINED {
-        loop(0, tiles(n, kTile), [&](int j) INLINED {
-          tile<kRowTile, kTile>(i * kRowTile, j * kTile, m, n, j * kTile, n, in.H, L,
-                                [&](int row, int col, Scalar value) INLINED { A(row, col) = weighted(row, value); });
-        });
-      });
+      chi2 = side.update(residual_wanted, quiet);
+      multiply_vector(0, n, 0, n, model.L, side.z,
+                      [&](int j, Scalar shift) INLINED { mean(j) = prior_mean(j) + shift; });
     }
-    auto G = reversed(M);
-    each(0, n, [&](int i) INLINED {
-      loop(0, i + 1, [&](int j) INLINED { G(i, j) = i == j ? Scalar(penalty(n - 1 - i)) : Scalar(0); });
-    });
-    add_gram(m, n, [&](int i, int j) INLINED { return A(i, n - 1 - j); }, G);
-    each(0, n, [&](int j) INLINED { spare(j) = real(M(j, j)); });
-    cholesky(n, G, scale, 0);
-    log_sd = log_sd - team_log_product(n, scale);
-
-    // With no flat coordinate M ≥ I, so (M⁻¹)_jj ≤ 1 and a small diagonal settles it.
-    Mask settled = team_all(n, [&](int j) INLINED { return spare(j) <= kMaxInflation * penalty(j); }) &
-                   team_all(n, [&](int j) INLINED { return is_finite(scale(j)); });
-    if (!any(!settled)) return settled;
-    fill(square, [&](int i, int j) INLINED { return identity(i, j); });
-    divide_by_adjoint(n, n, true, reversed(square), G, scale);
-    each(0, n, [&](int i) INLINED {
-      spare(i) = spare(i) * sum(0, i + 1, [&](int j) INLINED { return abs2(square(i, j)); });
-    });
-    return settled | team_all(n, [&](int j) INLINED { return spare(j) <= kMaxInflation; });
+    Real offset =
+        team_sum(n, [&](int j) INLINED { return offset_weight(j) * (magnitude(mean(j)) + magnitude(prior_mean(j))); });
+    return offset + amplification * square_root(chi2) <= 2 * kMaxMeanShift;
   }
 
-  // The posterior mean μ + Lz and the log evidence.
-  JMMSE_INLINE void update_mean(bool residual_wanted) {
-    Real misfit =
-        ridge(A, reversed(M), scale, [&](int j) INLINED { return n - 1 - j; }, penalty, in.y, z, step, residual_wanted);
-    result(0) = log_density(misfit, log_sd, count);
-    multiply_vector(0, n, 0, n, L, z, [&](int i, Scalar value) INLINED { in.mean(i) = in.mean(i) + value; });
+  // Sets `rows` to N⁻ᴴA T, so that the gain is the posterior's factor times its adjoint. Returns whether each row
+  // leaves enough of its variance unexplained, 1 - leverage, for that and its residual to be more than rounding.
+  JMMSE_INLINE Mask find_responses(Matrix<Scalar> rows) const {
+    fill(rows, side.A);
+    side.times_T(rows, false);
+    model.unwhiten(rows);
+    if (!shape.has(kPrecision) && !shape.has(kMultiplier) && !shape.is_reverse()) return everywhere(true);
+    return team_all(
+        m, [&](int i) INLINED { return precision(rows, i) * model.max_inflation() >= model.noise_precision(i); });
   }
 
-  JMMSE_INLINE void store_covariance(Group& group) {
-    group.go_to_model();
-    if (m > 0) divide_by_adjoint(n, n, true, reversed(L), reversed(M), scale);
-    if (in.shape.has(kPosteriorFactor)) {
-      fill(square, L);
-      group.store(kPosteriorFactor, square);
-    }
-    if (in.shape.has(kCov)) {
-      multiply_out(L, true, square);
-      group.store(kCov, square);
-    }
+  // (S⁻¹)_ii.
+  JMMSE_INLINE Real precision(Matrix<Scalar> rows, int i) const {
+    return model.noise_precision(i) - row_square(rows, i);
+  }
+
+  JMMSE_INLINE void store_status(Group& group, Mask trusted, Mask accepted) {
+    set(number, select(trusted, select(accepted, Real(kOk), Real(kPendingData)), Real(kPendingModel)));
+    group.store_as<int>(shape.progress(), number);
   }
 
   const int n, m;
-  Inputs in;
-  Matrix<Scalar> A, L, M, z, step, predicted;
-  Matrix<Scalar> square;  // the prior's memory, free once L is known
-  Matrix<Real> penalty, scale, spare, result;
-  Real log_sd, count;
+  const Shape shape;
+  Whitened model;
+  UnknownsSide side;
+  Matrix<Scalar> mean;
+
+ private:
+  JMMSE_INLINE bool has_responses() const {
+    return shape.has(kGain) || shape.has(kPrecision) || shape.has(kMultiplier);
+  }
+
+  // Sets the terms of the bound that `apply` tests, with the roundoff and the margin in them.
+  JMMSE_INLINE Mask measure_amplification() {
+    Given given = model.in.given;
+    Float rounding = given.roundoff * (given.headroom() == 1 ? kFastMargin : 1);
+    Real noise_inflation = model.noise_inflation(), noise_gain = square_root(noise_inflation);
+    each(0, n,
+         [&](int j) INLINED { offset_weight(j) = square_root(model.column_square(j)) * noise_gain * (2 * rounding); });
+
+    // `prior_inflation` bounds the square of how much the data magnify a change in the prior.
+    auto total = [&](Real through_H, Real prior_inflation) INLINED {
+      Real through_prior = shape.prior_form == kDiagonal     ? Real(0)
+                           : shape.prior_form == kTriangular ? 2 * square_root(prior_inflation)
+                                                             : prior_inflation;
+      return (through_H * noise_gain + through_prior + noise_inflation) * rounding;
+    };
+
+    // The prior's spread bounds the posterior's, and with no flat coordinate M ≥ I, so that (M⁻¹)_jj ≤ 1.
+    // Unless the data are strong, that settles it, with room for a χ² of a few times m.
+    Real strength = team_sum(n, [&](int j) INLINED { return model.column_square(j) * model.prior_var(j); });
+    Real by_data = 1 + 4 * noise_inflation * strength;
+    amplification = total(square_root(strength * Float(n)), by_data);
+    quiet = 0;
+    Mask settled =
+        (abs2(amplification) * Float(m + 100) <= kMaxMeanShift * kMaxMeanShift) &
+        team_all(n, [&](int j) INLINED { return side.information(j) + 1 <= model.max_inflation() * model.penalty(j); });
+    if (!shape.shared && !any(!settled)) return settled;
+
+    Real inflation = largest_inflation();
+    if (shape.shared) quiet = model.max_inflation() / inflation;
+    Mask accurate = inflation <= model.max_inflation();
+    if (shape.prior_form != kDiagonal) {
+      fill(square, model.L);
+      side.times_T(square, true);
+    }
+    Real through_H = team_sum(n, [&](int j) INLINED {
+      Real variance = row_square(square, j) * (shape.prior_form == kDiagonal ? abs2(model.L(j, j)) : Real(1));
+      return select(variance < model.largest(), square_root(model.column_square(j) * variance), infinity());
+    });
+    if (shape.prior_form != kDiagonal) by_data = lesser(prior_inflation(), by_data);
+    amplification = select(settled, amplification, total(through_H, by_data));
+    return settled | (accurate & (amplification <= kMaxSdChange));
+  }
+
+  // The largest M_jj (M⁻¹)_jj, or NaN. Leaves T in `square`.
+  JMMSE_INLINE Real largest_inflation() {
+    fill(square, [&](int i, int j) INLINED { return identity(i, j); });
+    side.times_T(square, true);
+    each(0, n, [&](int j) INLINED { column(j) = (side.information(j) + model.penalty(j)) * row_square(square, j); });
+    return select(is_all_finite(column.block(0, n)), largest(0, n, column), not_a_number());
+  }
+
+  // The sum of P_jj (P⁻¹)_jj, which is not finite if P is singular.
+  JMMSE_INLINE Real prior_inflation() {
+    solve_for_identity(model.L, column, square);
+    return team_sum(n, [&](int j) INLINED { return model.prior_var(j) * row_square(square, j); });
+  }
+
+  JMMSE_INLINE void store_number(Group& group, Slot slot, Real value) {
+    set(number, value);
+    group.store(slot, number);
+  }
+
+  JMMSE_INLINE void store(Group& group) {
+    group.store(kMean, mean);
+    if (shape.has(kLogEvidence)) {
+      store_number(group, kLogEvidence, log_density(chi2, model.noise_log_sd + side.log_sd, model.dof));
+    }
+    if (shape.has(kChi2)) store_number(group, kChi2, chi2);
+    if (shape.has(kDof)) store_number(group, kDof, model.dof);
+    if (!shape.has(kMultiplier)) return;
+    model.unwhiten(model.in.y);
+    group.store(kMultiplier, model.in.y);
+  }
+
+  JMMSE_INLINE void store_model(Group& group) {
+    if (shape.has(kPrecision)) {
+      each(0, m, [&](int i) INLINED { column(i) = precision(responses, i); });
+      group.store(kPrecision, column.block(0, m));
+    }
+    if (!shape.has(kPosteriorFactor) && !shape.has(kCov) && !shape.has(kVar) && !shape.has(kGain)) return;
+    if (m > 0) side.update_factor();
+    Matrix<Scalar> F = model.L;
+    if (shape.has(kPosteriorFactor)) {
+      fill(square, F);
+      group.store(kPosteriorFactor, square);
+    }
+    if (shape.has(kCov)) {
+      multiply_out(F, true, square);
+      group.store(kCov, square);
+    }
+    if (shape.has(kVar)) {
+      each(0, n, [&](int j) INLINED { column(j) = row_square(F.columns(0, j + 1), j); });
+      group.store(kVar, column.block(0, n));
+    }
+    if (shape.has(kGain)) {
+      multiply(n, n, m, F, adjoint(responses), into(gain));
+      group.store(kGain, gain);
+    }
+  }
+
+  // Scratch, for a value on its way out or within one function. `square` is the prior's memory, free once L is known.
+  Matrix<Scalar> square;
+  Matrix<Real> number, column;
+
+  Matrix<Scalar> responses, gain;
+  Matrix<Real> offset_weight;  // how many standard deviations a unit of each coordinate may shift the mean
+  Real amplification, quiet, chi2;
 };

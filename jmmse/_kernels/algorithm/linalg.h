@@ -47,21 +47,21 @@ JMMSE_INLINE void multiply_vector(int top, int rows, int begin, int end, A a, X 
   });
 }
 
-// into += Aᴴ x.
+// total += Aᴴ x.
 template <class X>
-JMMSE_INLINE void add_adjoint_product(Matrix<Scalar> A, X x, Matrix<Scalar> into) {
+JMMSE_INLINE void add_adjoint_product(Matrix<Scalar> A, X x, Matrix<Scalar> total) {
   in_blocks(A.rows, [&](int begin, int end) INLINED {
     multiply_vector(0, A.cols, begin, end, adjoint(A), x,
-                    [&](int j, Scalar value) INLINED { into(j) = into(j) + value; });
+                    [&](int j, Scalar value) INLINED { total(j) = total(j) + value; });
   });
 }
 
-// The lower triangle of `into` += AᴴA.
-template <class A, class Into>
-JMMSE_INLINE void add_gram(int rows, int n, A a, Into into) {
+// The lower triangle of `total` += AᴴA.
+template <class A, class Total>
+JMMSE_INLINE void add_gram(int rows, int n, A a, Total total) {
   in_blocks(rows, [&](int begin, int end) INLINED {
     multiply_lower(n, begin, end, false, adjoint(a), a,
-                   [&](int i, int j, Scalar value) INLINED { into(i, j) = into(i, j) + value; });
+                   [&](int i, int j, Scalar value) INLINED { total(i, j) = total(i, j) + value; });
   });
 }
 
@@ -143,48 +143,49 @@ JMMSE_INLINE void solve_adjoint(int n, G g, Matrix<Real> scale, X x) {
   });
 }
 
-// X = X G⁻ᴴ. If X is `upper` triangular, its stored zeros are skipped.
-template <class X, class G>
-JMMSE_INLINE void divide_by_adjoint(int rows, int n, bool upper, X x, G g, Matrix<Real> scale) {
+// X = X G⁻ᴴ. If X is `upper` triangular, its stored zeros are skipped. Each entry of column j becomes
+// divide(j, entry, known), which is (entry - known) / G_jj.
+template <class X, class G, class Divide>
+JMMSE_INLINE void substitute_columns(int rows, int n, bool upper, X x, G g, Divide divide) {
   each(0, tiles(rows, kStrip), [&](int strip) INLINED {
     // A team starts together, so that it reads one entry of G at a time.
     int top = strip * kStrip, first = upper ? top - top % (kTeam * kStrip) : 0;
     loop(0, tiles(n - first, kPanel), [&](int panel) INLINED {
       int left = first + panel * kPanel;
-      tile<kStrip, kPanel>(top, left, rows, n, first, left, x, adjoint(g), [&](int i, int j, Scalar value) INLINED {
-        loop(0, j - left, [&](int k) INLINED { add_product(value, x(i, left + k), conj(g(j, left + k))); });
-        x(i, j) = (x(i, j) - value) * scale(j);
+      tile<kStrip, kPanel>(top, left, rows, n, first, left, x, adjoint(g), [&](int i, int j, Scalar known) INLINED {
+        loop(0, j - left, [&](int k) INLINED { add_product(known, x(i, left + k), conj(g(j, left + k))); });
+        x(i, j) = divide(j, x(i, j), known);
       });
     });
   });
 }
 
-// Minimises |b - Az|² + Σ penalty |z|², given G Gᴴ = AᴴA + penalty, with one step of refinement.
-// Returns the minimum, and leaves the residual in b if it is wanted. `order` maps an index of G to one of z.
-template <class G, class Order, class Penalty>
-JMMSE_INLINE Real ridge(Matrix<Scalar> A, G g, Matrix<Real> scale, Order order, Penalty penalty, Matrix<Scalar> b,
-                        Matrix<Scalar> z, Matrix<Scalar> step, bool residual_wanted) {
-  int n = A.cols;
-  auto ordered = [&](int j) INLINED -> Scalar& { return step(order(j)); };
-  each(0, n, [&](int j) INLINED { z(j) = Scalar(0); });
-  Real objective = 0;
-  for (int round = 0; round < 2; ++round) {
-    each(0, n, [&](int j) INLINED { step(j) = z(j) * -penalty(j); });
-    add_adjoint_product(A, b, step);
-    solve_lower(n, g, scale, ordered);
-    // A Newton step lowers the objective by |G⁻¹ gradient|², which is small the second time.
-    bool done = round == 1 && !residual_wanted;
-    if (done) objective = objective - team_sum(n, [&](int j) INLINED { return abs2(step(j)); });
-    solve_adjoint(n, g, scale, ordered);
-    each(0, n, [&](int j) INLINED { z(j) = z(j) + step(j); });
-    if (done) break;
-    objective = team_sum(n, [&](int j) INLINED { return abs2(z(j)) * penalty(j); });
-    in_blocks(A.rows, [&](int begin, int end) INLINED {
-      Real misfit = 0;
-      multiply_vector(begin, end, 0, n, A, step,
-                      [&](int i, Scalar value) INLINED { misfit = misfit + abs2(b(i) = b(i) - value); });
-      objective = objective + over_team(misfit);
-    });
-  }
-  return objective;
+// The same, given scale = 1 / G_jj.
+template <class X, class G>
+JMMSE_INLINE void divide_by_adjoint(int rows, int n, bool upper, X x, G g, Matrix<Real> scale) {
+  substitute_columns(rows, n, upper, x, g,
+                     [&](int j, Scalar entry, Scalar known) INLINED { return (entry - known) * scale(j); });
+}
+
+// X = G⁻¹ X, for the columns of X side by side.
+template <class G>
+JMMSE_INLINE void solve_lower_columns(G g, Matrix<Real> scale, Matrix<Scalar> X) {
+  if (X.cols == 1) return solve_lower(X.rows, g, scale, X);
+  divide_by_adjoint(
+      X.cols, X.rows, false, [&](int j, int i) INLINED -> Scalar& { return X(i, j); },
+      [&](int i, int k) INLINED { return conj(g(i, k)); }, scale);
+}
+
+// U = L⁻ᴴ for lower triangular L, whose diagonal may have any phase. `scale` is left holding 1 / |L_jj|².
+JMMSE_INLINE void solve_for_identity(Matrix<Scalar> L, Matrix<Real> scale, Matrix<Scalar> U) {
+  each(0, L.rows, [&](int j) INLINED { scale(j) = 1 / abs2(L(j, j)); });
+  fill(U, [&](int i, int j) INLINED { return identity(i, j); });
+  substitute_columns(L.rows, L.rows, true, U, L,
+                     [&](int j, Scalar entry, Scalar known) INLINED { return (entry - known) * (L(j, j) * scale(j)); });
+}
+
+// Whether each pivot of a lower triangular factor is over `share` of the largest variance. See inputs.py.
+JMMSE_INLINE Mask is_regular(Matrix<Scalar> F, Float share) {
+  Real floor = largest(0, F.rows, [&](int i) INLINED { return row_square(F.columns(0, i + 1), i); }) * share;
+  return team_all(F.rows, [&](int i) INLINED { return abs2(F(i, i)) > floor; });
 }

@@ -16,6 +16,7 @@ struct Matrix {
   JMMSE_INLINE Matrix block(int first_row, int row_count) const {
     return {data + first_row * stride, row_count, cols, stride};
   }
+  JMMSE_INLINE Matrix columns(int first, int count) const { return {data + first, rows, count, stride}; }
 };
 
 // Hands out a problem's workspace. With null for memory it only measures.
@@ -67,6 +68,17 @@ JMMSE_INLINE void in_strips(int total, F body) {
   if (kStrip > 1) each(total - total % kStrip, total, [&](int i) INLINED { body(i, Constant<1>()); });
 }
 
+// The entry-by-entry size of a matrix, as a factor of a product.
+template <class A>
+JMMSE_INLINE auto absolute(const A& a) {
+  return [=](int i, int j) INLINED { return Scalar(magnitude(a(i, j))); };
+}
+
+template <class T>
+JMMSE_INLINE auto into(Matrix<T> a) {
+  return [=](int i, int j, T value) INLINED { a(i, j) = value; };
+}
+
 template <class A>
 JMMSE_INLINE auto adjoint(const A& a) {
   return [=](int i, int j) INLINED { return conj(a(j, i)); };
@@ -75,6 +87,12 @@ JMMSE_INLINE auto adjoint(const A& a) {
 template <class T, class F>
 JMMSE_INLINE void fill(Matrix<T> a, F value) {
   each(0, a.rows, [&](int i) INLINED { loop(0, a.cols, [&](int j) INLINED { a(i, j) = value(i, j); }); });
+}
+
+// Writes one number of the workspace.
+template <class T>
+JMMSE_INLINE void set(Matrix<T> cell, T value) {
+  each(0, 1, [&](int) INLINED { cell(0) = value; });
 }
 
 // Completes a Hermitian matrix from its lower triangle.
@@ -89,6 +107,12 @@ JMMSE_INLINE auto sum(int begin, int end, F term) {
   decltype(term(0) + term(0)) total(0);
   loop(begin, end, [&](int k) INLINED { total = total + term(k); });
   return total;
+}
+
+// The squared length of row i.
+template <class T>
+JMMSE_INLINE Real row_square(Matrix<T> a, int i) {
+  return sum(0, a.cols, [&](int j) INLINED { return abs2(a(i, j)); });
 }
 
 template <class F>
@@ -139,10 +163,10 @@ JMMSE_INLINE auto pick(Real index, [[maybe_unused]] int begin, [[maybe_unused]] 
 #endif
 }
 
-// into = row `index` of a.
-JMMSE_INLINE void pick_row(Real index, Matrix<Scalar> a, Matrix<Scalar> into) {
+// Copies row `index` of a.
+JMMSE_INLINE void pick_row(Real index, Matrix<Scalar> a, Matrix<Scalar> row) {
 #if JMMSE_LANES == 1
-  each(0, a.cols, [&](int c) INLINED { into(c) = a(int(index), c); });
+  each(0, a.cols, [&](int c) INLINED { row(c) = a(int(index), c); });
 #else
   in_strips(a.cols, [&](int left, auto cols) INLINED {
     constexpr int kCols = decltype(cols)::value;
@@ -152,7 +176,7 @@ JMMSE_INLINE void pick_row(Real index, Matrix<Scalar> a, Matrix<Scalar> into) {
       Mask chosen = index == Real(i);
       unrolled<kCols>([&](int c) INLINED { picked[c] = select(chosen, a(i, left + c), picked[c]); });
     });
-    unrolled<kCols>([&](int c) INLINED { into(left + c) = picked[c]; });
+    unrolled<kCols>([&](int c) INLINED { row(left + c) = picked[c]; });
   });
 #endif
 }

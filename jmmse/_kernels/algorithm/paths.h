@@ -2,12 +2,18 @@
 #pragma once
 
 // clang-format off
+#include "thresholds.h"
 #include "linalg.h"
 #include "inputs.h"
+#include "sides.h"
 #include "fast.h"
+#include "orthogonal.h"
 #include "innovations.h"
+#include "elimination.h"
 #include "exchange.h"
+#include "rounding.h"
 #include "careful.h"
 #include "pullback.h"
+#include "rotation.h"
 #include "reverse.h"
 // clang-format on

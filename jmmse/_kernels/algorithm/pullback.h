@@ -1,61 +1,126 @@
-// The transpose of `tangent` in derivatives.py, in the same symbols, once the sensitivities are known.
+// The transpose of `tangent` in derivatives.py, in the same symbols, for diagonal noise.
 // A bar marks a cotangent. JAX's are the conjugates of those here.
 #pragma once
 
+// What a path has found, as views of its memory.
+struct Sensitivity {
+  Matrix<Scalar> mean, multiplier;  // θ and λ
+  Matrix<Scalar> posterior_root;    // any factor of C
+  Matrix<Scalar> gain;              // Γᴴ
+  Matrix<Real> precision;           // the diagonal of the observations' block of Π
+  Matrix<Scalar> prior_precision;   // the lower triangle of the prior's block of Π
+  Matrix<Scalar> Z, root;           // the second is Z L, for a prior given as a factor L
+  Matrix<Real> sd;                  // of each of the k rows; infinite where it is missing or flat
+};
+
 class Pullback {
  public:
-  JMMSE_INLINE Pullback(Shape shape, Arena& arena) : n(shape.n), m(shape.m), k(m + n), shape(shape) {
-    S = arena.take(n, n);
-    T = arena.take(n, n);
-    F = arena.take(shape.has(kFactorBar) ? n : 0, n);
-    Sigma_bar = arena.take(n, n);
+  // `spent` is m x n memory that the path has finished with by the time that the sensitivity is known.
+  JMMSE_INLINE Pullback(Shape shape, Matrix<Scalar> spent, Arena& arena)
+      : n(shape.n), m(shape.m), k(m + n), shape(shape), H_bar(spent) {
     noise_bar = arena.take<Real>(m);
+    Sigma_bar = arena.take(n, n);
+    F = arena.take(has_factor() ? n : 0, n);
+    F_bar = arena.take(has_factor() ? n : 0, n);
     d_bar = arena.take(k);
     mean_bar = arena.take(n);
+    cov = arena.take(n, n);
+    cov_bar = arena.take(n, n);
+    gain_bar = arena.take(has_cov() ? k : 0, n);
+    prior_bar = arena.take(n, shape.prior_cols > n ? shape.prior_cols : n);
     pull = arena.take(n);
-    scale = arena.take<Real>(n);
-    scalars = arena.take<Real>(2);
+    column = arena.take<Real>(n);
   }
+
+  // Whether the posterior's factor or slack has a cotangent.
+  JMMSE_INLINE bool has_factor() const { return shape.has(kPosteriorFactor); }
 
   JMMSE_OUTLINE void load(Group& group) {
-    group.load_integers<int>(kStatus, scalars.block(0, 1));
+    Matrix<Real> number = column.block(0, 1);
+    group.load_as<int>(kStatus, number);
     group.wait();
-    failed = scalars(0) != 0;
+    failed = number(0) != 0;
     asked = everywhere(false);
+    load_cotangent(group, kLogEvidenceBar, number);
+    log_det_bar = number(0) * -kDensityPower;
+    load_cotangent(group, kChi2Bar, number);
+    chi2_bar = log_det_bar + number(0);
     load_cotangent(group, kMeanBar, mean_bar);
-    load_cotangent(group, kLogEvidenceBar, scalars.block(1, 1));
-    evidence_bar = scalars(1) * kDensityPower;
+    regular = everywhere(true);
+    if (!has_cov()) return;
+    load_hermitian_cotangent(group, kCovBar, cov_bar);
+    load_cotangent(group, kVarBar, column);
+    each(0, n, [&](int j) INLINED { cov_bar(j, j) = cov_bar(j, j) + Scalar(column(j)); });
+    if (!has_factor()) return;
+    group.load(kPosteriorFactor, F);
+    group.wait();
+    load_cotangent(group, kPosteriorFactorBar, F_bar);
+    regular = is_regular(F, kRegularPivot);
+    add_regular_factor();
   }
 
-  // Where the posterior's factor F is regular, `whiten_gain(regular)` must replace `gain` by
-  // (F⁻¹Γ)ᴴ, and return where it did.
-  template <class WhitenGain>
-  JMMSE_INLINE void finish(Group& group, WhitenGain whiten_gain) {
-    through_mean_and_evidence();
-    Mask whitened = everywhere(false);
-    if (shape.has(kFactorBar)) {
-      group.load(kPosteriorFactor, F);
-      group.wait();
-      whitened = whiten_gain(all_of(0, n, [&](int j) INLINED { return real(F(j, j)) > 0; }));
+  // Sets the cotangents of H, d and Σ, but for the share of a factor that is not regular.
+  JMMSE_OUTLINE void pull_back(const Sensitivity& s) {
+    multiply_out(s.posterior_root, false, cov);
+    through_mean_and_evidence(s);
+    if (has_cov()) through_cov(s);
+    mirror(Sigma_bar);
+  }
+
+  // `root_bar` and `slack_bar`, in the prior's innovations, are what a factor that is not regular adds. They may be
+  // empty.
+  JMMSE_OUTLINE void store(Group& group, const Sensitivity& s, Matrix<Scalar> root_bar, Matrix<Scalar> slack_bar) {
+    auto observed = [&](int i) INLINED { return s.sd(i) != infinity(); };
+    auto always = [&](int) INLINED { return everywhere(true); };
+    multiply_vector(0, n, 0, n, adjoint(s.Z), d_bar.block(m, n), [&](int j, Scalar value) INLINED { pull(j) = value; });
+    store_cotangent(group, kPriorMeanBar, pull, always);
+    store_cotangent(group, kHBar, H_bar, observed);
+    store_cotangent(group, kYBar, d_bar.block(0, m), observed);
+    store_cotangent(group, kNoiseBar, noise_bar, observed);
+    if (shape.prior_form == kDiagonal) {
+      each(0, n, [&](int j) INLINED { column(j) = real(Sigma_bar(j, j)) * abs2(s.Z(j, j)); });
+      return store_cotangent(group, kPriorBar, column, always);
     }
-    if (shape.has(kCovBar) || shape.has(kFactorBar)) through_cov(group, whitened);
-    store_results(group);
+
+    Matrix<Scalar> left = cov, result = prior_bar.columns(0, n);  // C has served its turn
+    auto out_of_innovations = [&](Slot slot, auto bar) INLINED {
+      multiply(n, n, n, adjoint(s.Z), bar, into(left));
+      multiply(n, n, n, left, s.Z, into(result));
+      store_cotangent(group, slot, result, always);
+    };
+    if (shape.has(kPriorBar) && shape.has_factor_prior()) {  // Zᴴ(2 Σ-bar Z L + root-bar)
+      Matrix<Scalar> L_bar = prior_bar.columns(0, shape.prior_cols);
+      multiply(n, n, n, adjoint(s.Z), Sigma_bar, into(left));
+      multiply(n, n, L_bar.cols, left, s.root,
+               [&](int i, int c, Scalar value) INLINED { L_bar(i, c) = value * Real(2); });
+      multiply(root_bar.rows, n, L_bar.cols, adjoint(s.Z), root_bar,
+               [&](int i, int c, Scalar value) INLINED { L_bar(i, c) = L_bar(i, c) + value; });
+      store_cotangent(group, kPriorBar, L_bar, always);
+    }
+    fill(slack_bar, [&](int i, int j) INLINED { return Sigma_bar(i, j) = Sigma_bar(i, j) + slack_bar(i, j); });
+    Slot of_matrix = shape.prior_form == kDense ? kPriorBar : kSlackBar;
+    if (shape.has(of_matrix)) out_of_innovations(of_matrix, Sigma_bar);
   }
 
-  // What a path sets between `load` and `finish`. All of it is then overwritten.
-  Matrix<Scalar> theta, root, multiplier, Z;
-  Matrix<Scalar> gain;       // Γᴴ
-  Matrix<Scalar> ZL;         // for a prior given as a factor L
-  Matrix<Real> seen_weight;  // 0 where y is not observed
-  Matrix<Real> noise_bar;    // these two start as -evidence_bar Π
-  Matrix<Scalar> Sigma_bar;  // the lower triangle of the prior's block
-  Matrix<Scalar> V, H_bar;   // memory that the path has finished with
+  JMMSE_INLINE void load_hermitian_cotangent(Group& group, Slot slot, Matrix<Scalar> bar) {
+    load_cotangent(group, slot, bar);
+    each(0, n, [&](int i) INLINED {
+      loop(0, i + 1, [&](int j) INLINED { bar(i, j) = (bar(i, j) + conj(bar(j, i))) * Real(0.5); });
+    });
+    mirror(bar);
+  }
 
-  Matrix<Scalar> S, T, pull;  // spare
-  Real evidence_bar;
-  Mask failed;
+  const int n, m, k;
+  const Shape shape;
+  Matrix<Scalar> H_bar;
+  Matrix<Real> noise_bar;
+  Matrix<Scalar> Sigma_bar;  // of the prior's block of Σ
+  Matrix<Scalar> F, F_bar;   // the posterior's factor as it was stored
+  Mask failed, regular;
 
  private:
+  JMMSE_INLINE bool has_cov() const { return shape.has(kCovBar) || shape.has(kVarBar) || has_factor(); }
+
   // A loss that leaves a failed problem out gives it a cotangent of 0, or NaN if it uses `where`.
   // Any other asks for a derivative that does not exist.
   template <class E>
@@ -71,97 +136,59 @@ class Pullback {
             });
   }
 
-  JMMSE_OUTLINE void through_mean_and_evidence() {
-    Matrix<Scalar> C = T;
-    multiply_out(root, false, C);
-    multiply_vector(0, n, 0, n, C, mean_bar, [&](int j, Scalar value) INLINED { pull(j) = value; });
-    multiply_vector(0, k, 0, n, gain, mean_bar,
-                    [&](int i, Scalar value) INLINED { d_bar(i) = value - multiplier(i) * (2 * evidence_bar); });
-    fill(H_bar, [&](int i, int j) INLINED {
-      return multiplier(i) * conj(pull(j)) - d_bar(i) * conj(theta(j)) - gain(i, j) * (2 * evidence_bar);
+  // dF = F Φ(F⁻¹ dC F⁻ᴴ), so a regular factor adds F⁻ᴴ Φ*(FᴴF-bar) F⁻¹ to C-bar.
+  JMMSE_INLINE void add_regular_factor() {
+    Matrix<Scalar> whitener = cov, whitened_bar = Sigma_bar, half = prior_bar.columns(0, n);  // none is in use yet
+    multiply_lower(n, 0, n, false, adjoint(F), F_bar, [&](int i, int j, Scalar value) INLINED {
+      whitened_bar(i, j) = (i == j ? Scalar(real(value)) : value) * Real(0.5);
     });
-    auto outer = [&](int i, int j) INLINED { return (d_bar(i) + multiplier(i) * evidence_bar) * conj(multiplier(j)); };
-    each(0, m, [&](int i) INLINED { noise_bar(i) = noise_bar(i) - real(outer(i, i)); });
+    mirror(whitened_bar);
+    solve_for_identity(F, column, whitener);
+    multiply(n, n, n, whitener, whitened_bar, into(half));
+    multiply(n, n, n, half, adjoint(whitener),
+             [&](int i, int j, Scalar value) INLINED { cov_bar(i, j) = cov_bar(i, j) + keep(regular, value); });
+  }
+
+  JMMSE_INLINE void through_mean_and_evidence(const Sensitivity& s) {
+    multiply_vector(0, n, 0, n, cov, mean_bar, [&](int j, Scalar value) INLINED { pull(j) = value; });
+    multiply_vector(0, k, 0, n, s.gain, mean_bar,
+                    [&](int i, Scalar value) INLINED { d_bar(i) = value + s.multiplier(i) * (2 * chi2_bar); });
+    fill(H_bar, [&](int i, int j) INLINED {
+      return s.multiplier(i) * conj(pull(j)) - d_bar(i) * conj(s.mean(j)) + s.gain(i, j) * (2 * log_det_bar);
+    });
+    auto outer = [&](int i, int j) INLINED { return (s.multiplier(i) * chi2_bar - d_bar(i)) * conj(s.multiplier(j)); };
+    each(0, m, [&](int i) INLINED { noise_bar(i) = s.precision(i) * log_det_bar + real(outer(i, i)); });
     each(0, n, [&](int i) INLINED {
       loop(0, i + 1, [&](int j) INLINED {
-        Sigma_bar(i, j) = Sigma_bar(i, j) - (outer(m + i, m + j) + conj(outer(m + j, m + i))) * Real(0.5);
+        Sigma_bar(i, j) =
+            s.prior_precision(i, j) * log_det_bar + (outer(m + i, m + j) + conj(outer(m + j, m + i))) * Real(0.5);
       });
     });
   }
 
-  JMMSE_OUTLINE void through_cov(Group& group, Mask whitened) {
-    load_cotangent(group, kCovBar, S);
-    each(0, n, [&](int i) INLINED {
-      loop(0, i + 1, [&](int j) INLINED { S(i, j) = (S(i, j) + conj(S(j, i))) * Real(0.5); });
-    });
-    if (shape.has(kFactorBar)) add_factor(group, whitened);
-    through_sandwich(T);
-  }
-
-  // dF = F Φ(F⁻¹ dC F⁻ᴴ). Where F is regular, this moves the sandwich to the coordinates that F
-  // whitens, and adds the factor's cotangent there.
-  JMMSE_INLINE void add_factor(Group& group, Mask regular) {
-    Matrix<Scalar> F_bar = root;
-    load_cotangent(group, kFactorBar, F_bar);
-    mirror(S);
-    multiply(n, n, n, S, F, [&](int i, int j, Scalar value) INLINED { F_bar(i, j) = F_bar(i, j) + value * Real(2); });
-    multiply_lower(n, 0, n, false, adjoint(F), F_bar, [&](int i, int j, Scalar value) INLINED {
-      S(i, j) = select(regular, (i == j ? Scalar(real(value)) : value) * Real(0.5), S(i, j));
-    });
-    fill(T, [&](int i, int j) INLINED { return select(regular, conj(F(j, i)), T(i, j)); });
-  }
-
-  // The transpose of Γ dΣ Γᴴ - 2 Γ dH rightᴴ, for the Hermitian cotangent in the lower triangle of S.
-  JMMSE_INLINE void through_sandwich(Matrix<Scalar> right) {
-    mirror(S);
-    multiply(k, n, n, gain, S, [&](int i, int j, Scalar value) INLINED { V(i, j) = value; });
-    multiply(m, n, n, V, right,
+  // The transpose of dC = Γ dΣ Γᴴ - K dH C - (K dH C)ᴴ.
+  JMMSE_INLINE void through_cov(const Sensitivity& s) {
+    multiply(k, n, n, s.gain, cov_bar, into(gain_bar));
+    multiply(m, n, n, gain_bar, cov,
              [&](int i, int j, Scalar value) INLINED { H_bar(i, j) = H_bar(i, j) - value * Real(2); });
     each(0, m, [&](int i) INLINED {
-      noise_bar(i) = noise_bar(i) + sum(0, n, [&](int j) INLINED { return real(V(i, j) * conj(gain(i, j))); });
+      noise_bar(i) = noise_bar(i) + sum(0, n, [&](int j) INLINED { return real(gain_bar(i, j) * conj(s.gain(i, j))); });
     });
-    multiply_lower(n, 0, n, false, V.block(m, n), adjoint(gain.block(m, n)),
+    multiply_lower(n, 0, n, false, gain_bar.block(m, n), adjoint(s.gain.block(m, n)),
                    [&](int i, int j, Scalar value) INLINED { Sigma_bar(i, j) = Sigma_bar(i, j) + value; });
   }
 
-  JMMSE_OUTLINE void store_results(Group& group) {
-    auto seen = [&](int i) INLINED { return seen_weight(i) != 0; };
-    auto always = [&](int) INLINED { return everywhere(true); };
-    multiply_vector(0, n, 0, n, adjoint(Z), d_bar.block(m, n), [&](int j, Scalar value) INLINED { pull(j) = value; });
-    store(group, kPriorMeanBar, pull, always);
-    store(group, kHBar, H_bar, seen);
-    store(group, kYBar, d_bar.block(0, m), seen);
-    store(group, kNoiseBar, noise_bar, seen);
-    if (shape.prior_form == kDiagonal) {
-      each(0, n, [&](int j) INLINED { scale(j) = real(Sigma_bar(j, j)) * abs2(Z(j, j)); });
-      return store(group, kPriorBar, scale, always);
-    }
-    mirror(Sigma_bar);
-    multiply(n, n, n, adjoint(Z), Sigma_bar, [&](int i, int j, Scalar value) INLINED { S(i, j) = value; });
-    if (shape.prior_form == kDense || shape.has(kSlackBar)) {
-      multiply(n, n, n, S, Z, [&](int i, int j, Scalar value) INLINED { T(i, j) = value; });
-      store(group, shape.prior_form == kDense ? kPriorBar : kSlackBar, T, always);
-    }
-    if (shape.prior_form == kDense) return;
-    // L-bar = 2 Zᴴ Σ-bar (Z L), a column at a time so that it can take the place of Z L.
-    for (int c = 0; c < ZL.cols; ++c) {
-      each(0, n, [&](int j) INLINED { pull(j) = ZL(j, c) * Real(2); });
-      multiply_vector(0, n, 0, n, S, pull, [&](int i, Scalar value) INLINED { ZL(i, c) = value; });
-    }
-    store(group, kPriorBar, ZL, always);
-  }
-
   template <class E, class Counts>
-  JMMSE_INLINE void store(Group& group, Slot slot, Matrix<E> bar, Counts counts) {
+  JMMSE_INLINE void store_cotangent(Group& group, Slot slot, Matrix<E> bar, Counts counts) {
     if (!shape.has(slot)) return;
     E instead(keep(asked, Real(not_a_number())));
     fill(bar, [&](int i, int j) INLINED { return select(failed, instead, keep(counts(i), conj(bar(i, j)))); });
     group.store(slot, bar);
   }
 
-  const int n, m, k;
-  const Shape shape;
-  Matrix<Scalar> F, mean_bar, d_bar;
-  Matrix<Real> scale, scalars;
+  Matrix<Scalar> mean_bar, cov_bar, d_bar, prior_bar;
+  Matrix<Scalar> cov, gain_bar, pull;  // C, Γᴴ C-bar, and C θ-bar
+  Matrix<Real> column;                 // scratch
+  Real log_det_bar, chi2_bar;
   Mask asked;
 };

@@ -7,6 +7,7 @@ JMMSE_INLINE Real abs2(Real a) { return a * a; }
 JMMSE_INLINE Real reciprocal(Real a) { return 1 / a; }
 JMMSE_INLINE Real inverse_square_root(Real a) { return 1 / square_root(a); }
 JMMSE_INLINE Real larger(Real a, Real b) { return select(a > b, a, b); }
+JMMSE_INLINE Real lesser(Real a, Real b) { return select(a < b, a, b); }
 JMMSE_INLINE Real keep(Mask where, Real a) { return select(where, a, 0); }
 JMMSE_INLINE Real ratio_or_zero(Real a, Real b) { return keep(b > 0, a / b); }
 JMMSE_INLINE void add_product(Real& sum, Real a, Real b) { sum = sum + a * b; }

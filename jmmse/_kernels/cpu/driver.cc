@@ -1,9 +1,10 @@
 // The CPU's FFI handler: picks the instruction set and spreads groups of lanes over XLA's threads.
 #include <atomic>
-#include <cstdlib>
+#include <cstring>
 #include <memory>
 #include <new>
 #include <string_view>
+#include <utility>
 
 #include "../call.h"
 #include "kernels.h"
@@ -56,72 +57,94 @@ constexpr int kMaxLanes = 16;
 constexpr double kWorkPerThread = 1e5;
 constexpr int kChunksPerThread = 8;
 
-// Memory for one group of lanes, taken when first needed.
-class Workspace {
+// One path, with its memory and the items that wait for it. They wait until they fill a group of lanes, so that
+// hard problems cost only their own time.
+class Queue {
  public:
-  void* get(Count bytes) {
-    if (bytes <= Count(sizeof small_)) return small_;
-    if (bytes > size_) {
-      large_.reset();
-      large_.reset(operator new(bytes, std::align_val_t(64)));
-      size_ = bytes;
-    }
-    return large_.get();
+  Queue(const Job& job, Path path, const Kernels& kernels, Queue* next)
+      : job_(job), path_(path), kernels_(kernels), next_(next) {}
+
+  void add(Count item) {
+    items_[waiting_++] = item;
+    if (waiting_ == kernels_.lanes) solve_waiting();
+  }
+
+  void finish() {
+    if (waiting_) solve_waiting();
+    if (next_) next_->finish();
   }
 
  private:
-  struct Delete {
-    void operator()(void* memory) const { operator delete(memory, std::align_val_t(64)); }
-  };
-  // A sanitizer sees overruns only of the heap block, which is exactly the size asked for.
-#ifdef __SANITIZE_ADDRESS__
-  alignas(64) char small_[1];
-#else
-  alignas(64) char small_[8192];
-#endif
-  std::unique_ptr<void, Delete> large_;
-  Count size_ = 0;
-};
-
-// Rejected items wait until they fill a group, so that hard problems cost only their own time.
-ffi::Error solve_items(const Job& job, const Kernels& kernels, Count begin, Count end, Workspace& workspace) try {
-  Path path = job.shape.is_reverse() ? kFastReversePath : kFastPath;
-  Path careful = job.shape.is_reverse() ? kCarefulReversePath : kCarefulPath;
-  Count bytes = kernels.workspace(job.shape, path, false), items[kMaxLanes], rejected[kMaxLanes];
-  int waiting = 0;
-  auto take_care = [&] {
-    kernels.run(job, careful, rejected, waiting, workspace.get(kernels.workspace(job.shape, careful, false)));
-    waiting = 0;
-  };
-  for (Count first = begin; first < end; first += kernels.lanes) {
-    int count = std::min<Count>(kernels.lanes, end - first);
-    for (int lane = 0; lane < count; ++lane) items[lane] = first + lane;
-    if (!kernels.run(job, path, items, count, workspace.get(bytes))) continue;
+  void solve_waiting() {
+    bool follows_another = workspace_ != nullptr;
+    if (!follows_another) workspace_.reset(operator new(kernels_.workspace(job_.shape, path_, false), kAlignment));
+    int count = std::exchange(waiting_, 0);
+    if (!kernels_.run(job_, path_, items_, count, workspace_.get(), follows_another)) return;
     for (int lane = 0; lane < count; ++lane) {
-      if (job.needs_care(items[lane])) rejected[waiting++] = items[lane];
-      if (waiting == kernels.lanes) take_care();
+      if (job_.is_pending(items_[lane])) next_->add(items_[lane]);
     }
   }
-  if (waiting) take_care();
-  return ffi::Error::Success();
-} catch (const std::bad_alloc&) {
-  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jmmse: out of memory for the kernel's workspace");
-}
+
+  static constexpr std::align_val_t kAlignment{64};
+  struct Delete {
+    void operator()(void* memory) const { operator delete(memory, kAlignment); }
+  };
+
+  const Job& job_;
+  const Path path_;
+  const Kernels& kernels_;
+  Queue* const next_;
+  std::unique_ptr<void, Delete> workspace_;
+  Count items_[kMaxLanes];
+  int waiting_ = 0;
+};
+
+// The kernels in the precision of the arrays, and in double precision.
+struct KernelPair {
+  const Kernels &own, &wide;
+};
+
+// A thread's three paths.
+class Solver {
+ public:
+  Solver(const Job& job, KernelPair kernels)
+      : job_(job),
+        careful_(job, job.shape.is_reverse() ? kCarefulReversePath : kCarefulPath, kernels.wide, nullptr),
+        wide_(job, job.shape.is_reverse() ? kWideFastReversePath : kWideFastPath, kernels.wide, &careful_),
+        fast_(job, job.shape.is_reverse() ? kFastReversePath : kFastPath, kernels.own,
+              job.shape.stored_single ? &wide_ : &careful_) {}
+
+  ffi::Error solve(Count begin, Count end) try {
+    bool resumes = job_.shape.has(kEarlierStatus);
+    Queue& first = resumes ? wide_ : fast_;
+    for (Count item = begin; item < end; ++item) {
+      if (!resumes || job_.is_pending(item)) first.add(item);
+    }
+    first.finish();
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jmmse: out of memory for the kernel's workspace");
+  }
+
+ private:
+  const Job& job_;
+  Queue careful_, wide_, fast_;
+};
 
 // Threads take chunks until none is left. None waits for another, which could deadlock the pool.
 struct SharedWork {
-  SharedWork(const Job& job, const Kernels& kernels, Count chunk)
+  SharedWork(const Job& job, KernelPair kernels, Count chunk)
       : job(job), kernels(kernels), chunk(chunk), done((job.items() + chunk - 1) / chunk) {}
 
   void help() {
-    Workspace workspace;
+    Solver solver(job, kernels);
     for (Count begin; (begin = next.fetch_add(chunk)) < job.items();) {
-      done.CountDown(solve_items(job, kernels, begin, std::min(begin + chunk, job.items()), workspace));
+      done.CountDown(solver.solve(begin, std::min(begin + chunk, job.items())));
     }
   }
 
   const Job job;
-  const Kernels& kernels;
+  const KernelPair kernels;
   const Count chunk;
   ffi::CountDownPromise done;
   std::atomic<Count> next = 0;
@@ -138,7 +161,10 @@ ffi::Future solve(ffi::ThreadPool pool, Fields fields, ffi::RemainingArgs args, 
   Job job = read_job(fields, args, results);
   Count problems = job.models * job.repeats;
   if (problems == 0) return ready(ffi::Error::Success());
+  const Array& earlier = job.arrays[kEarlierStatus];
+  if (earlier.data) memcpy(job.arrays[kStatus].data, earlier.data, earlier.bytes);
   const Kernels& kernels = kernels_for(fields[kBits], fields[kComplex], problems > 1);
+  KernelPair pair{kernels, kernels_for(64, fields[kComplex], problems > 1)};
 
   const Shape& s = job.shape;
   double per_problem = 50 + 5.0 * s.n * (s.m + s.n), per_model = 1.0 * s.n * s.n * (s.m + s.n);
@@ -146,14 +172,11 @@ ffi::Future solve(ffi::ThreadPool pool, Fields fields, ffi::RemainingArgs args, 
   double work = (problems * per_problem + job.models * per_model) / kernels.lanes * (s.is_reverse() ? 4 : 1);
   Count threads = work < 2 * kWorkPerThread ? 1 : std::clamp<double>(pool.num_threads(), 1, work / kWorkPerThread);
   slice(job, kernels.lanes * (threads == 1 ? 1 : 4 * threads), kernels.lanes);
-  if (threads == 1) {
-    Workspace workspace;
-    return ready(solve_items(job, kernels, 0, job.items(), workspace));
-  }
+  if (threads == 1) return ready(Solver(job, pair).solve(0, job.items()));
 
   Count groups = (job.items() + kernels.lanes - 1) / kernels.lanes;
   Count chunk = std::max<Count>(1, groups / (threads * kChunksPerThread)) * kernels.lanes;
-  auto shared = std::make_shared<SharedWork>(job, kernels, chunk);
+  auto shared = std::make_shared<SharedWork>(job, pair, chunk);
   ffi::Future future(shared->done);
   for (Count i = 1; i < std::min(threads, groups); ++i) pool.Schedule([shared] { shared->help(); });
   shared->help();

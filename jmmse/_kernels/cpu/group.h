@@ -3,12 +3,88 @@
 
 class Group {
  public:
-  // Takes up to kLanes items, in rising order. Spare lanes repeat the last and store nothing.
-  Group(const Job& job, const Count* items, int count) : job_(job), count_(count) {
+  // Takes up to kLanes items, in rising order. Spare lanes repeat the last and store nothing. In a `retry`, neither
+  // do problems that are not pending.
+  Group(const Job& job, const Count* items, int count, bool retry, bool follows_another)
+      : job_(job), count_(count), retry_(retry), follows_another_(follows_another) {
     if (count == kLanes) memcpy(items_, items, sizeof items_);
     for (int lane = 0; count < kLanes && lane < kLanes; ++lane) items_[lane] = items[smaller(lane, count - 1)];
     go_to_step(0);
+    if (job.shape.shared) stores_model_ = lanes_where([&](int lane) { return is_first_and_pending(lane); });
+    if (retry) keep_pending();
   }
+
+  // Moves on to the next step at which there is work, and returns whether there is one.
+  JMMSE_INLINE bool go_to_next_work(Count& step) {
+    while (go_to_step(++step)) {
+      if (!retry_ || keep_pending()) return true;
+    }
+    return false;
+  }
+
+  void go_to_model() {
+    if (!job_.shape.shared) return;
+    go_to_step(0);
+    active_ &= stores_model_;
+  }
+
+  JMMSE_INLINE bool is_same_for_all(Slot slot) const { return job_.is_same_for_all(slot); }
+
+  // Whether the workspace is as the last group of this job and this path left it.
+  JMMSE_INLINE bool follows_another() const { return follows_another_; }
+
+  template <class T>
+  JMMSE_INLINE void load(Slot slot, Matrix<T> a) {
+    if (!is_widened()) return transfer(slot, false, as_reals(a));
+    slot == kNoise&& job_.shape.noise_form == kDiagonal ? load_as<StoredVariance>(slot, as_reals(a))
+                                                        : load_as<float>(slot, as_reals(a));
+  }
+
+  template <class T>
+  JMMSE_INLINE void store(Slot slot, Matrix<T> a) {
+    if (!job_.shape.has(slot)) return;
+    is_widened() ? store_as<float>(slot, as_reals(a)) : transfer(slot, true, as_reals(a));
+  }
+
+  // From an array of another type than Float.
+  template <class Stored>
+  __attribute__((noinline)) void load_as(Slot slot, Matrix<Real> a) {
+    Float numbers[kLanes][kChunk];
+    Spaced converted{reinterpret_cast<char*>(numbers), sizeof numbers[0]};
+    with_places(slot, [&](const auto& places) INLINED {
+      in_runs(a, kChunk, [&](Count skip, int count, Real* data) INLINED {
+        for (int lane = 0; lane < kLanes; ++lane) {
+          const Stored* __restrict from = reinterpret_cast<const Stored*>(places[lane]) + skip;
+          for (int i = 0; i < count; ++i) numbers[lane][i] = Float(from[i]);
+        }
+        read_lanes(converted, converted[kLanes], 0, count, data);
+      });
+    });
+  }
+
+  template <class Stored>
+  __attribute__((noinline)) void store_as(Slot slot, Matrix<Real> a) {
+    with_places(slot, [&](const auto& places) INLINED {
+      if (a.rows * a.cols == 1 && active_ == kAllLanes && places.step == sizeof(Stored)) {
+        Stored numbers[kLanes];
+        for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = Stored(reinterpret_cast<const Float*>(a.data)[lane]);
+        return void(memcpy(places[0], numbers, sizeof numbers));
+      }
+      in_runs(a, kChunk, [&](Count skip, int count, Real* data) INLINED {
+        for (int lane = 0; lane < kLanes; ++lane) {
+          if (!(active_ >> lane & 1)) continue;
+          Stored* __restrict to = reinterpret_cast<Stored*>(places[lane]) + skip;
+          for (int i = 0; i < count; ++i) to[i] = Stored(reinterpret_cast<const Float*>(data + i)[lane]);
+        }
+      });
+    });
+  }
+
+  // Loads on a CPU are complete when they return.
+  JMMSE_INLINE void wait() {}
+
+ private:
+  static constexpr int kChunk = 64;
 
   // Moves to each item's next problem, and returns whether there is such a step.
   bool go_to_step(Count step) {
@@ -33,64 +109,39 @@ class Group {
     return true;
   }
 
-  // Of the items that share a model, only the first stores its covariance.
-  void go_to_model() {
-    if (!job_.shape.shared) return;
-    go_to_step(0);
-    for (int lane = 0; lane < kLanes; ++lane) active_ &= ~(unsigned(items_[lane] % job_.slices != 0) << lane);
+  template <class F>
+  JMMSE_INLINE unsigned lanes_where(F holds) const {
+    unsigned lanes = 0;
+    for (int lane = 0; lane < kLanes; ++lane) lanes |= unsigned(holds(lane)) << lane;
+    return lanes;
   }
 
-  JMMSE_INLINE bool is_same_for_all(Slot slot) const { return job_.is_same_for_all(slot); }
-
-  JMMSE_INLINE void only_where(Mask where) {
-    for (int lane = 0; lane < kLanes; ++lane) active_ &= ~(unsigned(!in_lane(where, lane)) << lane);
+  bool keep_pending() {
+    return active_ &= lanes_where([&](int lane) { return job_.progress(problems_[lane]) < 0; });
   }
+
+  // Of the items that share a model, only the first stores its results.
+  bool is_first_and_pending(int lane) const {
+    return items_[lane] % job_.slices == 0 && (!retry_ || job_.progress(problems_[lane]) == kPendingModel);
+  }
+
+  JMMSE_INLINE bool is_widened() const { return JMMSE_BITS == 64 && job_.shape.stored_single; }
 
   template <class T>
-  JMMSE_INLINE void load(Slot slot, Matrix<T> a) {
+  JMMSE_INLINE static Matrix<Real> as_reals(Matrix<T> a) {
     constexpr int parts = sizeof(T) / sizeof(Real);
-    transfer(slot, false, reinterpret_cast<Real*>(a.data), a.rows, a.cols * parts, a.stride * parts);
+    return {reinterpret_cast<Real*>(a.data), a.rows, a.cols * parts, a.stride * parts};
   }
 
-  template <class T>
-  JMMSE_INLINE void store(Slot slot, Matrix<T> a) {
-    constexpr int parts = sizeof(T) / sizeof(Real);
-    if (job_.shape.has(slot))
-      transfer(slot, true, reinterpret_cast<Real*>(a.data), a.rows, a.cols * parts, a.stride * parts);
-  }
-
-  template <class Integer>
-  __attribute__((noinline)) void load_integers(Slot slot, Matrix<Real> a) {
-    constexpr int kChunk = 64;
-    Float numbers[kLanes][kChunk];
-    Spaced converted{reinterpret_cast<char*>(numbers), sizeof numbers[0]};
-    for (int first = 0; first < a.rows; first += kChunk) {
-      int count = smaller(kChunk, a.rows - first);
-      with_places(slot, [&](const auto& places) INLINED {
-        for (int lane = 0; lane < kLanes; ++lane) {
-          const Integer* __restrict from = reinterpret_cast<const Integer*>(places[lane]) + first;
-          for (int i = 0; i < count; ++i) numbers[lane][i] = from[i];
-        }
-      });
-      read_lanes(converted, converted[kLanes], 0, count, a.data + first);
+  // run(skip, count, data) for runs of up to `most` numbers that are neighbours both in `a` and in its array.
+  template <class F>
+  JMMSE_INLINE static void in_runs(Matrix<Real> a, int most, F run) {
+    if (a.stride == a.cols) a = {a.data, 1, a.rows * a.cols, 0};
+    for (int i = 0; i < a.rows; ++i) {
+      for (int j = 0; j < a.cols; j += most) run(Count(i) * a.cols + j, smaller(most, a.cols - j), &a(i, j));
     }
   }
 
-  __attribute__((noinline)) void store_integers(Slot slot, Matrix<Real> a) {
-    int numbers[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = int(reinterpret_cast<const Float*>(a.data)[lane]);
-    with_places(slot, [&](const auto& places) INLINED {
-      if (active_ == kAllLanes && places.step == sizeof(int)) return void(memcpy(places[0], numbers, sizeof numbers));
-      for (int lane = 0; lane < kLanes; ++lane) {
-        if (active_ >> lane & 1) memcpy(places[lane], numbers + lane, sizeof(int));
-      }
-    });
-  }
-
-  // Loads on a CPU are complete when they return.
-  JMMSE_INLINE void wait() {}
-
- private:
   bool is_within_axis() const { return job_.axes == 1 || problems_[0] % job_.size[0] + kLanes <= job_.size[0]; }
 
   template <class F>
@@ -101,23 +152,19 @@ class Group {
     use(places);
   }
 
-  __attribute__((noinline)) void transfer(Slot slot, bool storing, Real* data, int rows, int cols, int stride) {
-    if (rows == 0 || cols == 0) return;
-    if (stride == cols) cols *= rows, rows = 1;
+  __attribute__((noinline)) void transfer(Slot slot, bool storing, Matrix<Real> a) {
     const char* end = job_.arrays[slot].data + job_.arrays[slot].bytes;
     with_places(slot, [&](const auto& places) INLINED {
-      for (int i = 0; i < rows; ++i) {
-        if (storing)
-          write_lanes(places, active_, Count(i) * cols, cols, data + i * stride);
-        else
-          read_lanes(places, end, Count(i) * cols, cols, data + i * stride);
-      }
+      in_runs(a, 1 << 30, [&](Count skip, int count, Real* data) INLINED {
+        storing ? write_lanes(places, active_, skip, count, data) : read_lanes(places, end, skip, count, data);
+      });
     });
   }
 
   const Job& job_;
   const int count_;
+  const bool retry_, follows_another_;
   Count items_[kLanes], problems_[kLanes];
-  unsigned active_;
+  unsigned active_, stores_model_;
   bool in_a_row_;  // whether the problems are neighbours along the innermost axis
 };

@@ -87,10 +87,15 @@ Count measure(const Shape& shape, bool in_registers) {
   return arena.used() * sizeof(Real);
 }
 
+// The careful paths run in double precision only.
+constexpr bool kHasCareful = JMMSE_BITS == 64;
+
 Count workspace(const Shape& shape, Path path, bool in_registers) {
-  if (path == kFastPath) return measure<Fast>(shape, in_registers);
-  if (path == kCarefulPath) return measure<Careful>(shape, false);
-  return path == kFastReversePath ? measure<FastReverse>(shape, false) : measure<CarefulReverse>(shape, false);
+  if constexpr (kHasCareful) {
+    if (path == kCarefulPath) return measure<Careful>(shape, false);
+    if (path == kCarefulReversePath) return measure<CarefulReverse>(shape, false);
+  }
+  return shape.is_reverse() ? measure<FastReverse>(shape, false) : measure<Fast>(shape, in_registers);
 }
 
 // N is n where that is known in advance, or else 0.
@@ -110,15 +115,14 @@ bool run_fast(const Shape& shape, Group& group, void* memory) {
   return run_method<Fast, N>(shape, group, memory);
 }
 
-bool run(const Job& job, Path path, const Count* items, int count, void* memory) {
-  Group group(job, items, count);
-  if (path == kFastPath) return run_fast(job.shape, group, memory);
-  if (path == kFastReversePath) return run_method<FastReverse>(job.shape, group, memory);
-  if (path == kCarefulPath)
-    run_method<Careful>(job.shape, group, memory);
-  else
-    run_method<CarefulReverse>(job.shape, group, memory);
-  return false;
+bool run(const Job& job, Path path, const Count* items, int count, void* memory, bool follows_another) {
+  Group group(job, items, count, is_retry(path), follows_another);
+  if constexpr (kHasCareful) {
+    if (path == kCarefulPath) return run_method<Careful>(job.shape, group, memory), false;
+    if (path == kCarefulReversePath) return run_method<CarefulReverse>(job.shape, group, memory), false;
+  }
+  return job.shape.is_reverse() ? run_method<FastReverse>(job.shape, group, memory)
+                                : run_fast(job.shape, group, memory);
 }
 
 }  // namespace

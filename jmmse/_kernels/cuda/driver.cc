@@ -1,12 +1,14 @@
 // The GPU's FFI handler: loads the kernels that cuda.py compiled and launches them on XLA's stream.
 #include <dlfcn.h>
 
+#include <limits>
 #include <map>
 #include <mutex>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 #include <tuple>
+#include <vector>
 
 #include "../call.h"
 #include "../cpu/kernels.h"
@@ -16,8 +18,10 @@ namespace jmmse::cuda {
 namespace {
 
 constexpr int kWarp = 32;
-// Enough warps to fill any card. The careful kernel's share out the whole batch.
+// Enough warps to fill any card. Those of a later path share out the whole batch.
 constexpr Count kBusyWarps = 8192;
+// The later paths run fewer warps than need more global memory than this.
+constexpr Count kScratchBytes = 64 << 20;
 
 Driver open_driver() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -58,38 +62,56 @@ CUfunc_st* function_for(CUctx_st* context, int64_t key, Path path, std::string_v
   return loaded[{context, key, path}] = function;
 }
 
-// One kernel: its code, the threads that share a problem, and a warp's shared memory.
+// One kernel: its code, the threads that share a problem, and a warp's workspace.
 struct Kernel {
   Path path;
   std::string_view cubin;
-  int team, shared_bytes;
+  int team, warp_bytes;
+
+  // A first path works in shared memory, with a warp for every few items. The later ones work in the scratch memory.
+  int shared_bytes() const { return is_retry(path) ? 0 : warp_bytes; }
+
+  Count warps(const Job& job) const {
+    if (!is_retry(path)) return (job.items() * team + kWarp - 1) / kWarp;
+    return std::min({(job.items() + kWarp - 1) / kWarp, kBusyWarps, std::max<Count>(1, kScratchBytes / warp_bytes)});
+  }
 };
 
 void launch(CUctx_st* context, CUstream_st* stream, int64_t key, const Kernel& kernel, Job job) {
-  CUfunc_st* function = function_for(context, key, kernel.path, kernel.cubin, kernel.shared_bytes);
-  bool careful = kernel.path == kCarefulPath || kernel.path == kCarefulReversePath;
-  int per_warp = careful ? kWarp : kWarp / kernel.team;
-  Count warps = (job.items() + per_warp - 1) / per_warp;
-  if (careful) warps = std::min(warps, kBusyWarps);
+  CUfunc_st* function = function_for(context, key, kernel.path, kernel.cubin, kernel.shared_bytes());
+  Count warps = kernel.warps(job);
   if (warps > INT32_MAX) throw std::runtime_error("the batch has too many problems for one launch");
   void* parameters[] = {&job};
-  JMMSE_CALL(cuLaunchKernel, function, warps, 1, 1, kWarp, 1, 1, kernel.shared_bytes, stream, parameters, nullptr);
+  JMMSE_CALL(cuLaunchKernel, function, warps, 1, 1, kWarp, 1, 1, kernel.shared_bytes(), stream, parameters, nullptr);
 }
 
-// `launches` has the path, team, shared bytes and length in `cubins` of each kernel, in order.
-ffi::Error run(CUstream_st* stream, Job job, int64_t key, Fields launches, std::string_view cubins) try {
+// `launches` has the path, team, bytes for a warp and length in `cubins` of each kernel, in order.
+std::vector<Kernel> read_kernels(Fields launches, std::string_view cubins) {
+  std::vector<Kernel> kernels;
+  for (size_t i = 0; i < launches.size(); i += 4) {
+    kernels.push_back({Path(launches[i]), cubins.substr(0, launches[i + 3]), launches[i + 1], launches[i + 2]});
+    cubins.remove_prefix(launches[i + 3]);
+  }
+  return kernels;
+}
+
+// `allocate(bytes)` gives memory on the device that lasts until the kernels have run, or null.
+template <class Allocate>
+ffi::Error run(CUstream_st* stream, Job job, int64_t key, const std::vector<Kernel>& kernels, Allocate allocate) try {
   if (job.models * job.repeats == 0) return ffi::Error::Success();
-  int teams = kWarp / launches[1];
+  int teams = kWarp / kernels[0].team;
   slice(job, kBusyWarps * teams, teams);
+  Count scratch_bytes = 0;
+  for (const Kernel& kernel : kernels) {
+    if (is_retry(kernel.path)) scratch_bytes = std::max(scratch_bytes, kernel.warps(job) * kernel.warp_bytes);
+  }
+  job.scratch = static_cast<char*>(allocate(scratch_bytes));
+  if (!job.scratch) throw std::runtime_error("out of memory for the kernel's workspace");
   CUctx_st* context;
   JMMSE_CALL(cuStreamGetCtx, stream, &context);
   JMMSE_CALL(cuCtxPushCurrent_v2, context);
   try {
-    for (size_t i = 0; i < launches.size(); i += 4) {
-      launch(context, stream, key,
-             {Path(launches[i]), cubins.substr(0, launches[i + 3]), launches[i + 1], launches[i + 2]}, job);
-      cubins.remove_prefix(launches[i + 3]);
-    }
+    for (const Kernel& kernel : kernels) launch(context, stream, key, kernel, job);
   } catch (...) {
     JMMSE_CALL(cuCtxPopCurrent_v2, &context);
     throw;
@@ -100,15 +122,20 @@ ffi::Error run(CUstream_st* stream, Job job, int64_t key, Fields launches, std::
   return ffi::Error::Internal(std::string("jmmse: ") + error.what());
 }
 
-ffi::Error solve(CUstream_st* stream, Fields fields, int64_t key, Fields launches, std::string_view cubins,
-                 ffi::RemainingArgs args, ffi::RemainingRets results) {
-  return run(stream, read_job(fields, args, results), key, launches, cubins);
+ffi::Error solve(CUstream_st* stream, ffi::ScratchAllocator scratch, Fields fields, int64_t key, Fields launches,
+                 std::string_view cubins, ffi::RemainingArgs args, ffi::RemainingRets results) {
+  return run(stream, read_job(fields, args, results), key, read_kernels(launches, cubins),
+             [&](Count bytes) { return scratch.Allocate(bytes, alignof(double)).value_or(nullptr); });
 }
 
 // The same launcher behind a CPU call, for tests that stand in for the driver and the GPU.
 ffi::Error solve_on_host(Fields fields, int64_t key, Fields launches, std::string_view cubins, ffi::RemainingArgs args,
                          ffi::RemainingRets results) {
-  return solve(nullptr, fields, key, launches, cubins, args, results);
+  std::vector<double> scratch;
+  return run(nullptr, read_job(fields, args, results), key, read_kernels(launches, cubins), [&](Count bytes) {
+    scratch.assign(bytes / sizeof(double), std::numeric_limits<double>::quiet_NaN());
+    return static_cast<void*>(scratch.data());
+  });
 }
 
 template <class Binding>
@@ -125,20 +152,21 @@ auto with_arguments(Binding binding) {
 }  // namespace
 
 JMMSE_EXPORT XLA_FFI_Error* jmmse_cuda(XLA_FFI_CallFrame*);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmse_cuda, solve,
-                              with_arguments(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<CUstream_st*>>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jmmse_cuda, solve,
+    with_arguments(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<CUstream_st*>>().Ctx<ffi::ScratchAllocator>()));
 
 JMMSE_EXPORT XLA_FFI_Error* jmmse_cuda_on_host(XLA_FFI_CallFrame*);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmse_cuda_on_host, solve_on_host, with_arguments(ffi::Ffi::Bind()));
 
-// The Reals of shared memory that a path needs for one problem.
+// The Reals of workspace that a path needs for one problem.
 JMMSE_EXPORT int64_t jmmse_team_memory(const int32_t* data, int count, int path, int team) {
   Fields fields(data, count);
   Shape shape = read_shape(fields);
   shape.team = team;
   bool in_registers = team == 1 && path == kFastPath;
-  return kernels_for(fields[kBits], fields[kComplex], false).workspace(shape, Path(path), in_registers) /
-         (fields[kBits] / 8);
+  int bits = is_retry(Path(path)) ? 64 : fields[kBits];
+  return kernels_for(bits, fields[kComplex], false).workspace(shape, Path(path), in_registers) / (bits / 8);
 }
 
 }  // namespace jmmse::cuda

@@ -4,10 +4,71 @@
 
 class Group {
  public:
-  // `item` is that of this thread's team. A team that is not `used` repeats another's.
-  JMMSE_INLINE Group(const Job& job, Count item, bool used) : job_(job), item_(item), used_(used) { go_to_step(0); }
+  // `item` is that of this thread's team. A team that is not `used` repeats another's, and stores nothing. In a retry,
+  // neither does a problem that is not pending.
+  JMMSE_INLINE Group(const Job& job, Count item, bool used) : job_(job), item_(item), used_(used) {
+    go_to_step(0);
+    // Of the items that share a model, only the first stores its results.
+    stores_model_ = !kShape.shared || (item % job.slices == 0 && (!kRetry || job.progress(problem_) == kPendingModel));
+    if (kRetry) keep_pending();
+  }
 
-  // Moves to each item's next problem, and returns whether there is such a step.
+  // Moves on to the next step at which there is work, and returns whether there is one.
+  JMMSE_INLINE bool go_to_next_work(Count& step) {
+    while (go_to_step(++step)) {
+      if (!kRetry || keep_pending()) return true;
+    }
+    return false;
+  }
+
+  JMMSE_INLINE void go_to_model() {
+    if (!kShape.shared) return;
+    go_to_step(0);
+    active_ = active_ && stores_model_;
+  }
+
+  JMMSE_INLINE bool is_same_for_all(Slot slot) const { return job_.is_same_for_all(slot); }
+  JMMSE_INLINE bool follows_another() const { return false; }
+
+  // A first path starts a copy that `wait` completes, so that all of a group's loads are in flight at once.
+  template <class T>
+  JMMSE_INLINE void load(Slot slot, Matrix<T> a) {
+    if (!kRetry)
+      transfer<Float>(slot, a, [](int, Float* global, Real* shared) { start_copy(shared, global); });
+    else if (!kShape.stored_single)
+      load_as<Float>(slot, a);
+    else if (slot == kNoise && kShape.noise_form == kDiagonal)
+      load_as<StoredVariance>(slot, a);
+    else
+      load_as<float>(slot, a);
+  }
+
+  template <class T>
+  JMMSE_INLINE void store(Slot slot, Matrix<T> a) {
+    if (kShape.has(slot)) kShape.stored_single ? store_as<float>(slot, a) : store_as<double>(slot, a);
+  }
+
+  template <class Stored, class T>
+  JMMSE_INLINE void load_as(Slot slot, Matrix<T> a) {
+    transfer<Stored>(slot, a, [](int, Stored* global, Real* shared) { *shared = Float(*global); });
+  }
+
+  template <class Stored, class T>
+  JMMSE_INLINE void store_as(Slot slot, Matrix<T> a) {
+    unsigned active = votes(active_);
+    transfer<Stored>(slot, a, [=](int team, Stored* global, Real* shared) {
+      if (active >> (team * kTeam) & 1) *global = Stored(*shared);
+    });
+    sync_warp();
+  }
+
+  JMMSE_INLINE void wait() {
+    if (!kRetry) finish_copies();
+    sync_warp();
+  }
+
+ private:
+  // Moves to each item's problem at a step, and returns whether there is such a step.
   JMMSE_INLINE bool go_to_step(Count step) {
     if (kShape.shared && step >= job_.steps()) return false;
     Count problem = kShape.shared ? job_.problem(item_, step) : item_;
@@ -19,48 +80,9 @@ class Group {
     return true;
   }
 
-  // Of the items that share a model, only the first stores its covariance.
-  JMMSE_INLINE void go_to_model() {
-    if (!kShape.shared) return;
-    go_to_step(0);
-    only_where(item_ % job_.slices == 0);
-  }
-
-  JMMSE_INLINE bool is_same_for_all(Slot slot) const { return job_.is_same_for_all(slot); }
-
-  JMMSE_INLINE void only_where(Mask where) { active_ = active_ && where; }
-
-  // Starts a copy that `wait` completes, so that all of a group's loads are in flight at once.
-  template <class T>
-  JMMSE_INLINE void load(Slot slot, Matrix<T> a) {
-    transfer<Float>(slot, a, [](int, Float* global, Real* shared) { start_copy(shared, global); });
-  }
-
-  template <class T>
-  JMMSE_INLINE void store(Slot slot, Matrix<T> a) {
-    if (kShape.has(slot)) store_as<Float>(slot, a);
-  }
-
-  template <class Integer>
-  JMMSE_INLINE void load_integers(Slot slot, Matrix<Real> a) {
-    transfer<Integer>(slot, a, [](int, Integer* global, Real* shared) { *shared = *global; });
-  }
-
-  JMMSE_INLINE void store_integers(Slot slot, Matrix<Real> a) { store_as<int>(slot, a); }
-
-  JMMSE_INLINE void wait() {
-    finish_copies();
-    sync_warp();
-  }
-
- private:
-  template <class Number, class T>
-  JMMSE_INLINE void store_as(Slot slot, Matrix<T> a) {
-    unsigned active = votes(active_);
-    transfer<Number>(slot, a, [=](int team, Number* global, Real* shared) {
-      if (active >> (team * kTeam) & 1) *global = Number(*shared);
-    });
-    sync_warp();
+  JMMSE_INLINE bool keep_pending() {
+    active_ = active_ && job_.progress(problem_) < 0;
+    return any(active_);
   }
 
   // copy(team, global, shared) for every number of every team's matrix.
@@ -104,5 +126,5 @@ class Group {
   const Count item_;
   const bool used_;
   Count problem_, first_;
-  bool active_, in_a_row_;
+  bool active_, stores_model_, in_a_row_;
 };

@@ -16,9 +16,9 @@ constexpr int kWarp = 32, kTeam = JMMSE_TEAM, kTeams = kWarp / kTeam;
 
 // A thread that works alone on the fast path unrolls its loops, to keep its matrices in registers.
 constexpr bool kInRegisters = kTeam == 1 && JMMSE_PATH == kFastPath;
-// The careful paths are long and seldom run, so they are built to compile quickly.
-constexpr bool kCareful = JMMSE_PATH == kCarefulPath || JMMSE_PATH == kCarefulReversePath;
-constexpr int kUnroll = kCareful ? 1 : kInRegisters ? 2 : 4;
+// The later paths are long and seldom run, so they are built to compile quickly. They work in global memory.
+constexpr bool kRetry = is_retry(Path(JMMSE_PATH));
+constexpr int kUnroll = kRetry ? 1 : kInRegisters ? 2 : 4;
 
 // The smallest tile, within what registers hold, with which a team covers a triangle in one round.
 constexpr int tile_for_one_round(int size = 2) {
@@ -26,10 +26,10 @@ constexpr int tile_for_one_round(int size = 2) {
   return size == (JMMSE_COMPLEX ? 3 : 5) || count * (count + 1) / 2 <= kTeam ? size : tile_for_one_round(size + 1);
 }
 
-constexpr int kTile = kCareful ? 2 : kTeam > 1 ? tile_for_one_round() : JMMSE_COMPLEX ? 2 : 4;
+constexpr int kTile = kRetry ? 2 : kTeam > 1 ? tile_for_one_round() : JMMSE_COMPLEX ? 2 : 4;
 constexpr int kRowTile = kTeam == 1 ? 1 : 2;
 constexpr int kStrip = kTeam == 1 ? 4 : 1;
-constexpr int kPanel = kTeam == 1 || kCareful ? 1 : 4;
+constexpr int kPanel = kTeam == 1 || kRetry ? 1 : 4;
 
 JMMSE_INLINE unsigned team_number() { return thread_number() / kTeam; }
 JMMSE_INLINE bool any(bool where) { return votes(where) != 0; }
@@ -107,27 +107,29 @@ JMMSE_INLINE void unrolled(F body) {
 template <class Method>
 JMMSE_INLINE void run(const Job& job, Count item, bool used) {
   Real registers[kInRegisters ? Fast::private_size(JMMSE_N) : 1];
-  Arena arena(reinterpret_cast<Real*>(shared_memory()) + team_number() * kTeamMemory, registers, kInRegisters, kTeam);
+  Real* warp_memory = kRetry ? reinterpret_cast<Real*>(job.scratch) + block_number() * kTeams * kTeamMemory
+                             : reinterpret_cast<Real*>(shared_memory());
+  Arena arena(warp_memory + team_number() * kTeamMemory, registers, kInRegisters, kTeam);
   Group group(job, item, used);
   Method(kShape, arena).run(group);
 }
 
-// Each warp gathers the rejected items of its share until it has one for every team.
+// Each warp gathers the pending items of its share until it has one for every team.
 template <class Method>
-JMMSE_INLINE void run_rejected(const Job& job) {
+JMMSE_INLINE void run_pending(const Job& job) {
   Count item = 0, next = block_number() * kWarp, start = 0;
-  unsigned rejected = 0;
+  unsigned pending = 0;
   for (int found = 0;; found = 0) {
-    while (found < kTeams && (rejected || next < job.items())) {
-      if (!rejected) {
+    while (found < kTeams && (pending || next < job.items())) {
+      if (!pending) {
         start = next;
         next += block_count() * kWarp;
-        rejected = votes(start + thread_number() < job.items() && job.needs_care(start + thread_number()));
+        pending = votes(start + thread_number() < job.items() && job.is_pending(start + thread_number()));
         continue;
       }
-      while (!(rejected & 1)) rejected >>= 1, ++start;
+      while (!(pending & 1)) pending >>= 1, ++start;
       if (int(team_number()) >= found++) item = start;
-      rejected &= ~1u;
+      pending &= ~1u;
     }
     if (found == 0) return;
     run<Method>(job, item, int(team_number()) < found);
@@ -138,9 +140,13 @@ JMMSE_INLINE void run_rejected(const Job& job) {
 
 JMMSE_KERNEL solve(JMMSE_PARAMETER Job job) {
   if constexpr (JMMSE_PATH == kCarefulPath) {
-    run_rejected<Careful>(job);
+    run_pending<Careful>(job);
   } else if constexpr (JMMSE_PATH == kCarefulReversePath) {
-    run_rejected<CarefulReverse>(job);
+    run_pending<CarefulReverse>(job);
+  } else if constexpr (JMMSE_PATH == kWideFastPath) {
+    run_pending<Fast>(job);
+  } else if constexpr (JMMSE_PATH == kWideFastReversePath) {
+    run_pending<FastReverse>(job);
   } else {
     Count item = block_number() * kTeams + team_number();
     bool used = item < job.items();

@@ -1,9 +1,11 @@
 """The binding of the C++ kernel."""
 
 from . import library
-from .call import cotangent, default_implementation, solve, takes
+from .call import solve
+from .choice import default_implementation, leaves_products_to_xla, takes
+from .reverse import cotangent
 
-__all__ = ["cotangent", "default_implementation", "solve", "takes"]
+__all__ = ["cotangent", "default_implementation", "leaves_products_to_xla", "solve", "takes"]
 
 # A serialised executable needs the handlers, in a process that never lowers a solve.
 library.load()

@@ -25,19 +25,25 @@ class Kernel(NamedTuple):
     layout: Layout
     path: Path
     team: int  # threads for each problem
-    memory: int  # numbers in shared memory for each problem
+    memory: int  # numbers of workspace for each problem
 
     @property
-    def shared_bytes(self) -> int:
-        return self.memory * (WARP // self.team) * self.layout.bits // 8
+    def bits(self) -> int:
+        return 64 if self.path.is_retry else self.layout.bits
+
+    @property
+    def warp_bytes(self) -> int:
+        """Of shared memory in a first path, and of global memory in a later one."""
+        return self.memory * (WARP // self.team) * self.bits // 8
 
     @property
     def macros(self) -> dict[str, Any]:
         s = self.layout
         sizes = ",".join(map(str, (s.n, s.m, s.prior_rows, s.prior_cols, s.noise_rows, s.mapped_cols)))
-        rest = f"Form({s.prior_form}),Form({s.noise_form}),{sum(1 << slot for slot in s.slots)},{s.shared},{self.team}"
+        flags = ",".join(str(int(flag)) for flag in (s.shared, s.bits == 32, s.input_bits == 32, s.only_evidence))
+        rest = f"Form({s.prior_form}),Form({s.noise_form}),{flags},{sum(1 << slot for slot in s.slots)},{self.team}"
         return {
-            "JMMSE_BITS": s.bits,
+            "JMMSE_BITS": self.bits,
             "JMMSE_COMPLEX": s.complex,
             "JMMSE_PATH": int(self.path),
             "JMMSE_TEAM": self.team,
@@ -48,7 +54,7 @@ class Kernel(NamedTuple):
 
     def options(self, architecture: str) -> tuple[str, ...]:
         # The fast paths have two ulp to spare for a root or a quotient, which is then one instruction.
-        precise = "false" if self.path in (Path.FAST, Path.FAST_REVERSE) else "true"
+        precise = "true" if self.path.is_retry else "false"
         macros = (f"-D{name}={value}" for name, value in self.macros.items())
         return f"--gpu-architecture={architecture}", f"--prec-div={precise}", f"--prec-sqrt={precise}", *macros
 
@@ -67,7 +73,7 @@ def obstacle(layout: Layout) -> str | None:
         return nvrtc.MISSING
     if layout.n > MAX_N:
         return f"on a GPU it takes up to {MAX_N} coordinates."
-    if any(plan(layout, path).shared_bytes > MAX_SHARED_BYTES for path in layout.paths):
+    if plan(layout, layout.paths[0]).warp_bytes > MAX_SHARED_BYTES:
         return f"on a GPU one problem must fit in {MAX_SHARED_BYTES // 1024} KB of shared memory."
     return None
 
@@ -76,10 +82,10 @@ def plan(layout: Layout, path: Path) -> Kernel:
     """The smallest team that leaves enough warps at work."""
     alone = _kernel(layout, path, 1)
     words = layout.n**2 * (1 + layout.complex) * layout.bits // 32
-    if path == Path.FAST and words <= MAX_ALONE_WORDS and alone.shared_bytes <= ALONE_BYTES:
+    if path == Path.FAST and words <= MAX_ALONE_WORDS and alone.warp_bytes <= ALONE_BYTES:
         return alone
     teams = (_kernel(layout, path, team) for team in (2, 4, 8, 16))
-    return next((k for k in teams if k.shared_bytes <= TEAM_BYTES), _kernel(layout, path, WARP))
+    return next((k for k in teams if k.warp_bytes <= TEAM_BYTES), _kernel(layout, path, WARP))
 
 
 def attributes(layout: Layout) -> dict[str, Any]:
@@ -87,7 +93,7 @@ def attributes(layout: Layout) -> dict[str, Any]:
     kernels = [plan(layout, path) for path in layout.paths]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         cubins = list(pool.map(compiled, kernels))
-    launches = [(k.path, k.team, k.shared_bytes, len(cubin)) for k, cubin in zip(kernels, cubins, strict=True)]
+    launches = [(k.path, k.team, k.warp_bytes, len(cubin)) for k, cubin in zip(kernels, cubins, strict=True)]
     joined = b"".join(cubins)
     key = np.frombuffer(hashlib.sha256(joined).digest(), np.int64)[0]
     return {"key": key, "launches": tuple(int(a) for launch in launches for a in launch), "cubins": joined}

@@ -1,4 +1,4 @@
-"""How a call is described to the kernel. job.h and call.h have the same lists, in the same order."""
+"""How a call is described to the kernel. job.h and call.h have the same lists, and a test compares them."""
 
 import enum
 from collections.abc import Iterable
@@ -10,19 +10,37 @@ from ..problem import Problem
 
 # A bar marks a cotangent.
 SLOTS = (
-    *("prior_mean", "prior", "H", "y", "noise", "mask", "map", "added"),
-    *("mean", "factor", "cov", "log_evidence", "status"),
-    *("mean_bar", "factor_bar", "cov_bar", "log_evidence_bar"),
+    *("prior_mean", "prior", "H", "y", "noise", "mask", "map", "added", "earlier_status"),
+    *("mean", "posterior_factor", "cov", "var", "log_evidence", "chi2", "dof", "gain", "multiplier", "precision"),
+    "status",
+    *("mean_bar", "posterior_factor_bar", "posterior_slack_bar", "cov_bar", "var_bar", "log_evidence_bar", "chi2_bar"),
     *("prior_mean_bar", "prior_bar", "slack_bar", "H_bar", "y_bar", "noise_bar"),
-    "retry",
+    "reverse_status",
 )
+
+
+def input_slot(name: str) -> str:
+    """Of a field of a Problem."""
+    return "prior_mean" if name == "mean" else name
+
+
+def output_slot(name: str) -> str:
+    """Of a field of a Solution."""
+    return f"posterior_{name}" if name in ("factor", "slack") else name
 
 
 class Path(enum.IntEnum):
     FAST = 0
-    CAREFUL = 1
-    FAST_REVERSE = 2
-    CAREFUL_REVERSE = 3
+    WIDE_FAST = 1
+    CAREFUL = 2
+    FAST_REVERSE = 3
+    WIDE_FAST_REVERSE = 4
+    CAREFUL_REVERSE = 5
+
+    @property
+    def is_retry(self) -> bool:
+        """Whether it takes only pending problems, in double precision."""
+        return self not in (Path.FAST, Path.FAST_REVERSE)
 
 
 class Layout(NamedTuple):
@@ -39,11 +57,13 @@ class Layout(NamedTuple):
     prior_form: int
     noise_form: int
     shared: int  # whether a model serves several problems
+    input_bits: int
+    only_evidence: int
     slots: tuple[int, ...]  # of each argument, then of each result
 
     @classmethod
     def of(cls, p: Problem, names: Iterable[str]) -> "Layout":
-        m, n = p.H.shape[-2:]
+        (m, n), names = p.H.shape[-2:], list(names)
         return cls(
             bits=jnp.finfo(p.H.dtype).bits,
             complex=int(jnp.iscomplexobj(p.H)),
@@ -55,7 +75,9 @@ class Layout(NamedTuple):
             mapped_cols=0 if p.map is None else p.prior.shape[-1],
             prior_form=int(p.prior_form),
             noise_form=int(p.noise_form),
-            shared=int(p.batch != p.model_batch),
+            shared=int(p.batch != p.model_batch and "reverse_status" not in names),
+            input_bits=p.limits.bits,
+            only_evidence=int(p.only_evidence),
             slots=tuple(map(SLOTS.index, names)),
         )
 
@@ -65,5 +87,8 @@ class Layout(NamedTuple):
 
     @property
     def paths(self) -> tuple[Path, ...]:
-        reverse = SLOTS.index("retry") in self.slots
-        return (Path.FAST_REVERSE, Path.CAREFUL_REVERSE) if reverse else (Path.FAST, Path.CAREFUL)
+        if SLOTS.index("reverse_status") in self.slots:
+            fast, wide, careful = Path.FAST_REVERSE, Path.WIDE_FAST_REVERSE, Path.CAREFUL_REVERSE
+        else:
+            fast, wide, careful = Path.FAST, Path.WIDE_FAST, Path.CAREFUL
+        return (fast, wide, careful) if self.bits == 32 else (fast, careful)

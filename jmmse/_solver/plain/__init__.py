@@ -1,17 +1,43 @@
 """The solve in plain JAX: the definition, which runs on any device."""
 
-from .careful import AGREEMENT_ROUNDINGS
 from .derivatives import tangent
-from .innovations import as_innovations, triangularize
-from .inputs import observed, whiten_dense_noise
+from .fast import is_clearly_right, is_wide, serves_many
+from .fast import solve as fast_solve
+from .innovations import as_innovations
+from .inputs import Noise, is_regular, observed, observed_noise, split_flat, with_white_noise
+from .orthogonal import triangularize
 from .paths import solve
+from .reduction import can_reduce, solve_reduced
+from .thresholds import (
+    AGREEMENT_ROUNDINGS,
+    ARITHMETIC_ROUNDINGS,
+    IMPLAUSIBLE_CHI2,
+    MAX_INFLATION,
+    MAX_MEAN_SHIFT,
+    REGULAR_PIVOT,
+)
 
 __all__ = [
     "AGREEMENT_ROUNDINGS",
+    "ARITHMETIC_ROUNDINGS",
+    "IMPLAUSIBLE_CHI2",
+    "MAX_INFLATION",
+    "MAX_MEAN_SHIFT",
+    "REGULAR_PIVOT",
+    "Noise",
     "as_innovations",
+    "can_reduce",
+    "fast_solve",
+    "is_clearly_right",
+    "is_regular",
+    "is_wide",
     "observed",
+    "observed_noise",
+    "serves_many",
     "solve",
+    "solve_reduced",
+    "split_flat",
     "tangent",
     "triangularize",
-    "whiten_dense_noise",
+    "with_white_noise",
 ]

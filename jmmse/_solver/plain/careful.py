@@ -1,226 +1,198 @@
-"""The careful path: exchange the prior for the n most telling rows, then solve by Cholesky.
+"""The careful path: solves any problem that has an answer, and says why another has none."""
 
-With the prior written as observations there are m + n independent rows, X θ ≈ d, of standard
-deviations sd. Elimination with complete pivoting finds n of them and a basis Θ in which they are
-the identity, X Θ = B. They then act as a diagonal prior that no other row outweighs, so the
-normal equations are well conditioned whatever the scales (Peters and Wilkinson, 1970). Rows are
-never divided by their sd, so exact and flat ones need no stand-in value.
-"""
-
-from typing import NamedTuple
+from collections.abc import Collection
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ..._base import (
-    Solver,
+    Results,
+    abs2,
     adjoint,
-    cholesky,
     density_power,
     diagonal,
+    diagonal_matrix,
     every,
+    finite,
     gram,
     log_density,
     matmul,
     norms,
     roundoff,
-    solve_lower,
     stack,
     total,
 )
-from ..problem import Form, Problem, Solution, Status, first_fault
-from .fast import ridge
-from .innovations import RANK_ROUNDINGS, Innovations, as_innovations, is_certain, largest, pick, triangularize
-from .inputs import observed
-
-# The rows of Z carry about this many roundings.
-PRIOR_ROUNDINGS = 16.0
-# Redundant exact rows agree if they differ by no more than this many roundings.
-AGREEMENT_ROUNDINGS = 256.0
-# Refuse a model when rounding its inputs could change the covariance by this share.
-MAX_ROUNDING_EFFECT = 0.25
-# Exact rows fix a coordinate only if rounding them moves it by less than this share of its prior
-# spread, and rounding the other rows by less than this share of that.
-MAX_FIXED_SHARE = 0.01
-# See _leans. Data contradict a softened row if they move it by more standard deviations than the second.
-MAX_LEANING, MAX_SOFTENED_RESIDUAL = 4.0, 16.0
-# When a pivot is chosen, no column counts for more than this many times another.
-MAX_UNIT_RATIO = 100.0
+from ..problem import OF_MODEL, Form, Problem, Status, first_fault
+from .exchange import Estimate, Exchanged, estimate, exchange
+from .innovations import Innovations
+from .inputs import Noise, observed_noise, with_white_noise
+from .orthogonal import triangularize
+from .rounding import Pull, Response, Rounding, with_a_digit
+from .thresholds import ARITHMETIC_ROUNDINGS, IMPLAUSIBLE_CHI2, MAX_MEAN_SHIFT, MAX_SD_CHANGE
 
 
-class Exchanged(NamedTuple):
-    """A model after the exchange. Its k = m + n rows are the observations, then the prior."""
+def solve(p: Problem, wanted: Collection[str]) -> Results:
+    """The `wanted` fields of the Solution and the status, with NaN for each failed problem and each failed model."""
+    noise = Noise.of(p)
+    white = p if noise.factor is None else with_white_noise(p, noise)
+    model = exchange(white)
+    gain, precision = _responses(model)
+    model, row_error = _without_residue(model, gain)
+    response = _response(p, noise, model, gain, precision)
+    rounding = Rounding(p, noise, response)
+    model_status = _first_model_fault(p, noise, model, response.sd)
+    if not p.only_evidence:
+        arithmetic_holds = every(matmul(jnp.abs(gain), row_error) <= MAX_SD_CHANGE * response.sd + _excused(response))
+        arithmetic_holds &= total(precision * row_error**2) <= 2 * MAX_SD_CHANGE
+        model_status = first_fault(
+            (model_status != 0, model_status),
+            (rounding.status != 0, rounding.status),
+            (~arithmetic_holds, Status.ILL_CONDITIONED),
+        )
 
-    prior: Innovations
-    softened: Array  # (1, 1), see _leans
-    seen: Array  # (m, 1)
-    H: Array  # (m, n), zero where not seen
-    X: Array  # (k, n)
-    sd: Array  # (k, 1)
-    pivots: Array  # (n, k), a 1 in each line at a pivot row, the most telling first
-    basis: Array  # Θ, (n, n)
-    B: Array  # (k, n)
-    weight: Array  # (k, 1): 1 / sd, but 0 on pivot rows and exact rows
-    pivot_sd: Array  # (n, 1)
-    A: Array  # (k, n), B whitened on both sides
-    G: Array  # (n, n), the Cholesky factor of I + AᴴA
-    root: Array  # (n, n), a factor of the posterior covariance
-    log_sd: Array  # (1, 1), half the log determinant of the covariance of y
-    status: Array  # (1, 1)
-
-
-def solve(p: Problem) -> Solution:
-    """The posteriors, with NaN for each failed problem and in each failed model's covariance."""
-    model = exchange(p)
-    mean, _, log_evidence, status = estimate(model, p)
-    factor = jnp.where(model.status == 0, triangularize(model.root), jnp.nan)
-    mean, log_evidence = (jnp.where(status == 0, a, jnp.nan) for a in (mean, log_evidence))
-    return Solution(mean, factor, gram(factor), log_evidence, status)
-
-
-def exchange(p: Problem) -> Exchanged:
-    """All that does not depend on the data."""
-    prior, seen = as_innovations(p), observed(p)
-    H, variance = jnp.where(seen, p.H, 0), jnp.where(seen, p.noise, jnp.inf)
-    sd = stack(jnp.sqrt(variance), prior.sd)
-    X = stack(H, prior.Z) + jnp.zeros_like(sd)
-    certain = is_certain(p, prior, H)
-
-    def attempt(softened: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
-        row_sd = stack(jnp.sqrt(variance), jnp.where(softened & (prior.sd == 0), prior.play, prior.sd))
-        results = _eliminate(X, row_sd, prior, certain & ~softened)
-        return _leans(prior, row_sd, *results[1:3]), (softened, row_sd, *results)
-
-    never = jnp.zeros_like(total(X), bool)
-    if p.prior_form == Form.DENSE:
-        outcome = tuple(a[-1] for a in lax.scan(attempt, never, length=2)[1])
-    else:
-        outcome = attempt(never, None)[1]
-    softened, sd, B, basis, pivots, log_det, determined = outcome
-
-    is_pivot = (pivots != 0).any(-2)[..., None]
-    weight = jnp.where(is_pivot | (sd == 0), 0, 1 / sd)
-    pivot_sd = matmul(pivots.real, jnp.where(is_pivot, sd, 0))
-    A = B * pivot_sd.mT * weight
-    G = cholesky(matmul(adjoint(A), A) + jnp.eye(A.shape[-1], dtype=A.dtype))
-    root = adjoint(solve_lower(G, adjoint(basis * pivot_sd.mT)))
-    log_sd = log_det + total(jnp.log(diagonal(G))) + total(jnp.log(jnp.where(weight > 0, sd, 1)))
-
-    # Rounding X, or eliminating it, moves each row by about `wobble` across the posterior. On a pivot
-    # row that tilts the basis; on any other it is false information.
-    spread = norms(root)
-    error = (matmul(X, basis) - B) * (pivot_sd / diagonal(G)).mT
-    wobble = jnp.maximum(roundoff(X.dtype) * matmul(jnp.abs(X), spread), norms(error))
-    at_pivots = matmul(pivots.real, wobble)
-    tilt, exact_tilt = (matmul(jnp.abs(basis), jnp.where(rows, at_pivots, 0)) for rows in (pivot_sd > 0, pivot_sd == 0))
-    # A spread that exact rows leave only by rounding is zero, or a later update would take it as real.
-    fixed = exact_tilt > MAX_ROUNDING_EFFECT * spread
-    root = jnp.where(fixed, 0, root)
-    negligible = (exact_tilt <= MAX_FIXED_SHARE * prior.spread) & (tilt <= MAX_FIXED_SHARE * exact_tilt)
-    stable = every(jnp.where(fixed, negligible, tilt <= MAX_ROUNDING_EFFECT * spread))
-    stable &= total((wobble * weight) ** 2) <= MAX_ROUNDING_EFFECT**2
-    status = first_fault(
-        (~prior.valid, Status.INVALID_PRIOR),
-        (~every(variance >= 0), Status.INVALID_NOISE),
-        (~every(jnp.isfinite(H)), Status.INVALID_H),
-        (~determined, Status.UNDETERMINED),
-        (~every(jnp.isfinite(spread)), Status.OVERFLOW),
-        (~stable, Status.ILL_CONDITIONED),
-    )
-    return Exchanged(prior, softened, seen, H, X, sd, pivots, basis, B, weight, pivot_sd, A, G, root, log_sd, status)
-
-
-def estimate(model: Exchanged, p: Problem) -> tuple[Array, Array, Array, Array]:
-    """The posterior mean, the whitened residual of each row, the log evidence and the status."""
-    y = jnp.where(model.seen, p.y, 0)
-
-    def residual_at(theta: Array) -> Array:
-        return stack(y - matmul(model.H, theta), matmul(model.prior.Z, p.mean - theta))
-
-    # Start from the θ that fits the pivot rows, so that what follows works on small numbers.
-    start = p.mean + matmul(model.basis, matmul(model.pivots, residual_at(p.mean)))
-    residual = residual_at(start)
-    at_pivots = matmul(model.pivots, residual)
-    residual -= matmul(model.B, at_pivots)
-    z, whitened, misfit = ridge(model.A, model.G, residual * model.weight, 1.0, Solver())
-    mean = start + matmul(model.basis, at_pivots + model.pivot_sd * z)
-    log_evidence = log_density(misfit, model.log_sd, total(model.weight > 0), density_power(y.dtype))
-
-    size = matmul(jnp.abs(model.X), jnp.abs(start) + jnp.abs(p.mean))
-    play = stack(jnp.zeros_like(y.real), 4 * model.prior.play)
-    play += AGREEMENT_ROUNDINGS * roundoff(y.dtype) * size
-    play += matmul(jnp.abs(model.B), matmul(model.pivots.real, play))
-    allowed = AGREEMENT_ROUNDINGS * roundoff(y.dtype) * matmul(jnp.abs(model.prior.Z), jnp.abs(mean))
-    kept = jnp.abs(matmul(model.prior.Z, p.mean - mean)) <= allowed + MAX_SOFTENED_RESIDUAL * model.prior.play
-    status = first_fault(
-        (model.status != 0, model.status),
+    fit = estimate(model, white)
+    pull = _pull(p, noise, model, fit)
+    rounding_status, chi2_error, evidence_error = rounding.of_data(pull)
+    power, log_sd = density_power(p.H.dtype), model.log_sd + (0 if noise.factor is None else noise.log_sd)
+    log_evidence = log_density(fit.chi2, log_sd, model.dof, power)
+    y = noise.masked(p.y)
+    faults: list[tuple[Array, int | Array]] = [
+        (model_status != 0, model_status),
         (~every(jnp.isfinite(p.mean)), Status.INVALID_PRIOR),
         (~every(jnp.isfinite(y)), Status.INVALID_Y),
-        (~every(jnp.isfinite(mean) & jnp.isfinite(log_evidence)), Status.OVERFLOW),
-        (~every((model.sd > 0) | (jnp.abs(residual) <= play)), Status.CONTRADICTORY),
-        (model.softened & ~every((model.prior.sd != 0) | kept), Status.CONTRADICTORY),
-    )
-    return mean, whitened, log_evidence, status
+        (~(_fits(p, fit.mean) & _fits(p, fit.chi2) & _fits(p, y) & _fits(p, p.mean)), Status.OVERFLOW),
+        (~fit.consistent, Status.CONTRADICTORY),
+    ]
+    if not p.only_evidence:
+        faults.append((rounding_status != 0, rounding_status))
+        if p.prior_form == Form.DENSE:
+            faults.append((_belies_singularity(p, model, fit, chi2_error), Status.IMPRECISE_COVARIANCE))
+        if noise.factor is not None:
+            faults.append((~_survives_whitening(white, gain, fit.mean, response.sd), Status.ILL_CONDITIONED))
+    status = first_fault(*faults)
+
+    results = {
+        "mean": fit.mean,
+        "log_evidence": with_a_digit(log_evidence, power * evidence_error),
+        "chi2": with_a_digit(fit.chi2, chi2_error),
+        "dof": model.dof,
+        "multiplier": pull.multiplier,
+        "var": response.sd**2,
+        "cov": gram(model.root),
+        "gain": response.gain,
+        "precision": response.precision,
+    }
+    if "factor" in wanted:
+        results["factor"] = triangularize(model.root)
+    # The results of a model that others share do not depend on how one problem's data fared.
+    of_model = status if p.batch == p.model_batch else model_status
+    return {"status": status} | {
+        name: jnp.where((of_model if name in OF_MODEL else status) == 0, results[name], jnp.nan)
+        for name in wanted
+        if name != "status"
+    }
 
 
-def _leans(prior: Innovations, sd: Array, basis: Array, pivots: Array) -> Array:
-    """Whether the answer magnifies the variance that rounding may have hidden in a singular dense prior.
+def _responses(model: Exchanged) -> tuple[Array, Array]:
+    """The gain of each of the k rows, Γ (n, k), and its precision, diag Π (k, 1), in the terms of derivatives.py.
 
-    Kriging exact data with a smooth kernel does: taken as exact, a row of Z that is mostly rounding
-    would fix the unknowns at wild values. Such rows are then given the sd that they could have.
+    The whitened residuals of data d are D d, with D = diag(weight) - Y pivots. Then V = QᴴD, and Π = DᴴD - VᴴV.
     """
-    play = stack(jnp.zeros_like(sd[..., : sd.shape[-2] - basis.shape[-1], :]), prior.play)
-    hidden, spread = (
-        matmul(jnp.abs(basis), matmul(pivots.real, a))
-        for a in (jnp.where(sd == 0, play, 0), jnp.where(sd < jnp.inf, sd, 0))
+    Y = model.weight * model.B
+    V = adjoint(model.Q) * model.weight.mT - matmul(matmul(adjoint(model.Q), Y), model.pivots)
+    gain = matmul(model.basis, model.pivots) + matmul(model.root, V)
+    lengths = model.weight**2 + matmul(model.pivots.real.mT, abs2(Y).sum(-2)[..., None])
+    return gain, jnp.maximum(lengths - abs2(V).sum(-2)[..., None], 0)
+
+
+def _without_residue(model: Exchanged, gain: Array) -> tuple[Exchanged, Array]:
+    """The model with variance 0 where exact rows leave only the arithmetic's residue, and that error in the others.
+
+    The error of a row is how far it is off across the posterior, in the sense of `rounding.py`. A residue that
+    stayed would pass for a variance in the next update.
+    """
+    sd = norms(model.root)
+    defect = (matmul(model.X, model.basis) - model.B) * (model.pivot_sd / diagonal(model.G)).mT
+    row_error = jnp.maximum(roundoff(sd.dtype) * matmul(jnp.abs(model.X), sd), norms(defect))
+    residue = matmul(jnp.abs(gain), jnp.where(model.sd == 0, row_error, 0))
+    root = jnp.where(sd <= ARITHMETIC_ROUNDINGS * residue, 0, model.root)
+    return model._replace(root=root), jnp.where(model.sd == 0, 0, row_error)
+
+
+def _excused(response: Response) -> Array:
+    return jnp.where(response.sd == 0, jnp.inf, 0)
+
+
+def _response(p: Problem, noise: Noise, model: Exchanged, gain: Array, precision: Array) -> Response:
+    """From the k rows of the exchange to the inputs as they were given."""
+    m, prior = p.H.shape[-2], model.prior
+    response = Response(norms(model.root), gain[..., :m], precision[..., :m, :])
+    if noise.factor is not None:  # solve for each y that is a 1 among zeros
+        units = noise.whiten(diagonal_matrix(noise.observed).astype(p.H.dtype))
+        units = stack(units, jnp.zeros((p.H.shape[-1], m), units.dtype))
+        multipliers, means = model.solve(units)
+        own = (jnp.conj(units) * multipliers).real.sum(-2)[..., None]
+        response = response._replace(gain=means, precision=jnp.maximum(own, 0))
+    if p.prior_form == Form.DIAGONAL:
+        return response
+    Z, gain = _rounded_rows(p, prior), gain[..., m:]
+    return response._replace(
+        prior_gain=matmul(gain, Z),
+        prior_precision=matmul(jnp.abs(Z).mT, jnp.sqrt(precision[..., m:, :])) ** 2,
+        factor_gain=None if prior.root is None else matmul(gain, prior.root),
+        unresolved=matmul(jnp.abs(gain), prior.unresolved_sd),
     )
-    return ~every(~(hidden > jnp.maximum(MAX_LEANING * prior.play, MAX_FIXED_SHARE * spread)))
 
 
-def _eliminate(X: Array, sd: Array, prior: Innovations, certain: Array) -> tuple[Array, ...]:
-    """Gauss-Jordan on columns: B, Θ, the pivot rows, log |det| of those, and whether n were found."""
-    k, n = X.shape[-2:]
-    m, exact = k - n, sd == 0
-    u, spread = roundoff(X.dtype), prior.spread.mT
-    # Columns are compared in units of the prior's spread, capped: the data may narrow a vague one,
-    # and a tiny entry in it would then be a poor pivot.
-    reach = jnp.abs(X[..., :m, :]).max(-2, keepdims=True, initial=0)
-    effect = reach * spread
-    cap = MAX_UNIT_RATIO * jnp.where(effect > 0, effect, jnp.inf).min(-1, keepdims=True)
-    unit = jnp.where((spread > 0) & (spread < jnp.inf), spread, 1 / jnp.where(reach > 0, reach, 1))
-    unit = jnp.where(effect > cap, cap / reach, unit)
-    # Of exact rows the prior's go first, so that an observation which repeats them adds no evidence.
-    # Then come those nearest to one coordinate, which need the least arithmetic.
-    size = (jnp.abs(X) * unit).sum(-1, keepdims=True)
-    rank = stack(jnp.where(certain, 0, jnp.ones_like(size[..., :m, :])), jnp.full((n, 1), 1 / u, size.dtype))
-    strength = jnp.where(exact, jnp.where(size > 0, rank / size, 0), 1 / sd)
-    origin = stack(jnp.abs(X[..., :m, :]), PRIOR_ROUNDINGS * jnp.abs(prior.Z))
+def _pull(p: Problem, noise: Noise, model: Exchanged, fit: Estimate) -> Pull:
+    of_y, of_prior = jnp.split(fit.multiplier, [p.H.shape[-2]], -2)
+    pull, prior = Pull(fit.mean, fit.chi2, of_y if noise.factor is None else noise.unwhiten(of_y)), model.prior
+    if p.prior_form == Form.DIAGONAL:
+        return pull
+    return pull._replace(
+        prior_multiplier=matmul(adjoint(_rounded_rows(p, prior)), of_prior),
+        factor_multiplier=None if prior.root is None else matmul(adjoint(prior.root), of_prior),
+        unresolved=total(prior.unresolved_sd * jnp.abs(of_prior)),
+    )
 
-    def step(j: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        B, origin, basis, row_step, column_step, log_det, determined = state
-        B = jnp.where(exact & (jnp.abs(B) <= RANK_ROUNDINGS * u * origin), 0, B)
-        score = jnp.where(column_step < 0, jnp.abs(B) * unit, 0)
-        best = score.max(-1, keepdims=True) * strength
-        best = jnp.where(exact | every(~exact | (best == 0)), best, 0)  # exact rows go first
-        row = largest(best)
-        column = largest(pick(row, score).mT).mT
 
-        def take(a: Array) -> Array:
-            return pick(column.mT, a.mT).mT
+def _rounded_rows(p: Problem, prior: Innovations) -> Array:
+    """Z without the null rows of a dense prior, whose rounding is their unresolved sd."""
+    return jnp.where(prior.sd == 0, 0, prior.Z) if p.prior_form == Form.DENSE else prior.Z
 
-        pivot = take(pick(row, B))
-        ratio = pick(row, B) / pivot
-        inherited = jnp.maximum(take(origin) * jnp.abs(ratio), jnp.abs(take(B) / pivot) * pick(row, origin))
-        origin = jnp.where(row | column, 0, jnp.maximum(origin, inherited))
-        B, basis = (jnp.where(column, take(a) / pivot, a - take(a) * ratio) for a in (B, basis))
-        B = jnp.where(row, column, B)
-        log_det += jnp.log(jnp.abs(pivot))
-        determined &= ~every(best == 0)
-        return B, origin, basis, jnp.where(row, j, row_step), jnp.where(column, j, column_step), log_det, determined
 
-    zero = jnp.zeros_like(total(size))
-    unused = [jnp.full_like(a, -1, jnp.int32) for a in (size, X[..., :1, :])]
-    start = X, origin, zero + jnp.eye(n, dtype=X.dtype), *unused, zero, zero == 0
-    B, _, basis, row_step, column_step, log_det, determined = lax.fori_loop(jnp.int32(0), jnp.int32(n), step, start)
-    order, pivots = ((jnp.arange(n)[:, None] == a).astype(X.dtype) for a in (column_step, row_step.mT))
-    return matmul(B, order.mT), matmul(basis, order.mT), pivots, log_det, determined
+def _belies_singularity(p: Problem, model: Exchanged, fit: Estimate, chi2_error: Array) -> Array:
+    """Whether the data misfit a singular dense prior grossly, in a way that its rounding would explain.
+
+    A kernel plus a huge constant rounds to the constant, which is singular as it stands but was not meant so.
+    """
+    prior, of_prior = model.prior, fit.multiplier[..., p.H.shape[-2] :, :]
+    null_pull = total(jnp.where(prior.sd == 0, matmul(jnp.abs(prior.Z), finite(prior.spread)) * jnp.abs(of_prior), 0))
+    return (fit.chi2 - chi2_error > 2 * model.dof + IMPLAUSIBLE_CHI2) & (p.input_roundoff * null_pull**2 > fit.chi2)
+
+
+def _survives_whitening(white: Problem, gain: Array, mean: Array, sd: Array) -> Array:
+    """Whitening adds multiples of a precise row to the others, whose own terms may then be lost in the arithmetic."""
+    terms = jnp.where(white.mask, jnp.abs(white.y) + matmul(jnp.abs(white.H), jnp.abs(mean)), 0)
+    shift = roundoff(sd.dtype) * matmul(jnp.abs(gain[..., : terms.shape[-2]]), terms)
+    return every((shift <= MAX_MEAN_SHIFT * sd) | (sd == 0))
+
+
+def _first_model_fault(p: Problem, noise: Noise, model: Exchanged, sd: Array) -> Array:
+    H, spread = noise.masked(p.H), finite(model.prior.spread)
+    # An argument beyond the range of float32 arrives at the nearest end of it.
+    variances = observed_noise(p) if noise.factor is None else diagonal(observed_noise(p))
+    return first_fault(
+        (~model.prior.valid, Status.INVALID_PRIOR),
+        (~noise.valid, Status.INVALID_NOISE),
+        (~every(jnp.isfinite(H)), Status.INVALID_H),
+        (~(_fits(p, variances) & _fits(p, spread**2) & _fits(p, H)), Status.OVERFLOW),
+        (~every((variances == 0) | (variances > p.limits.tiny)), Status.UNDERFLOW),
+        (~model.determined, Status.UNDETERMINED),
+        (~_fits(p, sd**2), Status.OVERFLOW),
+    )
+
+
+def _fits(p: Problem, a: Array) -> Array:
+    """Whether `a` is inside the range of the inputs' type, by more than a rounding."""
+    return every(jnp.abs(a) < p.limits.max * (1 - 2 * p.input_roundoff))

@@ -1,4 +1,4 @@
-"""Derivatives of the posterior in closed form, to any order.
+"""Derivatives of any posterior in closed form, to any order.
 
 Stack the observations and the prior's innovations as rows X θ ≈ d with covariance Σ. Then
 
@@ -8,9 +8,14 @@ Stack the observations and the prior's innovations as rows X θ ≈ d with covar
 with θ the posterior mean, C its covariance and Γ the gain. Every derivative is a polynomial in
 these, so it exists at a zero variance too. The exchange of the careful path gives them without
 the cancellation that ruins the usual formulas in R⁻¹ on vague priors and precise rows.
+
+The factor F of C has a derivative of its own only where it is regular. Elsewhere, with Σ = Root Rootᴴ, the matrix
+W = Γ Root is a factor of C too, and W = F Q for a rotation Q. Holding Q fixed gives dF = dW Qᴴ, which is not
+triangular but divides by nothing. A variance of zero has no root to move, so its tangent goes to the *slack* dS.
+Either way dC = dF Fᴴ + F dFᴴ + dS, which is all that the next solve needs.
 """
 
-from functools import partial
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -18,39 +23,43 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._base import (
-    abs2,
+    Results,
     adjoint,
+    beside,
+    cholesky_tangent,
     density_power,
     diagonal,
     diagonal_matrix,
     every,
     eye_like,
+    finite,
     gram,
     hermitian,
-    lower_half,
     matmul,
-    solve_lower,
+    only_tangent,
+    over_batch,
+    ratio_or_zero,
     stack,
     total,
 )
-from ..problem import Form, Problem, Solution
-from .careful import estimate, exchange
-from .innovations import rotation
-from .inputs import observed, split_flat
+from ..problem import EXTRAS, Form, Problem, Solution
+from .exchange import exchange
+from .inputs import Noise, is_regular, observed, split_prior, with_white_noise
+from .orthogonal import rotation
 
 
 class Sensitivity(NamedTuple):
     """The quantities above, zero for a problem that failed. Z is a fixed basis, not a function."""
 
     Z: Array
+    sd: Array  # (k, 1), 0 on a row that is flat or missing
     root: Any  # Z L for a prior factor L
     mean: Array  # θ
-    cov: Array  # C
     multiplier: Array  # λ
+    cov: Array  # C
     gain: Array  # Γ
-    whitened_gain: Array  # F⁻¹Γ for the Cholesky factor F of C, as a value without a derivative
-    precision_diagonal: Array  # diag Π
-    precision: Array  # the prior's block of Π, or all of Π
+    precision: Array  # (m, 1), the diagonal of the observations' block of Π
+    prior_precision: Array  # the prior's block of Π
 
 
 class Change(NamedTuple):
@@ -59,131 +68,161 @@ class Change(NamedTuple):
     H: Array  # the rows of dX that are not zero
     d: Array
     noise: Array  # the observations' block of dΣ, a diagonal
-    prior: Array  # the prior's block of dΣ
+    root: Any  # d(Z L) for a prior factor L
+    prior: Array  # the prior's block of dΣ, apart from that
 
-    def times(self, a: Array) -> Array:
+    def of_prior(self, s: Sensitivity) -> Array:
+        """All of the prior's block of dΣ."""
+        return self.prior if self.root is None else self.prior + 2 * hermitian(matmul(self.root, adjoint(s.root)))
+
+    def times(self, s: Sensitivity, a: Array) -> Array:
         """dΣ a."""
         m = self.H.shape[-2]
-        return stack(self.noise * a[..., :m, :], matmul(self.prior, a[..., m:, :]))
+        return stack(self.noise * a[..., :m, :], matmul(self.of_prior(s), a[..., m:, :]))
 
 
-def tangent(p: Problem, at: Solution, dp: Problem) -> Solution:
-    """The change in the solution `at`. Its factor's tangent is given only if it has its factor."""
-    s = sensitivity(p, False)
+def tangent(p: Problem, at: Solution, dp: Problem, wanted: Collection[str]) -> Results:
+    """The change in the `wanted` fields of the solution `at`, which has a status, and any wanted factor or slack."""
+    if p.noise_form == Form.DENSE:
+        return _through_whitening(p, at, dp, wanted)
+    s, m = sensitivity(p, at.status), p.H.shape[-2]
     change = _change(p, s, dp)
-    m = p.H.shape[-2]
-    d_mean, misfit = _mean_tangent(s, change)
-    # -2 log p(y) = dᴴΠd + log |det| of the whole matrix, up to a constant and the power κ.
-    d_quadratic = total((jnp.conj(s.multiplier) * (2 * misfit + change.times(s.multiplier))).real)
-    d_log_det = total(s.precision_diagonal[..., :m, :] * change.noise)
-    d_log_det += total((s.precision.mT * change.prior).real)
-    d_log_det += 2 * total((s.gain[..., :m].mT * change.H).real)
-    d_evidence = -density_power(p.H.dtype) * (d_quadratic + d_log_det)
+    K, of_y = s.gain[..., :m], s.multiplier[..., :m, :]
 
-    d_factor = None
+    misfit = change.d - stack(matmul(change.H, s.mean), jnp.zeros_like(s.mean)) - change.times(s, s.multiplier)
+    d_mean = matmul(s.gain, misfit) + matmul(s.cov, matmul(adjoint(change.H), of_y))
+    d_cov = hermitian(matmul(s.gain, change.times(s, adjoint(s.gain))) - 2 * matmul(matmul(K, change.H), s.cov))
+    # -log p(y) / κ = dᴴΠd + log |det| of the whole matrix, up to a constant.
+    d_chi2 = total((jnp.conj(s.multiplier) * (2 * misfit + change.times(s, s.multiplier))).real)
+    d_log_det = total(s.precision * change.noise) + total((s.prior_precision.mT * change.of_prior(s)).real)
+    d_log_det += 2 * total((K.mT * change.H).real)
+    d_evidence = -density_power(p.H.dtype) * (d_chi2 + d_log_det)
+    results = {"mean": d_mean, "cov": d_cov, "var": diagonal(d_cov), "chi2": d_chi2, "log_evidence": d_evidence}
+
     if at.factor is not None:
-        # dF = F Φ(F⁻¹ dC F⁻ᴴ). Whitening before multiplying keeps the short directions of F.
-        regular = every(diagonal(at.factor) > 0)
+        regular = is_regular(lax.stop_gradient(at.factor))
         F = jnp.where(regular, at.factor, eye_like(at.factor))
-        solved = solve_lower(F, s.gain)
-        whitened_gain = s.whitened_gain + (solved - lax.stop_gradient(solved))
-        d_factor = matmul(F, lower_half(_cov_tangent(whitened_gain, F, change)))
-        d_factor = jnp.where(regular, d_factor, 0)
-    d_mean, d_evidence = (jnp.where(at.status == 0, a, 0) for a in (d_mean, d_evidence))
-    return Solution(d_mean, d_factor, _cov_tangent(s.gain, s.cov, change), d_evidence, None)
+        d_factor, d_slack = _rotated_tangent(s, change, finite(at.factor), at.slack)
+        results["factor"] = jnp.where(regular, cholesky_tangent(F, d_cov), d_factor)
+        results["slack"] = jnp.where(regular, 0, d_slack)
+    if EXTRAS & set(wanted):
+        results |= _jvp(lambda p: _extras(p, at.status), p, dp)[1]
+    return {name: results[name] for name in wanted}
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def sensitivity(p: Problem, whole: bool) -> Sensitivity:
-    """Only second and higher derivatives need the `whole` of Π, which is (m + n) square."""
-    model = exchange(p)
-    mean, residual, _, status = estimate(model, p)
-    w, pivots = model.weight, model.pivots
-    # The whitened residuals are D d with D = diag(w) - Y pivots, and Π = Dᴴ(I - QQᴴ)D.
-    Y = w * model.B
-    Qh = solve_lower(model.G, adjoint(model.A))
-    V = Qh * w.mT - matmul(matmul(Qh, Y), pivots)
-    multiplier = w * residual - matmul(pivots.mT, matmul(adjoint(Y), residual))
-    gain = matmul(model.basis, pivots) + matmul(model.root, V)
-    # Solving with F would leave roundings of the long directions in the short ones, and a chain of
-    # updates would magnify those by the ratio of the variances.
-    unit_pivots = jnp.where(model.pivot_sd > 0, pivots / model.pivot_sd, 0)
-    whitened_gain = matmul(rotation(model.root), matmul(adjoint(model.G), unit_pivots) + V)
-    YY = matmul(adjoint(Y), Y)
-    precision_diagonal = w**2 + matmul(pivots.real.mT, diagonal(YY)) - abs2(V).sum(-2)[..., None]
+def sensitivity(p: Problem, status: Array) -> Sensitivity:
+    """For diagonal noise. JAX can differentiate this, through the equations that it solves."""
+    (m, n), dtype, rows = p.H.shape[-2:], p.H.dtype, observed(p)
+    model = exchange(lax.stop_gradient(p))
+    sound = model.prior.valid & model.determined & every(jnp.isfinite(model.root)) & every(model.sd >= 0)
+    model = jax.tree.map(lambda a: jnp.where(sound, finite(a), jnp.zeros_like(a)), model)
+    Z, H, prior = model.prior.Z, jnp.where(rows, finite(p.H), 0), finite(split_prior(p)[1])
 
-    first = 0 if whole else p.H.shape[-2]
-    w, Y, V, pivots = w[..., first:, :], Y[..., first:, :], V[..., first:], pivots[..., first:]
-    precision = hermitian(matmul(matmul(pivots.mT, YY) - 2 * w * Y, pivots)) + diagonal_matrix(w**2)
-    precision -= matmul(adjoint(V), V)
+    # Σ as a function of the inputs. Only its derivatives are used, so a value may be rough or missing.
+    noise, root = jnp.where(rows, finite(p.noise), 0), None
+    if p.prior_form == Form.DIAGONAL:
+        Sigma = diagonal_matrix(prior).astype(dtype)
+    elif p.prior_form == Form.DENSE:
+        Sigma = _in_innovations(Z, prior)
+    else:
+        root = model.prior.root + matmul(Z, only_tangent(prior))
+        Sigma = gram(root) + (0 if p.slack is None else _in_innovations(Z, p.slack))
+    variance = jnp.where(model.sd > 0, model.sd**2, 1) + only_tangent(stack(noise, diagonal(Sigma)))
+    sd = jnp.where(model.sd > 0, jnp.sqrt(variance), 0)
 
-    def of_prior(a: Array) -> Array:
-        return jnp.where(model.prior.valid & jnp.isfinite(a), a, 0)
+    def equations(unknowns: tuple[Array, Array]) -> tuple[Array, Array]:
+        (of_y, of_prior), theta = jnp.split(unknowns[0], [m], -2), unknowns[1]
+        d = stack(noise * of_y + matmul(H, theta), matmul(Sigma, of_prior) + matmul(Z, theta))
+        return d, matmul(adjoint(H), of_y) + matmul(adjoint(Z), of_prior)
 
-    Z, root = jax.tree.map(of_prior, (model.prior.Z, model.prior.root))
-    mean, multiplier = (jnp.where(status == 0, a, 0) for a in (mean, multiplier))
-    cov, *rest = (
-        jnp.where(model.status == 0, a, 0)
-        for a in (gram(model.root), gain, whitened_gain, precision_diagonal, precision)
-    )
-    return Sensitivity(Z, root, mean, cov, multiplier, *rest)
+    def solve(d: Array, pull: Array) -> tuple[Array, Array]:
+        return lax.custom_linear_solve(
+            equations,
+            (over_batch(d, [model.root]), over_batch(pull, [model.root, d])),
+            solve=lambda _, b: model.solve(*b),
+            transpose_solve=lambda _, b: jax.tree.map(jnp.conj, model.solve(*map(jnp.conj, b))),
+        )
 
-
-@sensitivity.defjvp
-def _sensitivity_jvp(whole: bool, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Sensitivity, Sensitivity]:
-    (p,), (dp,) = primals, tangents
-    s = sensitivity(p, True)
-    change = _change(p, s, dp)
-    m = p.H.shape[-2]
-    d_mean, misfit = _mean_tangent(s, change)
-    pull = matmul(adjoint(change.H), s.multiplier[..., :m, :])
-    d_multiplier = matmul(s.precision, misfit) - matmul(adjoint(s.gain), pull)
-    moved, turned = change.times(s.precision), matmul(adjoint(change.H), s.precision[..., :m, :])
-    d_gain = matmul(s.cov, turned) - matmul(s.gain, moved) - matmul(matmul(s.gain[..., :m], change.H), s.gain)
-    columns = slice(0 if whole else m, None)
-    d_precision = -hermitian(
-        matmul(s.precision[..., columns, :], moved[..., columns])
-        + 2 * matmul(adjoint(s.gain[..., columns]), turned[..., columns])
-    )
-    d_diagonal = (jnp.conj(s.precision) * moved).real.sum(-2) + 2 * (jnp.conj(s.gain) * turned).real.sum(-2)
-    d_root = None if s.root is None else matmul(s.Z, _prior_tangent(p, dp))
-    d_cov = _cov_tangent(s.gain, s.cov, change)
-    d_Z, d_whitened = jnp.zeros_like(s.Z), jnp.zeros_like(s.whitened_gain)
-    ds = Sensitivity(d_Z, d_root, d_mean, d_cov, d_multiplier, d_gain, d_whitened, -d_diagonal[..., None], d_precision)
-    return s._replace(precision=s.precision[..., columns, columns]), ds
+    mean, y = (jnp.where(status == 0, a, 0) for a in (p.mean, jnp.where(rows, p.y, 0)))
+    multiplier, shift = solve(stack(y - matmul(H, mean), jnp.zeros_like(mean)), jnp.zeros((n, 1), dtype))
+    # Three groups of n columns: a unit pull, a unit in each of the prior's rows, and one in each pivot row.
+    units = beside(jnp.eye(m + n, 2 * n, n - m, dtype) * (jnp.arange(2 * n) >= n), model.pivots.mT)
+    multipliers, means = solve(units, jnp.eye(n, 3 * n, dtype=dtype))
+    gain, of_prior, of_pivots = jnp.split(multipliers, 3, -1)
+    # Π_ii = (1 - leverage) / variance loses no digits, except on the pivot rows.
+    leverage = (H * jnp.conj(gain[..., :m, :])).real.sum(-1, keepdims=True)
+    precision = jnp.where(model.weight[..., :m, :] > 0, (1 - leverage) / variance[..., :m, :], 0)
+    precision += (of_pivots * model.pivots.mT).real.sum(-1, keepdims=True)[..., :m, :]
+    cov = hermitian(-means[..., :n])
+    return Sensitivity(Z, sd, root, mean + shift, multiplier, cov, adjoint(gain), precision, of_prior[..., m:, :])
 
 
-def _prior_tangent(p: Problem, dp: Problem) -> Array:
-    flat, _ = split_flat(lax.stop_gradient(p))
-    return jnp.where(flat, 0, dp.prior)
+def _in_innovations(Z: Array, P: Array) -> Array:
+    return hermitian(matmul(matmul(Z, P), adjoint(Z)))
 
 
 def _change(p: Problem, s: Sensitivity, dp: Problem) -> Change:
-    seen, d_prior = observed(p), _prior_tangent(p, dp)
-
-    def in_innovations(dP: Array) -> Array:
-        return hermitian(matmul(matmul(s.Z, dP), adjoint(s.Z)))
-
+    flat, _ = split_prior(lax.stop_gradient(p))
+    d_prior, d_root = jnp.where(flat, 0, dp.prior), None
     if p.prior_form == Form.DIAGONAL:
-        d_prior = diagonal_matrix(d_prior)
+        d_prior = diagonal_matrix(d_prior).astype(p.H.dtype)
     elif p.prior_form == Form.DENSE:
-        d_prior = in_innovations(d_prior)
+        d_prior = _in_innovations(s.Z, d_prior)
     else:
-        d_prior = 2 * hermitian(matmul(matmul(s.Z, d_prior), adjoint(s.root)))
-    if p.slack is not None:
-        d_prior += in_innovations(dp.slack)
-    dH, dy, d_noise = (jnp.where(seen, a, 0) for a in (dp.H, dp.y, dp.noise))
-    return Change(dH, stack(dy, matmul(s.Z, dp.mean)), d_noise, d_prior)
+        d_root = matmul(s.Z, d_prior)
+        d_prior = jnp.zeros_like(s.Z) if p.slack is None else _in_innovations(s.Z, dp.slack)
+    dH, dy, d_noise = (jnp.where(observed(p), a, 0) for a in (dp.H, dp.y, dp.noise))
+    return Change(dH, stack(dy, matmul(s.Z, dp.mean)), d_noise, d_root, d_prior)
 
 
-def _mean_tangent(s: Sensitivity, change: Change) -> tuple[Array, Array]:
-    """dθ, and the misfit dd - dX θ - dΣ λ that drives it."""
+def _rotated_tangent(s: Sensitivity, change: Change, F: Array, slack: Array) -> tuple[Array, Array]:
+    """dF and dS with the rotation Q held fixed, as at the head of this file."""
     m = change.H.shape[-2]
-    misfit = change.d - stack(matmul(change.H, s.mean), jnp.zeros_like(s.mean)) - change.times(s.multiplier)
-    pull = matmul(adjoint(change.H), s.multiplier[..., :m, :])
-    return matmul(s.gain, misfit) + matmul(s.cov, pull), misfit
+    (K, prior_gain), (noise_sd, prior_sd) = jnp.split(s.gain, [m], -1), jnp.split(s.sd, [m], -2)
+    d_noise_sd = change.noise * ratio_or_zero(0.5, noise_sd)
+    root, d_root, d_rest = s.root, change.root, change.prior
+    if root is None:  # share each entry of dΣ between its two rows, mostly to the one of larger sd
+        both = prior_sd**2 + prior_sd.mT**2
+        root = diagonal_matrix(prior_sd).astype(F.dtype)
+        d_root, d_rest = change.prior * ratio_or_zero(prior_sd.mT, both), jnp.where(both > 0, 0, change.prior)
+    W = beside(K * noise_sd.mT, matmul(prior_gain, root))
+    dW = beside(K * d_noise_sd.mT, matmul(prior_gain, d_root))
+    Q, K_dH = rotation(*lax.stop_gradient((F, W))), matmul(K, change.H)
+
+    d_slack = matmul(K * jnp.where(noise_sd > 0, 0, change.noise).mT, adjoint(K))
+    d_slack += matmul(matmul(prior_gain, d_rest), adjoint(prior_gain))
+    # These two terms are zero. Their own derivatives are not, since Q does not follow W.
+    d_slack += 2 * (matmul(dW, adjoint(only_tangent(W - matmul(F, Q)))) - matmul(K_dH, slack))
+    return matmul(dW, adjoint(Q)) - matmul(K_dH, F), hermitian(d_slack)
 
 
-def _cov_tangent(gain: Array, cov: Array, change: Change) -> Array:
-    m = change.H.shape[-2]
-    return hermitian(matmul(gain, change.times(adjoint(gain))) - 2 * matmul(matmul(gain[..., :m], change.H), cov))
+def _extras(p: Problem, status: Array) -> Results:
+    s, m = sensitivity(p, status), p.H.shape[-2]
+    return {"gain": s.gain[..., :m], "multiplier": s.multiplier[..., :m, :], "precision": s.precision}
+
+
+def _through_whitening(p: Problem, at: Solution, dp: Problem, wanted: Collection[str]) -> Results:
+    """`tangent` for dense noise."""
+
+    def whiten(p: Problem) -> tuple[Problem, Array]:
+        noise = Noise.of(p)
+        return with_white_noise(p, noise), noise.log_sd
+
+    def extras(p: Problem) -> Results:
+        noise = Noise.of(p)
+        white = with_white_noise(p, noise)
+        results = _extras(white, at.status)
+        gain, spread = adjoint(noise.unwhiten(adjoint(results["gain"]))), noise.unwhiten(noise.masked(finite(white.H)))
+        precision = noise.precision() - (spread * gain.mT).real.sum(-1, keepdims=True)
+        return {"gain": gain, "multiplier": noise.unwhiten(results["multiplier"]), "precision": precision}
+
+    (white, _), (d_white, d_log_sd) = _jvp(whiten, p, dp)
+    results = tangent(white, at, d_white, {*wanted, "log_evidence"} - EXTRAS)
+    results["log_evidence"] -= 2 * density_power(p.H.dtype) * d_log_sd
+    if EXTRAS & set(wanted):
+        results |= _jvp(extras, p, dp)[1]
+    return {name: results[name] for name in wanted}
+
+
+def _jvp(function: Any, p: Problem, dp: Problem) -> tuple[Any, Any]:
+    return jax.jvp(lambda q: function(q.replace(mask=p.mask)), (p.replace(mask=None),), (dp.replace(mask=None),))

@@ -1,95 +1,174 @@
-"""The fast path: a Cholesky solve in whitened coordinates, and a test of whether to trust it."""
+"""The fast path: a Cholesky solve in whitened coordinates, and a cheap test of whether to trust it.
 
+It has four stages, which fast.h has too. `load` whitens the model. `factor` does all the work that does not depend on
+the data, on the side of the unknowns or on that of the observations. `apply` gives the mean and χ² of each set of
+data. `store` forms the outputs that are wanted. JAX differentiates these stages as they stand.
+"""
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._base import (
-    Solver,
+    Results,
     abs2,
     adjoint,
+    conformed,
     density_power,
-    diagonal,
-    diagonal_matrix,
-    every,
-    eye_like,
-    gram,
-    hermitian,
     log_density,
     matmul,
+    narrow_like,
+    real_type,
     roundoff,
     total,
 )
-from ..problem import Form, Problem, Solution
-from .inputs import is_symmetric, observed, split_flat
+from ..problem import Form, Pending, Problem, describe_output, first_fault
+from .sides import ObservationsSide, UnknownsSide, Whitened, inflation_by_data, load
+from .thresholds import FAST_MARGIN, MAX_INFLATION, MAX_MEAN_SHIFT, MAX_SD_CHANGE
 
-# Forming and factoring M multiplies rounding errors by about max M_jj (M⁻¹)_jj.
-MAX_INFLATION = 100.0
-# A Cholesky pivot of the prior under this share of its variance has lost as many digits.
-MIN_PRIOR_PIVOT = 1e-2
-# With u |b|² over this, rounding in the residual shows in the evidence.
-MAX_SIGNAL = 16.0
+# From this many problems for each model, and as many as its smaller side, it is worth float64 and two more products.
+MANY = 8
+# χ² = |b|² - |t|² loses as many digits as the signal |b|² exceeds it. Up to this ratio that is two, as elsewhere.
+MAX_SIGNAL = MAX_INFLATION
 
-
-def ridge(A: Array, G: Array, b: Array, penalty: Array | float, solver: Solver) -> tuple[Array, Array, Array]:
-    """Minimise |b - Az|² + penalty |z|², given G Gᴴ = AᴴA + penalty: z, b - Az and the minimum."""
-
-    def newton_step(gradient: Array) -> Array:
-        return solver.solve_adjoint(G, solver.solve_lower(G, gradient))
-
-    z = newton_step(matmul(adjoint(A), b))
-    residual = b - matmul(A, z)
-    z += newton_step(matmul(adjoint(A), residual) - penalty * z)
-    residual = b - matmul(A, z)
-    return z, residual, total(abs2(residual)) + total(penalty * abs2(z))
+Side = UnknownsSide | ObservationsSide
 
 
-def solve(p: Problem) -> tuple[Solution, Array, Array]:
-    """The posteriors, whether each model is accepted, and whether each whole problem is."""
-    n, dtype = p.H.shape[-1], p.H.dtype
-    solver = Solver.fastest(n)
-    flat, prior = split_flat(p)
-    L, trusted = _prior_factor(prior.astype(dtype), p.prior_form, solver)
-    # Factoring from the last column makes F = L G⁻ᴴ the Cholesky factor of the posterior.
-    L, penalty = L[..., ::-1], (~flat[..., ::-1, :]).astype(p.noise.dtype)
+class Fitted(NamedTuple):
+    """What `apply` makes of the data."""
 
-    seen = observed(p)
-    noise_sd = jnp.sqrt(jnp.where(seen, p.noise, 1))
-    H = jnp.where(seen, p.H, 0) if p.mask is not None else p.H
-    weight = jnp.where(seen, 1 / noise_sd, 0)
-    A = matmul(H, L) * weight
-    M = matmul(adjoint(A), A) + diagonal_matrix(penalty)
-    G = solver.cholesky(M)
-    factor = jnp.tril(adjoint(solver.solve_lower(G, adjoint(L)))[..., ::-1])
-    cov = gram(factor)
-    trusted = trusted & _is_well_conditioned(M, G, penalty, solver) & every(jnp.isfinite(diagonal(cov)))
-
-    b = (jnp.where(seen, p.y, 0) - matmul(H, p.mean)) * weight
-    z, _, misfit = ridge(A, G, b, penalty, solver)
-    mean = p.mean + matmul(L, z)
-    log_sd = total(jnp.log(noise_sd)) + total(jnp.log(diagonal(G)))
-    log_evidence = log_density(misfit, log_sd, total(seen) - total(flat), density_power(dtype))
-    accepted = (total(abs2(b)) * roundoff(dtype) <= MAX_SIGNAL) & every(jnp.isfinite(mean))
-    status = jnp.zeros_like(log_evidence, jnp.int32)
-    return Solution(mean, factor, cov, log_evidence, status), trusted, trusted & accepted
+    mean: Array
+    chi2: Array
+    residual: Any  # (m, 1), whitened, if it was needed
 
 
-def _is_well_conditioned(M: Array, G: Array, penalty: Array, solver: Solver) -> Array:
-    # With no flat coordinate M ≥ I, so (M⁻¹)_jj ≤ 1 and a small diagonal settles it.
-    size = diagonal(M)
-    settled = every(size <= MAX_INFLATION * penalty)
+def solve(p: Problem, wanted: Collection[str], has_float64: bool, moving: Collection[str] = ()) -> Results:
+    """The `wanted` fields of the Solution, and a status that is OK or `Pending`.
 
-    def measure() -> Array:
-        inflation = size * abs2(solver.solve_lower(G, eye_like(G))).sum(-2)[..., None]
-        return settled | every(inflation <= MAX_INFLATION)
+    `moving` names the inputs in which it is being differentiated: a problem is then accepted only if that is
+    accurate too.
+    """
+    many = serves_many(p)
+    of_model = p.in_double() if many and has_float64 else p
+    model = load(of_model)
+    side = factor(of_model, model, wanted, moving)
+    fitted = apply_to_many(p, model, side, wanted) if many else apply(p, model, side)
+    return store(p, model, side, fitted, wanted) | {"status": _vouch(p, of_model, model, side, fitted)}
 
-    return lax.cond(settled.all(), lambda: settled, measure)
+
+def serves_many(p: Problem) -> bool:
+    sizes = [size for size, own in zip(p.batch, p.model_batch, strict=True) if own != size]
+    return any(map(jax.export.is_symbolic_dim, sizes)) or math.prod(sizes) >= max(MANY, min(p.H.shape[-2:]))
 
 
-def _prior_factor(prior: Array, form: Form, solver: Solver) -> tuple[Array, Array]:
-    if form == Form.DIAGONAL:
-        return diagonal_matrix(jnp.sqrt(prior.real)).astype(prior.dtype), jnp.bool(True)
-    if form == Form.TRIANGULAR:
-        return prior, jnp.bool(True)
-    P = gram(prior) if form == Form.FACTOR else prior
-    L = solver.cholesky(hermitian(P))
-    return L, is_symmetric(P) & every(diagonal(L) ** 2 > MIN_PRIOR_PIVOT * diagonal(P))
+def is_wide(p: Problem) -> bool:
+    """Whether the observations are the smaller side, by enough to make up for what it cannot do."""
+    m, n = p.H.shape[-2:]
+    return 0 < 2 * m <= (min(n, p.prior.shape[-1]) if p.prior_form == Form.FACTOR else n)
+
+
+def factor(p: Problem, model: Whitened, wanted: Collection[str], moving: Collection[str]) -> Side:
+    if is_wide(p) and "factor" not in wanted:
+        return ObservationsSide.of(p, model, wanted)
+    return UnknownsSide.of(p, model, wanted, moving)
+
+
+def apply(p: Problem, model: Whitened, side: Side) -> Fitted:
+    b = model.noise.whiten(model.noise.masked(p.y) - matmul(model.H, p.mean))
+    shift, chi2, residual = side.update(b)
+    return Fitted(p.mean + shift, chi2, residual)
+
+
+def apply_to_many(p: Problem, model: Whitened, side: Side, wanted: Collection[str]) -> Fitted:
+    """Two matrix products for all the data of a model: t = Qᴴb, and the mean μ + V t.
+
+    The columns of Q are orthonormal, or part of such, so neither product magnifies an error, or needs refinement.
+    """
+    Q, V = side.projection()
+    project = adjoint(model.noise.unwhiten(model.noise.masked(Q)))
+    project_mean = matmul(project, model.H)
+    project, project_mean, V, H, noise = narrow_like((project, project_mean, V, model.H, model.noise), p.H)
+    # Without a mask, y is used as it lies. A NaN under an infinite variance then leaves its problem pending.
+    y = p.y if p.mask is None else noise.masked(p.y)
+    t = matmul(project, y) - matmul(project_mean, p.mean)
+    mean = p.mean + matmul(V, t)
+
+    def residual_at(theta: Array) -> Array:
+        return noise.whiten(noise.masked(y) - matmul(H, theta))
+
+    residual = residual_at(mean) if "multiplier" in wanted else None
+    if isinstance(side, ObservationsSide):
+        return Fitted(mean, total(abs2(t)), None if residual is None else matmul(narrow_like(Q, t), t))
+
+    prior_rows = narrow_like(side.penalty * side.T, t)
+
+    @jax.checkpoint
+    def from_residuals(mean: Array, t: Array) -> Array:
+        return total(abs2(residual_at(mean))) + total(abs2(matmul(prior_rows, t)))
+
+    if noise.factor is not None:
+        return Fitted(mean, from_residuals(mean, t), residual)
+    signal = total(abs2(residual_at(p.mean)))
+    chi2 = signal - total(abs2(t))
+    if not {"chi2", "log_evidence"} & set(wanted):  # a bound will do
+        return Fitted(mean, jnp.abs(chi2) + MAX_SIGNAL * roundoff(t.dtype) * signal, residual)
+    loud = signal > MAX_SIGNAL * (chi2 + ("chi2" not in wanted) * H.shape[-2])
+    chi2 = lax.cond(loud.any(), lambda: jnp.where(loud, from_residuals(mean, t), chi2), lambda: chi2)
+    return Fitted(mean, chi2, residual)
+
+
+def store(p: Problem, model: Whitened, side: Side, fitted: Fitted, wanted: Collection[str]) -> Results:
+    real = real_type(p.H.dtype)
+    dof = (total(model.noise.observed) - total(model.flat)).astype(real)
+    log_sd = (model.noise.log_sd + side.log_sd).astype(real)
+    outputs = {
+        "mean": lambda: fitted.mean,
+        "chi2": lambda: fitted.chi2,
+        "dof": lambda: dof,
+        "log_evidence": lambda: log_density(fitted.chi2, log_sd, dof, density_power(p.H.dtype)),
+        "multiplier": lambda: narrow_like(model.noise, p.H).unwhiten(fitted.residual),
+        "factor": lambda: side.root,  # type: ignore[union-attr]
+        "slack": lambda: jnp.zeros((p.H.shape[-1],) * 2, p.H.dtype),
+        "cov": side.cov,
+        "var": side.var,
+        "gain": lambda: matmul(side.projection()[1], adjoint(model.noise.unwhiten(side.projection()[0]))),
+        "precision": lambda: side.precision(model.noise),
+    }
+    return {name: conformed(outputs[name](), describe_output(name, p), p.batch) for name in wanted if name != "status"}
+
+
+def _vouch(p: Problem, of_model: Problem, model: Whitened, side: Side, fitted: Fitted) -> Array:
+    """The status, from a bound on what rounding.py computes exactly.
+
+    In standard deviations, the mean moves by no more than the whitened rows do. With c_j the length of column j of
+    the whitened H, rounding changes those by u Σ c_j |θ_j| through H, and as much through y. Each standard deviation
+    changes by u times the model's *amplification*, which also scales how far the residuals can pull the mean.
+    """
+    model, side, fitted, mean = lax.stop_gradient((model, side, fitted, p.mean))
+    u, margin = p.input_roundoff, FAST_MARGIN if of_model.headroom == 1 else 1
+    noise_inflation = total(model.noise.sd**2 * model.noise.precision()) if model.noise.factor is not None else 1.0
+    amplification = side.amplification(of_model, model, jnp.sqrt(noise_inflation)) + noise_inflation
+    trusted = model.usable & side.is_accurate & (u * margin * amplification <= MAX_SD_CHANGE)
+
+    lengths, amplification = narrow_like(
+        (jnp.sqrt(noise_inflation) * model.column_lengths, margin * amplification), p.H
+    )
+    offset = total(lengths * jnp.abs(fitted.mean)) + total(lengths * jnp.abs(mean))
+    shift = u * (2 * offset * (FAST_MARGIN if p.headroom == 1 else 1) + amplification * jnp.sqrt(fitted.chi2))
+    return first_fault((~trusted, Pending.MODEL), (~(shift <= 2 * MAX_MEAN_SHIFT), Pending.DATA))
+
+
+def is_clearly_right(p: Problem, var: Array, innovation: Array, mean: Array) -> Array:
+    """The bound of `_vouch` for a `mean` that was computed as μ + K `innovation`, from the variances `var` alone."""
+    model = load(p)
+    noise_gain = 1.0 if model.noise.factor is None else jnp.sqrt(total(model.noise.sd**2 * model.noise.precision()))
+    amplification = noise_gain * total(model.column_lengths * jnp.sqrt(var)) + noise_gain**2
+    if p.prior_form != Form.DIAGONAL:
+        amplification += inflation_by_data(model, jnp.asarray(noise_gain))
+    signal = noise_gain * jnp.sqrt(total(abs2(innovation / model.noise.sd)))  # at least the root of χ²
+    offset = noise_gain * total(model.column_lengths * (jnp.abs(mean) + jnp.abs(p.mean)))
+    return p.input_roundoff * (FAST_MARGIN * (2 * offset + signal) + amplification * signal) <= 2 * MAX_MEAN_SHIFT

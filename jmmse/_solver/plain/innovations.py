@@ -1,7 +1,7 @@
 """A prior as n independent observations: Z(θ - μ) ~ N(0, diag(sd²)), with det Z = 1.
 
 Each row of Z is one coordinate less its regression on those taken before it. A singular prior
-has rows with sd = 0, and a flat coordinate has sd = inf.
+has *null* rows, with sd = 0, and a flat coordinate has sd = inf.
 """
 
 from typing import Any, NamedTuple
@@ -9,12 +9,26 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import abs2, adjoint, diagonal, diagonal_matrix, every, hermitian, matmul, norms, roundoff, total
+from ..._base import (
+    abs2,
+    adjoint,
+    diagonal,
+    every,
+    eye_like,
+    finite,
+    first_largest,
+    hermitian,
+    matmul,
+    norms,
+    pick,
+    ratio_or_zero,
+    real_type,
+    roundoff,
+)
 from ..problem import Form, Problem
-from .inputs import is_symmetric, split_flat
-
-# In an exact row, a number is zero once it is within this many roundings of what it came from.
-RANK_ROUNDINGS = 32.0
+from .inputs import is_symmetric, split_prior
+from .orthogonal import orthogonalize
+from .thresholds import ARITHMETIC_ROUNDINGS, RANK_ROUNDINGS
 
 
 class Innovations(NamedTuple):
@@ -22,129 +36,84 @@ class Innovations(NamedTuple):
     sd: Array  # (n, 1)
     spread: Array  # (n, 1), the prior standard deviation of each coordinate
     root: Any  # Z L, for a prior given as a factor L
-    play: Array  # (n, 1), the largest sd that rounding could have hidden in a row with sd = 0
+    # A dense matrix cannot resolve a variance under its own rounding. For a null row, this is the sd that it
+    # may have. It is 0 if the matrix is singular as it stands, since rounding does not make a matrix so by chance.
+    unresolved_sd: Array  # (n, 1)
     valid: Array  # (1, 1)
 
 
 def as_innovations(p: Problem) -> Innovations:
-    flat, prior = split_flat(p)
+    flat, prior = split_prior(p)
     n, dtype = p.H.shape[-1], p.H.dtype
     valid = every(jnp.isfinite(prior))
-    root, hidden = None, 0.0
+    root, unresolved_sd = None, jnp.zeros((n, 1), real_type(dtype))
     if p.prior_form == Form.DIAGONAL:
         sd = spread = jnp.sqrt(prior)
         Z, valid = jnp.eye(n, dtype=dtype), valid & every(prior >= 0)
     elif p.prior_form == Form.DENSE:
-        spread, hidden = jnp.sqrt(diagonal(prior)), (_null_pivot(prior)) ** 0.5
-        Z, sd, semidefinite = _eliminate(hermitian(prior))
+        spread = jnp.sqrt(diagonal(prior))
+        Z, sd, unresolved_sd, semidefinite = _decorrelate(hermitian(prior), spread, p)
         valid = valid & is_symmetric(prior) & semidefinite
     else:
-        spread = norms(prior)
-        Z, sd, root, _ = _orthogonalize(prior, pivoting=True)
-    sd, play = jnp.where(flat, jnp.inf, sd), hidden * spread
-    return Innovations(Z, sd, jnp.where(flat, jnp.inf, spread), root, play, valid)
+        spread, rows = norms(prior), orthogonalize(prior, with_transform=True)
+        Z, sd, root = rows.transform, rows.lengths, rows.rows
+    sd, spread = (jnp.where(flat, jnp.inf, a) for a in (sd, spread))
+    return Innovations(Z, sd, spread, root, unresolved_sd, valid)
 
 
 def is_certain(p: Problem, prior: Innovations, H: Array) -> Array:
     """Which rows of H a singular prior leaves no variance beyond rounding, (m, 1).
 
-    Z cannot tell: rounding turns its exact rows towards any direction of small variance.
+    Z cannot tell: rounding turns its null rows towards any direction of small variance.
     """
     if p.prior_form == Form.DIAGONAL:
         return jnp.bool(False)
-    flat, P = split_flat(p)
-    HP, size = matmul(H, P), matmul(jnp.abs(H), jnp.where(flat, 0, prior.spread))
-    if p.prior_form == Form.DENSE:
-        variance, share = (HP * jnp.conj(H)).real, _null_pivot(P)
-    else:
-        variance, share = abs2(HP), (RANK_ROUNDINGS * roundoff(H.dtype)) ** 2
+    flat, P = split_prior(p)
+    HP, size = matmul(H, P), matmul(jnp.abs(H), finite(prior.spread))
+    rounding = RANK_ROUNDINGS * p.input_roundoff
+    variance, share = ((HP * jnp.conj(H)).real, rounding) if p.prior_form == Form.DENSE else (abs2(HP), rounding**2)
     bounded = ~((H != 0) & flat.mT).any(-1, keepdims=True)
     return bounded & ~every(prior.sd != 0) & (variance.sum(-1, keepdims=True) < share * size**2)
 
 
-def triangularize(F: Array) -> Array:
-    """The lower Cholesky factor of F Fᴴ, with a zero column for each zero pivot."""
-    _, sd, _, shares = _orthogonalize(F, pivoting=False)
-    return shares + diagonal_matrix(sd)
+class _Cholesky(NamedTuple):
+    """The state of a Cholesky factorisation with pivoting."""
+
+    remainder: Array  # (n, n), the covariance of the rows of Z that are left
+    Z: Array
+    sd: Array
+    left: Array  # (n, 1), the coordinates that have not been pivots
+    has_rank: Array  # (1, 1), whether every pivot so far was more than rounding
 
 
-def rotation(F: Array) -> Array:
-    """Q in F = triangularize(F) Q."""
-    _, sd, rows, _ = _orthogonalize(F, pivoting=False)
-    return _divide(rows, sd)
+def _decorrelate(P: Array, spread: Array, p: Problem) -> tuple[Array, Array, Array, Array]:
+    """Z, sd, the unresolved sd, and whether P is semidefinite. The pivot is the coordinate that is least explained."""
 
+    def size_of(rows: Array) -> Array:
+        """Rounding P moves the variance of these rows by up to u times the square of this."""
+        return matmul(jnp.abs(rows), spread)
 
-def largest(score: Array) -> Array:
-    """True at the first largest entry of each column."""
-    return jnp.arange(score.shape[-2])[:, None] == jnp.argmax(score, -2, keepdims=True)
+    def step(_: int, state: _Cholesky) -> _Cholesky:
+        unexplained = ratio_or_zero(diagonal(state.remainder), spread**2)
+        chosen = first_largest(jnp.where(state.left, unexplained, -jnp.inf))
+        covariances, z = pick(chosen, state.remainder), pick(chosen, state.Z)
+        variance = pick(chosen, covariances.real.mT)
+        has_rank = state.has_rank & (variance > RANK_ROUNDINGS * p.input_roundoff * size_of(z) ** 2)
+        chosen &= has_rank
+        left = state.left & ~chosen
+        slope = jnp.where(left & has_rank, adjoint(covariances) / variance, 0)
+        sd = jnp.where(chosen, jnp.sqrt(variance), state.sd)
+        return _Cholesky(state.remainder - slope * covariances, state.Z - slope * z, sd, left, has_rank)
 
+    everywhere = jnp.ones_like(spread, bool)
+    start = _Cholesky(P, jnp.zeros_like(P) + eye_like(P), jnp.zeros_like(spread), everywhere, every(everywhere))
+    end = lax.fori_loop(0, P.shape[-1], step, start)
 
-def pick(rows: Array, a: Array) -> Array:
-    """The row of `a` where the column `rows` is true. Unlike a gather, this shards like a sum."""
-    return jnp.where(rows, a, 0).sum(-2, keepdims=True)
-
-
-def _divide(a: Array, b: Array) -> Array:
-    return jnp.where(b > 0, a / b, 0)
-
-
-def _null_pivot(P: Array) -> float:
-    return (2 + P.shape[-1]) * roundoff(P.dtype)
-
-
-def _eliminate(P: Array) -> tuple[Array, Array, Array]:
-    """Semidefinite Cholesky elimination, taking first the coordinate that is least explained."""
-    variance = diagonal(P)
-    spread = jnp.sqrt(variance)
-
-    def step(_: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        S, Z, sd, left, valid = state
-        chosen = largest(jnp.where(left, _divide(diagonal(S), variance), -jnp.inf))
-        row, pivot = pick(chosen, S), pick(chosen, diagonal(S))
-        alive = pivot > _null_pivot(P) * pick(chosen, variance)
-        # What remains of an indefinite matrix is not small.
-        small = jnp.abs(row.mT) <= roundoff(P.dtype) ** 0.5 * spread * pick(chosen, spread)
-        valid &= alive | every(small | ~left)
-        left &= ~chosen
-        slope = jnp.where(left & alive, adjoint(row) / pivot, 0)
-        sd = jnp.where(chosen & alive, jnp.sqrt(pivot), sd)
-        return S - slope * row, Z - slope * pick(chosen, Z), sd, left, valid
-
-    n = P.shape[-1]
-    Z = jnp.zeros_like(P) + jnp.eye(n, dtype=P.dtype)
-    start = P, Z, jnp.zeros_like(spread), jnp.ones_like(spread, bool), every(variance >= 0)
-    _, Z, sd, _, valid = lax.fori_loop(0, n, step, start)
-    return Z, sd, valid
-
-
-def _orthogonalize(L: Array, pivoting: bool) -> tuple[Array, ...]:
-    """Gram-Schmidt on the rows of L: Z, the norms of the orthogonal rows Z L, those rows, and `shares`.
-
-    Column j of `shares` is what step j took from each row. Projecting L afterwards would give the
-    same, less the digits of its short directions.
-    """
-    n, spread = L.shape[-2], norms(L)
-    negligible = 16 * n * roundoff(L.dtype) ** 2 * spread
-
-    def step(j: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        Y, Z, sd, shares, left = state
-        chosen = jnp.arange(n)[:, None] == j
-        if pivoting:
-            chosen = largest(jnp.where(left, _divide(norms(Y), spread), -1))
-        # Projecting a second time keeps a short row accurate beside long ones.
-        y = pick(chosen, Y)
-        again = _divide(matmul(_divide(jnp.conj(Y), sd), y.mT), sd).mT
-        y, z = y - matmul(again, Y), pick(chosen, Z) - matmul(again, Z)
-        norm = jnp.sqrt(total(abs2(y)))
-        norm = jnp.where(norm <= pick(chosen, negligible), 0, norm)
-        y = jnp.where(norm == 0, 0, y)
-        left &= ~chosen
-        share = jnp.where(left, matmul(Y, adjoint(_divide(y, norm))), 0)
-        slope = _divide(share, norm)
-        Y, Z = jnp.where(chosen, y, Y - slope * y), jnp.where(chosen, z, Z - slope * z)
-        return Y, Z, jnp.where(chosen, norm, sd), jnp.where(jnp.arange(n) == j, share, shares), left
-
-    Z = jnp.zeros_like(spread) + jnp.eye(n, dtype=L.dtype)
-    start = L, Z, jnp.zeros_like(spread), jnp.zeros_like(Z), jnp.ones_like(spread, bool)
-    Y, Z, sd, shares, _ = lax.fori_loop(0, n, step, start)
-    return Z, sd, Y, shares
+    # What remains between the null rows is dropped. If P is semidefinite but for rounding, it is small.
+    size, dropped = size_of(end.Z), jnp.where(end.left & end.left.mT, jnp.abs(end.remainder), 0)
+    semidefinite = every(dropped <= p.input_roundoff**0.5 * spread * spread.mT)
+    share = ratio_or_zero(dropped, size * size.mT).max(-1, keepdims=True)
+    # Without headroom, the arithmetic's own residue looks like the rounding of P.
+    residue = ARITHMETIC_ROUNDINGS * roundoff(P.dtype) if p.headroom > 1 else 0
+    unresolved_sd = jnp.where(share > residue, jnp.sqrt(share + p.input_roundoff) * size, 0)
+    return end.Z, end.sd, unresolved_sd, semidefinite

@@ -1,55 +1,128 @@
-"""First steps that every path shares: drop what is masked, and whiten dense noise."""
+"""The load stage, which every path shares: drop what is masked, set flat coordinates apart, and factor the noise."""
+
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from ..._base import cholesky, density_power, diagonal, every, eye_like, hermitian, roundoff, solve_lower, total
+from ..._base import (
+    abs2,
+    cholesky,
+    diagonal,
+    every,
+    eye_like,
+    finite,
+    hermitian,
+    lower_in_value,
+    solve_adjoint,
+    solve_lower,
+    total,
+)
 from ..problem import Form, Problem
-
-# Rounding leaves less asymmetry than this, relative to sqrt(C_ii C_jj), even in bfloat16.
-ASYMMETRY = 1e-2
+from .thresholds import MAX_ASYMMETRY, RANK_ROUNDINGS, REGULAR_PIVOT
 
 
 def observed(p: Problem) -> Array:
     """Where y counts, (m, 1): under no mask, and with a noise variance that is not infinite."""
     variance = p.noise if p.noise_form == Form.DIAGONAL else diagonal(p.noise)
-    seen = (variance != jnp.inf) & jnp.ones((p.H.shape[-2], 1), bool)
-    return seen if p.mask is None else seen & p.mask
+    finite_noise = (variance != jnp.inf) & jnp.ones((p.H.shape[-2], 1), bool)
+    return finite_noise if p.mask is None else finite_noise & p.mask
+
+
+def observed_noise(p: Problem) -> Array:
+    """The noise, (m, 1) or (m, m), with variance 1 and no correlation where y is not observed."""
+    rows = observed(p)
+    if p.noise_form == Form.DIAGONAL:
+        return jnp.where(rows, p.noise, 1)
+    return jnp.where(rows & rows.mT, p.noise, eye_like(p.noise))
+
+
+def split_flat(cov: Array, form: Form, k: int) -> tuple[Array, Array]:
+    """Which of k coordinates have an infinite variance, (k, 1), and `cov` with variance 1 on those."""
+    if form == Form.FACTOR:
+        return jnp.zeros((k, 1), bool), cov
+    if form == Form.DIAGONAL:
+        flat = (cov == jnp.inf) & jnp.ones((k, 1), bool)
+        return flat, jnp.where(flat, 1, cov)
+    # A strided slice reads the diagonal alone, and this runs in every step of a filter.
+    flat = cov.reshape(*cov.shape[:-2], k * k)[..., :: k + 1, None] == jnp.inf
+    return flat, jnp.where(flat | flat.mT, eye_like(cov), cov)
+
+
+def split_prior(p: Problem) -> tuple[Array, Array]:
+    """`split_flat` of the prior."""
+    flat, prior = split_flat(p.prior, p.prior_form, p.H.shape[-1])
+    return flat, lower_in_value(prior) if p.prior_form == Form.TRIANGULAR else prior
 
 
 def is_symmetric(C: Array) -> Array:
     sd = jnp.sqrt(diagonal(C))
-    return every(jnp.abs(C - jnp.conj(C.mT)) <= ASYMMETRY * sd * sd.mT)
+    return every(jnp.abs(C - jnp.conj(C.mT)) <= MAX_ASYMMETRY * sd * sd.mT)
 
 
-def split_flat(p: Problem) -> tuple[Array, Array]:
-    """Which coordinates have a flat prior, (n, 1), and the prior with variance 1 on those."""
-    if p.prior_form == Form.DIAGONAL:
-        flat = (p.prior == jnp.inf) & jnp.ones((p.H.shape[-1], 1), bool)
-        return flat, jnp.where(flat, 1, p.prior)
-    if p.prior_form == Form.FACTOR:
-        return jnp.zeros((p.H.shape[-1], 1), bool), p.prior
-    flat = diagonal(p.prior) == jnp.inf
-    return flat, jnp.where(flat | flat.mT, eye_like(p.prior), p.prior)
+def null_pivot(k: int, p: Problem) -> float:
+    """Rounding the entries of a singular k x k matrix leaves a pivot of up to about this share of its variance."""
+    return RANK_ROUNDINGS * (4 + k) * p.input_roundoff
 
 
-def whiten_dense_noise(p: Problem) -> tuple[Problem, Array]:
-    """The same problem with white noise, and what to add to its log evidence.
+def is_regular(F: Array, share: float = REGULAR_PIVOT) -> Array:
+    """Whether each pivot of a lower triangular factor is over `share` of the largest variance.
+
+    Beside its own variance is not enough: a coordinate whose variance dies away still has tangents of ordinary size.
+    """
+    return every(diagonal(abs2(F)) > share * abs2(F).sum(-1, keepdims=True).max(-2, keepdims=True))
+
+
+class Noise(NamedTuple):
+    """The noise as R = N Nᴴ over the rows that are observed. N⁻¹ whitens it."""
+
+    observed: Array  # (m, 1)
+    sd: Array  # (m, 1), 1 where y is not observed
+    factor: Any  # N, (m, m), or None if it is diag(sd)
+    valid: Array  # (1, 1), whether R is a covariance, and definite if it is dense
+
+    @classmethod
+    def of(cls, p: Problem) -> "Noise":
+        R = observed_noise(p)
+        if p.noise_form == Form.DIAGONAL:
+            return cls(observed(p), jnp.sqrt(R), None, every(R >= 0))
+        N = cholesky(hermitian(R))
+        valid = is_symmetric(R) & every(diagonal(N) ** 2 > null_pivot(R.shape[-1], p) * diagonal(R))
+        return cls(observed(p), jnp.sqrt(diagonal(R)), jnp.where(valid, N, eye_like(N)), valid)
+
+    @property
+    def log_sd(self) -> Array:
+        """log det N."""
+        return total(jnp.log(self.sd if self.factor is None else diagonal(self.factor)))
+
+    def masked(self, a: Array) -> Array:
+        """`a` with 0 in the rows that are not observed."""
+        return jnp.where(self.observed, a, 0)
+
+    def whiten(self, a: Array) -> Array:
+        """N⁻¹ a, for an `a` that is masked."""
+        return a * (1 / self.sd) if self.factor is None else solve_lower(self.factor, a)
+
+    def unwhiten(self, a: Array) -> Array:
+        """N⁻ᴴ a: from what responds to whitened rows, what responds to the rows as they were given."""
+        return a * (1 / self.sd) if self.factor is None else solve_adjoint(self.factor, a)
+
+    def precision(self) -> Array:
+        """The diagonal of R⁻¹, (m, 1)."""
+        if self.factor is None:
+            return self.masked(1 / self.sd**2)
+        return self.masked(abs2(self.whiten(eye_like(self.factor))).sum(-2)[..., None])
+
+
+def with_white_noise(p: Problem, noise: Noise) -> Problem:
+    """`p` with its dense `noise` whitened, which raises the log evidence by 2κ log det N.
 
     Bad values are kept out of the arithmetic and put back last, so that they fail their own
     problem and reach no gradient.
     """
-    seen = observed(p)
-    R = jnp.where(seen & seen.mT, p.noise, eye_like(p.noise))
-    G = cholesky(hermitian(R))
-    smallest_pivot = (16 + 2 * R.shape[-1]) * roundoff(R.dtype)
-    valid = is_symmetric(R) & every(diagonal(G) ** 2 > smallest_pivot * diagonal(R))
-    G = jnp.where(valid, G, eye_like(G))
 
     def whiten(a: Array) -> Array:
-        finite = jnp.isfinite(a)
-        return jnp.where(finite, solve_lower(G, jnp.where(seen & finite, a, 0)), jnp.nan)
+        return jnp.where(jnp.isfinite(a), noise.whiten(noise.masked(finite(a))), jnp.nan)
 
-    unit = jnp.where(valid, 1, jnp.nan).astype(R.real.dtype)
-    white = p.replace(H=whiten(p.H), y=whiten(p.y), noise=unit, mask=seen, noise_form=Form.DIAGONAL)
-    return white, -2 * density_power(R.dtype) * total(jnp.log(diagonal(G)))
+    unit = jnp.where(noise.valid, 1, jnp.nan).astype(noise.sd.dtype)
+    return p.replace(H=whiten(p.H), y=whiten(p.y), noise=unit, mask=noise.observed, noise_form=Form.DIAGONAL)

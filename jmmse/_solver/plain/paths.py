@@ -1,52 +1,67 @@
-"""The "xla" implementation: the fast path for all problems, the careful one for those it rejects."""
+"""The fast path for all problems, then another for those that it leaves pending."""
 
 import math
+from collections.abc import Callable, Collection
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..problem import Form, Problem, Solution
+from ..._base import Results, Target, conformed, sum_to
+from ..problem import OF_MODEL, Form, Pending, Problem, describe_output, multiplied_out
 from . import careful, fast
-from .inputs import whiten_dense_noise
 
-# Rejected problems are gathered into rounds of this share of the batch.
+# Pending problems are gathered into rounds of this share of the batch, so that a few cost only their own time.
 ROUNDS = 32
 MIN_ROUND = 64
 
-
-def solve(p: Problem, may_gather: bool) -> Solution:
-    """`may_gather` is false if the batch may be spread over devices."""
-    if p.noise_form == Form.DENSE:
-        white, log_scale = whiten_dense_noise(p)
-        solution = solve(white, may_gather)
-        return solution._replace(log_evidence=solution.log_evidence + log_scale)
-
-    solution, trusted, accepted = fast.solve(p)
-    size = math.prod(p.batch)
-    if may_gather and p.batch == p.model_batch and isinstance(size, int) and size > MIN_ROUND:
-        return _mend_in_rounds(p, solution, accepted, size)
-
-    def mend() -> Solution:
-        mended = careful.solve(p)
-        keep = Solution(accepted, trusted, trusted, accepted, accepted)
-        if p.batch == p.model_batch:
-            keep, mended = Solution(*[accepted] * len(keep)), _blank_failures(mended)
-        return jax.tree.map(jnp.where, keep, solution, mended)
-
-    return lax.cond(accepted.all(), lambda: solution, mend)
+# Takes problems, the wanted fields and each problem's status, and gives at least the results of those that are pending.
+Mend = Callable[[Problem, Collection[str], Array], Results]
 
 
-def _blank_failures(s: Solution) -> Solution:
-    factor, cov = (jnp.where(s.status == 0, a, jnp.nan) for a in (s.factor, s.cov))
-    return s._replace(factor=factor, cov=cov)
+def solve(p: Problem, wanted: Collection[str], target: Target, mend: Mend | None = None) -> Results:
+    """The `wanted` fields of the Solution and the status. By default the careful path mends."""
+
+    def carefully(p: Problem, wanted: Collection[str], pending: Array) -> Results:
+        size = math.prod(p.batch)
+        if target.is_one_device and p.batch == p.model_batch and size > MIN_ROUND:
+            return _in_rounds(partial(_carefully, wanted=wanted, target=target), p, wanted, pending.ravel() < 0)
+        return _carefully(p, wanted, target)
+
+    p, mend = multiplied_out(p), mend or carefully
+    if "factor" in wanted and fast.serves_many(p) and _is_cheaper_without_factor(p):
+        blank = p.without_data()
+        factor = mend(blank, {"factor"}, jnp.full((*blank.batch, 1, 1), Pending.MODEL, jnp.int32))["factor"]
+        return solve(p, set(wanted) - {"factor"}, target, mend) | {"factor": factor}
+
+    results = fast.solve(p, wanted, target.has_float64)
+    status = results["status"] = jnp.broadcast_to(results["status"], (*p.batch, 1, 1))
+
+    def mended() -> Results:
+        others = mend(p, wanted, status)
+        model_pending = sum_to(status == Pending.MODEL, (*p.model_batch, 1, 1)) > 0
+        shared = OF_MODEL if p.batch != p.model_batch else ()
+        return {k: jnp.where(model_pending if k in shared else status < 0, others[k], a) for k, a in results.items()}
+
+    return lax.cond((status < 0).any(), mended, lambda: results)
 
 
-def _mend_in_rounds(p: Problem, solution: Solution, accepted: Array, size: int) -> Solution:
-    width = max(MIN_ROUND, -(-size // ROUNDS))
+def _is_cheaper_without_factor(p: Problem) -> bool:
+    """Whether the fast path could work on fewer than n dimensions, or on a singular prior, but for the factor."""
+    return fast.is_wide(p) or (p.prior_form == Form.FACTOR and p.prior.shape[-1] < p.H.shape[-1])
 
-    def mend(state: tuple[Solution, Array]) -> tuple[Solution, Array]:
-        solution, pending = state
+
+def _carefully(p: Problem, wanted: Collection[str], target: Target) -> Results:
+    results = careful.solve(p.in_double() if target.has_float64 else p, wanted)
+    return {name: conformed(a, describe_output(name, p), p.batch) for name, a in results.items()}
+
+
+def _in_rounds(solver: Callable[[Problem], Results], p: Problem, wanted: Collection[str], pending: Array) -> Results:
+    width = max(MIN_ROUND, -(-pending.size // ROUNDS))
+
+    def one_round(state: tuple[Results, Array]) -> tuple[Results, Array]:
+        results, pending = state
         index = jnp.nonzero(pending, size=width, fill_value=pending.argmax())[0]
         where = jnp.unravel_index(index, p.batch)
 
@@ -55,8 +70,8 @@ def _mend_in_rounds(p: Problem, solution: Solution, accepted: Array, size: int) 
                 return a.reshape(1, *a.shape[-2:])
             return a[tuple(i if k > 1 else 0 for i, k in zip(where, a.shape, strict=False))]
 
-        mended = _blank_failures(careful.solve(jax.tree.map(gather, p.replace(slack=None))))
-        solution = jax.tree.map(lambda a, new: a.at[where].set(new), solution, mended)
-        return solution, pending.at[index].set(False)
+        solved = solver(jax.tree.map(gather, p))
+        return {name: a.at[where].set(solved[name]) for name, a in results.items()}, pending.at[index].set(False)
 
-    return lax.while_loop(lambda state: state[1].any(), mend, (solution, ~accepted.ravel()))[0]
+    blank = {name: conformed(jnp.zeros(()), describe_output(name, p), p.batch) for name in {*wanted, "status"}}
+    return lax.while_loop(lambda state: state[1].any(), one_round, (blank, pending))[0]

@@ -18,9 +18,10 @@ pytestmark = [pytest.mark.cuda_host, pytest.mark.skipif(nvrtc.load() is None, re
 
 def layout(n, m, bits=32, complex_=False, prior=Form.DENSE, noise=Form.DIAGONAL, shared=False, reverse=False):
     names = SLOTS if reverse else SLOTS[: SLOTS.index("mean_bar")]
-    slots = tuple(SLOTS.index(name) for name in names if name not in ("map", "added"))
+    left_out = ("map", "added", "earlier_status", "gain", "multiplier", "precision")
+    slots = tuple(SLOTS.index(name) for name in names if name not in left_out)
     prior_cols = {Form.DIAGONAL: 1, Form.FACTOR: 2 * n}.get(prior, n)
-    return Layout(bits, int(complex_), n, m, n, prior_cols, m, 0, int(prior), int(noise), int(shared), slots)
+    return Layout(bits, int(complex_), n, m, n, prior_cols, m, 0, int(prior), int(noise), int(shared), bits, 0, slots)
 
 
 def compile_log(layout, path, architecture):
@@ -45,6 +46,7 @@ def test_a_thread_keeps_a_small_problem_in_registers(n, architecture):
         (layout(32, 64), Path.FAST, "sm_90"),
         (layout(3, 0, prior=Form.FACTOR), Path.FAST, "sm_80"),
         (layout(2, 5, 64, True, Form.DIAGONAL, Form.DENSE, shared=True), Path.FAST, "sm_80"),
+        (layout(4, 8), Path.WIDE_FAST, "sm_80"),
         (layout(16, 9, 64, prior=Form.TRIANGULAR), Path.CAREFUL, "sm_80"),
         (layout(3, 5, complex_=True, reverse=True), Path.FAST_REVERSE, "sm_90"),
         (layout(5, 2, prior=Form.FACTOR, reverse=True), Path.CAREFUL_REVERSE, "sm_80"),

@@ -45,12 +45,13 @@ def is_single(case):
 
 @functools.partial(jax.jit, static_argnums=0)
 def solve(case, inputs):
-    return case.posterior(inputs, implementation="native")
+    post, info = case.posterior(inputs, implementation="native")
+    return post, info, post.cov
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def gradient(case, inputs):
-    return jax.grad(lambda inputs: score(*outputs(solve(case, inputs))).sum())(inputs)
+    return jax.grad(lambda inputs: score(*outputs(solve(case, inputs)[:2])).sum())(inputs)
 
 
 @pytest.mark.parametrize("case", VALUES, ids=str)
@@ -58,15 +59,15 @@ def test_values(kernel, case):
     if "cuda" in kernel and case.n > MAX_GPU_SIZE:
         pytest.skip("too large for the GPU kernel")
     inputs = case.inputs()
-    post, info = solve(case, inputs)
+    post, info, cov = solve(case, inputs)
     assert_array_equal(info.status, 0)
     tolerance = 2e-4 if is_single(case) else 1e-10
-    for got, want in zip(outputs((post, info)), case.answer(inputs), strict=True):
+    for got, want in zip((post.mean, cov, info.log_evidence), case.answer(inputs), strict=True):
         assert_allclose(got, want, rtol=tolerance, atol=tolerance)
-    cov, factor = np.asarray(post._cov.matrix), np.asarray(post._cov.factor)
+    cov, factor = np.asarray(cov), np.asarray(post._cov.factor)
     assert_array_equal(cov, dagger(cov))
     assert_array_equal(np.triu(factor, 1), 0)
-    assert_allclose(factor @ dagger(factor), cov, atol=tolerance)
+    assert_allclose(np.broadcast_to(factor @ dagger(factor), cov.shape), cov, atol=tolerance)
 
 
 @pytest.mark.parametrize("case", GRADIENTS, ids=str)
@@ -101,9 +102,12 @@ def test_each_failure_is_named_and_disturbs_no_neighbour(kernel):
     bad.H[6, 1], bad.r[6, :2] = bad.H[6, 0], 0
     bad.y[7] = 1e30
     bad.P[8], bad.H[8, :, 1] = 1e20 * np.eye(3), bad.H[8, :, 0] * np.float32(1.1)
+    bad.P[9], bad.y[9] = 1e18 * np.eye(3), bad.H[9].sum(-1) * 1e8
+    bad.P[10], bad.H[10], bad.r[10] = 1e7 + np.eye(3), np.eye(4, 3) * [1, 1, 0], 0.01
+    bad.r[11, 0] = 1e-38
     want, got = (model.posterior(implementation="native", check=False) for model in (good, bad))
-    failed = np.isin(np.arange(21), range(1, 9))
-    assert got[1].status.tolist() == [*Status, *[Status.OK] * 12]
+    failed = np.isin(np.arange(21), range(1, 12))
+    assert got[1].status.tolist() == [*Status, *[Status.OK] * 9]
     for a, b in zip(map(np.asarray, outputs(got)), map(np.asarray, outputs(want)), strict=True):
         assert np.isnan(a[failed]).all()
         assert_array_equal(a[~failed], b[~failed])

@@ -68,13 +68,14 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   REQUIRE(current);
   auto* f = new CUfunc_st{current};
   jmmse::Shape& s = f->shape;
-  int prior_form, noise_form, shared;
+  int prior_form, noise_form, flags[4];
   char path[4096];
-  REQUIRE(13 == sscanf(static_cast<const char*>(image),
-                       "Shape{%d,%d,%d,%d,%d,%d,Form(%d),Form(%d),%u,%d,%d} %d %4095[^\n]", &s.n, &s.m, &s.prior_rows,
-                       &s.prior_cols, &s.noise_rows, &s.mapped_cols, &prior_form, &noise_form, &s.slots, &shared,
-                       &s.team, &f->team_memory, path));
-  s.prior_form = jmmse::Form(prior_form), s.noise_form = jmmse::Form(noise_form), s.shared = shared;
+  REQUIRE(16 == sscanf(static_cast<const char*>(image),
+                       "Shape{%d,%d,%d,%d,%d,%d,Form(%d),Form(%d),%d,%d,%d,%d,%lld,%d} %d %4095[^\n]", &s.n, &s.m,
+                       &s.prior_rows, &s.prior_cols, &s.noise_rows, &s.mapped_cols, &prior_form, &noise_form, flags,
+                       flags + 1, flags + 2, flags + 3, &s.slots, &s.team, &f->team_memory, path));
+  s.prior_form = jmmse::Form(prior_form), s.noise_form = jmmse::Form(noise_form);
+  s.shared = flags[0], s.stored_single = flags[1], s.given_single = flags[2], s.only_evidence = flags[3];
   void* library = dlopen(path, RTLD_NOW | RTLD_DEEPBIND);
   REQUIRE(library);
   f->run_grid = reinterpret_cast<decltype(f->run_grid)>(dlsym(library, "run_grid"));

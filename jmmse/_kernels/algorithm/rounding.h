@@ -1,0 +1,235 @@
+// The one question behind a refusal: how far could rounding the inputs move the answer? See rounding.py.
+#pragma once
+
+// Keeps the first fault that is found.
+JMMSE_INLINE void require(Real& status, Mask holds, Real otherwise) {
+  status = select((status == 0) & !holds, otherwise, status);
+}
+
+// How the posterior responds to the observations as they were given, before any whitening.
+struct Response {
+  Matrix<Scalar> H, y;  // 0 where y is not observed
+  Matrix<Scalar> gain;  // Kᴴ, m x n
+  Matrix<Scalar> multiplier;
+  Matrix<Real> precision;  // the diagonal of S⁻¹
+  Matrix<Real> sd;         // the posterior's
+};
+
+class Rounding {
+ public:
+  JMMSE_INLINE Rounding(const Exchange& x, const Response& r, Arena& arena)
+      : n(x.n), m(x.m), x(x), r(r), prior(x.prior), u(x.in.given.roundoff), form(x.in.shape.prior_form) {
+    prior_gain = arena.take(form == kDiagonal ? 0 : n, n);
+    factor_reach = arena.take<Real>(has_factor() ? n : 0, x.in.shape.prior_cols);
+    factor_pull = arena.take<Real>(has_factor() ? x.in.shape.prior_cols : 0);
+    row_spread = arena.take<Real>(m);
+    row_prior_spread = arena.take<Real>(m);
+    terms = arena.take<Real>(m);
+    noise_reach = arena.take<Real>(n);
+    prior_reach = arena.take<Real>(n);
+    unresolved = arena.take<Real>(n);
+    variance_change = arena.take<Real>(n);
+  }
+
+  // The status that rounding gives the model.
+  JMMSE_OUTLINE Real of_model() {
+    // A row's terms vary by this much across the posterior, and rounding tilts it by u times that.
+    each(0, m, [&](int i) INLINED {
+      row_spread(i) = sum(0, n, [&](int j) INLINED { return magnitude(r.H(i, j)) * r.sd(j); });
+      row_prior_spread(i) = prior.size_of(r.H, i);
+    });
+    has_exact = !team_all(m, [&](int i) INLINED { return !is_exact(i); });
+    may_have_exact = any(has_exact);
+    Real leak = team_sum(m, [&](int i) INLINED { return r.precision(i) * abs2(row_spread(i) * u); });
+    Mask rows_hold = team_all(n, [&](int j) INLINED {
+      return is_within(j, through_rows(j, row_spread), kMaxSdChange, exact_scale(j, row_spread));
+    });
+
+    find_variance_change();
+    Mask covariances_hold = team_all(
+        n, [&](int j) INLINED { return is_known(j) | (variance_change(j) <= 2 * kMaxSdChange * abs2(r.sd(j))); });
+    // A variance that merely dies away may pass below the type's range, but not one that noise sets.
+    Mask in_range = team_all(n, [&](int j) INLINED {
+      Real variance = abs2(r.sd(j)), of_noise = long_sum(m, [&](int i) INLINED { return abs2(K(j, i) * noise_sd(i)); });
+      return is_known(j) | (variance >= x.in.given.smallest) | (of_noise <= kMaxSdChange * variance);
+    });
+    Real status = kOk;
+    require(status, rows_hold & (leak <= 2 * kMaxSdChange), kIllConditioned);
+    require(status, covariances_hold, kImpreciseCovariance);
+    require(status, in_range, kUnderflow);
+    return status;
+  }
+
+  // The status that rounding gives the data. Also sets the two errors.
+  JMMSE_OUTLINE Real of_data() {
+    each(0, m, [&](int i) INLINED {
+      terms(i) =
+          magnitude(r.y(i)) + sum(0, n, [&](int j) INLINED { return magnitude(r.H(i, j)) * magnitude(x.mean(j)); });
+    });
+    auto pull = [&](int i) INLINED { return magnitude(r.multiplier(i)); };
+    Real tilted_pull = team_sum(m, [&](int i) INLINED { return pull(i) * row_spread(i); });
+    chi2_error =
+        team_sum(m, [&](int i) INLINED { return 2 * u * pull(i) * terms(i) + r.precision(i) * abs2(u * terms(i)); });
+    Real noise_pull = x.in.has_dense_noise() ? team_sum(m, [&](int i) INLINED { return pull(i) * noise_sd(i); }) : 0;
+    Real prior_pull = form == kDiagonal ? Real(0) : find_prior_pull();
+    Real unresolved_pull =
+        team_sum(n, [&](int i) INLINED { return prior.unresolved_sd(i) * magnitude(x.multiplier(m + i)); });
+    chi2_error = chi2_error + u * abs2(noise_pull) + abs2(unresolved_pull) +
+                 u * prior_pull * (form == kDense ? prior_pull : 2 * square_root(x.chi2));
+    evidence_error = chi2_error + log_det_error;
+
+    Mask rows_hold = everywhere(true), all_holds = everywhere(true), y_dominates = everywhere(true);
+    each(0, n, [&](int j) INLINED {
+      Shift rows = through_rows(j, terms);
+      Real through_terms = rows.noisy + rows.exact;
+      rows.noisy = rows.noisy + u * r.sd(j) * tilted_pull;  // C δHᴴλ
+      // The factor's rounding moves θ as a rounding of the prior mean would, within what exact rows may do.
+      rows.exact =
+          rows.exact + u * sum(0, factor_pull.rows, [&](int c) INLINED { return factor_reach(j, c) * factor_pull(c); });
+      Real covariances =
+          u * noise_reach(j) * noise_pull + u * prior_reach(j) * prior_pull + unresolved(j) * unresolved_pull;
+      Real scale = exact_scale(j, [&](int i) INLINED { return terms(i) + row_spread(i); });
+
+      Mask holds = is_within(j, rows, kMaxMeanShift, scale);
+      rows_hold = rows_hold & holds;
+      all_holds = all_holds & is_within(j, {rows.noisy + covariances, rows.exact}, kMaxMeanShift, scale) &
+                  ((!is_known(j)) | (variance_change(j) <= x.in.given.sqrt_roundoff * abs2(scale)));
+      // Where y is the sum of terms of its own size, those round as it does. Larger terms are an offset in H.
+      Real through_y = u * long_sum(m, [&](int i) INLINED { return K(j, i) * magnitude(r.y(i)); });
+      y_dominates = y_dominates & (holds | ((!is_known(j)) & (through_terms <= 8 * through_y)));
+    });
+    Real status = kOk;
+    require(status, throughout_team(rows_hold),
+            select(throughout_team(y_dominates), Real(kImpreciseY), Real(kIllConditioned)));
+    require(status, throughout_team(all_holds), kImpreciseCovariance);
+    return status;
+  }
+
+  Real chi2_error, evidence_error;  // the second is that of -log evidence / κ
+
+ private:
+  // How far a coordinate moves through the rows that are noisy, and through those that are exact.
+  struct Shift {
+    Real noisy, exact;
+  };
+
+  JMMSE_INLINE bool has_factor() const { return x.in.shape.has_factor_prior(); }
+  JMMSE_INLINE Real K(int j, int i) const { return magnitude(r.gain(i, j)); }
+  JMMSE_INLINE Mask is_exact(int i) const { return x.sd(i) == 0; }
+  JMMSE_INLINE Mask is_known(int j) const { return r.sd(j) == 0; }
+  JMMSE_INLINE Real noise_sd(int i) const {
+    return x.in.has_dense_noise() ? x.in.dense.sd(i) : keep(x.in.is_observed(i), x.sd(i));
+  }
+
+  // Z without the null rows of a dense prior, whose rounding is their unresolved sd.
+  JMMSE_INLINE Scalar rounded_Z(int i, int j) const {
+    return form == kDense ? keep(prior.sd(i) != 0, prior.Z(i, j)) : prior.Z(i, j);
+  }
+
+  // From rounding terms of these sizes in each row.
+  JMMSE_INLINE Shift through_rows(int j, Matrix<Real> sizes) const {
+    Shift shift{0, 0};
+    loop(0, m, [&](int i) INLINED {
+      Real change = K(j, i) * sizes(i) * u;
+      shift = {shift.noisy + keep(!is_exact(i), change), shift.exact + keep(is_exact(i), change)};
+    });
+    return shift;
+  }
+
+  JMMSE_INLINE Mask is_within(int j, Shift shift, Float share, Real scale) const {
+    Real allowed = r.sd(j) * share, exactly = scale * x.in.given.exact_share;
+    Mask known_holds = shift.noisy + shift.exact <= exactly;
+    Mask other_holds = (shift.noisy <= allowed + shift.exact) & (shift.exact <= allowed + exactly);
+    return (is_known(j) & known_holds) | ((!is_known(j)) & other_holds);
+  }
+
+  // How large coordinate j would have to be to make up the terms of an exact row.
+  template <class Terms>
+  JMMSE_INLINE Real exact_scale(int j, Terms size) const {
+    Real scale = largest(0, may_have_exact ? m : 0, [&](int i) INLINED {
+      Real entry = magnitude(r.H(i, j));
+      Real coefficient = select(entry > 0, entry, ratio_or_zero(row_prior_spread(i), prior.spread(j)));
+      return ratio_or_zero(keep(is_exact(i), size(i)), coefficient);
+    });
+    return larger(scale, keep(is_known(j), prior.spread(j) * (u / x.in.given.exact_share)));
+  }
+
+  // How far rounding the noise and the prior could change each variance, and the log determinant.
+  JMMSE_INLINE void find_variance_change() {
+    bool dense_noise = x.in.has_dense_noise();
+    Matrix<Scalar> of_prior = x.gain.block(m, n);
+    log_det_error = 2 * u * team_sum(m, [&](int i) INLINED {
+                      return sum(0, n, [&](int j) INLINED { return K(j, i) * magnitude(r.H(i, j)); });
+                    });
+    if (dense_noise)
+      log_det_error =
+          log_det_error + u * team_sum(m, [&](int i) INLINED { return abs2(noise_sd(i)) * r.precision(i); });
+    each(0, n, [&](int j) INLINED {
+      noise_reach(j) = dense_noise ? long_sum(m, [&](int i) INLINED { return K(j, i) * noise_sd(i); }) : 0;
+      unresolved(j) = sum(0, n, [&](int i) INLINED { return magnitude(of_prior(i, j)) * prior.unresolved_sd(i); });
+      variance_change(j) = u * abs2(noise_reach(j)) + abs2(unresolved(j));
+      prior_reach(j) = 0;
+    });
+    if (form == kDiagonal) return;
+
+    Real inflation = team_sum(n, [&](int j) INLINED {
+      return abs2(prior.spread(j) * sum(0, n, [&](int i) INLINED {
+                    return magnitude(rounded_Z(i, j)) * square_root(x.precision(m + i));
+                  }));
+    });
+    log_det_error = log_det_error + inflation * (form == kDense ? u : u * u);
+    multiply(
+        n, n, n, adjoint(of_prior), [&](int i, int j) INLINED { return rounded_Z(i, j); }, into(prior_gain));
+    if (form == kDense) {
+      return each(0, n, [&](int j) INLINED {
+        prior_reach(j) = prior.size_of(prior_gain, j);
+        variance_change(j) = variance_change(j) + u * abs2(prior_reach(j));
+      });
+    }
+    multiply(n, n, factor_reach.cols, absolute(prior_gain), absolute(x.in.prior_matrix()),
+             [&](int j, int c, Scalar value) INLINED { factor_reach(j, c) = real(value); });
+    each(0, n, [&](int j) INLINED {
+      Real overlap = 0, square = 0;
+      loop(0, factor_reach.cols, [&](int c) INLINED {
+        Real factor_gain = magnitude(sum(0, n, [&](int i) INLINED { return conj(of_prior(i, j)) * prior.root(i, c); }));
+        overlap = overlap + factor_reach(j, c) * factor_gain;
+        square = square + abs2(factor_gain);
+      });
+      prior_reach(j) = square_root(square);
+      // Beside exact rows a variance may die away, and need then only be right to a few roundings of the prior's.
+      Real excused = keep(has_exact, kAgreementRoundings * prior.spread(j) * r.sd(j));
+      variance_change(j) = variance_change(j) + 2 * u * larger(overlap - excused, 0);
+    });
+  }
+
+  // Σ spread |β|. For a factor L it also sets |Lᴴβ|.
+  JMMSE_INLINE Real find_prior_pull() {
+    Matrix<Scalar> multiplier = x.multiplier.block(m, n);
+    each(0, factor_pull.rows, [&](int c) INLINED {
+      factor_pull(c) = magnitude(sum(0, n, [&](int i) INLINED { return conj(prior.root(i, c)) * multiplier(i); }));
+    });
+    return team_sum(n, [&](int j) INLINED {
+      return prior.spread(j) *
+             magnitude(sum(0, n, [&](int i) INLINED { return conj(rounded_Z(i, j)) * multiplier(i); }));
+    });
+  }
+
+  const int n, m;
+  const Exchange& x;
+  const Response& r;
+  const Innovations& prior;
+  const Float u;
+  const Form form;
+  Matrix<Scalar> prior_gain;  // J = I - KH
+  // How far each coordinate's error reaches into the noise and into the prior, were there no cancellation.
+  Matrix<Real> noise_reach, prior_reach, factor_reach;
+  Matrix<Real> unresolved, variance_change, row_spread, row_prior_spread, terms, factor_pull;
+  Real log_det_error;
+  Mask has_exact;
+  bool may_have_exact;  // in any lane; it only spares work
+};
+
+// `value`, or NaN if it has no correct digit. One near 0 needs only to be right to within 1.
+JMMSE_INLINE Real with_a_digit(Real value, Real error) {
+  return select(error <= larger(magnitude(value) * Float(0.5), 1), value, not_a_number());
+}

@@ -1,0 +1,279 @@
+// The load and factor stages of the fast path. See sides.py, which has the notation.
+#pragma once
+
+// A model as it is loaded: the prior's factor, and H whitened in place.
+class Whitened {
+ public:
+  JMMSE_INLINE Whitened(Shape shape, Arena& arena) : n(shape.n), m(shape.m), in(shape, arena) {
+    weight = arena.take<Real>(m);
+    predicted = arena.take(shape.shared ? m : 0);
+    L = arena.take_private(n, n);
+    penalty = arena.take_private<Real>(n);
+    prior_var = arena.take_private<Real>(n);
+    column_square = arena.take_private<Real>(n);
+    scale = arena.take_private<Real>(n);
+  }
+
+  JMMSE_INLINE static constexpr int private_size(int n) { return n * n * (1 + JMMSE_COMPLEX) + 4 * n; }
+
+  // Loads the model and its first data. Returns whether the model is usable.
+  JMMSE_INLINE Mask load(Group& group) {
+    in.load(group);
+    Mask usable = in.dense.is_definite() & factor_prior();
+    usable = usable & weigh_rows();
+    whiten_H();
+    whiten_data(true);
+    return usable &
+           team_all(n, [&](int j) INLINED { return (column_square(j) < largest()) & (prior_var(j) < largest()); });
+  }
+
+  JMMSE_INLINE void load_next_data(Group& group) {
+    bool new_mean = !group.is_same_for_all(kPriorMean);
+    in.load_data(group, new_mean);
+    whiten_data(new_mean);
+  }
+
+  // X = N⁻ᴴ X: from what responds to whitened rows, what responds to the rows as they were given.
+  JMMSE_INLINE void unwhiten(Matrix<Scalar> X) const {
+    if (in.has_dense_noise()) return in.dense.unwhiten(X);
+    fill(X, [&](int i, int j) INLINED { return X(i, j) * weight(i); });
+  }
+
+  // (R⁻¹)_ii.
+  JMMSE_INLINE Real noise_precision(int i) const {
+    return in.has_dense_noise() ? in.dense.precision(i) : abs2(weight(i));
+  }
+
+  // The sum of the noise's variance inflation factors, R_ii (R⁻¹)_ii. For diagonal noise, 1 will do.
+  JMMSE_INLINE Real noise_inflation() const {
+    if (!in.has_dense_noise()) return 1;
+    return team_sum(m, [&](int i) INLINED { return abs2(in.dense.sd(i)) * in.dense.precision(i); });
+  }
+
+  // Between these, a variance is safe from overflow and underflow in all that follows.
+  JMMSE_INLINE Float largest() const { return in.given.largest / kRangeMargin; }
+  JMMSE_INLINE Float smallest() const { return in.given.smallest * kRangeMargin; }
+
+  JMMSE_INLINE Float max_inflation() const { return kMaxInflation * in.given.headroom(); }
+
+  const int n, m;
+  Inputs in;                       // whose H is N⁻¹H, and whose y is b
+  Matrix<Scalar> L;                // L Lᴴ = P, with 1 on a flat coordinate
+  Matrix<Real> weight;             // 1 / sd, and 0 where y is not observed
+  Matrix<Real> penalty;            // 1, or 0 on a flat coordinate
+  Matrix<Real> prior_var;          // 0 on a flat coordinate
+  Matrix<Real> column_square;      // the squared length of each column of H over the noise's sd
+  Real noise_log_sd, dof, signal;  // the last is |b|²
+
+ private:
+  JMMSE_INLINE Mask factor_prior() {
+    each(0, n, [&](int j) INLINED { penalty(j) = keep(!in.is_flat(j), Real(1)); });
+    auto flat = [&](int j) INLINED { return penalty(j) == 0; };
+    Form form = in.shape.prior_form;
+    if (form == kDiagonal) {
+      each(0, n, [&](int j) INLINED { prior_var(j) = keep(!flat(j), in.prior_variance(j)); });
+      fill(L, [&](int i, int j)
+                  INLINED { return i == j ? Scalar(square_root(select(flat(j), Real(1), prior_var(j)))) : Scalar(0); });
+      return team_all(n, [&](int j) INLINED { return prior_var(j) >= 0; });
+    }
+    if (form == kTriangular) {
+      fill(L, [&](int i, int j)
+                  INLINED { return j > i ? Scalar(0) : select(flat(i) | flat(j), identity(i, j), in.prior(i, j)); });
+      each(0, n, [&](int i) INLINED { prior_var(i) = row_square(L.columns(0, i + 1), i) * penalty(i); });
+      return everywhere(true);
+    }
+    Mask sound = everywhere(true);
+    Float least_pivot = 1 / max_inflation();
+    if (form == kDense) {
+      sound = symmetrize(in.prior_matrix(), flat, scale, L);
+      if (least_pivot < null_pivot(n, in.given)) least_pivot = null_pivot(n, in.given);
+    } else {
+      multiply_out(in.prior_matrix(), false, L);
+    }
+    sound = sound & team_all(n, [&](int i) INLINED {
+              loop(i + 1, n, [&](int j) INLINED { L(i, j) = Scalar(0); });
+              prior_var(i) = real(L(i, i)) * penalty(i);
+              return real(L(i, i)) > smallest();
+            });
+    return sound & cholesky(n, L, scale, least_pivot);
+  }
+
+  // Returns whether each variance is within range.
+  JMMSE_INLINE Mask weigh_rows() {
+    Real rows = 0;
+    Mask in_range = everywhere(true);
+    noise_log_sd = -team_log_product(m, [&](int i) INLINED {
+      Real variance = in.variance(i), w = weight(i) = inverse_square_root(variance);
+      in_range = in_range & (variance > smallest()) & ((variance < largest()) | (w == 0));
+      rows = rows + keep(w != 0, Real(1));
+      return select(w == 0, Real(1), w);
+    });
+    if (in.has_dense_noise()) noise_log_sd = in.dense.log_sd();
+    dof = over_team(rows) + team_sum(n, penalty) - Real(n);
+    return throughout_team(in_range);
+  }
+
+  JMMSE_INLINE Scalar weighted(int i, Scalar value) const { return keep(weight(i) != 0, value * weight(i)); }
+
+  JMMSE_INLINE void whiten_H() {
+    bool is_diagonal = !in.has_dense_noise();
+    in_strips(n, [&](int left, auto count) INLINED {
+      constexpr int kCols = decltype(count)::value;
+      Real square[kCols] = {};
+      loop(0, m, [&](int i) INLINED {
+        unrolled<kCols>([&](int c) INLINED {
+          Scalar entry = weighted(i, in.H(i, left + c));
+          square[c] = square[c] + abs2(entry);
+          if (is_diagonal) in.H(i, left + c) = entry;
+        });
+      });
+      unrolled<kCols>([&](int c) INLINED { column_square(left + c) = square[c]; });
+    });
+    if (is_diagonal) return;
+    in.drop_missing(in.H);
+    in.dense.whiten(in.H);
+  }
+
+  JMMSE_INLINE void whiten_data(bool new_mean) {
+    bool is_diagonal = !in.has_dense_noise();
+    if (!is_diagonal) {
+      in.drop_missing(in.y);
+      in.dense.whiten(in.y);
+    }
+    Real square = 0;
+    auto subtract = [&](int i, Scalar prediction) INLINED {
+      if (in.shape.shared) predicted(i) = prediction;
+      square = square + abs2(in.y(i) = (is_diagonal ? weighted(i, in.y(i)) : in.y(i)) - prediction);
+    };
+    if (new_mean)
+      multiply_vector(0, m, 0, n, in.H, in.mean, subtract);
+    else
+      each(0, m, [&](int i) INLINED { subtract(i, predicted(i)); });
+    signal = over_team(square);
+  }
+
+  Matrix<Scalar> predicted;  // N⁻¹Hμ, kept for the next data
+  Matrix<Real> scale;        // of the prior's factorisation
+};
+
+JMMSE_INLINE auto reversed(Matrix<Scalar> a) {
+  return [a](int i, int j) INLINED -> Scalar& { return a(a.rows - 1 - i, a.cols - 1 - j); };
+}
+
+// M = AᴴA + penalty = (T Tᴴ)⁻¹. It is factored from its last row, which makes T lower triangular, and the
+// posterior's factor L T too. G is that Cholesky factor, in reversed order.
+class UnknownsSide {
+ public:
+  JMMSE_INLINE UnknownsSide(Whitened& model, Arena& arena) : n(model.n), m(model.m), model(model) {
+    A = model.in.shape.shared ? arena.take(m, n) : model.in.H;  // H is needed again only for further data
+    M = arena.take_private(n, n);
+    z = arena.take_private(n);
+    step = arena.take_private(n);
+    information = arena.take_private<Real>(n);
+    scale = arena.take_private<Real>(n);
+    shrinkage = arena.take_private<Real>(n);
+  }
+
+  JMMSE_INLINE static constexpr int private_size(int n) { return (n * n + 2 * n) * (1 + JMMSE_COMPLEX) + 3 * n; }
+
+  JMMSE_INLINE void factor() {
+    Matrix<Scalar> H = model.in.H, L = model.L;
+    if (model.in.shape.prior_form == kDiagonal) {
+      fill(A, [&](int i, int j) INLINED { return H(i, j) * real(L(j, j)); });
+    } else {
+      // Left to right, so that A can take the place of H.
+      each(0, tiles(m, kRowTile), [&](int i) INLINED {
+        loop(0, tiles(n, kTile),
+             [&](int j) INLINED { tile<kRowTile, kTile>(i * kRowTile, j * kTile, m, n, j * kTile, n, H, L, into(A)); });
+      });
+    }
+    each(0, n, [&](int i) INLINED { loop(i, n, [&](int j) INLINED { M(i, j) = Scalar(0); }); });
+    add_gram(
+        m, n, [&](int i, int j) INLINED { return A(i, n - 1 - j); }, reversed(M));
+    each(0, n, [&](int j) INLINED {
+      information(j) = real(M(j, j));
+      M(j, j) = Scalar(information(j) + model.penalty(j));
+    });
+    cholesky(n, reversed(M), scale, 0);
+    log_sd = -team_log_product(n, scale);
+  }
+
+  // Sets z and returns χ². b becomes the residual b - Az if that is wanted. One step of refinement follows the solve,
+  // except where the signal |b|² is under `quiet` times what it leaves: then |b|² - |Tᴴ Aᴴb|² keeps its digits.
+  JMMSE_INLINE Real update(bool residual_wanted, Real quiet) {
+    each(0, n, [&](int j) INLINED { z(j) = Scalar(0); });
+    Real first_chi2 = model.signal - newton_step();
+    take_step(everywhere(true));
+    Mask settled = model.signal <= quiet * first_chi2;
+    if (!residual_wanted && !any(!settled)) return first_chi2;
+    Real chi2 = subtract_step() + team_sum(n, [&](int j) INLINED { return abs2(z(j)) * model.penalty(j); });
+    chi2 = chi2 - newton_step();
+    take_step(!settled);
+    if (residual_wanted) subtract_step();
+    return select(settled, first_chi2, larger(chi2, 0));
+  }
+
+  // X = X T, for a lower triangular X if `lower`.
+  JMMSE_INLINE void times_T(Matrix<Scalar> X, bool lower) const {
+    divide_by_adjoint(X.rows, n, lower, reversed(X), reversed(M), scale);
+  }
+
+  // Makes the prior's factor L the posterior's, L T. Where the data barely shrink a column, this subtracts that little
+  // from it. To multiply by a T_jj next to 1 would round the same way in every update of a long chain.
+  JMMSE_INLINE void update_factor() {
+    each(0, n, [&](int j) INLINED {
+      Real pivot = real(M(j, j));
+      shrinkage(j) = select(information(j) < model.penalty(j), pivot_less_one(j) / (pivot * (1 + pivot)), Real(1));
+    });
+    substitute_columns(n, n, true, reversed(model.L), reversed(M), [&](int j, Scalar entry, Scalar known) INLINED {
+      Real share = shrinkage(n - 1 - j);
+      return select(share < 1, entry - (known * scale(j) + entry * share), (entry - known) * scale(j));
+    });
+  }
+
+  // 1 / T_jj² less the penalty, without the subtraction that would lose it when the data are weak.
+  JMMSE_INLINE Real pivot_less_one(int j) const {
+    return information(j) - sum(j + 1, n, [&](int c) INLINED { return abs2(M(j, c)); });
+  }
+
+  JMMSE_INLINE Real T_diagonal(int j) const { return scale(n - 1 - j); }
+
+  const int n, m;
+  Matrix<Scalar> A, z;
+  Matrix<Real> information;  // the diagonal of AᴴA
+  Real log_sd;               // half the log determinant of M
+
+ private:
+  // Sets `step` to M⁻¹ times the gradient at z, where b is the residual. Returns by how much it lowers χ².
+  JMMSE_INLINE Real newton_step() {
+    auto backwards = [&](int j) INLINED -> Scalar& { return step(n - 1 - j); };
+    auto G = reversed(M);
+    each(0, n, [&](int j) INLINED { step(j) = z(j) * -model.penalty(j); });
+    add_adjoint_product(A, model.in.y, step);
+    solve_lower(n, G, scale, backwards);
+    Real gain = team_sum(n, [&](int j) INLINED { return abs2(step(j)); });
+    solve_adjoint(n, G, scale, backwards);
+    return gain;
+  }
+
+  JMMSE_INLINE void take_step(Mask where) {
+    each(0, n, [&](int j) INLINED { z(j) = z(j) + (step(j) = keep(where, step(j))); });
+  }
+
+  // b -= A step. Returns |b|².
+  JMMSE_INLINE Real subtract_step() {
+    Matrix<Scalar> b = model.in.y;
+    Real total = 0;
+    in_blocks(m, [&](int begin, int end) INLINED {
+      Real part = 0;
+      multiply_vector(begin, end, 0, n, A, step,
+                      [&](int i, Scalar value) INLINED { part = part + abs2(b(i) = b(i) - value); });
+      total = total + over_team(part);
+    });
+    return total;
+  }
+
+  Whitened& model;
+  Matrix<Scalar> M, step;
+  Matrix<Real> scale, shrinkage;
+};

@@ -1,0 +1,59 @@
+"""The weights of a mixture's components. The last axis counts components."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._base import finite
+from .._solver import MAX_MEAN_SHIFT, Status, first_fault
+
+# If float32 may leave the log weights further off than this, their errors are worked out.
+MAX_WEIGHT_ERROR = 0.01
+
+
+def normalise(log_weights: Array) -> tuple[Array, Array, Array]:
+    """Log weights that sum to 1, the log of their old sum, and whether it exists. If not, they are made equal."""
+    # Shifting first keeps the sum at 1 when the weights are far from 0 and rounding is coarse there.
+    shifted, peak, valid = below_peak(log_weights)
+    log_sum = jnp.log(jnp.exp(shifted).sum(-1, keepdims=True))
+    return shifted - log_sum, peak + log_sum, valid
+
+
+def below_peak(log_weights: Array) -> tuple[Array, Array, Array]:
+    """The log weights less the largest, that one, and whether it is finite and none is NaN. If not, they are all 0."""
+    fixed = lax.stop_gradient(log_weights)
+    peak = fixed.max(-1, keepdims=True)
+    valid = jnp.isfinite(peak) & ~jnp.isnan(fixed.sum(-1, keepdims=True))
+    return jnp.where(valid, log_weights - finite(peak), 0), finite(peak), valid
+
+
+class Reweighted(NamedTuple):
+    """Each is NaN where the status is not OK. The last two have a last axis of size 1."""
+
+    log_weights: Array
+    log_evidence: Array
+    status: Array
+
+
+def is_live(log_prior: Array, status: Array) -> Array:
+    """An exact observation that contradicts a component only rules that component out."""
+    return (log_prior > -jnp.inf) & (status != Status.CONTRADICTORY)
+
+
+def reweight(log_prior: Array, live: Array, log_evidence: Array, error: Array, status: Array) -> Reweighted:
+    """Bayes' rule. `error` is how far rounding the inputs could move each log evidence from the likeliest's."""
+    log_prior, _, valid = normalise(log_prior)
+    fault = jnp.where(live, status, Status.OK).max(-1, keepdims=True)
+    log_weights, log_sum, possible = normalise(jnp.where(live & (status == 0), log_prior + log_evidence, -jnp.inf))
+    # To move a share of the weight between components moves the mean by about its root, in standard deviations.
+    heaviest = jnp.exp(jnp.minimum(lax.stop_gradient(log_weights) + error, 0))
+    moved = (heaviest * jnp.minimum(error, 1) ** 2).sum(-1, keepdims=True)
+    outcome = first_fault(
+        (~valid, Status.INVALID_PRIOR),
+        (fault != 0, fault),
+        (~live.any(-1, keepdims=True), Status.CONTRADICTORY),
+        (~possible, Status.OVERFLOW),
+        (moved > MAX_MEAN_SHIFT**2, Status.IMPRECISE_Y),
+    )
+    return Reweighted(jnp.where(outcome == 0, log_weights, jnp.nan), jnp.where(outcome == 0, log_sum, jnp.nan), outcome)

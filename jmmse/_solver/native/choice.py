@@ -1,0 +1,85 @@
+"""Which problems the kernel takes."""
+
+import functools
+import math
+import warnings
+from collections.abc import Collection
+
+import jax
+
+from ..._base import Target, batch_of
+from ..plain import is_wide, serves_many
+from ..problem import Form, Problem
+from . import cuda, library
+from .layout import Layout
+
+MAX_BATCH_AXES = 8
+MAX_ROWS = 2**24  # a lane holds a row's number as a float
+MAX_ENTRIES = 2**29  # and indexes a matrix with an int
+# Beyond these sizes, BLAS on one matrix at a time beats the kernel unless there are enough models to fill its lanes.
+LARGE_N, LARGE_DENSE_NOISE, LANES = 48, 64, 8
+# From this many entries in H, XLA's matrix products apply a model to its data faster than the kernel does.
+LARGE_PRODUCT = 512
+
+
+def default_implementation() -> str:
+    """What ``implementation=None`` picks on the default device for ordinary problems.
+
+    Returns:
+        ``"native"`` on a CPU if the kernel was built, and otherwise ``"xla"``.
+
+    >>> jmmse.default_implementation() in ("native", "xla")
+    True
+    """
+    return "native" if jax.default_backend() == "cpu" and library.load() is not None else "xla"
+
+
+def takes(p: Problem, target: Target, implementation: str | None, reverse: bool = False) -> bool:
+    """Whether to use the kernel. Raises if it was asked for and cannot run."""
+    if implementation == "xla":
+        return False
+    if implementation == "native":
+        if obstacle := _obstacle(p, target, reverse):
+            raise ValueError(f'implementation="native" cannot run: {obstacle} Use "xla", or None to choose.')
+        return True
+    # The CUDA kernel is not a default until the test suite has passed on a GPU.
+    return not target.exporting and target.platform == "cpu" and _is_built() and not _obstacle(p, target, reverse)
+
+
+def leaves_products_to_xla(p: Problem, wanted: Collection[str], target: Target, reverse: bool = False) -> bool:
+    """Whether the fast path is mostly large matrix products. It then runs in plain JAX, and the kernel only mends."""
+    (m, n), models = p.H.shape[-2:], math.prod(p.model_batch)
+    if target.platform != "cpu" or not math.prod(p.batch):
+        return False
+    if models < LANES and (n > LARGE_N or (p.noise_form == Form.DENSE and m > LARGE_DENSE_NOISE)):
+        return True
+    shares_prior = p.prior_form != Form.DIAGONAL and batch_of([p.prior]) != p.model_batch
+    if is_wide(p) and shares_prior and m * n >= LARGE_PRODUCT and not {"factor", "slack"} & set(wanted):
+        return True
+    return p.batch != p.model_batch if reverse else serves_many(p) and m * n >= LARGE_PRODUCT
+
+
+def _obstacle(p: Problem, target: Target, reverse: bool) -> str | None:
+    m, n = p.H.shape[-2:]
+    if library.load() is None:
+        return library.MISSING
+    if target.platform not in ("cpu", "cuda"):
+        return "there is a kernel for CPUs and NVIDIA GPUs only."
+    if any(jax.export.is_symbolic_dim(size) for size in (*p.batch, m, n)):
+        return "it needs concrete shapes."
+    if sum((k > 1) + (size != k) for size, k in zip(p.batch, target.parts, strict=True)) > MAX_BATCH_AXES:
+        return f"it takes up to {MAX_BATCH_AXES} batch axes, and one that may be sharded counts as two."
+    width = max(n, p.prior.shape[-1], p.noise.shape[-1])
+    if m + n > MAX_ROWS or (m + 2 * n) * width > MAX_ENTRIES:
+        return f"one problem may have up to {MAX_ROWS:,} rows and {MAX_ENTRIES:,} matrix entries."
+    if target.platform == "cpu":
+        return None
+    optional = ["mask", *(["map"] if p.map is not None else [])]
+    return cuda.obstacle(Layout.of(p, optional + ["posterior_factor", "reverse_status"] * reverse))
+
+
+@functools.cache
+def _is_built() -> bool:
+    if library.load() is None:
+        warnings.warn(library.MISSING, stacklevel=2)
+    return library.load() is not None

@@ -1,0 +1,98 @@
+"""Reverse mode in the kernel, which takes diagonal noise and gives each problem cotangents of its own."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..._base import Results, Target, batch_of, density_power, in_turns, sum_to, widen
+from ..plain import Noise, with_white_noise
+from ..problem import Form, Problem, Solution
+from .call import run
+from .layout import input_slot, output_slot
+
+# Whitening dense noise and undoing that holds about this many matrices of its size.
+WHITENING_COPIES = 8
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def cotangent(p: Problem, at: Solution, cotangents: Results, shapes: Shapes, target: Target) -> Results:
+    """The cotangents, of these `shapes`, of the inputs that they name."""
+    batch = batch_of(jax.tree.leaves((p, at, cotangents)))
+    of_model = {name: a for name, a in cotangents.items() if a.shape[:-2] != batch}
+    of_data = {name: a for name, a in cotangents.items() if name not in of_model}
+    results = {name: jnp.zeros(shape, getattr(p, name).dtype) for name, shape in shapes.items()}
+    if of_data:
+        results = _in_turns(p, Solution(status=at.status) if of_model else at, of_data, shapes, target)
+    model_shapes = {name: shape for name, shape in shapes.items() if name not in ("mean", "y")}
+    if of_model and model_shapes:
+        # The cotangent of a covariance that problems share counts once. It has failed if all of them have.
+        models = batch_of(of_model.values())
+        all_failed = sum_to(at.status == 0, (*p.model_batch, 1, 1)) == 0
+        parts = tuple(k if size != 1 else 1 for k, size in zip(target.parts, models, strict=True))
+        at, target = at._replace(status=all_failed.astype(jnp.int32)), dataclasses.replace(target, parts=parts)
+        for name, a in _in_turns(p.without_data(), at, of_model, model_shapes, target).items():
+            results[name] += a
+    return results
+
+
+def _in_turns(p: Problem, at: Solution, cotangents: Results, shapes: Shapes, target: Target) -> Results:
+    """`_summed`, in memory that does not grow with the cotangents that are to be summed."""
+    batch = batch_of(jax.tree.leaves((p, at, cotangents)))
+    entries = sum(math.prod(_own_shape(p, name)) for name, shape in shapes.items() if shape[:-2] != batch)
+    if p.noise_form == Form.DENSE and batch_of(a for a in (p.noise, p.mask) if a is not None) == batch:
+        entries += WHITENING_COPIES * math.prod(p.noise.shape[-2:])
+
+    def of_slice(args: tuple[Problem, Solution, Results]) -> Results:
+        sizes = batch_of(jax.tree.leaves(args))
+        return _summed(*args, {name: (*map(min, shape, sizes), *shape[-2:]) for name, shape in shapes.items()}, target)
+
+    return in_turns(of_slice, (p, at, cotangents), entries * p.H.dtype.itemsize, target)
+
+
+def _summed(p: Problem, at: Solution, cotangents: Results, shapes: Shapes, target: Target) -> Results:
+    if p.noise_form == Form.DENSE:
+        return _through_whitening(p, at, cotangents, shapes, target)
+    batch = batch_of(jax.tree.leaves((p, at, cotangents)))
+    given = {"status": at.status, "posterior_factor": at.factor}
+    given |= {f"{output_slot(name)}_bar": a for name, a in cotangents.items()}
+    slots = {name: f"{input_slot(name)}_bar" for name in shapes}
+    types: dict[str, Any] = {
+        slot: (batch + _own_shape(p, name), getattr(p, name).dtype) for name, slot in slots.items()
+    }
+    each = run(p, given, types | {"reverse_status": ((*batch, 1, 1), jnp.int32)}, target)
+    return {name: sum_to(each[slot], shapes[name]) for name, slot in slots.items()}
+
+
+def _own_shape(p: Problem, name: str) -> tuple[int, int]:
+    """The event shape of one problem's cotangent, which has a row for each variance even if they are all one."""
+    m, n = p.H.shape[-2:]
+    return m if name in ("H", "y", "noise") else n, getattr(p, name).shape[-1]
+
+
+def _through_whitening(p: Problem, at: Solution, cotangents: Results, shapes: Shapes, target: Target) -> Results:
+    """Whitens in float64, in plain JAX, which also carries the cotangents back through that."""
+    wide, (at, cotangents) = p.in_double(), widen((at, cotangents))
+
+    def spanning(name: str) -> Array:
+        return jnp.broadcast_to(getattr(wide, name), jnp.broadcast_shapes(getattr(p, name).shape, shapes[name]))
+
+    def whiten(values: Results) -> tuple[tuple[Array, Array, Array], Problem]:
+        moved = wide.replace(**values)
+        noise = Noise.of(moved)
+        white = with_white_noise(moved, noise)
+        return (white.H, white.y, noise.log_sd), white
+
+    whitened = {name: spanning(name) for name in shapes.keys() & {"H", "y", "noise"}}
+    differentiated: Any = jax.vjp(whiten, whitened, has_aux=True)  # type: ignore[call-overload]
+    (_, _, log_sd), pull_back, white = differentiated
+    white_shapes = {name: shape for name, shape in shapes.items() if name not in whitened}
+    results = _summed(white, at, cotangents, white_shapes | {"H": white.H.shape, "y": white.y.shape}, target)
+    evidence_bar = jnp.where(at.status == 0, cotangents.get("log_evidence", jnp.zeros_like(log_sd)), 0)
+    log_sd_bar = sum_to(-2 * density_power(p.H.dtype) * evidence_bar, log_sd.shape)
+    results |= pull_back((results["H"], results["y"], log_sd_bar))[0]
+    return {name: results[name].astype(getattr(p, name).dtype) for name in shapes}

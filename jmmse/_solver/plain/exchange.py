@@ -1,0 +1,231 @@
+"""Exchange the prior for the n strongest rows, then solve by Cholesky.
+
+With the prior written as observations there are k = m + n independent rows, X θ ≈ d, of standard
+deviations sd. Elimination with complete pivoting finds n *pivot rows*, and a basis Θ in which they are
+the identity: X Θ = B. They then act as a diagonal prior that no other row outweighs, so the
+normal equations are well conditioned whatever the scales (Peters and Wilkinson, 1970). Rows are
+never divided by their sd, so exact and flat ones need no stand-in value.
+
+docs/accuracy.md works through an example.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._base import (
+    abs2,
+    adjoint,
+    cholesky,
+    diagonal,
+    every,
+    eye_like,
+    finite,
+    first_largest,
+    matmul,
+    pick,
+    ratio_or_zero,
+    roundoff,
+    solve_adjoint,
+    solve_lower,
+    stack,
+    total,
+)
+from ..problem import Problem
+from .innovations import Innovations, as_innovations, is_certain
+from .inputs import observed
+from .thresholds import AGREEMENT_ROUNDINGS, AGREEMENT_SDS, ARITHMETIC_ROUNDINGS, MAX_UNIT_RATIO, RANK_ROUNDINGS
+
+
+class Exchanged(NamedTuple):
+    """A model with diagonal noise after the exchange. Its k rows are the observations, then the prior's."""
+
+    prior: Innovations
+    X: Array  # (k, n), zero where y is not observed
+    sd: Array  # (k, 1)
+    pivots: Array  # (n, k), a 1 in each line at a pivot row, the strongest first
+    pivot_sd: Array  # (n, 1)
+    basis: Array  # Θ, (n, n)
+    B: Array  # (k, n)
+    weight: Array  # (k, 1): 1 / sd, but 0 on pivot rows and exact rows
+    G: Array  # (n, n), the Cholesky factor of I + AᴴA, where A = weight B pivot_sd
+    Q: Array  # (k, n), A G⁻ᴴ
+    root: Array  # (n, n), Θ pivot_sd G⁻ᴴ: a factor of the posterior covariance
+    log_sd: Array  # (1, 1), half the log determinant of the covariance of y
+    determined: Array  # (1, 1), whether n pivots were found
+
+    @property
+    def dof(self) -> Array:
+        """The rows, the prior's included, that are neither flat nor repeats of exact ones, less the n that θ uses."""
+        return total(self.weight > 0).astype(self.sd.dtype)
+
+    def solve(self, d: Array, pull: Array | float = 0.0) -> tuple[Array, Array]:
+        """λ and θ in Σλ + Xθ = d and Xᴴλ = pull, column by column, where Σ = diag(sd²)."""
+        at_pivots = matmul(self.pivots, d)
+        residual = self.weight * (d - matmul(self.B, at_pivots))
+        step = matmul(adjoint(self.Q), residual)
+        pivot_multiplier: Array | float = 0.0
+        if not isinstance(pull, float):
+            step, pivot_multiplier = step - matmul(adjoint(self.root), pull), matmul(adjoint(self.basis), pull)
+        theta = matmul(self.basis, at_pivots) + matmul(self.root, step)
+        return self.multiplier(residual - matmul(self.Q, step), pivot_multiplier), theta
+
+    def multiplier(self, residual: Array, at_pivots: Array | float = 0.0) -> Array:
+        """λ, from the whitened residuals of the other rows. The pivot rows balance their pull: Bᴴλ = `at_pivots`."""
+        others = self.weight * residual
+        return others + matmul(self.pivots.mT, at_pivots - matmul(adjoint(self.B), others))
+
+
+class Estimate(NamedTuple):
+    """What a model makes of one set of data."""
+
+    mean: Array  # (n, 1)
+    multiplier: Array  # λ, (k, 1): each row's residual over its variance
+    chi2: Array  # (1, 1)
+    consistent: Array  # (1, 1), whether the exact rows that were left out agree with the others
+
+
+def exchange(p: Problem) -> Exchanged:
+    """The factor stage: all that does not depend on the data."""
+    prior, rows = as_innovations(p), observed(p)
+    H = jnp.where(rows, p.H, 0)
+    sd = stack(jnp.sqrt(jnp.where(rows, p.noise, jnp.inf)), prior.sd)
+    X = stack(H, prior.Z) + jnp.zeros_like(sd)
+    end = _eliminate(X, sd, prior, is_certain(p, prior, H), p.input_roundoff)
+
+    steps = jnp.arange(X.shape[-1])[:, None]
+    columns, pivots = ((steps == a).astype(X.dtype) for a in (end.column_step, end.row_step.mT))
+    B, basis = matmul(end.B, columns.mT), matmul(end.basis, columns.mT)
+    is_pivot = end.row_step >= 0
+    weight = jnp.where(is_pivot | (sd == 0), 0, 1 / sd)
+    pivot_sd = matmul(pivots.real, jnp.where(is_pivot, sd, 0))
+    A = weight * B * pivot_sd.mT
+    G = cholesky(matmul(adjoint(A), A) + eye_like(basis))
+    solved = adjoint(solve_lower(G, adjoint(stack(A, basis * pivot_sd.mT))))
+    Q, root = jnp.split(solved, [X.shape[-2]], -2)
+    log_sd = end.log_det + total(jnp.log(diagonal(G))) + total(jnp.log(jnp.where(weight > 0, sd, 1)))
+    return Exchanged(prior, X, sd, pivots, pivot_sd, basis, B, weight, G, Q, root, log_sd, end.determined)
+
+
+def estimate(model: Exchanged, p: Problem) -> Estimate:
+    """The apply stage."""
+    y = jnp.where(observed(p), p.y, 0)
+    H = model.X[..., : y.shape[-2], :]
+
+    def residual_at(theta: Array) -> Array:
+        return stack(y - matmul(H, theta), matmul(model.prior.Z, p.mean - theta))
+
+    # Start from the θ that fits the pivot rows, so that what follows works on small numbers.
+    start = p.mean + matmul(model.basis, matmul(model.pivots, residual_at(p.mean)))
+    residual = residual_at(start)
+    at_pivots = matmul(model.pivots, residual)
+    residual -= matmul(model.B, at_pivots)
+    consistent = every((model.sd > 0) | (jnp.abs(residual) <= _tolerance(model, p, y, start)))
+
+    whitened = model.weight * residual
+    step = matmul(adjoint(model.Q), whitened)
+    whitened -= matmul(model.Q, step)
+    chi2 = total(abs2(whitened)) + total(abs2(solve_adjoint(model.G, step)))
+    mean = start + (matmul(model.basis, at_pivots) + matmul(model.root, step))
+    return Estimate(mean, model.multiplier(whitened), chi2, consistent)
+
+
+def _tolerance(model: Exchanged, p: Problem, y: Array, theta: Array) -> Array:
+    """By how much each exact row may miss the θ that fits the pivot rows: its own rounding, and theirs."""
+    prior, size = model.prior, jnp.abs(theta) + jnp.abs(p.mean)
+    terms = matmul(jnp.abs(model.X), size) + stack(jnp.abs(y), matmul(jnp.abs(prior.Z), finite(prior.spread)))
+    own = AGREEMENT_ROUNDINGS * p.input_roundoff * terms
+    own += stack(jnp.zeros_like(y.real), AGREEMENT_SDS * prior.unresolved_sd)
+    own = jnp.where(model.sd == 0, own, 0)
+    return own + matmul(jnp.abs(model.B), matmul(model.pivots.real, own))
+
+
+class _Tableau(NamedTuple):
+    """The state of Gauss-Jordan elimination on the columns of X."""
+
+    B: Array  # (k, n), X Θ
+    basis: Array  # Θ, (n, n)
+    uncertainty: Array  # (k, n), how far rounding the inputs could move each entry of B
+    row_step: Array  # (k, 1), the step at which each row was the pivot, or -1
+    column_step: Array  # (1, n), likewise
+    log_det: Array  # (1, 1), of the pivot rows
+    determined: Array  # (1, 1)
+
+
+def _eliminate(X: Array, sd: Array, prior: Innovations, certain: Array, u: float) -> _Tableau:
+    (k, n), exact = X.shape[-2:], sd == 0
+    unit = _column_units(X[..., : k - n, :], prior.spread.mT)
+    strength = _row_strengths(jnp.abs(X) * unit, sd, certain, u)
+
+    def choose_pivot(t: _Tableau) -> tuple[Array, Array, Array]:
+        """The row and the column of the largest whitened entry, exact rows first, and whether there is one."""
+        size = jnp.where(t.column_step < 0, jnp.abs(t.B) * unit, 0)
+        score = size.max(-1, keepdims=True) * strength
+        score = jnp.where(exact | every(~exact | (score == 0)), score, 0)
+        row = first_largest(score)
+        return row, first_largest(pick(row, size).mT).mT, ~every(score == 0)
+
+    def step(j: int, t: _Tableau) -> _Tableau:
+        t = t._replace(B=jnp.where(exact & (jnp.abs(t.B) <= t.uncertainty), 0, t.B))
+        row, column, found = choose_pivot(t)
+
+        def pivot_column(a: Array) -> Array:
+            return pick(column.mT, a.mT).mT
+
+        pivot = pivot_column(pick(row, t.B))
+        ratio = pick(row, t.B) / pivot
+
+        def clear(a: Array) -> Array:
+            """The column operation that makes the pivot row 1 in the pivot's column, and 0 in the others."""
+            return jnp.where(column, pivot_column(a) / pivot, a - pivot_column(a) * ratio)
+
+        multiple = jnp.abs(pivot_column(t.B) / pivot)
+        own = t.uncertainty + pivot_column(t.uncertainty) * jnp.abs(ratio)
+        return _Tableau(
+            B=jnp.where(row, column, clear(t.B)),
+            basis=clear(t.basis),
+            uncertainty=jnp.where(row | column, 0, own + multiple * pick(row, own)),
+            row_step=jnp.where(row, j, t.row_step),
+            column_step=jnp.where(column, j, t.column_step),
+            log_det=t.log_det + jnp.log(jnp.abs(pivot)),
+            determined=t.determined & found,
+        )
+
+    zero = jnp.zeros_like(total(strength))
+    no_row, no_column = [jnp.full_like(a, -1, jnp.int32) for a in (strength, X[..., :1, :])]
+    start = _Tableau(X, zero + jnp.eye(n, dtype=X.dtype), _uncertainty(X, prior, u), no_row, no_column, zero, zero == 0)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(n), step, start)
+
+
+def _uncertainty(X: Array, prior: Innovations, u: float) -> Array:
+    """How far rounding could move each entry of X. A null row is a result, and may turn towards any coordinate."""
+    spread, m = finite(prior.spread), X.shape[-2] - X.shape[-1]
+    share = max(RANK_ROUNDINGS * u, ARITHMETIC_ROUNDINGS * roundoff(X.dtype))
+    turning = share * ratio_or_zero(matmul(jnp.abs(prior.Z), spread), spread.mT)
+    return RANK_ROUNDINGS * u * jnp.abs(X) + stack(
+        jnp.zeros_like(X[..., :m, :].real), jnp.where(prior.sd == 0, turning, 0)
+    )
+
+
+def _column_units(H: Array, spread: Array) -> Array:
+    """The units in which columns are compared, (1, n): the prior's spread, or for a flat coordinate its column's size.
+
+    They are capped. The data may narrow a vague coordinate, and a tiny entry in its column would be a poor pivot.
+    """
+    reach = jnp.abs(H).max(-2, keepdims=True, initial=0)
+    effect = reach * spread
+    cap = MAX_UNIT_RATIO * jnp.where(effect > 0, effect, jnp.inf).min(-1, keepdims=True)
+    unit = jnp.where((spread > 0) & (spread < jnp.inf), spread, 1 / jnp.where(reach > 0, reach, 1))
+    return jnp.where(effect > cap, cap / reach, unit)
+
+
+def _row_strengths(sizes: Array, sd: Array, certain: Array, u: float) -> Array:
+    """What each row's largest entry is multiplied by to rank it, (k, 1). For a noisy row it is 1 / sd.
+
+    Of exact rows the prior's go first, so that an observation which repeats them adds no evidence.
+    Then come those nearest to one coordinate, which need the least arithmetic.
+    """
+    (k, n), length = sizes.shape[-2:], sizes.sum(-1, keepdims=True)
+    precedence = stack(jnp.where(certain, 0, jnp.ones_like(length[..., : k - n, :])), jnp.full((n, 1), 1 / u, sd.dtype))
+    return jnp.where(sd == 0, ratio_or_zero(precedence, length), 1 / sd)

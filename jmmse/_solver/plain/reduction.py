@@ -1,0 +1,99 @@
+"""A model with a diagonal prior and far more coordinates than observations, as one with 4m coordinates.
+
+The data explain a share of each coordinate's prior variance, and those shares add up to at most m. So all but the 2m
+*leading* coordinates keep over half of theirs, and no formula for them cancels. They enter y only through
+H_rest √v z = T (Q z), for standard normal z and orthonormal rows Q, so the m numbers Q z can stand in for them:
+
+    y = H_leading θ_leading + T (Q z) + H_rest μ_rest + w.
+
+The third term is m more coordinates, which are known. From the posterior N(a, C) of Q z, that of z is
+N(Qᴴa, I - QᴴQ + Qᴴ C Q).
+"""
+
+from collections.abc import Callable, Collection
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._base import (
+    Results,
+    abs2,
+    adjoint,
+    beside,
+    diagonal,
+    diagonal_matrix,
+    every,
+    finite,
+    matmul,
+    operands,
+    over_batch,
+    stack,
+)
+from ..problem import Form, Problem
+from .inputs import Noise
+from .orthogonal import orthogonalize
+
+# Up to this many coordinates, a square matrix costs less than avoiding it.
+MAX_SQUARE = 32
+
+
+def can_reduce(p: Problem, wanted: Collection[str]) -> bool:
+    m, n = p.H.shape[-2:]
+    return (
+        p.prior_form == Form.DIAGONAL and m > 0 and n > max(MAX_SQUARE, 4 * m) and not {"factor", "cov"} & set(wanted)
+    )
+
+
+def solve_reduced(
+    p: Problem, wanted: Collection[str], solver: Callable[[Problem, Collection[str]], Results]
+) -> Results:
+    """`solver` takes the small problem."""
+    (m, n), noise = p.H.shape[-2:], Noise.of(p)
+    H, variances = noise.masked(p.H), p.prior * jnp.ones((n, 1), p.prior.dtype)
+    leading = _leading(finite(H), variances, noise)
+    is_rest = ~_scatter(jnp.zeros_like(variances, bool), leading, jnp.ones_like(leading, bool))
+    rest_sd = jnp.where(is_rest, jnp.sqrt(variances), 0)
+    # A flat coordinate among the rest means too many among the leading ones. Other bad values reach T, and fail there.
+    rest = H * jnp.where(rest_sd == jnp.inf, 0, rest_sd).mT
+    Q = orthogonalize(finite(rest)).directions
+    ones, identity = jnp.ones((m, 1), variances.dtype), jnp.eye(m, dtype=H.dtype)
+    offset = matmul(finite(H), jnp.where(is_rest, p.mean, 0))
+    small = p.replace(
+        mean=stack(stack(_gather(p.mean, leading), jnp.zeros_like(offset)), offset),
+        prior=stack(_gather(variances, leading), stack(jnp.where(every(variances >= 0), ones, jnp.nan), 0 * ones)),
+        H=beside(beside(_gather(H.mT, leading).mT, matmul(rest, adjoint(Q))), identity),
+    )
+    results = solver(operands(small), set(wanted) - {"var"} | ({"cov"} if "var" in wanted else set()))
+
+    def spread_out(name: str, base: Array | float) -> Array:
+        a = results[name]
+        return _scatter(base + rest_sd * matmul(adjoint(Q), a[..., 2 * m : 3 * m, :]), leading, a[..., : 2 * m, :])
+
+    results |= {name: spread_out(name, base) for name, base in (("mean", p.mean), ("gain", 0.0)) if name in wanted}
+    if "var" in wanted:
+        cov = results.pop("cov")
+        change = (matmul(adjoint(Q), cov[..., 2 * m : 3 * m, 2 * m : 3 * m] - identity) * Q.mT).real.sum(
+            -1, keepdims=True
+        )
+        results["var"] = _scatter(variances * (1 + change), leading, diagonal(cov)[..., : 2 * m, :])
+    return results
+
+
+def _leading(H: Array, variances: Array, noise: Noise) -> Array:
+    """The indices, (2m, 1), of the coordinates whose variance the data explain most, flat ones first."""
+    n, flat = H.shape[-1], variances == jnp.inf
+    # With orthonormal rows for [H √v, N], a column's squared length is that share. Leaving the flat coordinates
+    # out only raises the shares of the others.
+    noise_factor = diagonal_matrix(noise.sd) if noise.factor is None else noise.factor
+    both = beside(H * finite(jnp.sqrt(variances)).mT, finite(noise_factor).astype(H.dtype))
+    explained = abs2(orthogonalize(both).directions[..., :n]).sum(-2)
+    return lax.top_k(jnp.where(flat[..., 0], jnp.inf, explained), 2 * H.shape[-2])[1][..., None]
+
+
+def _gather(a: Array, index: Array) -> Array:
+    return jnp.take_along_axis(over_batch(a, [index]), over_batch(index, [a]), -2)
+
+
+def _scatter(a: Array, index: Array, rows: Array) -> Array:
+    put = jnp.vectorize(lambda a, i, rows: a.at[i[:, 0]].set(rows), signature="(n,k),(t,i),(t,k)->(n,k)")
+    return put(*(over_batch(each, [a, index, rows]) for each in (a, index, rows)))

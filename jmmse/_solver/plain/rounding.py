@@ -1,0 +1,171 @@
+"""The one question behind a refusal: how far could rounding the inputs move the answer?
+
+With K the gain, J = I - KH, λ = S⁻¹(y - Hμ), β = Hᴴλ, θ the posterior mean and C its covariance,
+
+    δθ = K(δy - δH θ - δR λ) + J δP β + C δHᴴλ,
+    δC = K δR Kᴴ + J δP Jᴴ - K δH C - (K δH C)ᴴ.
+
+Each entry of δy, δH and a factor's change is bounded by u times the entry. Those of δP and δR are bounded by u times
+their two standard deviations, which for a diagonal matrix is harmless. The prior mean's own rounding is allowed.
+
+One term of second order matters. Rounding tilts each row of H, and a tilted row *leaks* information about a
+direction that it should not see.
+
+A coordinate that exact rows determine has no standard deviation to measure against. It must keep a third of its digits,
+at the scale of the terms in those rows: a system that amplifies their rounding more than that is refused.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..._base import abs2, diagonal, every, matmul, norms, ratio_or_zero, total
+from ..problem import Form, Problem, Status, first_fault
+from .inputs import Noise, split_prior
+from .thresholds import AGREEMENT_ROUNDINGS, MAX_MEAN_SHIFT, MAX_SD_CHANGE
+
+
+class Response(NamedTuple):
+    """How the posterior of a model responds to its inputs."""
+
+    sd: Array  # (n, 1), the posterior's
+    gain: Array  # K, (n, m)
+    precision: Array  # (m, 1), the diagonal of S⁻¹
+    # The rest is for a prior that is not diagonal.
+    prior_gain: Any = None  # J, (n, n). Of a dense prior, this and β leave out the null rows.
+    prior_precision: Any = None  # (n, 1), at least the diagonal of HᴴS⁻¹H
+    factor_gain: Any = None  # J L, for a prior factor L
+    unresolved: Any = 0.0  # (n, 1), the sd that the null rows of a dense prior may pass on to each coordinate
+
+
+class Pull(NamedTuple):
+    """How hard one set of data pulls on each row."""
+
+    mean: Array  # θ, (n, 1)
+    chi2: Array
+    multiplier: Array  # λ, (m, 1)
+    prior_multiplier: Any = None  # β, (n, 1)
+    factor_multiplier: Any = None  # Lᴴβ, for a prior factor L
+    unresolved: Any = 0.0  # (1, 1), on the null rows of a dense prior, in units of their unresolved sd
+
+
+class Rounding:
+    """The answer to the question for a model, and then for each set of data.
+
+    Attributes:
+        status: Of the model.
+    """
+
+    def __init__(self, p: Problem, noise: Noise, response: Response) -> None:
+        self.p, self.noise, self.response, self.u = p, noise, response, p.input_roundoff
+        self.H, self.K, self.exact = jnp.abs(noise.masked(p.H)), jnp.abs(response.gain), noise.sd == 0
+        self.exact_share = p.input_roundoff ** (1 / 3)
+        flat, self.prior = split_prior(p)
+        self.spread = jnp.where(flat, 0, prior_spread(self.prior, p.prior_form))
+        sd, u = response.sd, self.u
+
+        # A row's terms vary by this much across the posterior, and rounding tilts it by u times that.
+        self.row_spread = matmul(self.H, sd)
+        noisy_tilt, exact_tilt = self._through_rows(u * self.row_spread)
+        leak = total(response.precision * (u * self.row_spread) ** 2)
+        self.is_known = sd == 0
+        rows_hold = self._is_within(noisy_tilt, exact_tilt, MAX_SD_CHANGE, self._exact_scale(self.row_spread))
+
+        # How far each coordinate's error reaches into the noise and into the prior, were there no cancellation.
+        self.noise_reach = matmul(self.K, noise.sd) if noise.factor is not None else 0.0
+        self.variance_change = u * self.noise_reach**2
+        if p.prior_form == Form.DENSE:
+            self.prior_reach = matmul(jnp.abs(response.prior_gain), self.spread)
+            self.variance_change += u * self.prior_reach**2 + response.unresolved**2
+        elif p.prior_form != Form.DIAGONAL:
+            self.prior_reach = matmul(jnp.abs(response.prior_gain), jnp.abs(self.prior))
+            overlap = (self.prior_reach * jnp.abs(response.factor_gain)).sum(-1, keepdims=True)
+            # Beside exact rows a variance may die away, and need then only be right to a few roundings of the prior's.
+            excused = jnp.where(every(~self.exact), 0, AGREEMENT_ROUNDINGS * u * self.spread * sd)
+            self.variance_change += 2 * jnp.maximum(u * overlap - excused, 0)
+        covariances_hold = self.is_known | (self.variance_change <= 2 * MAX_SD_CHANGE * sd**2)
+
+        noise_share = (abs2(self.K * noise.sd.mT)).sum(-1, keepdims=True)
+        self.status = first_fault(
+            (~every(rows_hold) | ~(leak <= 2 * MAX_SD_CHANGE), Status.ILL_CONDITIONED),
+            (~every(covariances_hold), Status.IMPRECISE_COVARIANCE),
+            # A variance that merely dies away may pass below the type's range, but not one that noise sets.
+            (
+                ~every((sd**2 >= p.limits.tiny) | (noise_share <= MAX_SD_CHANGE * sd**2) | self.is_known),
+                Status.UNDERFLOW,
+            ),
+        )
+
+    def of_data(self, pull: Pull) -> tuple[Array, Array, Array]:
+        """The status that rounding gives these data, and bounds on the errors of χ² and of -log evidence / κ."""
+        p, r, u = self.p, self.response, self.u
+        y, multiplier = jnp.abs(self.noise.masked(p.y)), jnp.abs(pull.multiplier)
+        terms = y + matmul(self.H, jnp.abs(pull.mean))
+        noisy_shift, exact_shift = self._through_rows(u * terms)
+        noisy_shift += r.sd * u * total(multiplier * self.row_spread)  # C δHᴴλ
+        chi2_error = total(2 * u * multiplier * terms + r.precision * (u * terms) ** 2)
+        log_det_error = 2 * u * total(self.K * self.H.mT)
+
+        covariance_shift: Any = 0.0
+        if self.noise.factor is not None:
+            noise_pull = total(self.noise.sd * multiplier)
+            covariance_shift += u * self.noise_reach * noise_pull
+            chi2_error += u * noise_pull**2
+            log_det_error += u * total(self.noise.sd**2 * r.precision)
+        if p.prior_form != Form.DIAGONAL:
+            prior_pull = total(self.spread * jnp.abs(pull.prior_multiplier))
+            prior_inflation = total(self.spread**2 * r.prior_precision)
+        if p.prior_form == Form.DENSE:
+            covariance_shift += u * self.prior_reach * prior_pull + r.unresolved * pull.unresolved
+            chi2_error += u * prior_pull**2 + pull.unresolved**2
+            log_det_error += u * prior_inflation
+        elif p.prior_form != Form.DIAGONAL:
+            # The factor's rounding moves θ as a rounding of the prior mean would, within what exact rows may do.
+            exact_shift += u * matmul(self.prior_reach, jnp.abs(pull.factor_multiplier))
+            covariance_shift += u * norms(r.factor_gain) * prior_pull
+            chi2_error += 2 * u * prior_pull * jnp.sqrt(pull.chi2)
+            log_det_error += u**2 * prior_inflation
+
+        scale = self._exact_scale(terms + self.row_spread)
+        rows_hold = self._is_within(noisy_shift, exact_shift, MAX_MEAN_SHIFT, scale)
+        all_holds = self._is_within(noisy_shift + covariance_shift, exact_shift, MAX_MEAN_SHIFT, scale)
+        all_holds &= ~self.is_known | (self.variance_change <= u**0.5 * scale**2)
+        # Where y is the sum of terms of its own size, those round as it does. Larger terms are an offset in H.
+        y_dominates = every(rows_hold | (~self.is_known & (matmul(self.K, terms) <= 8 * matmul(self.K, y))))
+        status = first_fault(
+            (~every(rows_hold), jnp.where(y_dominates, Status.IMPRECISE_Y, Status.ILL_CONDITIONED)),
+            (~every(all_holds), Status.IMPRECISE_COVARIANCE),
+        )
+        return status, chi2_error, chi2_error + log_det_error
+
+    def _through_rows(self, change: Array) -> tuple[Array, Array]:
+        """How far a `change` in each row moves each coordinate: through the noisy rows, and through the exact ones."""
+        return matmul(self.K, jnp.where(self.exact, 0, change)), matmul(self.K, jnp.where(self.exact, change, 0))
+
+    def _is_within(self, noisy: Array, exact: Array, share: float, scale: Array) -> Array:
+        """Whether each coordinate may move by these two amounts."""
+        allowed, exactly = share * self.response.sd, self.exact_share * scale
+        known_holds = noisy + exact <= exactly
+        return jnp.where(self.is_known, known_holds, (noisy <= allowed + exact) & (exact <= allowed + exactly))
+
+    def _exact_scale(self, terms: Array) -> Array:
+        """How large each coordinate would have to be to make up the `terms` of an exact row, (n, 1).
+
+        One that is not in the row is as many of its prior standard deviations as the row's terms are of theirs.
+        """
+        coefficient = jnp.where(self.H > 0, self.H, ratio_or_zero(matmul(self.H, self.spread), self.spread.mT))
+        scale = ratio_or_zero(jnp.where(self.exact, terms, 0), coefficient).max(-2, initial=0)[..., None]
+        return jnp.maximum(scale, jnp.where(self.is_known, self.u / self.exact_share * self.spread, 0))
+
+
+def prior_spread(prior: Array, form: Form) -> Array:
+    """The standard deviation of each coordinate, (n, 1)."""
+    if form in (Form.FACTOR, Form.TRIANGULAR):
+        return norms(prior)
+    return jnp.sqrt(prior if form == Form.DIAGONAL else diagonal(prior))
+
+
+def with_a_digit(value: Array, error: Array) -> Array:
+    """`value`, or NaN if it has no correct digit. One near 0 needs only to be right to within 1."""
+    return jnp.where(error <= jnp.maximum(jnp.abs(value) / 2, 1), value, jnp.nan)

@@ -1,0 +1,154 @@
+"""Which code computes a value, a tangent or a cotangent, once the shapes, the sharing and the device are known."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._base import Outputs, Results, Target, batch_of, conformed, every, finite, sum_to, widen
+from .. import native, plain
+from ..problem import EXTRAS, Problem, Solution, describe_output
+
+INPUTS = ("mean", "prior", "slack", "H", "y", "noise")
+# An `implementation` for code that seldom runs, and should be quick to compile: the kernel alone, if it is a default.
+PREFER_KERNEL = "prefer kernel"
+
+
+def lower_solve(p: Problem, outputs: Outputs, target: Target, implementation: str | None) -> Results:
+    p, wanted = _spanning_slack(p).replace(slack=None), {o.name for o in outputs} - {"slack"}
+    return _values(p, wanted, target, implementation) | {"slack": jnp.zeros(())}
+
+
+def _values(p: Problem, wanted: Collection[str], target: Target, implementation: str | None) -> Results:
+    def in_fewer_coordinates(p: Problem, wanted: Collection[str], _: Array) -> Results:
+        solver = partial(_values, target=target, implementation=implementation or PREFER_KERNEL)
+        results = plain.solve_reduced(p.in_double() if target.has_float64 else p, wanted, solver)
+        return {name: conformed(a, describe_output(name, p), p.batch) for name, a in results.items()}
+
+    def in_kernel(p: Problem, wanted: Collection[str], status: Array) -> Results:
+        return native.solve(p, wanted, target, status)
+
+    if plain.can_reduce(p, wanted):
+        return plain.solve(p, wanted, target, in_fewer_coordinates)
+    if not native.takes(p, target, implementation):
+        return plain.solve(p, wanted, target)
+    if implementation != PREFER_KERNEL and native.leaves_products_to_xla(p, wanted, target):
+        return plain.solve(p, wanted, target, in_kernel)
+    return native.solve(p, wanted, target)
+
+
+def lower_tangent(args: Any, outputs: Outputs, target: Target, _: str | None) -> Results:
+    (p, at), moving = args
+    batch = batch_of(jax.tree.leaves(args))
+
+    def carefully() -> Results:
+        results = careful_tangent(widen(args) if target.has_float64 else args, outputs)
+        return {o.name: conformed(results[o.name], o, batch) for o in outputs}
+
+    function, primals = _fast_path(p, at, {name: a.shape for name, a in moving.items()}, outputs, batch, target)
+    moving = {name: jnp.broadcast_to(a, primals[name].shape) for name, a in moving.items()}
+    _, results, accepted = jax.jvp(function, (primals,), (moving,), has_aux=True)
+    return lax.cond(accepted, lambda: _nan_where_failed(at, results), carefully)
+
+
+def lower_cotangent(args: Any, outputs: Outputs, target: Target, options: tuple[str | None, Outputs]) -> Results:
+    (p, at, cotangents), (implementation, given) = args, options
+    batch = batch_of(jax.tree.leaves(args))
+    shapes = {o.name: o.shape(batch) for o in outputs}
+    cotangents = {o.name: conformed(cotangents[o.name], o, batch) for o in given}
+    in_kernel = not EXTRAS & cotangents.keys() and native.takes(p, target, implementation, reverse=True)
+
+    def for_any_problem() -> Results:
+        if in_kernel:
+            return native.cotangent(_spanning_slack(p), at, cotangents, shapes, target)
+        wide = widen(args) if target.has_float64 else args
+        results = CarefulCotangent(given)(wide, outputs)
+        return {o.name: conformed(results[o.name], o, batch) for o in outputs}
+
+    if in_kernel and not native.leaves_products_to_xla(p, set(cotangents), target, reverse=True):
+        return for_any_problem()
+    function, primals = _fast_path(p, at, shapes, given, batch, target)
+    _, pull_back, accepted = jax.vjp(function, primals, has_aux=True)
+    results = _pulled_back(lambda cotangents: pull_back(cotangents)[0], at, cotangents)
+    return lax.cond(accepted, lambda: results, for_any_problem)
+
+
+def careful_tangent(args: Any, outputs: Outputs) -> Results:
+    """For any problem, as a function that JAX can differentiate again."""
+    (p, at), moving = args
+    return _nan_where_failed(at, _linear(p, at, moving, outputs, batch_of(jax.tree.leaves(args))))
+
+
+@dataclasses.dataclass(frozen=True)
+class CarefulCotangent:
+    """The transpose of `careful_tangent`, for cotangents of the outputs `given`."""
+
+    given: Outputs
+
+    def __call__(self, args: Any, outputs: Outputs) -> Results:
+        p, at, cotangents = args
+        batch = batch_of(jax.tree.leaves(args))
+        cotangents = {o.name: jnp.broadcast_to(cotangents[o.name], o.shape(batch)) for o in self.given}
+        zeros = {o.name: jnp.zeros_like(getattr(p, o.name), shape=o.shape(batch)) for o in outputs}
+        _, pull_back = jax.vjp(lambda moving: _linear(p, at, moving, self.given, batch), zeros)
+        return _pulled_back(lambda cotangents: pull_back(cotangents)[0], at, cotangents)
+
+
+def _linear(p: Problem, at: Solution, moving: Results, outputs: Outputs, batch: tuple[int, ...]) -> Results:
+    dp = jax.tree.map(jnp.zeros_like, p).replace(**moving)
+    results = plain.tangent(_spanning_slack(p), at, dp, [o.name for o in outputs])
+    return {o.name: jnp.broadcast_to(results[o.name], o.shape(batch)) for o in outputs}
+
+
+def _fast_path(
+    p: Problem, at: Solution, shapes: dict[str, Any], outputs: Outputs, batch: tuple[int, ...], target: Target
+) -> tuple[Callable[[Results], tuple[Results, Array]], Results]:
+    """The fast path as a function of the inputs that `shapes` names, and their values.
+
+    The function also says whether it accepts every problem. One that failed on its data is given harmless data.
+    """
+    wanted = {o.name for o in outputs}
+    wanted |= {"factor"} if "slack" in wanted else set()
+
+    def function(values: Results) -> tuple[Results, Array]:
+        moved = p.replace(**{"slack": None} | values)
+        data = {name: getattr(moved, name) for name in ("mean", "y")}
+        moved = moved.replace(**{name: jnp.where(_failed(at, a), 0, finite(a)) for name, a in data.items()})
+        results = plain.fast_solve(moved, wanted, target.has_float64, set(values))
+        return {o.name: conformed(results[o.name], o, batch) for o in outputs}, (results["status"] == 0).all()
+
+    def spanning(name: str) -> Array:
+        return jnp.broadcast_to(getattr(p, name), jnp.broadcast_shapes(getattr(p, name).shape, shapes[name]))
+
+    return function, {name: spanning(name) for name in shapes}
+
+
+def _pulled_back(pull_back: Callable[[Results], Results], at: Solution, cotangents: Results) -> Results:
+    """A loss that leaves a failed problem out gives it a cotangent of 0, or NaN if it uses `where`.
+
+    Any other asks for a derivative that does not exist, and gets NaN.
+    """
+    asked = jnp.zeros_like(at.status, bool)
+    for a in cotangents.values():
+        asked |= _failed(at, a) & ~every(finite(a) == 0)
+    results = pull_back({name: jnp.where(_failed(at, a), 0, a) for name, a in cotangents.items()})
+    return {name: jnp.where(sum_to(asked, (*a.shape[:-2], 1, 1)), jnp.nan, a) for name, a in results.items()}
+
+
+def _nan_where_failed(at: Solution, tangents: Results) -> Results:
+    return {name: jnp.where(_failed(at, a), jnp.nan, a) for name, a in tangents.items()}
+
+
+def _failed(at: Solution, a: Array) -> Array:
+    """Which problems failed, or none if `a` belongs to models that several share."""
+    return at.status != 0 if batch_of([a, at.status]) == a.shape[:-2] else jnp.bool(False)
+
+
+def _spanning_slack(p: Problem) -> Problem:
+    if p.slack is None:
+        return p
+    return p.replace(prior=jnp.broadcast_to(p.prior, batch_of([p.prior, p.slack]) + p.prior.shape[-2:]))
