@@ -99,7 +99,7 @@ def score(p: Problem, unknowns: Unknowns, implementation: str | None, at: Point,
         moving |= {"noise": at.noise}
 
     def evidence(moving: dict[str, Array]) -> tuple[Array, Solution]:
-        solution = solve(p.replace(**moving), implementation)
+        solution = solve(p.replace(**moving, only_evidence=True), implementation)
         no_digit = (solution.status == 0) & ~jnp.isfinite(solution.log_evidence)
         now = jnp.where(status != 0, status, jnp.where(no_digit, jnp.int32(Status.ILL_CONDITIONED), solution.status))
         summed = jnp.where(now == 0, solution.log_evidence, 0).sum()

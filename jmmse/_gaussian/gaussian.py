@@ -40,7 +40,7 @@ from .._base import (
     with_promotion,
     with_rank,
 )
-from .._covariance import Cholesky, Covariance, Dense, as_covariance
+from .._covariance import Cholesky, Covariance, Dense, Diagonal, as_covariance
 from .._solver import Form, Problem, Solution, per_problem
 from .affine import as_cholesky, finite_part, flat_coordinates, map_gaussian
 from .density import draw, drawing_factor, log_prob
@@ -366,6 +366,8 @@ def _marginal(g: Gaussian, index: Array) -> Gaussian:
         return Gaussian._from_fields(mean, cov._rows(index))
     if isinstance(cov, Dense):
         cov = Dense._from_fields(cov._matrix(g._size))
+    if isinstance(cov, Diagonal):
+        cov = Diagonal._from_fields(cov._variances(g._size)[..., 0])
     if isinstance(cov, Cholesky):  # some rows of a triangular factor are no longer one
         rows = selection(index, g._size, g._dtype)
         return Gaussian._from_solution(map_gaussian(mean[..., None].astype(g._dtype), cov, rows, None))

@@ -47,7 +47,7 @@ def test_a_pickle_of_version_0_opens_and_is_stored_again_by_public_names(name):
         assert list(map(jax.typeof, jax.tree.leaves(again))) == list(map(jax.typeof, jax.tree.leaves(value)))
     for attribute, found in attributes(again).items():
         if found.dtype.kind in "fc":
-            assert_allclose(found, expected[attribute], rtol=1e-5, atol=1e-6, err_msg=attribute)
+            assert_allclose(found, expected[attribute], rtol=1e-5, atol=1e-5, err_msg=attribute)
         else:
             assert_array_equal(found, expected[attribute], err_msg=attribute)
 

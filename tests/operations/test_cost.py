@@ -92,7 +92,7 @@ def test_a_failed_problem_raises_or_is_reported_alone():
 FAULTS = np.array(["none", "conjugate", "noise", "shift", "no spread", "vast spread", "evidence"])
 
 
-def sabotaged(p, implementation):
+def sabotaged(p, implementation, extras=()):
     """Each line of the batch meets another of the FAULTS."""
 
     def where(fault, wrong, right):
@@ -100,7 +100,7 @@ def sabotaged(p, implementation):
         return jnp.where((fault == FAULTS).reshape(-1, *[1] * (rank - 1)), wrong, right)
 
     p = p.replace(H=where("conjugate", jnp.conj(p.H), p.H), noise=where("noise", 1.05 * p.noise, p.noise))
-    s = solve(p, implementation)
+    s = solve(p, implementation, extras)
     scale = where("no spread", 0.0, where("vast spread", 1e18, 1.0))
     mean, log_evidence = where("shift", s.mean + 1e-5, s.mean), where("evidence", 0.9, 1.0) * s.log_evidence
     return s._replace(mean=mean, factor=scale * s.factor, cov=scale**2 * s.cov, log_evidence=log_evidence)

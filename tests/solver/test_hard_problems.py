@@ -27,10 +27,10 @@ def padded(P, H, y, r, mean=0.0):
     return narrow(Model(np.zeros((SIZE, N)) + mean, np.broadcast_to(P, (SIZE, N, N)), H, y, r), np.float32)
 
 
-def update(prior, model, rows, implementation):
+def update(prior, model, rows, implementation, **options):
     """`prior` given those rows of `model` only."""
     noise = Diagonal(np.where(np.isin(np.arange(M), rows), model.r, np.float32(np.inf)))
-    return jmmse.posterior(prior, model.H, model.y, noise=noise, implementation=implementation)
+    return jmmse.posterior(prior, model.H, model.y, noise=noise, implementation=implementation, **options)
 
 
 @functools.cache
@@ -87,9 +87,13 @@ def test_an_exact_row_that_a_singular_prior_implies_adds_nothing(implementation,
     prior = Gaussian(model.mean, model.P if form == "dense" else Factor(np.float32(F)))
     prior = prior if form == "dense" else prior.expand((SIZE,))
     answer = gain_form(mean, F @ F.mT, H[:, 1:], y[:, 1:], np.diag([0, 1]))
-    assert_answer(update(prior, model, range(3), implementation), answer, 3e-3)
-    with pytest.raises(jmmse.EstimationError, match=f"{SIZE} of {SIZE}.*CONTRADICTORY"):
-        update(prior, model._replace(y=model.y + 1), range(3), implementation)
+    # A dense float32 matrix says nothing of a standard deviation some thousand times under the prior's.
+    shrinks = (np.diagonal(answer[1], 0, 1, 2) < 1e-5 * (F**2).sum(-1)).any(-1) & (form == "dense")
+    result = update(prior, model, range(3), implementation, check=False)
+    assert_array_equal(result[1].status, np.where(shrinks, Status.IMPRECISE_COVARIANCE, Status.OK))
+    assert_array_less(errors(result, answer)[:, ~shrinks], 3e-3)
+    status = update(prior, model._replace(y=model.y + 1), range(3), implementation, check=False)[1].status
+    assert_array_equal(status[~shrinks], Status.CONTRADICTORY)
 
 
 def test_observing_a_known_coordinate_exactly_has_evidence_one(implementation):
@@ -132,7 +136,8 @@ def test_an_answer_without_a_correct_digit_is_never_ok(implementation, design):
     variance = 1e18 if design != "sparse" else 1 / gap[..., None] ** 2
     model = padded(variance * np.eye(N), H, 0, 1)
     post, info = model.posterior(implementation=implementation, check=False)
-    assert set(info.status.tolist()) == {Status.OK, Status.ILL_CONDITIONED}
+    # No rounding changes a zero, so the sparse design has an answer however vague its prior.
+    assert set(info.status.tolist()) == {Status.OK} | ({Status.ILL_CONDITIONED} if design != "sparse" else set())
     assert_array_less(errors((post, info), precise(model))[1, info.ok], 0.3)
 
 
@@ -171,16 +176,17 @@ def test_10000_updates_in_float32():
 
 
 def test_exact_data_under_a_prior_that_is_singular_only_by_rounding(implementation):
-    """Two of three observed sites nearly coincide, and the kernel is smooth."""
+    """Two observed sites nearly coincide. They tell a smooth field's slope, which its rounded kernel has lost."""
     rng = np.random.default_rng(0)
     sites = rng.uniform(0, 1, (SIZE, N))
     sites[:, 1] = sites[:, 0] + rng.uniform(1e-5, 3e-4, SIZE)
     distance = abs(sites[:, :, None] - sites[:, None, :])
     P = (1 + distance) * np.exp(-distance)
     truth = (np.linalg.cholesky(P) @ draw(rng, SIZE, N, 1))[..., 0]
-    post, info = padded(P, np.eye(N)[:-1], truth[:, :-1], 0.0).posterior(implementation=implementation, check=False)
-    assert_array_equal(info.status, Status.OK)
-    assert_array_less(abs(post.mean - truth), 4 * post.std + 5e-3)
+    _, info = padded(P, np.eye(N)[:-1], truth[:, :-1], 0.0).posterior(implementation=implementation, check=False)
+    assert_array_equal(info.status, Status.IMPRECISE_COVARIANCE)
+    post, _ = padded(P, np.eye(N)[:-1], truth[:, :-1], 1e-4).posterior(implementation=implementation)
+    assert_array_less(abs(post.mean - truth), 4 * post.std)
 
 
 @pytest.mark.parametrize("vague", [[np.inf], [1e12], [1e14, 1e10]])
