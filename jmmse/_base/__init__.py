@@ -23,6 +23,7 @@ from .arrays import (
 )
 from .display import describe
 from .linalg import (
+    SMALL,
     adjoint,
     as_factor_of,
     beside,
@@ -50,6 +51,7 @@ from .unstable import call_in_parts, is_traced, on_every_device, over_batch, var
 from .widening import in_float64, jvp_in_float64, narrow_like, widen
 
 __all__ = [
+    "SMALL",
     "Labels",
     "Operation",
     "Output",

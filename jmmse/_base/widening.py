@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .arrays import batch_of, real_type
@@ -29,7 +30,8 @@ def narrow_like(tree: Any, like: Array) -> Any:
     """Every floating-point array at the precision of `like`, and still real if it was."""
 
     def one(a: Array) -> Array:
-        return a.astype(like.dtype if jnp.iscomplexobj(a) else real_type(like.dtype)) if _is_inexact(a) else a
+        least = jnp.complex64 if jnp.iscomplexobj(a) else jnp.float32
+        return a.astype(np.promote_types(real_type(like.dtype), least)) if _is_inexact(a) else a
 
     return jax.tree.map(one, tree)
 

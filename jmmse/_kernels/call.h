@@ -104,7 +104,7 @@ inline Job read_job(Fields fields, ffi::RemainingArgs args, ffi::RemainingRets r
   }
 
   const BatchLayout& batch = layouts[job.shape.progress()];
-  job.models = job.repeats = job.slices = 1;
+  job.models = job.repeats = job.slices = job.abreast = 1;
   for (bool of_models : {false, true}) {
     for (int axis = batch.rank - 1; axis >= 0; --axis) {
       bool model_differs = !job.shape.shared;
@@ -122,7 +122,7 @@ inline Job read_job(Fields fields, ffi::RemainingArgs args, ffi::RemainingRets r
 inline void slice(Job& job, Count wanted, int lanes) {
   Count slices = (wanted + job.models - 1) / job.models;
   if (slices > lanes / 2) slices = (slices + lanes - 1) / lanes * lanes;
-  job.slices = std::min(slices, job.repeats);
+  job.slices = job.abreast = std::min(slices, job.repeats);
 }
 
 }  // namespace jmmse

@@ -24,9 +24,21 @@ using Count = long long;
 
 // Each direction has three paths. The first takes every problem, and each later one those that are still pending.
 // The later ones compute in double precision.
-enum Path { kFastPath, kWideFastPath, kCarefulPath, kFastReversePath, kWideFastReversePath, kCarefulReversePath };
+// On a CPU, problems with few rows have two more in place of the first.
+enum Path {
+  kFastPath,
+  kWideFastPath,
+  kCarefulPath,
+  kFastReversePath,
+  kWideFastReversePath,
+  kCarefulReversePath,
+  kFewRowsPath,
+  kWideFewRowsPath,
+};
 
-JMMSE_INLINE constexpr bool is_retry(Path path) { return path != kFastPath && path != kFastReversePath; }
+JMMSE_INLINE constexpr bool is_retry(Path path) {
+  return path != kFastPath && path != kFastReversePath && path != kFewRowsPath;
+}
 
 enum Form { kDiagonal, kDense, kFactor, kTriangular };
 
@@ -114,14 +126,15 @@ struct Array {
   Count stride[kMaxAxes];  // in bytes; 0 along an axis that shares the array
 };
 
-// Problems are numbered model by model. A lane takes an *item*: one model, and every slices-th
-// problem of it. So a model is factored once for many problems, yet few models fill many lanes.
-// With 2 models of 5 repeats in 2 slices, the items take the problems {0, 2, 4}, {1, 3}, {5, 7, 9} and {6, 8}.
+// Problems are numbered model by model. A lane takes an *item*: one model, and one of the `slices` of its problems.
+// So a model is factored once for many problems, yet few models fill many lanes. Each `abreast` slices take turns
+// within a run of neighbouring problems. With 7 repeats in 4 slices, 2 abreast, the first model's items take the
+// problems {0, 2}, {1, 3}, {4, 6} and {5}.
 struct Job {
   Shape shape;
   int axes;
   Count size[kMaxAxes];  // innermost first
-  Count models, repeats, slices;
+  Count models, repeats, slices, abreast;
   Array arrays[kSlots];
   char* scratch;  // on a GPU, the workspace of the later paths
 
@@ -131,7 +144,7 @@ struct Job {
   // The item's problem at a step, or -1 if it has run out.
   JMMSE_INLINE Count problem(Count item, Count step) const {
     if (slices == repeats) return item;
-    Count repeat = item % slices + step * slices;
+    Count slice = item % slices, repeat = (slice / abreast * steps() + step) * abreast + slice % abreast;
     return repeat < repeats ? item / slices * repeats + repeat : -1;
   }
 

@@ -88,7 +88,7 @@ def test_an_exact_row_that_a_singular_prior_implies_adds_nothing(implementation,
     prior = prior if form == "dense" else prior.expand((SIZE,))
     answer = gain_form(mean, F @ F.mT, H[:, 1:], y[:, 1:], np.diag([0, 1]))
     # A dense float32 matrix says nothing of a standard deviation some thousand times under the prior's.
-    shrinks = (np.diagonal(answer[1], 0, 1, 2) < 1e-5 * (F**2).sum(-1)).any(-1) & (form == "dense")
+    shrinks = (np.diagonal(answer[1], 0, 1, 2) < 1e-6 * (F**2).sum(-1)).any(-1) & (form == "dense")
     result = update(prior, model, range(3), implementation, check=False)
     assert_array_equal(result[1].status, np.where(shrinks, Status.IMPRECISE_COVARIANCE, Status.OK))
     assert_array_less(errors(result, answer)[:, ~shrinks], 3e-3)

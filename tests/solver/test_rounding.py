@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
-from reference import Model, draw, errors, precise
+from reference import Model, assert_answer, draw, errors, gain_form, precise
 
 import jmmse
 from jmmse import Diagonal, EstimationError, Factor, Gaussian, Mixture, Status
@@ -212,3 +212,22 @@ def test_plain_jax_is_as_accurate_with_the_optimiser_on():
         command, cwd=root, env=os.environ | {"XLA_FLAGS": "", "PYTEST_ADDOPTS": ""}, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stdout + run.stderr
+
+
+@pytest.mark.parametrize("length", [0.1, 1.0])
+def test_a_smooth_kernel_at_many_sites_is_as_accurate_as_its_rounding(length):
+    rng = np.random.default_rng(0)
+    sites, H = rng.random(200), np.eye(100, 200)
+    P, y = np.exp(-(((sites[:, None] - sites) / length) ** 2) / 2), np.sin(sites[:100]) + 0.1 * rng.normal(size=100)
+    result = jmmse.posterior(Gaussian(np.zeros(200, "f"), np.float32(P)), np.float32(H), np.float32(y), noise=0.01)
+    assert_answer(result, gain_form(np.zeros(200), P, H, y, 0.01 * np.eye(100)), 5e-3)
+
+
+def test_many_exact_rows_with_repeats_on_a_prior_of_low_rank(implementation):
+    rng = np.random.default_rng(0)
+    F, H, r = rng.normal(size=(100, 40)) / 6, rng.normal(size=(50, 100)) / 10, np.repeat([0, 0.1], [30, 20])
+    H[:3] = rng.normal(size=(3, 27)) / 10 @ H[3:30]
+    y = H @ F @ rng.normal(size=40) + r**0.5 * rng.normal(size=50)
+    prior, noise = Gaussian(np.zeros(100, "f"), jmmse.Factor(np.float32(F))), jmmse.Diagonal(np.float32(r))
+    result = jmmse.posterior(prior, np.float32(H), np.float32(y), noise=noise, implementation=implementation)
+    assert errors(result, gain_form(np.zeros(100), F @ F.T, H[3:], y[3:], np.diag(r[3:])))[:2].max() < 1e-3

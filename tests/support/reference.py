@@ -127,9 +127,10 @@ class Case(NamedTuple):
     models: Any = None  # the batch of the prior covariance, H, noise and mask, if they are shared
     masked: bool = False
     exact: bool = False
+    shared: str = ""  # the names of the inputs that are the same for all
 
     def __str__(self):
-        return " ".join(k if v is True else str(v) for k, v in self._asdict().items() if v not in (None, False))
+        return " ".join(k if v is True else str(v) for k, v in self._asdict().items() if v not in (None, False, ""))
 
     @property
     def _models(self):
@@ -160,6 +161,8 @@ class Case(NamedTuple):
         }
         if self.exact:
             inputs["noise"].reshape(-1, self.m)[::3, 0] = 0
+        for name in self.shared.split():
+            inputs[name] = inputs[name][(0,) * len(self.batch if name in ("mean", "y") else self._models)]
         return narrow(inputs, np.finfo(self.dtype).dtype)
 
     def posterior(self, inputs, **options):
@@ -171,7 +174,8 @@ class Case(NamedTuple):
             prior = prior.expand(self.batch)
         if self.masked:  # NaN under the mask, where a derivative would show too
             hidden = np.where(self.mask, 1, np.nan).astype(np.finfo(self.dtype).dtype)
-            H, y, options = H + (hidden[..., None] - 1), y + (hidden - 1), options | {"mask": self.mask}
+            H = H if "H" in self.shared else H + (hidden[..., None] - 1)
+            y, options = y + (hidden - 1), options | {"mask": self.mask}
         return jmmse.posterior(prior, H, y, noise=noise, **options)
 
     def answer(self, inputs, xp=np):
@@ -210,7 +214,7 @@ def assert_gradient(case, inputs, gradient, tolerance):
     for name, direction in directions(inputs).items():
         want = slope(lambda t: score(*case.answer(inputs | {name: inputs[name] + t * direction})))  # noqa: B023
         got = (np.asarray(gradient[name]) * direction).real
-        if case.models is None:
+        if case.models is None and name not in case.shared.split():
             got = got.reshape(*case.batch, -1).sum(-1)
         else:
             got, want = got.sum(), want.sum()

@@ -88,12 +88,15 @@ class Careful {
   JMMSE_INLINE Mask remove_residue() {
     Matrix<Real> sd = response.sd;
     each(0, n, [&](int j) INLINED { sd(j) = square_root(row_square(x.root, j)); });
-    each(0, x.k, [&](int i) INLINED { row_error(i) = larger(x.defect(i), x.row_terms(i, sd) * kRoundoff); });
+    each(0, x.k, [&](int i) INLINED {
+      Real measured = x.defect(i), rounded = x.row_terms(i, sd) * kRoundoff;
+      row_error(i) = select(x.sd(i) == 0, kArithmeticRoundings * rounded + 2 * measured, larger(measured, rounded));
+    });
     Mask holds = team_all(n, [&](int j) INLINED {
       auto through = [&](int i) INLINED { return magnitude(x.gain(i, j)) * row_error(i); };
       Real residue = long_sum(x.k, [&](int i) INLINED { return keep(x.sd(i) == 0, through(i)); });
       Real error = long_sum(x.k, [&](int i) INLINED { return keep(x.sd(i) != 0, through(i)); });
-      Mask known = sd(j) <= residue * kArithmeticRoundings;
+      Mask known = sd(j) <= residue;
       loop(0, n, [&](int c) INLINED { x.root(j, c) = keep(!known, x.root(j, c)); });
       sd(j) = keep(!known, sd(j));
       return known | (error <= sd(j) * kMaxSdChange);

@@ -1,5 +1,5 @@
 // Gauss-Jordan elimination with complete pivoting on the columns of the k = m + n rows X, which finds the n strongest
-// and a basis Θ in which they are the identity. See `_eliminate` in exchange.py.
+// and a basis Θ in which they are the identity. See elimination.py.
 #pragma once
 
 class Elimination {
@@ -17,6 +17,9 @@ class Elimination {
     reach = arena.take<Real>(n);
     pivot_uncertainty = arena.take<Real>(n);
     ratio = arena.take(n);
+    row_uncertainty = arena.take<Real>(k);
+    step_uncertainty = arena.take<Real>(n);
+    given_unit = arena.take<Real>(n);
   }
 
   // Step j moves its pivot to column j.
@@ -29,6 +32,7 @@ class Elimination {
     LogProduct pivots;
     determined = everywhere(true);
     for (int j = 0; j < n; ++j) {
+      if (has_exact) clear_residue(j, sd);
       Choice row = choose_row(j, sd);
       pick_row(row.index, B, ratio);
       Real column = choose(j, n, [&](int c) INLINED { return magnitude(ratio(c)) * unit(c); }).index;
@@ -40,6 +44,7 @@ class Elimination {
         ratio(c) = divide(select(column == Real(c), displaced, ratio(c)), pivot);
         unit(c) = select(column == Real(c), displaced_unit, unit(c));
         if (c == j) pivot_row(j) = row.index;
+        if (c == j && has_exact) step_uncertainty(j) = pick(row.index, 0, k, row_uncertainty);
       });
       if (has_exact) pass_on_uncertainty(j, row.index, column, inverse);
       in_strips(k + n, [&](int top, auto rows) INLINED { clear<decltype(rows)::value>(top, j, column, inverse); });
@@ -83,7 +88,7 @@ class Elimination {
     cap = cap * kMaxUnitRatio;
     each(0, n, [&](int j) INLINED {
       Real own = select(prior.spread(j) > 0, prior.spread(j), 1 / select(reach(j) > 0, reach(j), 1));
-      unit(j) = select(effect(j) > cap, cap / reach(j), own);
+      given_unit(j) = unit(j) = select(effect(j) > cap, cap / reach(j), own);
     });
   }
 
@@ -104,15 +109,31 @@ class Elimination {
       loop(0, n, [&](int j) INLINED {
         uncertainty(i, j) = magnitude(B(i, j)) * rounding + ratio_or_zero(turning, prior.spread(j));
       });
+      row_uncertainty(i) = square_root(sum(0, n, [&](int j) INLINED { return abs2(uncertainty(i, j) * unit(j)); }));
+    });
+  }
+
+  // Sets to 0 the entries of exact rows, in the columns from j on, that rounding could explain.
+  JMMSE_INLINE void clear_residue(int j, Matrix<Real> sd) {
+    Matrix<Real> column_length = reach;  // which is no longer in use
+    each(j, n, [&](int c) INLINED {
+      column_length(c) = square_root(sum(0, n, [&](int i) INLINED { return abs2(basis(i, c)) / abs2(given_unit(i)); }));
+    });
+    each(0, k, [&](int i) INLINED {
+      Real of_pivots = sum(0, j, [&](int c) INLINED { return abs2(B(i, c) * step_uncertainty(c)); });
+      Real spread = square_root(abs2(row_uncertainty(i)) + of_pivots);
+      auto size = [&](int c) INLINED { return magnitude(B(i, c)) * unit(c); };
+      auto is_residue = [&](int c) INLINED { return (sd(i) == 0) & (magnitude(B(i, c)) <= uncertainty(i, c)); };
+      loop(j, n, [&](int c) INLINED { uncertainty(i, c) = lesser(spread * column_length(c), uncertainty(i, c)); });
+      Mask is_spent = largest(j, n, size) <= largest(j, n, [&](int c) INLINED { return keep(is_residue(c), size(c)); });
+      Real harmless = i < m || j == 0 ? row_uncertainty(i) : Real(0);
+      loop(j, n,
+           [&](int c) INLINED { B(i, c) = keep(!(is_residue(c) & (is_spent | (size(c) <= harmless))), B(i, c)); });
     });
   }
 
   // The row with the largest whitened entry in the columns from j on. Exact rows go first.
   JMMSE_INLINE Choice choose_row(int j, Matrix<Real> sd) {
-    each(0, has_exact ? k : 0, [&](int i) INLINED {
-      loop(j, n,
-           [&](int c) INLINED { B(i, c) = keep((sd(i) != 0) | (magnitude(B(i, c)) > uncertainty(i, c)), B(i, c)); });
-    });
     in_strips(k, [&](int top, auto rows) INLINED {
       constexpr int kRows = decltype(rows)::value;
       Real size[kRows] = {};
@@ -165,4 +186,6 @@ class Elimination {
   Matrix<Scalar> tableau;  // B over Θ
   Matrix<Scalar> ratio;    // the pivot row over its pivot
   Matrix<Real> uncertainty, pivot_uncertainty, strength, score, unit, reach, pivot_row;
+  Matrix<Real> given_unit;                         // `unit` before any columns are swapped
+  Matrix<Real> row_uncertainty, step_uncertainty;  // the length of each row's as it was given, and of each pivot's
 };

@@ -1,18 +1,22 @@
 // The fast path: a Cholesky solve in whitened coordinates, and a cheap test of whether to trust it.
-// It has the four stages of fast.py, which derives the test: load, factor, apply and store.
+// It has the four stages of fast.py: load (in sides.h), factor, apply and store.
 #pragma once
 
 class Fast {
  public:
   JMMSE_INLINE Fast(Shape shape, Arena& arena)
-      : n(shape.n), m(shape.m), shape(shape), model(shape, arena), side(model, arena) {
+      : n(shape.n),
+        m(shape.m),
+        shape(shape),
+        model(shape, arena),
+        side(model, arena),
+        store(model, arena),
+        bound(model, arena) {
     mean = arena.take(n);
-    number = arena.take<Real>(1);
-    square = {model.in.prior.data, n, n, model.L.stride};
+    square = model.spare_square();
     column = arena.take<Real>(n > m || !has_responses() ? n : m);
     responses = arena.take(has_responses() ? m : 0, n);
     gain = arena.take(shape.has(kGain) ? n : 0, m);
-    offset_weight = arena.take_private<Real>(n);
   }
 
   // The Reals that take_private hands out.
@@ -20,37 +24,11 @@ class Fast {
     return Whitened::private_size(n) + UnknownsSide::private_size(n) + n;
   }
 
-  // Returns whether it leaves any problem of this group pending.
-  JMMSE_INLINE bool run(Group& group) {
-    Mask trusted = load(group);
-    trusted = trusted & factor();
-    if (!shape.shared && !any(trusted)) {  // the next path will write all the rest
-      store_status(group, trusted, trusted);
-      return true;
-    }
-    Mask all_accepted = trusted;
-    for (Count step = 0;;) {
-      Mask accepted = apply(shape.has(kMultiplier));
-      all_accepted = all_accepted & accepted;
-      store(group);
-      store_status(group, trusted, accepted);
-      if (!shape.shared || !group.go_to_next_work(step)) break;
-      model.load_next_data(group);
-    }
-    group.go_to_model();
-    store_model(group);
-    return any(!all_accepted);
-  }
-
-  // Each stage returns whether its results can be trusted.
-
-  JMMSE_INLINE Mask load(Group& group) { return model.load(group); }
+  JMMSE_INLINE bool run(Group& group) { return run_stages(*this, group); }
 
   JMMSE_INLINE Mask factor() {
-    // With no observations, as in a Kalman prediction, all that is asked for is the prior's factor.
-    if (m == 0 && !shape.is_reverse()) {
-      side.log_sd = amplification = 0;
-      each(0, n, [&](int j) INLINED { offset_weight(j) = 0; });
+    if (only_factors_prior()) {
+      side.log_sd = 0;
       return team_all(n, [&](int j) INLINED { return model.penalty(j) != 0; });
     }
     side.factor();
@@ -59,19 +37,37 @@ class Fast {
     return trusted & find_responses(responses);
   }
 
-  JMMSE_INLINE Mask apply(bool residual_wanted) {
+  JMMSE_INLINE Mask apply() {
     Matrix<Scalar> prior_mean = model.in.mean;
-    if (m == 0 && !shape.is_reverse()) {
+    if (only_factors_prior()) {
       chi2 = 0;
       fill(mean, prior_mean);
-    } else {
-      chi2 = side.update(residual_wanted, quiet);
-      multiply_vector(0, n, 0, n, model.L, side.z,
-                      [&](int j, Scalar shift) INLINED { mean(j) = prior_mean(j) + shift; });
+      return is_all_finite(mean);
     }
-    Real offset =
-        team_sum(n, [&](int j) INLINED { return offset_weight(j) * (magnitude(mean(j)) + magnitude(prior_mean(j))); });
-    return offset + amplification * square_root(chi2) <= 2 * kMaxMeanShift;
+    chi2 = side.update(shape.has(kMultiplier) || shape.is_reverse(), quiet);
+    multiply_vector(0, n, 0, n, model.L, side.z, [&](int j, Scalar shift) INLINED { mean(j) = prior_mean(j) + shift; });
+    return bound.holds(mean, chi2);
+  }
+
+  JMMSE_INLINE void store_data(Group& group) {
+    store.fit(group, mean, chi2, side.log_sd);
+    if (!shape.has(kMultiplier)) return;
+    model.unwhiten(model.in.y);
+    group.store(kMultiplier, model.in.y);
+  }
+
+  JMMSE_INLINE void store_model(Group& group) {
+    if (shape.has(kPrecision)) {
+      each(0, m, [&](int i) INLINED { column(i) = precision(responses, i); });
+      group.store(kPrecision, column.block(0, m));
+    }
+    if (!store.wants_covariance() && !shape.has(kGain)) return;
+    if (m > 0) side.update_factor();
+    store.covariance(group, model.L);
+    if (shape.has(kGain)) {
+      multiply(n, n, m, model.L, adjoint(responses), into(gain));
+      group.store(kGain, gain);
+    }
   }
 
   // Sets `rows` to N⁻ᴴA T, so that the gain is the posterior's factor times its adjoint. Returns whether each row
@@ -90,43 +86,26 @@ class Fast {
     return model.noise_precision(i) - row_square(rows, i);
   }
 
-  JMMSE_INLINE void store_status(Group& group, Mask trusted, Mask accepted) {
-    set(number, select(trusted, select(accepted, Real(kOk), Real(kPendingData)), Real(kPendingModel)));
-    group.store_as<int>(shape.progress(), number);
-  }
-
   const int n, m;
   const Shape shape;
   Whitened model;
   UnknownsSide side;
+  Store store;
   Matrix<Scalar> mean;
 
  private:
+  // As in a Kalman prediction.
+  JMMSE_INLINE bool only_factors_prior() const { return m == 0 && !shape.is_reverse(); }
+
   JMMSE_INLINE bool has_responses() const {
     return shape.has(kGain) || shape.has(kPrecision) || shape.has(kMultiplier);
   }
 
-  // Sets the terms of the bound that `apply` tests, with the roundoff and the margin in them.
   JMMSE_INLINE Mask measure_amplification() {
-    Given given = model.in.given;
-    Float rounding = given.roundoff * (given.headroom() == 1 ? kFastMargin : 1);
-    Real noise_inflation = model.noise_inflation(), noise_gain = square_root(noise_inflation);
-    each(0, n,
-         [&](int j) INLINED { offset_weight(j) = square_root(model.column_square(j)) * noise_gain * (2 * rounding); });
-
-    // `prior_inflation` bounds the square of how much the data magnify a change in the prior.
-    auto total = [&](Real through_H, Real prior_inflation) INLINED {
-      Real through_prior = shape.prior_form == kDiagonal     ? Real(0)
-                           : shape.prior_form == kTriangular ? 2 * square_root(prior_inflation)
-                                                             : prior_inflation;
-      return (through_H * noise_gain + through_prior + noise_inflation) * rounding;
-    };
-
-    // The prior's spread bounds the posterior's, and with no flat coordinate M ≥ I, so that (M⁻¹)_jj ≤ 1.
-    // Unless the data are strong, that settles it, with room for a χ² of a few times m.
-    Real strength = team_sum(n, [&](int j) INLINED { return model.column_square(j) * model.prior_var(j); });
-    Real by_data = 1 + 4 * noise_inflation * strength;
-    amplification = total(square_root(strength * Float(n)), by_data);
+    // With no flat coordinate M ≥ I, so that (M⁻¹)_jj ≤ 1. Unless the data are strong, the bound from the prior's
+    // spread then settles it, with room for a χ² of a few times m.
+    bound.prepare();
+    Real &amplification = bound.amplification, by_data = bound.inflation_by_data();
     quiet = 0;
     Mask settled =
         (abs2(amplification) * Float(m + 100) <= kMaxMeanShift * kMaxMeanShift) &
@@ -145,7 +124,7 @@ class Fast {
       return select(variance < model.largest(), square_root(model.column_square(j) * variance), infinity());
     });
     if (shape.prior_form != kDiagonal) by_data = lesser(prior_inflation(), by_data);
-    amplification = select(settled, amplification, total(through_H, by_data));
+    amplification = select(settled, amplification, bound.amplification_from(through_H, by_data));
     return settled | (accurate & (amplification <= kMaxSdChange));
   }
 
@@ -163,54 +142,11 @@ class Fast {
     return team_sum(n, [&](int j) INLINED { return model.prior_var(j) * row_square(square, j); });
   }
 
-  JMMSE_INLINE void store_number(Group& group, Slot slot, Real value) {
-    set(number, value);
-    group.store(slot, number);
-  }
-
-  JMMSE_INLINE void store(Group& group) {
-    group.store(kMean, mean);
-    if (shape.has(kLogEvidence)) {
-      store_number(group, kLogEvidence, log_density(chi2, model.noise_log_sd + side.log_sd, model.dof));
-    }
-    if (shape.has(kChi2)) store_number(group, kChi2, chi2);
-    if (shape.has(kDof)) store_number(group, kDof, model.dof);
-    if (!shape.has(kMultiplier)) return;
-    model.unwhiten(model.in.y);
-    group.store(kMultiplier, model.in.y);
-  }
-
-  JMMSE_INLINE void store_model(Group& group) {
-    if (shape.has(kPrecision)) {
-      each(0, m, [&](int i) INLINED { column(i) = precision(responses, i); });
-      group.store(kPrecision, column.block(0, m));
-    }
-    if (!shape.has(kPosteriorFactor) && !shape.has(kCov) && !shape.has(kVar) && !shape.has(kGain)) return;
-    if (m > 0) side.update_factor();
-    Matrix<Scalar> F = model.L;
-    if (shape.has(kPosteriorFactor)) {
-      fill(square, F);
-      group.store(kPosteriorFactor, square);
-    }
-    if (shape.has(kCov)) {
-      multiply_out(F, true, square);
-      group.store(kCov, square);
-    }
-    if (shape.has(kVar)) {
-      each(0, n, [&](int j) INLINED { column(j) = row_square(F.columns(0, j + 1), j); });
-      group.store(kVar, column.block(0, n));
-    }
-    if (shape.has(kGain)) {
-      multiply(n, n, m, F, adjoint(responses), into(gain));
-      group.store(kGain, gain);
-    }
-  }
-
-  // Scratch, for a value on its way out or within one function. `square` is the prior's memory, free once L is known.
-  Matrix<Scalar> square;
-  Matrix<Real> number, column;
-
+  RoundingBound bound;
   Matrix<Scalar> responses, gain;
-  Matrix<Real> offset_weight;  // how many standard deviations a unit of each coordinate may shift the mean
-  Real amplification, quiet, chi2;
+  Real quiet, chi2;
+
+  // Scratch, for a value on its way out or within one function.
+  Matrix<Scalar> square;
+  Matrix<Real> column;
 };

@@ -72,6 +72,9 @@ class Innovations {
     return bounded & singular & (variance < abs2(size_of(in.H, i)) * (is_dense ? rounding : rounding * rounding));
   }
 
+  // For a dense prior, the covariance that it gives the null rows, which is taken as 0.
+  JMMSE_INLINE Matrix<Scalar> dropped() const { return root; }
+
   Matrix<Scalar> Z;
   Matrix<Scalar> root;  // Z L, for a prior given as a factor L
   Matrix<Real> sd, unresolved_sd;
@@ -95,8 +98,8 @@ class Innovations {
       pick_row(chosen, remainder, covariances);
       pick_row(chosen, Z, pivot_Z);
       Real variance = real(pick(chosen, 0, n, covariances));
-      Real terms = sum(0, n, [&](int c) INLINED { return magnitude(pivot_Z(c)) * spread(c); });
-      has_rank = has_rank & (variance > abs2(terms) * (kRankRoundings * given.roundoff));
+      Real likely_rounding = sum(0, n, [&](int c) INLINED { return abs2(pivot_Z(c) * spread(c)); }) * given.roundoff;
+      has_rank = has_rank & (variance > 2 * kRankRoundings * likely_rounding);
       if (!any(has_rank)) break;
       each(0, n, [&](int i) INLINED {
         Mask is_chosen = (chosen == Real(i)) & has_rank, later = (left(i) != 0) & !is_chosen;
@@ -116,12 +119,15 @@ class Innovations {
   JMMSE_INLINE Mask drop_remainder(Matrix<Scalar> remainder, Given given) {
     each(0, n, [&](int i) INLINED { size(i) = size_of(Z, i); });
     Float residue = given.headroom() > 1 ? kArithmeticRoundings * kRoundoff : 0;
-    return team_all(n, [&](int i) INLINED {
+    Mask semidefinite = team_all(n, [&](int i) INLINED {
       auto dropped = [&](int c) INLINED { return keep(left(i) * left(c) != 0, magnitude(remainder(i, c))); };
       Real share = largest(0, n, [&](int c) INLINED { return ratio_or_zero(dropped(c), size(i) * size(c)); });
       unresolved_sd(i) = keep(share > residue, square_root(share + given.roundoff) * size(i));
       return all_of(0, n, [&](int c) INLINED { return dropped(c) <= spread(i) * spread(c) * given.sqrt_roundoff; });
     });
+    fill(remainder, [&](int i, int c)
+                        INLINED { return keep((unresolved_sd(i) != 0) & (unresolved_sd(c) != 0), remainder(i, c)); });
+    return semidefinite;
   }
 
   const int n;

@@ -19,6 +19,12 @@ struct Matrix {
   JMMSE_INLINE Matrix columns(int first, int count) const { return {data + first, rows, count, stride}; }
 };
 
+#ifdef __CUDACC__
+constexpr bool kHasRegisters = true;
+#else
+constexpr bool kHasRegisters = false;
+#endif
+
 // Hands out a problem's workspace. With null for memory it only measures.
 class Arena {
  public:

@@ -6,6 +6,8 @@
 #include "linalg.h"
 #include "inputs.h"
 #include "sides.h"
+#include "bound.h"
+#include "store.h"
 #include "fast.h"
 #include "orthogonal.h"
 #include "innovations.h"

@@ -22,13 +22,13 @@ class FastReverse {
 
   // Returns whether it leaves any problem of this group pending.
   JMMSE_INLINE bool run(Group& group) {
-    Mask accepted = fast.load(group);
+    Mask accepted = fast.model.load(group);
     accepted = accepted & fast.factor();
-    accepted = accepted & fast.apply(true);
+    accepted = accepted & fast.apply();
     back.load(group);
     accepted = accepted & whiten_prior(group);
     accepted = (accepted & find_sensitivity()) | back.failed;
-    fast.store_status(group, accepted, accepted);
+    fast.store.status(group, accepted, accepted);
     if (!any(accepted)) return true;
     rotated.run(group, s);
     return any(!accepted);

@@ -27,7 +27,7 @@ class Rounding {
     terms = arena.take<Real>(m);
     noise_reach = arena.take<Real>(n);
     prior_reach = arena.take<Real>(n);
-    unresolved = arena.take<Real>(n);
+    dropped_misfit = arena.take(form == kDense ? n : 0);
     variance_change = arena.take<Real>(n);
   }
 
@@ -72,9 +72,7 @@ class Rounding {
         team_sum(m, [&](int i) INLINED { return 2 * u * pull(i) * terms(i) + r.precision(i) * abs2(u * terms(i)); });
     Real noise_pull = x.in.has_dense_noise() ? team_sum(m, [&](int i) INLINED { return pull(i) * noise_sd(i); }) : 0;
     Real prior_pull = form == kDiagonal ? Real(0) : find_prior_pull();
-    Real unresolved_pull =
-        team_sum(n, [&](int i) INLINED { return prior.unresolved_sd(i) * magnitude(x.multiplier(m + i)); });
-    chi2_error = chi2_error + u * abs2(noise_pull) + abs2(unresolved_pull) +
+    chi2_error = chi2_error + u * abs2(noise_pull) + (form == kDense ? find_dropped_misfit() : Real(0)) +
                  u * prior_pull * (form == kDense ? prior_pull : 2 * square_root(x.chi2));
     evidence_error = chi2_error + log_det_error;
 
@@ -86,8 +84,9 @@ class Rounding {
       // The factor's rounding moves θ as a rounding of the prior mean would, within what exact rows may do.
       rows.exact =
           rows.exact + u * sum(0, factor_pull.rows, [&](int c) INLINED { return factor_reach(j, c) * factor_pull(c); });
-      Real covariances =
-          u * noise_reach(j) * noise_pull + u * prior_reach(j) * prior_pull + unresolved(j) * unresolved_pull;
+      Scalar dropped_shift =
+          sum(0, dropped_misfit.rows, [&](int i) INLINED { return conj(x.gain(m + i, j)) * dropped_misfit(i); });
+      Real covariances = u * noise_reach(j) * noise_pull + u * prior_reach(j) * prior_pull + magnitude(dropped_shift);
       Real scale = exact_scale(j, [&](int i) INLINED { return terms(i) + row_spread(i); });
 
       Mask holds = is_within(j, rows, kMaxMeanShift, scale);
@@ -121,9 +120,9 @@ class Rounding {
     return x.in.has_dense_noise() ? x.in.dense.sd(i) : keep(x.in.is_observed(i), x.sd(i));
   }
 
-  // Z without the null rows of a dense prior, whose rounding is their unresolved sd.
+  // Z without the rows in which a dense prior is singular as it stands.
   JMMSE_INLINE Scalar rounded_Z(int i, int j) const {
-    return form == kDense ? keep(prior.sd(i) != 0, prior.Z(i, j)) : prior.Z(i, j);
+    return form == kDense ? keep((prior.sd(i) != 0) | (prior.unresolved_sd(i) != 0), prior.Z(i, j)) : prior.Z(i, j);
   }
 
   // From rounding terms of these sizes in each row.
@@ -166,18 +165,26 @@ class Rounding {
           log_det_error + u * team_sum(m, [&](int i) INLINED { return abs2(noise_sd(i)) * r.precision(i); });
     each(0, n, [&](int j) INLINED {
       noise_reach(j) = dense_noise ? long_sum(m, [&](int i) INLINED { return K(j, i) * noise_sd(i); }) : 0;
-      unresolved(j) = sum(0, n, [&](int i) INLINED { return magnitude(of_prior(i, j)) * prior.unresolved_sd(i); });
-      variance_change(j) = u * abs2(noise_reach(j)) + abs2(unresolved(j));
+      variance_change(j) = u * abs2(noise_reach(j));
       prior_reach(j) = 0;
     });
     if (form == kDiagonal) return;
 
     Real inflation = team_sum(n, [&](int j) INLINED {
       return abs2(prior.spread(j) * sum(0, n, [&](int i) INLINED {
-                    return magnitude(rounded_Z(i, j)) * square_root(x.precision(m + i));
+                    Mask counted = (prior.sd(i) != 0) | everywhere(form != kDense);
+                    return keep(counted, magnitude(prior.Z(i, j)) * square_root(x.precision(m + i)));
                   }));
     });
     log_det_error = log_det_error + inflation * (form == kDense ? u : u * u);
+    if (form == kDense && any(!team_all(n, [&](int i) INLINED { return prior.unresolved_sd(i) == 0; }))) {
+      Matrix<Scalar> product = prior_gain;  // which is not in use yet
+      multiply(n, n, n, adjoint(of_prior), prior.dropped(), into(product));
+      each(0, n, [&](int j) INLINED {
+        Real dropped = sum(0, n, [&](int i) INLINED { return real(product(j, i) * of_prior(i, j)); });
+        variance_change(j) = variance_change(j) + magnitude(dropped);
+      });
+    }
     multiply(
         n, n, n, adjoint(of_prior), [&](int i, int j) INLINED { return rounded_Z(i, j); }, into(prior_gain));
     if (form == kDense) {
@@ -202,6 +209,14 @@ class Rounding {
     });
   }
 
+  // By how much χ² would differ with what was dropped from a dense prior. Also sets that matrix times the multipliers.
+  JMMSE_INLINE Real find_dropped_misfit() {
+    Matrix<Scalar> multiplier = x.multiplier.block(m, n);
+    multiply_vector(0, n, 0, n, prior.dropped(), multiplier,
+                    [&](int i, Scalar value) INLINED { dropped_misfit(i) = value; });
+    return magnitude(team_sum(n, [&](int i) INLINED { return real(conj(multiplier(i)) * dropped_misfit(i)); }));
+  }
+
   // Σ spread |β|. For a factor L it also sets |Lᴴβ|.
   JMMSE_INLINE Real find_prior_pull() {
     Matrix<Scalar> multiplier = x.multiplier.block(m, n);
@@ -223,7 +238,8 @@ class Rounding {
   Matrix<Scalar> prior_gain;  // J = I - KH
   // How far each coordinate's error reaches into the noise and into the prior, were there no cancellation.
   Matrix<Real> noise_reach, prior_reach, factor_reach;
-  Matrix<Real> unresolved, variance_change, row_spread, row_prior_spread, terms, factor_pull;
+  Matrix<Scalar> dropped_misfit;
+  Matrix<Real> variance_change, row_spread, row_prior_spread, terms, factor_pull;
   Real log_det_error;
   Mask has_exact;
   bool may_have_exact;  // in any lane; it only spares work

@@ -39,6 +39,9 @@ class Whitened {
     fill(X, [&](int i, int j) INLINED { return X(i, j) * weight(i); });
   }
 
+  // The prior's memory, which is free once L is known.
+  JMMSE_INLINE Matrix<Scalar> spare_square() const { return {in.prior.data, n, n, L.stride}; }
+
   // (R⁻¹)_ii.
   JMMSE_INLINE Real noise_precision(int i) const {
     return in.has_dense_noise() ? in.dense.precision(i) : abs2(weight(i));

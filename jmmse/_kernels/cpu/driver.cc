@@ -5,6 +5,7 @@
 #include <new>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "../call.h"
 #include "kernels.h"
@@ -61,8 +62,8 @@ constexpr int kChunksPerThread = 8;
 // hard problems cost only their own time.
 class Queue {
  public:
-  Queue(const Job& job, Path path, const Kernels& kernels, Queue* next)
-      : job_(job), path_(path), kernels_(kernels), next_(next) {}
+  Queue(const Job& job, Path path, const Kernels& kernels, std::unique_ptr<Queue> next)
+      : job_(job), path_(path), kernels_(kernels), next_(std::move(next)) {}
 
   void add(Count item) {
     items_[waiting_++] = item;
@@ -93,7 +94,7 @@ class Queue {
   const Job& job_;
   const Path path_;
   const Kernels& kernels_;
-  Queue* const next_;
+  const std::unique_ptr<Queue> next_;
   std::unique_ptr<void, Delete> workspace_;
   Count items_[kMaxLanes];
   int waiting_ = 0;
@@ -104,23 +105,42 @@ struct KernelPair {
   const Kernels &own, &wide;
 };
 
-// A thread's three paths.
+// From this many unknowns for each row, and this many in all, updating the factor row by row is the faster.
+constexpr int kUnknownsPerRow = 4, kLeastUnknowns = 9;
+
+bool has_few_rows(const Shape& s) {
+  bool only_posterior = !s.is_reverse() && !s.has(kGain) && !s.has(kMultiplier) && !s.has(kPrecision);
+  return only_posterior && s.m > 0 && s.n >= kLeastUnknowns && s.m * kUnknownsPerRow <= s.n;
+}
+
+// The paths that a problem takes in turn, until one settles it.
+std::vector<Path> paths_for(const Shape& s) {
+  if (s.is_reverse() && s.stored_single) return {kFastReversePath, kWideFastReversePath, kCarefulReversePath};
+  if (s.is_reverse()) return {kFastReversePath, kCarefulReversePath};
+  std::vector<Path> paths;
+  if (!s.has(kEarlierStatus)) paths.push_back(has_few_rows(s) ? kFewRowsPath : kFastPath);
+  if (has_few_rows(s) && (s.stored_single || paths.empty())) paths.push_back(kWideFewRowsPath);
+  if (has_few_rows(s) || s.stored_single || paths.empty()) paths.push_back(kWideFastPath);
+  paths.push_back(kCarefulPath);
+  return paths;
+}
+
+// A thread's queues, one for each path.
 class Solver {
  public:
-  Solver(const Job& job, KernelPair kernels)
-      : job_(job),
-        careful_(job, job.shape.is_reverse() ? kCarefulReversePath : kCarefulPath, kernels.wide, nullptr),
-        wide_(job, job.shape.is_reverse() ? kWideFastReversePath : kWideFastPath, kernels.wide, &careful_),
-        fast_(job, job.shape.is_reverse() ? kFastReversePath : kFastPath, kernels.own,
-              job.shape.stored_single ? &wide_ : &careful_) {}
+  Solver(const Job& job, KernelPair kernels) : job_(job) {
+    std::vector<Path> paths = paths_for(job.shape);
+    for (auto path = paths.rbegin(); path != paths.rend(); ++path) {
+      first_ = std::make_unique<Queue>(job, *path, is_retry(*path) ? kernels.wide : kernels.own, std::move(first_));
+    }
+  }
 
   ffi::Error solve(Count begin, Count end) try {
     bool resumes = job_.shape.has(kEarlierStatus);
-    Queue& first = resumes ? wide_ : fast_;
     for (Count item = begin; item < end; ++item) {
-      if (!resumes || job_.is_pending(item)) first.add(item);
+      if (!resumes || job_.is_pending(item)) first_->add(item);
     }
-    first.finish();
+    first_->finish();
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {
     return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jmmse: out of memory for the kernel's workspace");
@@ -128,7 +148,7 @@ class Solver {
 
  private:
   const Job& job_;
-  Queue careful_, wide_, fast_;
+  std::unique_ptr<Queue> first_;
 };
 
 // Threads take chunks until none is left. None waits for another, which could deadlock the pool.
@@ -172,6 +192,7 @@ ffi::Future solve(ffi::ThreadPool pool, Fields fields, ffi::RemainingArgs args, 
   double work = (problems * per_problem + job.models * per_model) / kernels.lanes * (s.is_reverse() ? 4 : 1);
   Count threads = work < 2 * kWorkPerThread ? 1 : std::clamp<double>(pool.num_threads(), 1, work / kWorkPerThread);
   slice(job, kernels.lanes * (threads == 1 ? 1 : 4 * threads), kernels.lanes);
+  if (job.slices % kernels.lanes == 0) job.abreast = kernels.lanes;  // so that each group reads on where it left off
   if (threads == 1) return ready(Solver(job, pair).solve(0, job.items()));
 
   Count groups = (job.items() + kernels.lanes - 1) / kernels.lanes;

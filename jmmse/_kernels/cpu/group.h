@@ -24,6 +24,7 @@ class Group {
 
   void go_to_model() {
     if (!job_.shape.shared) return;
+    in_a_row_ = false;
     go_to_step(0);
     active_ &= stores_model_;
   }
@@ -36,8 +37,8 @@ class Group {
   template <class T>
   JMMSE_INLINE void load(Slot slot, Matrix<T> a) {
     if (!is_widened()) return transfer(slot, false, as_reals(a));
-    slot == kNoise&& job_.shape.noise_form == kDiagonal ? load_as<StoredVariance>(slot, as_reals(a))
-                                                        : load_as<float>(slot, as_reals(a));
+    if (slot == kNoise && job_.shape.noise_form == kDiagonal) return load_as<StoredVariance>(slot, as_reals(a));
+    load_as<float>(slot, as_reals(a));
   }
 
   template <class T>
@@ -53,6 +54,10 @@ class Group {
     Spaced converted{reinterpret_cast<char*>(numbers), sizeof numbers[0]};
     with_places(slot, [&](const auto& places) INLINED {
       in_runs(a, kChunk, [&](Count skip, int count, Real* data) INLINED {
+        if (places.step == 0) {
+          for (int i = 0; i < count; ++i) data[i] = Float(reinterpret_cast<const Stored*>(places[0])[skip + i]);
+          return;
+        }
         for (int lane = 0; lane < kLanes; ++lane) {
           const Stored* __restrict from = reinterpret_cast<const Stored*>(places[lane]) + skip;
           for (int i = 0; i < count; ++i) numbers[lane][i] = Float(from[i]);
@@ -88,8 +93,8 @@ class Group {
 
   // Moves to each item's next problem, and returns whether there is such a step.
   bool go_to_step(Count step) {
-    if (step > 0 && in_a_row_ && (step + 1) * job_.slices <= job_.repeats) {  // the usual case needs no division
-      for (Count& problem : problems_) problem += job_.slices;
+    if (in_a_row_ && step < full_steps_) {  // the usual case needs no division
+      for (Count& problem : problems_) problem += job_.abreast;
       active_ = kAllLanes;
       in_a_row_ = is_within_axis();
       return true;
@@ -103,9 +108,14 @@ class Group {
     for (int lane = 0; !in_a_row_ && lane < kLanes; ++lane) {
       Count problem = job_.problem(items_[lane], step);
       active_ |= unsigned(lane < count_ && problem >= 0) << lane;
-      if (problem >= 0) problems_[lane] = problem;
+      if (problem >= 0 || step == 0)
+        problems_[lane] = problem >= 0 ? problem : items_[lane] / job_.slices * job_.repeats;
     }
     in_a_row_ &= is_within_axis();
+    if (in_a_row_ && job_.shape.shared) {
+      Count further = (job_.repeats - 1 - last % job_.repeats) / job_.abreast;
+      full_steps_ = step + further < job_.steps() ? step + further + 1 : job_.steps();
+    }
     return true;
   }
 
@@ -166,5 +176,6 @@ class Group {
   const bool retry_, follows_another_;
   Count items_[kLanes], problems_[kLanes];
   unsigned active_, stores_model_;
-  bool in_a_row_;  // whether the problems are neighbours along the innermost axis
+  bool in_a_row_ = false;  // whether the problems are neighbours along the innermost axis
+  Count full_steps_ = 0;   // before this step, every lane then has a problem
 };

@@ -78,6 +78,7 @@ JMMSE_INLINE bool in_lane(Mask where, int) { return where; }
 #include "transpose.h"
 #include "group.h"
 #include "../algorithm/paths.h"
+#include "../algorithm/few_rows.h"
 // clang-format on
 
 template <class Method>
@@ -95,6 +96,7 @@ Count workspace(const Shape& shape, Path path, bool in_registers) {
     if (path == kCarefulPath) return measure<Careful>(shape, false);
     if (path == kCarefulReversePath) return measure<CarefulReverse>(shape, false);
   }
+  if (path == kFewRowsPath || path == kWideFewRowsPath) return measure<FewRows>(shape, false);
   return shape.is_reverse() ? measure<FastReverse>(shape, false) : measure<Fast>(shape, in_registers);
 }
 
@@ -121,6 +123,7 @@ bool run(const Job& job, Path path, const Count* items, int count, void* memory,
     if (path == kCarefulPath) return run_method<Careful>(job.shape, group, memory), false;
     if (path == kCarefulReversePath) return run_method<CarefulReverse>(job.shape, group, memory), false;
   }
+  if (path == kFewRowsPath || path == kWideFewRowsPath) return run_method<FewRows>(job.shape, group, memory);
   return job.shape.is_reverse() ? run_method<FastReverse>(job.shape, group, memory)
                                 : run_fast(job.shape, group, memory);
 }

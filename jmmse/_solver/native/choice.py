@@ -8,8 +8,8 @@ from collections.abc import Collection
 import jax
 
 from ..._base import Target, batch_of
-from ..plain import is_wide, serves_many
-from ..problem import Form, Problem
+from ..plain import UNKNOWNS_PER_ROW, is_large, is_rescaled, is_wide, serves_many
+from ..problem import EXTRAS, Form, Problem
 from . import cuda, library
 from .layout import Layout
 
@@ -51,12 +51,22 @@ def leaves_products_to_xla(p: Problem, wanted: Collection[str], target: Target, 
     (m, n), models = p.H.shape[-2:], math.prod(p.model_batch)
     if target.platform != "cpu" or not math.prod(p.batch):
         return False
+    if not reverse and n > LARGE_N and has_few_rows(p, wanted) and "factor" in wanted and not serves_many(p):
+        return False
+    if is_large(p) or (is_rescaled(p, wanted) and m * n >= LARGE_PRODUCT and not (reverse and "factor" in wanted)):
+        return True
     if models < LANES and (n > LARGE_N or (p.noise_form == Form.DENSE and m > LARGE_DENSE_NOISE)):
         return True
     shares_prior = p.prior_form != Form.DIAGONAL and batch_of([p.prior]) != p.model_batch
     if is_wide(p) and shares_prior and m * n >= LARGE_PRODUCT and not {"factor", "slack"} & set(wanted):
         return True
     return p.batch != p.model_batch if reverse else serves_many(p) and m * n >= LARGE_PRODUCT
+
+
+def has_few_rows(p: Problem, wanted: Collection[str]) -> bool:
+    """Whether the kernel updates the prior's factor row by row, and has that factor without n³ work."""
+    m, n = p.H.shape[-2:]
+    return p.prior_form in (Form.DIAGONAL, Form.TRIANGULAR) and m * UNKNOWNS_PER_ROW <= n and not EXTRAS & set(wanted)
 
 
 def _obstacle(p: Problem, target: Target, reverse: bool) -> str | None:

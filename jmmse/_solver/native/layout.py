@@ -36,11 +36,13 @@ class Path(enum.IntEnum):
     FAST_REVERSE = 3
     WIDE_FAST_REVERSE = 4
     CAREFUL_REVERSE = 5
+    FEW_ROWS = 6  # these two on a CPU only
+    WIDE_FEW_ROWS = 7
 
     @property
     def is_retry(self) -> bool:
         """Whether it takes only pending problems, in double precision."""
-        return self not in (Path.FAST, Path.FAST_REVERSE)
+        return self not in (Path.FAST, Path.FAST_REVERSE, Path.FEW_ROWS)
 
 
 class Layout(NamedTuple):

@@ -1,13 +1,15 @@
 """The solve in plain JAX: the definition, which runs on any device."""
 
 from .derivatives import tangent
-from .fast import is_clearly_right, is_wide, serves_many
+from .designs import is_rescaled, with_few_rows
+from .fast import is_clearly_right
 from .fast import solve as fast_solve
 from .innovations import as_innovations
 from .inputs import Noise, is_regular, observed, observed_noise, split_flat, with_white_noise
-from .orthogonal import triangularize
+from .orthogonal import is_large, triangularize
 from .paths import solve
 from .reduction import can_reduce, solve_reduced
+from .sides import UNKNOWNS_PER_ROW, is_wide, serves_many
 from .thresholds import (
     AGREEMENT_ROUNDINGS,
     ARITHMETIC_ROUNDINGS,
@@ -24,12 +26,15 @@ __all__ = [
     "MAX_INFLATION",
     "MAX_MEAN_SHIFT",
     "REGULAR_PIVOT",
+    "UNKNOWNS_PER_ROW",
     "Noise",
     "as_innovations",
     "can_reduce",
     "fast_solve",
     "is_clearly_right",
+    "is_large",
     "is_regular",
+    "is_rescaled",
     "is_wide",
     "observed",
     "observed_noise",
@@ -39,5 +44,6 @@ __all__ = [
     "split_flat",
     "tangent",
     "triangularize",
+    "with_few_rows",
     "with_white_noise",
 ]

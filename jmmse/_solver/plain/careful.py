@@ -51,7 +51,7 @@ def solve(p: Problem, wanted: Collection[str]) -> Results:
         )
 
     fit = estimate(model, white)
-    pull = _pull(p, noise, model, fit)
+    pull = _pull(p, noise, model, gain, fit)
     rounding_status, chi2_error, evidence_error = rounding.of_data(pull)
     power, log_sd = density_power(p.H.dtype), model.log_sd + (0 if noise.factor is None else noise.log_sd)
     log_evidence = log_density(fit.chi2, log_sd, model.dof, power)
@@ -113,9 +113,10 @@ def _without_residue(model: Exchanged, gain: Array) -> tuple[Exchanged, Array]:
     """
     sd = norms(model.root)
     defect = (matmul(model.X, model.basis) - model.B) * (model.pivot_sd / diagonal(model.G)).mT
-    row_error = jnp.maximum(roundoff(sd.dtype) * matmul(jnp.abs(model.X), sd), norms(defect))
-    residue = matmul(jnp.abs(gain), jnp.where(model.sd == 0, row_error, 0))
-    root = jnp.where(sd <= ARITHMETIC_ROUNDINGS * residue, 0, model.root)
+    measured, rounded = norms(defect), roundoff(sd.dtype) * matmul(jnp.abs(model.X), sd)
+    row_error = jnp.maximum(rounded, measured)
+    exact_row_error = jnp.where(model.sd == 0, ARITHMETIC_ROUNDINGS * rounded + 2 * measured, 0)
+    root = jnp.where(sd <= matmul(jnp.abs(gain), exact_row_error), 0, model.root)
     return model._replace(root=root), jnp.where(model.sd == 0, 0, row_error)
 
 
@@ -135,30 +136,35 @@ def _response(p: Problem, noise: Noise, model: Exchanged, gain: Array, precision
         response = response._replace(gain=means, precision=jnp.maximum(own, 0))
     if p.prior_form == Form.DIAGONAL:
         return response
-    Z, gain = _rounded_rows(p, prior), gain[..., m:]
+    gain, counted = gain[..., m:], (prior.sd > 0) | (p.prior_form != Form.DENSE)
     return response._replace(
-        prior_gain=matmul(gain, Z),
-        prior_precision=matmul(jnp.abs(Z).mT, jnp.sqrt(precision[..., m:, :])) ** 2,
+        prior_gain=matmul(gain, _rounded_rows(p, prior)),
+        prior_precision=matmul(jnp.abs(prior.Z).mT, jnp.where(counted, jnp.sqrt(precision[..., m:, :]), 0)) ** 2,
         factor_gain=None if prior.root is None else matmul(gain, prior.root),
-        unresolved=matmul(jnp.abs(gain), prior.unresolved_sd),
+        dropped_variance=None
+        if prior.dropped is None
+        else (matmul(gain, prior.dropped) * jnp.conj(gain)).real.sum(-1, keepdims=True),
     )
 
 
-def _pull(p: Problem, noise: Noise, model: Exchanged, fit: Estimate) -> Pull:
-    of_y, of_prior = jnp.split(fit.multiplier, [p.H.shape[-2]], -2)
+def _pull(p: Problem, noise: Noise, model: Exchanged, gain: Array, fit: Estimate) -> Pull:
+    m = p.H.shape[-2]
+    of_y, of_prior = jnp.split(fit.multiplier, [m], -2)
     pull, prior = Pull(fit.mean, fit.chi2, of_y if noise.factor is None else noise.unwhiten(of_y)), model.prior
     if p.prior_form == Form.DIAGONAL:
         return pull
-    return pull._replace(
-        prior_multiplier=matmul(adjoint(_rounded_rows(p, prior)), of_prior),
-        factor_multiplier=None if prior.root is None else matmul(adjoint(prior.root), of_prior),
-        unresolved=total(prior.unresolved_sd * jnp.abs(of_prior)),
-    )
+    pull = pull._replace(prior_multiplier=matmul(adjoint(_rounded_rows(p, prior)), of_prior))
+    if p.prior_form != Form.DENSE:
+        return pull._replace(factor_multiplier=matmul(adjoint(prior.root), of_prior))
+    misfit = matmul(prior.dropped, of_prior)
+    return pull._replace(dropped_shift=matmul(gain[..., m:], misfit), dropped_chi2=total(jnp.conj(of_prior) * misfit))
 
 
 def _rounded_rows(p: Problem, prior: Innovations) -> Array:
-    """Z without the null rows of a dense prior, whose rounding is their unresolved sd."""
-    return jnp.where(prior.sd == 0, 0, prior.Z) if p.prior_form == Form.DENSE else prior.Z
+    """Z without the rows in which a dense prior is singular as it stands."""
+    return (
+        jnp.where((prior.sd == 0) & (prior.unresolved_sd == 0), 0, prior.Z) if p.prior_form == Form.DENSE else prior.Z
+    )
 
 
 def _belies_singularity(p: Problem, model: Exchanged, fit: Estimate, chi2_error: Array) -> Array:

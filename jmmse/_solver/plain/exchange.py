@@ -1,7 +1,7 @@
 """Exchange the prior for the n strongest rows, then solve by Cholesky.
 
 With the prior written as observations there are k = m + n independent rows, X θ ≈ d, of standard
-deviations sd. Elimination with complete pivoting finds n *pivot rows*, and a basis Θ in which they are
+deviations sd. Elimination with pivoting finds n *pivot rows*, and a basis Θ in which they are
 the identity: X Θ = B. They then act as a diagonal prior that no other row outweighs, so the
 normal equations are well conditioned whatever the scales (Peters and Wilkinson, 1970). Rows are
 never divided by their sd, so exact and flat ones need no stand-in value.
@@ -12,7 +12,7 @@ docs/accuracy.md works through an example.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ..._base import (
     abs2,
@@ -22,20 +22,17 @@ from ..._base import (
     every,
     eye_like,
     finite,
-    first_largest,
     matmul,
-    pick,
-    ratio_or_zero,
-    roundoff,
     solve_adjoint,
     solve_lower,
     stack,
     total,
 )
 from ..problem import Problem
+from .elimination import eliminate
 from .innovations import Innovations, as_innovations, is_certain
 from .inputs import observed
-from .thresholds import AGREEMENT_ROUNDINGS, AGREEMENT_SDS, ARITHMETIC_ROUNDINGS, MAX_UNIT_RATIO, RANK_ROUNDINGS
+from .thresholds import AGREEMENT_ROUNDINGS, AGREEMENT_SDS
 
 
 class Exchanged(NamedTuple):
@@ -92,11 +89,10 @@ def exchange(p: Problem) -> Exchanged:
     H = jnp.where(rows, p.H, 0)
     sd = stack(jnp.sqrt(jnp.where(rows, p.noise, jnp.inf)), prior.sd)
     X = stack(H, prior.Z) + jnp.zeros_like(sd)
-    end = _eliminate(X, sd, prior, is_certain(p, prior, H), p.input_roundoff)
+    end = eliminate(X, sd, prior, is_certain(p, prior, H), p.input_roundoff)
 
-    steps = jnp.arange(X.shape[-1])[:, None]
-    columns, pivots = ((steps == a).astype(X.dtype) for a in (end.column_step, end.row_step.mT))
-    B, basis = matmul(end.B, columns.mT), matmul(end.basis, columns.mT)
+    B, basis = end.B, end.basis
+    pivots = (jnp.arange(X.shape[-1])[:, None] == end.row_step.mT).astype(X.dtype)
     is_pivot = end.row_step >= 0
     weight = jnp.where(is_pivot | (sd == 0), 0, 1 / sd)
     pivot_sd = matmul(pivots.real, jnp.where(is_pivot, sd, 0))
@@ -139,93 +135,3 @@ def _tolerance(model: Exchanged, p: Problem, y: Array, theta: Array) -> Array:
     own += stack(jnp.zeros_like(y.real), AGREEMENT_SDS * prior.unresolved_sd)
     own = jnp.where(model.sd == 0, own, 0)
     return own + matmul(jnp.abs(model.B), matmul(model.pivots.real, own))
-
-
-class _Tableau(NamedTuple):
-    """The state of Gauss-Jordan elimination on the columns of X."""
-
-    B: Array  # (k, n), X Θ
-    basis: Array  # Θ, (n, n)
-    uncertainty: Array  # (k, n), how far rounding the inputs could move each entry of B
-    row_step: Array  # (k, 1), the step at which each row was the pivot, or -1
-    column_step: Array  # (1, n), likewise
-    log_det: Array  # (1, 1), of the pivot rows
-    determined: Array  # (1, 1)
-
-
-def _eliminate(X: Array, sd: Array, prior: Innovations, certain: Array, u: float) -> _Tableau:
-    (k, n), exact = X.shape[-2:], sd == 0
-    unit = _column_units(X[..., : k - n, :], prior.spread.mT)
-    strength = _row_strengths(jnp.abs(X) * unit, sd, certain, u)
-
-    def choose_pivot(t: _Tableau) -> tuple[Array, Array, Array]:
-        """The row and the column of the largest whitened entry, exact rows first, and whether there is one."""
-        size = jnp.where(t.column_step < 0, jnp.abs(t.B) * unit, 0)
-        score = size.max(-1, keepdims=True) * strength
-        score = jnp.where(exact | every(~exact | (score == 0)), score, 0)
-        row = first_largest(score)
-        return row, first_largest(pick(row, size).mT).mT, ~every(score == 0)
-
-    def step(j: int, t: _Tableau) -> _Tableau:
-        t = t._replace(B=jnp.where(exact & (jnp.abs(t.B) <= t.uncertainty), 0, t.B))
-        row, column, found = choose_pivot(t)
-
-        def pivot_column(a: Array) -> Array:
-            return pick(column.mT, a.mT).mT
-
-        pivot = pivot_column(pick(row, t.B))
-        ratio = pick(row, t.B) / pivot
-
-        def clear(a: Array) -> Array:
-            """The column operation that makes the pivot row 1 in the pivot's column, and 0 in the others."""
-            return jnp.where(column, pivot_column(a) / pivot, a - pivot_column(a) * ratio)
-
-        multiple = jnp.abs(pivot_column(t.B) / pivot)
-        own = t.uncertainty + pivot_column(t.uncertainty) * jnp.abs(ratio)
-        return _Tableau(
-            B=jnp.where(row, column, clear(t.B)),
-            basis=clear(t.basis),
-            uncertainty=jnp.where(row | column, 0, own + multiple * pick(row, own)),
-            row_step=jnp.where(row, j, t.row_step),
-            column_step=jnp.where(column, j, t.column_step),
-            log_det=t.log_det + jnp.log(jnp.abs(pivot)),
-            determined=t.determined & found,
-        )
-
-    zero = jnp.zeros_like(total(strength))
-    no_row, no_column = [jnp.full_like(a, -1, jnp.int32) for a in (strength, X[..., :1, :])]
-    start = _Tableau(X, zero + jnp.eye(n, dtype=X.dtype), _uncertainty(X, prior, u), no_row, no_column, zero, zero == 0)
-    return lax.fori_loop(jnp.int32(0), jnp.int32(n), step, start)
-
-
-def _uncertainty(X: Array, prior: Innovations, u: float) -> Array:
-    """How far rounding could move each entry of X. A null row is a result, and may turn towards any coordinate."""
-    spread, m = finite(prior.spread), X.shape[-2] - X.shape[-1]
-    share = max(RANK_ROUNDINGS * u, ARITHMETIC_ROUNDINGS * roundoff(X.dtype))
-    turning = share * ratio_or_zero(matmul(jnp.abs(prior.Z), spread), spread.mT)
-    return RANK_ROUNDINGS * u * jnp.abs(X) + stack(
-        jnp.zeros_like(X[..., :m, :].real), jnp.where(prior.sd == 0, turning, 0)
-    )
-
-
-def _column_units(H: Array, spread: Array) -> Array:
-    """The units in which columns are compared, (1, n): the prior's spread, or for a flat coordinate its column's size.
-
-    They are capped. The data may narrow a vague coordinate, and a tiny entry in its column would be a poor pivot.
-    """
-    reach = jnp.abs(H).max(-2, keepdims=True, initial=0)
-    effect = reach * spread
-    cap = MAX_UNIT_RATIO * jnp.where(effect > 0, effect, jnp.inf).min(-1, keepdims=True)
-    unit = jnp.where((spread > 0) & (spread < jnp.inf), spread, 1 / jnp.where(reach > 0, reach, 1))
-    return jnp.where(effect > cap, cap / reach, unit)
-
-
-def _row_strengths(sizes: Array, sd: Array, certain: Array, u: float) -> Array:
-    """What each row's largest entry is multiplied by to rank it, (k, 1). For a noisy row it is 1 / sd.
-
-    Of exact rows the prior's go first, so that an observation which repeats them adds no evidence.
-    Then come those nearest to one coordinate, which need the least arithmetic.
-    """
-    (k, n), length = sizes.shape[-2:], sizes.sum(-1, keepdims=True)
-    precedence = stack(jnp.where(certain, 0, jnp.ones_like(length[..., : k - n, :])), jnp.full((n, 1), 1 / u, sd.dtype))
-    return jnp.where(sd == 0, ratio_or_zero(precedence, length), 1 / sd)

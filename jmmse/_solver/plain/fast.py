@@ -5,9 +5,8 @@ the data, on the side of the unknowns or on that of the observations. `apply` gi
 data. `store` forms the outputs that are wanted. JAX differentiates these stages as they stand.
 """
 
-import math
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,23 +26,21 @@ from ..._base import (
     total,
 )
 from ..problem import Form, Pending, Problem, describe_output, first_fault
-from .sides import ObservationsSide, UnknownsSide, Whitened, inflation_by_data, load
-from .thresholds import FAST_MARGIN, MAX_INFLATION, MAX_MEAN_SHIFT, MAX_SD_CHANGE
-
-# From this many problems for each model, and as many as its smaller side, it is worth float64 and two more products.
-MANY = 8
-# χ² = |b|² - |t|² loses as many digits as the signal |b|² exceeds it. Up to this ratio that is two, as elsewhere.
-MAX_SIGNAL = MAX_INFLATION
-
-Side = UnknownsSide | ObservationsSide
-
-
-class Fitted(NamedTuple):
-    """What `apply` makes of the data."""
-
-    mean: Array
-    chi2: Array
-    residual: Any  # (m, 1), whitened, if it was needed
+from .designs import Variations, VariedSide, apply_varied, as_each_model, is_rescaled, is_reweighted
+from .sides import (
+    UNKNOWNS_PER_ROW,
+    Fitted,
+    ObservationsSide,
+    Side,
+    UnknownsSide,
+    Whitened,
+    inflation_by_data,
+    is_wide,
+    least_squares_chi2,
+    load,
+    serves_many,
+)
+from .thresholds import FAST_MARGIN, MAX_MEAN_SHIFT, MAX_SD_CHANGE
 
 
 def solve(p: Problem, wanted: Collection[str], has_float64: bool, moving: Collection[str] = ()) -> Results:
@@ -52,6 +49,8 @@ def solve(p: Problem, wanted: Collection[str], has_float64: bool, moving: Collec
     `moving` names the inputs in which it is being differentiated: a problem is then accepted only if that is
     accurate too.
     """
+    if is_rescaled(p, wanted) or is_reweighted(p, wanted):
+        return _solve_variations(p, wanted, has_float64, moving)
     many = serves_many(p)
     of_model = p.in_double() if many and has_float64 else p
     model = load(of_model)
@@ -60,19 +59,21 @@ def solve(p: Problem, wanted: Collection[str], has_float64: bool, moving: Collec
     return store(p, model, side, fitted, wanted) | {"status": _vouch(p, of_model, model, side, fitted)}
 
 
-def serves_many(p: Problem) -> bool:
-    sizes = [size for size, own in zip(p.batch, p.model_batch, strict=True) if own != size]
-    return any(map(jax.export.is_symbolic_dim, sizes)) or math.prod(sizes) >= max(MANY, min(p.H.shape[-2:]))
-
-
-def is_wide(p: Problem) -> bool:
-    """Whether the observations are the smaller side, by enough to make up for what it cannot do."""
-    m, n = p.H.shape[-2:]
-    return 0 < 2 * m <= (min(n, p.prior.shape[-1]) if p.prior_form == Form.FACTOR else n)
+def _solve_variations(p: Problem, wanted: Collection[str], has_float64: bool, moving: Collection[str]) -> Results:
+    """The same stages for models that share H: see designs.py."""
+    varied = Variations.of(p, wanted)
+    reference = varied.reference.in_double() if has_float64 else varied.reference
+    model = load(reference)
+    side = factor(reference, model, wanted, varied.moving(p, moving) | {"y"} if moving else ())
+    each_side = VariedSide.of(p, varied, model, side, wanted, moving)
+    model = as_each_model(p, varied, model)
+    fitted = apply_varied(p, model, each_side, wanted)
+    return store(p, model, each_side, fitted, wanted) | {"status": _vouch(p, reference, model, each_side, fitted)}
 
 
 def factor(p: Problem, model: Whitened, wanted: Collection[str], moving: Collection[str]) -> Side:
-    if is_wide(p) and "factor" not in wanted:
+    m, n = p.H.shape[-2:]
+    if is_wide(p) and ("factor" not in wanted or (m * UNKNOWNS_PER_ROW <= n and not moving)):
         return ObservationsSide.of(p, model, wanted)
     return UnknownsSide.of(p, model, wanted, moving)
 
@@ -89,39 +90,27 @@ def apply_to_many(p: Problem, model: Whitened, side: Side, wanted: Collection[st
     The columns of Q are orthonormal, or part of such, so neither product magnifies an error, or needs refinement.
     """
     Q, V = side.projection()
-    project = adjoint(model.noise.unwhiten(model.noise.masked(Q)))
-    project_mean = matmul(project, model.H)
-    project, project_mean, V, H, noise = narrow_like((project, project_mean, V, model.H, model.noise), p.H)
-    # Without a mask, y is used as it lies. A NaN under an infinite variance then leaves its problem pending.
-    y = p.y if p.mask is None else noise.masked(p.y)
-    t = matmul(project, y) - matmul(project_mean, p.mean)
+    t = model.projected(Q, p)
+    V, H, noise = narrow_like((V, model.H, model.noise), p.H)
     mean = p.mean + matmul(V, t)
 
     def residual_at(theta: Array) -> Array:
-        return noise.whiten(noise.masked(y) - matmul(H, theta))
+        return noise.whiten(noise.masked(p.y) - matmul(H, theta))
+
+    if isinstance(side, ObservationsSide):
+        return Fitted(mean, total(abs2(t)), matmul(narrow_like(Q, t), t) if "multiplier" in wanted else None)
+
+    def from_residuals() -> Array:
+        return total(abs2(residual_at(mean))) + total(abs2(matmul(narrow_like(side.penalty * side.T, t), t)))
 
     residual = residual_at(mean) if "multiplier" in wanted else None
-    if isinstance(side, ObservationsSide):
-        return Fitted(mean, total(abs2(t)), None if residual is None else matmul(narrow_like(Q, t), t))
-
-    prior_rows = narrow_like(side.penalty * side.T, t)
-
-    @jax.checkpoint
-    def from_residuals(mean: Array, t: Array) -> Array:
-        return total(abs2(residual_at(mean))) + total(abs2(matmul(prior_rows, t)))
-
     if noise.factor is not None:
-        return Fitted(mean, from_residuals(mean, t), residual)
+        return Fitted(mean, jax.checkpoint(from_residuals)(), residual)
     signal = total(abs2(residual_at(p.mean)))
-    chi2 = signal - total(abs2(t))
-    if not {"chi2", "log_evidence"} & set(wanted):  # a bound will do
-        return Fitted(mean, jnp.abs(chi2) + MAX_SIGNAL * roundoff(t.dtype) * signal, residual)
-    loud = signal > MAX_SIGNAL * (chi2 + ("chi2" not in wanted) * H.shape[-2])
-    chi2 = lax.cond(loud.any(), lambda: jnp.where(loud, from_residuals(mean, t), chi2), lambda: chi2)
-    return Fitted(mean, chi2, residual)
+    return Fitted(mean, least_squares_chi2(signal, total(abs2(t)), from_residuals, p, wanted), residual)
 
 
-def store(p: Problem, model: Whitened, side: Side, fitted: Fitted, wanted: Collection[str]) -> Results:
+def store(p: Problem, model: Whitened, side: Any, fitted: Fitted, wanted: Collection[str]) -> Results:
     real = real_type(p.H.dtype)
     dof = (total(model.noise.observed) - total(model.flat)).astype(real)
     log_sd = (model.noise.log_sd + side.log_sd).astype(real)
@@ -131,7 +120,7 @@ def store(p: Problem, model: Whitened, side: Side, fitted: Fitted, wanted: Colle
         "dof": lambda: dof,
         "log_evidence": lambda: log_density(fitted.chi2, log_sd, dof, density_power(p.H.dtype)),
         "multiplier": lambda: narrow_like(model.noise, p.H).unwhiten(fitted.residual),
-        "factor": lambda: side.root,  # type: ignore[union-attr]
+        "factor": lambda: side.root,
         "slack": lambda: jnp.zeros((p.H.shape[-1],) * 2, p.H.dtype),
         "cov": side.cov,
         "var": side.var,
@@ -141,14 +130,14 @@ def store(p: Problem, model: Whitened, side: Side, fitted: Fitted, wanted: Colle
     return {name: conformed(outputs[name](), describe_output(name, p), p.batch) for name in wanted if name != "status"}
 
 
-def _vouch(p: Problem, of_model: Problem, model: Whitened, side: Side, fitted: Fitted) -> Array:
+def _vouch(p: Problem, of_model: Problem, model: Whitened, side: Side | VariedSide, fitted: Fitted) -> Array:
     """The status, from a bound on what rounding.py computes exactly.
 
     In standard deviations, the mean moves by no more than the whitened rows do. With c_j the length of column j of
     the whitened H, rounding changes those by u Σ c_j |θ_j| through H, and as much through y. Each standard deviation
     changes by u times the model's *amplification*, which also scales how far the residuals can pull the mean.
     """
-    model, side, fitted, mean = lax.stop_gradient((model, side, fitted, p.mean))
+    model, side, fitted, mean = jax.tree.map(_constant, (model, side, fitted, p.mean))
     u, margin = p.input_roundoff, FAST_MARGIN if of_model.headroom == 1 else 1
     noise_inflation = total(model.noise.sd**2 * model.noise.precision()) if model.noise.factor is not None else 1.0
     amplification = side.amplification(of_model, model, jnp.sqrt(noise_inflation)) + noise_inflation
@@ -159,7 +148,12 @@ def _vouch(p: Problem, of_model: Problem, model: Whitened, side: Side, fitted: F
     )
     offset = total(lengths * jnp.abs(fitted.mean)) + total(lengths * jnp.abs(mean))
     shift = u * (2 * offset * (FAST_MARGIN if p.headroom == 1 else 1) + amplification * jnp.sqrt(fitted.chi2))
+    shift += FAST_MARGIN * roundoff(p.H.dtype) * fitted.error
     return first_fault((~trusted, Pending.MODEL), (~(shift <= 2 * MAX_MEAN_SHIFT), Pending.DATA))
+
+
+def _constant(leaf: Any) -> Any:
+    return lax.stop_gradient(leaf) if isinstance(leaf, Array) else leaf
 
 
 def is_clearly_right(p: Problem, var: Array, innovation: Array, mean: Array) -> Array:

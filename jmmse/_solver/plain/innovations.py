@@ -12,6 +12,7 @@ from jax import Array, lax
 from ..._base import (
     abs2,
     adjoint,
+    beside,
     diagonal,
     every,
     eye_like,
@@ -27,8 +28,11 @@ from ..._base import (
 )
 from ..problem import Form, Problem
 from .inputs import is_symmetric, split_prior
-from .orthogonal import orthogonalize
+from .orthogonal import LARGE, decorrelating_transform
 from .thresholds import ARITHMETIC_ROUNDINGS, RANK_ROUNDINGS
+
+# Enough steps to make the update a good matrix product, and few enough for a step to stay in the cache.
+PANEL = 64
 
 
 class Innovations(NamedTuple):
@@ -39,6 +43,7 @@ class Innovations(NamedTuple):
     # A dense matrix cannot resolve a variance under its own rounding. For a null row, this is the sd that it
     # may have. It is 0 if the matrix is singular as it stands, since rounding does not make a matrix so by chance.
     unresolved_sd: Array  # (n, 1)
+    dropped: Any  # (n, n), for a dense prior: the covariance that it gives those null rows, which is taken as 0
     valid: Array  # (1, 1)
 
 
@@ -46,19 +51,18 @@ def as_innovations(p: Problem) -> Innovations:
     flat, prior = split_prior(p)
     n, dtype = p.H.shape[-1], p.H.dtype
     valid = every(jnp.isfinite(prior))
-    root, unresolved_sd = None, jnp.zeros((n, 1), real_type(dtype))
+    root, dropped, unresolved_sd = None, None, jnp.zeros((n, 1), real_type(dtype))
     if p.prior_form == Form.DIAGONAL:
         sd = spread = jnp.sqrt(prior)
         Z, valid = jnp.eye(n, dtype=dtype), valid & every(prior >= 0)
     elif p.prior_form == Form.DENSE:
         spread = jnp.sqrt(diagonal(prior))
-        Z, sd, unresolved_sd, semidefinite = _decorrelate(hermitian(prior), spread, p)
+        Z, sd, unresolved_sd, dropped, semidefinite = _decorrelate(hermitian(prior), spread, p)
         valid = valid & is_symmetric(prior) & semidefinite
     else:
-        spread, rows = norms(prior), orthogonalize(prior, with_transform=True)
-        Z, sd, root = rows.transform, rows.lengths, rows.rows
+        spread, (Z, sd, root) = norms(prior), decorrelating_transform(prior)
     sd, spread = (jnp.where(flat, jnp.inf, a) for a in (sd, spread))
-    return Innovations(Z, sd, spread, root, unresolved_sd, valid)
+    return Innovations(Z, sd, spread, root, unresolved_sd, dropped, valid)
 
 
 def is_certain(p: Problem, prior: Innovations, H: Array) -> Array:
@@ -77,43 +81,67 @@ def is_certain(p: Problem, prior: Innovations, H: Array) -> Array:
 
 
 class _Cholesky(NamedTuple):
-    """The state of a Cholesky factorisation with pivoting."""
+    """The state of a Cholesky factorisation with pivoting.
 
-    remainder: Array  # (n, n), the covariance of the rows of Z that are left
-    Z: Array
+    The rows [covariance of the rows of Z | Z] are `rows` - `slopes` `pivot_rows`. That product is subtracted only after
+    a panel of steps, so that a step costs n times the panel and not n².
+    """
+
+    rows: Array  # (n, 2n)
+    slopes: Array  # (n, panel)
+    pivot_rows: Array  # (panel, 2n)
+    variances: Array  # (n, 1), what is left of each
     sd: Array
     left: Array  # (n, 1), the coordinates that have not been pivots
     has_rank: Array  # (1, 1), whether every pivot so far was more than rounding
 
 
-def _decorrelate(P: Array, spread: Array, p: Problem) -> tuple[Array, Array, Array, Array]:
-    """Z, sd, the unresolved sd, and whether P is semidefinite. The pivot is the coordinate that is least explained."""
+def _decorrelate(P: Array, spread: Array, p: Problem) -> tuple[Array, Array, Array, Array, Array]:
+    """Z, sd, the unresolved sd, what is dropped, and whether P is semidefinite. The least explained goes first."""
+    n = P.shape[-1]
+    panel = min(n, PANEL)
 
-    def size_of(rows: Array) -> Array:
-        """Rounding P moves the variance of these rows by up to u times the square of this."""
-        return matmul(jnp.abs(rows), spread)
+    def row_of(chosen: Array, a: Array) -> Array:
+        return pick(chosen, a) if n < LARGE else jnp.take_along_axis(a, chosen.argmax(-2, keepdims=True), -2)
 
-    def step(_: int, state: _Cholesky) -> _Cholesky:
-        unexplained = ratio_or_zero(diagonal(state.remainder), spread**2)
-        chosen = first_largest(jnp.where(state.left, unexplained, -jnp.inf))
-        covariances, z = pick(chosen, state.remainder), pick(chosen, state.Z)
+    def step(j: Array, state: _Cholesky) -> _Cholesky:
+        chosen = first_largest(jnp.where(state.left, ratio_or_zero(state.variances, spread**2), -jnp.inf))
+        row = row_of(chosen, state.rows) - matmul(row_of(chosen, state.slopes), state.pivot_rows)
+        covariances, z = jnp.split(row, 2, -1)
         variance = pick(chosen, covariances.real.mT)
-        has_rank = state.has_rank & (variance > RANK_ROUNDINGS * p.input_roundoff * size_of(z) ** 2)
+        # This is the likely size of the rounding, not its bound: to drop more would cost a smooth kernel its digits.
+        rounding = 2 * RANK_ROUNDINGS * p.input_roundoff * matmul(abs2(z), spread**2)
+        has_rank = state.has_rank & ~every(~state.left) & (variance > rounding)
         chosen &= has_rank
         left = state.left & ~chosen
         slope = jnp.where(left & has_rank, adjoint(covariances) / variance, 0)
-        sd = jnp.where(chosen, jnp.sqrt(variance), state.sd)
-        return _Cholesky(state.remainder - slope * covariances, state.Z - slope * z, sd, left, has_rank)
+        return _Cholesky(
+            rows=state.rows,
+            slopes=jnp.where(jnp.arange(panel) == j, slope, state.slopes),
+            pivot_rows=jnp.where(jnp.arange(panel)[:, None] == j, row, state.pivot_rows),
+            variances=state.variances - (slope * covariances.mT).real,
+            sd=jnp.where(chosen, jnp.sqrt(variance), state.sd),
+            left=left,
+            has_rank=has_rank,
+        )
 
-    everywhere = jnp.ones_like(spread, bool)
-    start = _Cholesky(P, jnp.zeros_like(P) + eye_like(P), jnp.zeros_like(spread), everywhere, every(everywhere))
-    end = lax.fori_loop(0, P.shape[-1], step, start)
+    def one_panel(_: Array, state: _Cholesky) -> _Cholesky:
+        state = lax.fori_loop(0, panel, step, state)
+        rows = state.rows - matmul(state.slopes, state.pivot_rows)
+        return state._replace(rows=rows, slopes=jnp.zeros_like(state.slopes))
+
+    rows, everywhere = beside(P, eye_like(P)), jnp.ones_like(spread, bool)
+    slopes, pivot_rows = jnp.zeros_like(rows[..., :panel]), jnp.zeros_like(rows[..., :panel, :])
+    start = _Cholesky(rows, slopes, pivot_rows, diagonal(P), jnp.zeros_like(spread), everywhere, every(everywhere))
+    end = lax.fori_loop(0, -(-n // max(panel, 1)), one_panel, start)
+    remainder, Z = jnp.split(end.rows, 2, -1)
 
     # What remains between the null rows is dropped. If P is semidefinite but for rounding, it is small.
-    size, dropped = size_of(end.Z), jnp.where(end.left & end.left.mT, jnp.abs(end.remainder), 0)
-    semidefinite = every(dropped <= p.input_roundoff**0.5 * spread * spread.mT)
-    share = ratio_or_zero(dropped, size * size.mT).max(-1, keepdims=True)
+    dropped = jnp.where(end.left & end.left.mT, remainder, 0)
+    semidefinite = every(jnp.abs(dropped) <= p.input_roundoff**0.5 * spread * spread.mT)
+    size = matmul(jnp.abs(Z), spread)  # rounding P moves each row's variance by up to u times its square
+    share = ratio_or_zero(jnp.abs(dropped), size * size.mT).max(-1, keepdims=True)
     # Without headroom, the arithmetic's own residue looks like the rounding of P.
-    residue = ARITHMETIC_ROUNDINGS * roundoff(P.dtype) if p.headroom > 1 else 0
-    unresolved_sd = jnp.where(share > residue, jnp.sqrt(share + p.input_roundoff) * size, 0)
-    return end.Z, end.sd, unresolved_sd, semidefinite
+    is_rounded = share > (ARITHMETIC_ROUNDINGS * roundoff(P.dtype) if p.headroom > 1 else 0)
+    unresolved_sd = jnp.where(is_rounded, jnp.sqrt(share + p.input_roundoff) * size, 0)
+    return Z, end.sd, unresolved_sd, jnp.where(is_rounded & is_rounded.mT, dropped, 0), semidefinite

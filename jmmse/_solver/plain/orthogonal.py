@@ -1,12 +1,38 @@
 """Gram-Schmidt on the rows of a factor, which is how factors are compared and made triangular."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import adjoint, diagonal_matrix, first_largest, matmul, norms, pick, ratio_or_zero, roundoff
+from ..._base import (
+    adjoint,
+    diagonal,
+    diagonal_matrix,
+    eye_like,
+    finite,
+    first_largest,
+    matmul,
+    norms,
+    pick,
+    ratio_or_zero,
+    roundoff,
+    solve_lower,
+)
+from ..problem import Form, Problem
 from .thresholds import ARITHMETIC_ROUNDINGS
+
+# From this many coordinates, the steps of the careful path are done by LAPACK, and no longer by the kernel.
+LARGE = 384
+
+T = TypeVar("T")
+
+
+def is_large(p: Problem) -> bool:
+    """Dense noise needs only a Cholesky factor, so it may have twice as many rows."""
+    m, n = p.H.shape[-2:]
+    return n >= LARGE or (p.noise_form == Form.DENSE and m >= 2 * LARGE)
 
 
 class Orthogonal(NamedTuple):
@@ -64,8 +90,52 @@ def orthogonalize(L: Array, order: Array | None = None, with_transform: bool = F
 
 def triangularize(F: Array) -> Array:
     """The lower Cholesky factor of F Fᴴ, with a zero column for each zero pivot."""
-    in_order = orthogonalize(F, jnp.arange(F.shape[-2])[:, None])
-    return in_order.shares + diagonal_matrix(in_order.lengths)
+
+    def in_order(F: Array) -> Array:
+        rows = orthogonalize(F, jnp.arange(F.shape[-2])[:, None])
+        return rows.shares + diagonal_matrix(rows.lengths)
+
+    return by_library_if_large(_triangularize_by_qr, in_order, F, F.shape[-2])
+
+
+def decorrelating_transform(L: Array) -> tuple[Array, Array, Array]:
+    """The transform, the lengths and the rows of `orthogonalize`."""
+
+    def longest_first(L: Array) -> tuple[Array, Array, Array]:
+        rows = orthogonalize(L, with_transform=True)
+        return rows.transform, rows.lengths, rows.rows
+
+    return by_library_if_large(_transform_by_qr, longest_first, L, L.shape[-2])
+
+
+def by_library_if_large(library: Callable[[Any], T], loop: Callable[[Any], T], args: Any, n: int) -> T:
+    """On a CPU, n passes over a large matrix are bound by memory, and LAPACK works in blocks."""
+    return lax.platform_dependent(args, cpu=library, default=loop) if n >= LARGE else loop(args)
+
+
+def _square(L: Array) -> Array:
+    """With columns of zeros added, if it has fewer than rows."""
+    return jnp.pad(L, [(0, 0)] * (L.ndim - 1) + [(0, max(L.shape[-2] - L.shape[-1], 0))])
+
+
+def _triangularize_by_qr(F: Array) -> Array:
+    """The column under a pivot that rounding leaves near zero need not be small."""
+    order = jnp.argsort(norms(F) == 0, -2)  # rows of zeros go last, so that their columns stay zero
+    lower = adjoint(jnp.linalg.qr(adjoint(jnp.take_along_axis(_square(F), order, -2)), "r"))
+    lower *= jnp.where(diagonal(lower) < 0, -1, 1).astype(lower.real.dtype).mT
+    back = jnp.argsort(order, -2)
+    return jnp.take_along_axis(jnp.take_along_axis(lower, back, -2), back.mT, -1)
+
+
+def _transform_by_qr(L: Array) -> tuple[Array, Array, Array]:
+    Q, R, order = lax.linalg.qr(adjoint(_square(finite(L))), pivoting=True, full_matrices=False)
+    lower, back = adjoint(R), jnp.argsort(order[..., None], -2)
+    pivots = diagonal(lower)
+    pivots = jnp.where(jnp.abs(pivots) > ARITHMETIC_ROUNDINGS * roundoff(L.dtype) * norms(lower), pivots, 0)
+    slopes = jnp.tril(lower, -1) * ratio_or_zero(pivots, pivots**2).mT
+    transform = jnp.take_along_axis(solve_lower(slopes + eye_like(lower), eye_like(lower)), back.mT, -1)
+    rows = (pivots * adjoint(Q))[..., : L.shape[-1]]
+    return tuple(jnp.take_along_axis(a, back, -2) for a in (transform, jnp.abs(pivots), rows))  # type: ignore[return-value]
 
 
 def rotation(F: Array, W: Array) -> Array:

@@ -11,17 +11,21 @@ from jax import Array, lax
 from ..._base import Results, Target, conformed, sum_to
 from ..problem import OF_MODEL, Form, Pending, Problem, describe_output, multiplied_out
 from . import careful, fast
+from .sides import is_wide, serves_many
 
 # Pending problems are gathered into rounds of this share of the batch, so that a few cost only their own time.
 ROUNDS = 32
 MIN_ROUND = 64
 
+Solver = Callable[[Problem, Collection[str]], Results]
 # Takes problems, the wanted fields and each problem's status, and gives at least the results of those that are pending.
 Mend = Callable[[Problem, Collection[str], Array], Results]
 
 
-def solve(p: Problem, wanted: Collection[str], target: Target, mend: Mend | None = None) -> Results:
-    """The `wanted` fields of the Solution and the status. By default the careful path mends."""
+def solve(
+    p: Problem, wanted: Collection[str], target: Target, mend: Mend | None = None, first: Solver | None = None
+) -> Results:
+    """The `wanted` fields of the Solution and the status. By default the fast path is `first`, and careful mends."""
 
     def carefully(p: Problem, wanted: Collection[str], pending: Array) -> Results:
         size = math.prod(p.batch)
@@ -30,13 +34,20 @@ def solve(p: Problem, wanted: Collection[str], target: Target, mend: Mend | None
         return _carefully(p, wanted, target)
 
     p, mend = multiplied_out(p), mend or carefully
-    if "factor" in wanted and fast.serves_many(p) and _is_cheaper_without_factor(p):
-        blank = p.without_data()
-        factor = mend(blank, {"factor"}, jnp.full((*blank.batch, 1, 1), Pending.MODEL, jnp.int32))["factor"]
-        return solve(p, set(wanted) - {"factor"}, target, mend) | {"factor": factor}
 
-    results = fast.solve(p, wanted, target.has_float64)
+    def factor_alone() -> Array:
+        blank = p.without_data()
+        return mend(blank, {"factor"}, jnp.full((*blank.batch, 1, 1), Pending.MODEL, jnp.int32))["factor"]
+
+    shares_factor = "factor" in wanted and serves_many(p)
+    if shares_factor and _is_cheaper_without_factor(p):
+        return solve(p, set(wanted) - {"factor"}, target, mend) | {"factor": factor_alone()}
+
+    results = first(p, wanted) if first else fast.solve(p, wanted, target.has_float64)
     status = results["status"] = jnp.broadcast_to(results["status"], (*p.batch, 1, 1))
+    if shares_factor and p.prior_form == Form.DENSE:  # the fast path's factor of a singular one is not triangular
+        root = results["factor"]
+        results["factor"] = lax.cond((jnp.abs(jnp.triu(root, 1)) > 0).any(), factor_alone, lambda: root)
 
     def mended() -> Results:
         others = mend(p, wanted, status)
@@ -49,7 +60,7 @@ def solve(p: Problem, wanted: Collection[str], target: Target, mend: Mend | None
 
 def _is_cheaper_without_factor(p: Problem) -> bool:
     """Whether the fast path could work on fewer than n dimensions, or on a singular prior, but for the factor."""
-    return fast.is_wide(p) or (p.prior_form == Form.FACTOR and p.prior.shape[-1] < p.H.shape[-1])
+    return is_wide(p) or (p.prior_form == Form.FACTOR and p.prior.shape[-1] < p.H.shape[-1])
 
 
 def _carefully(p: Problem, wanted: Collection[str], target: Target) -> Results:

@@ -33,10 +33,10 @@ class Response(NamedTuple):
     gain: Array  # K, (n, m)
     precision: Array  # (m, 1), the diagonal of S⁻¹
     # The rest is for a prior that is not diagonal.
-    prior_gain: Any = None  # J, (n, n). Of a dense prior, this and β leave out the null rows.
+    prior_gain: Any = None  # J, (n, n). This and β leave out the rows in which a dense prior is exactly singular.
     prior_precision: Any = None  # (n, 1), at least the diagonal of HᴴS⁻¹H
     factor_gain: Any = None  # J L, for a prior factor L
-    unresolved: Any = 0.0  # (n, 1), the sd that the null rows of a dense prior may pass on to each coordinate
+    dropped_variance: Any = None  # (n, 1), the diagonal of J δP Jᴴ, for the δP that was dropped from a dense prior
 
 
 class Pull(NamedTuple):
@@ -47,7 +47,8 @@ class Pull(NamedTuple):
     multiplier: Array  # λ, (m, 1)
     prior_multiplier: Any = None  # β, (n, 1)
     factor_multiplier: Any = None  # Lᴴβ, for a prior factor L
-    unresolved: Any = 0.0  # (1, 1), on the null rows of a dense prior, in units of their unresolved sd
+    dropped_shift: Any = None  # J δP β, for the δP that was dropped from a dense prior
+    dropped_chi2: Any = None  # βᴴ δP β
 
 
 class Rounding:
@@ -77,7 +78,7 @@ class Rounding:
         self.variance_change = u * self.noise_reach**2
         if p.prior_form == Form.DENSE:
             self.prior_reach = matmul(jnp.abs(response.prior_gain), self.spread)
-            self.variance_change += u * self.prior_reach**2 + response.unresolved**2
+            self.variance_change += u * self.prior_reach**2 + jnp.abs(response.dropped_variance)
         elif p.prior_form != Form.DIAGONAL:
             self.prior_reach = matmul(jnp.abs(response.prior_gain), jnp.abs(self.prior))
             overlap = (self.prior_reach * jnp.abs(response.factor_gain)).sum(-1, keepdims=True)
@@ -117,8 +118,8 @@ class Rounding:
             prior_pull = total(self.spread * jnp.abs(pull.prior_multiplier))
             prior_inflation = total(self.spread**2 * r.prior_precision)
         if p.prior_form == Form.DENSE:
-            covariance_shift += u * self.prior_reach * prior_pull + r.unresolved * pull.unresolved
-            chi2_error += u * prior_pull**2 + pull.unresolved**2
+            covariance_shift += u * self.prior_reach * prior_pull + jnp.abs(pull.dropped_shift)
+            chi2_error += u * prior_pull**2 + jnp.abs(pull.dropped_chi2)
             log_det_error += u * prior_inflation
         elif p.prior_form != Form.DIAGONAL:
             # The factor's rounding moves θ as a rounding of the prior mean would, within what exact rows may do.

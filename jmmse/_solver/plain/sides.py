@@ -4,7 +4,8 @@ With the prior P = L Lᴴ and the noise R = N Nᴴ, put θ = μ + Lz, A = N⁻¹
 |b - Az|² + |z|², and the minimum is χ². That takes the Cholesky factor of I + AᴴA or of I + AAᴴ.
 """
 
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._base import (
+    SMALL,
     abs2,
     adjoint,
     as_factor_of,
@@ -20,12 +22,17 @@ from ..._base import (
     diagonal_matrix,
     every,
     eye_like,
+    finite,
     gram,
     hermitian,
     lower_half,
     matmul,
+    narrow_like,
     norms,
     only_tangent,
+    over_batch,
+    ratio_or_zero,
+    roundoff,
     solve_lower,
     total,
 )
@@ -33,6 +40,38 @@ from ..problem import Form, Problem
 from .inputs import Noise, is_regular, is_symmetric, null_pivot, split_prior
 from .rounding import prior_spread
 from .thresholds import MAX_INFLATION, RANGE_MARGIN, RANK_ROUNDINGS, REGULAR_PIVOT
+
+# From this many problems for each model, and as many as its smaller side, it is worth float64 and two more products.
+MANY = 8
+# χ² = |b|² - |t|² loses as many digits as the signal |b|² exceeds it. Up to this ratio that is two, as elsewhere.
+MAX_SIGNAL = MAX_INFLATION
+# From this many unknowns for each row, updating a factor row by row beats factoring n x n.
+UNKNOWNS_PER_ROW = 16
+
+
+def is_many(p: Problem, batch: tuple[int, ...], shared: tuple[int, ...]) -> bool:
+    """Whether `batch` has many entries for each of the batch `shared`."""
+    sizes = [size for size, own in zip(batch, shared, strict=True) if own != size]
+    return any(map(jax.export.is_symbolic_dim, sizes)) or math.prod(sizes) >= max(MANY, min(p.H.shape[-2:]))
+
+
+def serves_many(p: Problem) -> bool:
+    return is_many(p, p.batch, p.model_batch)
+
+
+def is_wide(p: Problem) -> bool:
+    """Whether the observations are the smaller side, by enough to make up for what it cannot do."""
+    m, n = p.H.shape[-2:]
+    return 0 < 2 * m <= (min(n, p.prior.shape[-1]) if p.prior_form == Form.FACTOR else n)
+
+
+class Fitted(NamedTuple):
+    """What the apply stage makes of the data."""
+
+    mean: Array
+    chi2: Array
+    residual: Any  # (m, 1), whitened, if it was needed
+    error: Any = 0.0  # by how many roundings of a standard deviation a solve without refinement may miss the mean
 
 
 class Whitened(NamedTuple):
@@ -46,6 +85,14 @@ class Whitened(NamedTuple):
     prior: Array  # with variance 1 where it is flat
     spread: Array  # (n, 1), the prior's standard deviations, and 0 where it is flat
     usable: Array  # (1, 1), whether the noise is valid and every square is well within the type's range
+    headroom: float
+
+    def projected(self, Q: Array, p: Problem) -> Array:
+        """Qᴴb for the data of `p`, in their precision, by one product."""
+        project = adjoint(self.noise.unwhiten(self.noise.masked(Q)))
+        project, project_mean = narrow_like((project, matmul(project, self.H)), p.H)
+        # Without a mask, y is used as it lies. A NaN under an infinite variance then leaves its problem pending.
+        return matmul(project, p.y if p.mask is None else self.noise.masked(p.y)) - matmul(project_mean, p.mean)
 
 
 def load(p: Problem) -> Whitened:
@@ -53,11 +100,11 @@ def load(p: Problem) -> Whitened:
     H = noise.masked(p.H)
     sd, fixed_H, fixed_prior = lax.stop_gradient((noise.sd, H, prior))
     lengths, spread = norms((fixed_H / sd).mT), jnp.where(flat, 0, prior_spread(fixed_prior, p.prior_form))
-    largest, smallest = _range(p)
+    largest, smallest = in_range(p)
     usable = (
         noise.valid & every((sd**2 > smallest) & (sd**2 < largest)) & every(jnp.maximum(lengths, spread) ** 2 < largest)
     )
-    return Whitened(noise, H, noise.whiten(H), lengths, flat, prior, spread, usable)
+    return Whitened(noise, H, noise.whiten(H), lengths, flat, prior, spread, usable, p.headroom)
 
 
 class UnknownsSide(NamedTuple):
@@ -74,11 +121,13 @@ class UnknownsSide(NamedTuple):
     @classmethod
     def of(cls, p: Problem, model: Whitened, wanted: Collection[str], moving: Collection[str]) -> "UnknownsSide":
         L, is_accurate = _prior_root(p, model, "factor" in wanted, moving)
+        if p.prior_form == Form.DENSE and serves_many(p) and not moving and p.H.shape[-1] > SMALL:
+            L, is_accurate = _any_root(p, model, L, is_accurate)
         is_diagonal = p.prior_form == Form.DIAGONAL
         A = model.white_H * L.mT if is_diagonal else matmul(model.white_H, L)
         penalty = (~model.flat[..., : A.shape[-1], :]).astype(model.spread.dtype)
         information = matmul(adjoint(A), A)
-        T, shrinkage = _inverse_root(information, penalty)
+        T, shrinkage = inverse_root(information, penalty)
         # Where the data barely shrink a column, subtract that little from it. To multiply by a T_jj next to 1
         # would round the same way in every update of a long chain.
         barely = shrinkage < 1
@@ -87,7 +136,7 @@ class UnknownsSide(NamedTuple):
         root = (L * step if is_diagonal else matmul(L, step)) + jnp.where(barely.mT, whole, 0)
 
         inflation = (diagonal(information) + penalty) * abs2(T).sum(-1, keepdims=True)
-        is_accurate &= every(inflation <= MAX_INFLATION * p.headroom) & every(norms(root) ** 2 < _range(p)[0])
+        is_accurate &= every(inflation <= MAX_INFLATION * p.headroom) & every(norms(root) ** 2 < in_range(p)[0])
         side = cls(L, penalty, A, T, root, -total(jnp.log(diagonal(T))), is_accurate)
         if {"precision", "multiplier"} & set(wanted) or moving:  # 1 - leverage must not be mostly rounding
             is_accurate &= every(side.precision(model.noise) * MAX_INFLATION * p.headroom >= model.noise.precision())
@@ -104,8 +153,7 @@ class UnknownsSide(NamedTuple):
         z = newton_step(matmul(adjoint(self.A), b))
         z += newton_step(matmul(adjoint(self.A), b - matmul(self.A, z)) - self.penalty * z)
         residual = b - matmul(self.A, z)
-        shift = self.L * z if self.L.shape[-2:] == z.shape[-2:] else matmul(self.L, z)
-        return shift, total(abs2(residual)) + total(self.penalty * abs2(z)), residual
+        return self._times_L(z), total(abs2(residual)) + total(self.penalty * abs2(z)), residual
 
     def projection(self) -> tuple[Array, Array]:
         """Q and V, with Lz = V Qᴴb."""
@@ -120,9 +168,16 @@ class UnknownsSide(NamedTuple):
     def precision(self, noise: Noise) -> Array:
         return noise.precision() - abs2(noise.unwhiten(self.projection()[0])).sum(-1, keepdims=True)
 
-    def amplification(self, p: Problem, model: Whitened, noise_gain: Array) -> Array:
+    def parts(self) -> tuple[Array, Array]:
+        """Tᴴ M T, which is the identity, as the part from the data and the part from the prior."""
+        return gram(adjoint(matmul(self.A, self.T))), gram(adjoint(self.penalty * self.T))
+
+    def in_basis(self, T: Array) -> "UnknownsSide":
+        return self._replace(T=T, root=self._times_L(T))
+
+    def amplification(self, p: Problem, model: Whitened, noise_gain: Array, sd: Array | None = None) -> Array:
         """By how many roundings those of H and of the prior may change a standard deviation."""
-        through_H = noise_gain * total(model.column_lengths * norms(self.root))
+        through_H = noise_gain * total(model.column_lengths * (norms(self.root) if sd is None else sd))
         if p.prior_form == Form.DIAGONAL:
             return through_H
         inflation = inflation_by_data(model, noise_gain)
@@ -130,11 +185,15 @@ class UnknownsSide(NamedTuple):
             # Strong data say little of it, as when the prior is vague. Its own inflation factors are a bound too.
             def measured() -> Array:
                 spread = diagonal_matrix(model.spread).astype(self.L.dtype)
-                return jnp.fmin(inflation, total(abs2(solve_lower(self.L, spread))))
+                own = total(abs2(solve_lower(self.L, spread))).astype(inflation.dtype)
+                return jnp.where(every(jnp.triu(self.L, 1) == 0), jnp.fmin(inflation, own), inflation)
 
             small = inflation <= MAX_INFLATION**2
             inflation = lax.cond(small.all(), lambda: inflation, lambda: jnp.where(small, inflation, measured()))
         return through_H + (2 * jnp.sqrt(inflation) if p.prior_form == Form.TRIANGULAR else inflation)
+
+    def _times_L(self, a: Array) -> Array:
+        return self.L * a if self.L.shape[-1] != a.shape[-2] else matmul(self.L, a)
 
 
 class ObservationsSide(NamedTuple):
@@ -145,7 +204,9 @@ class ObservationsSide(NamedTuple):
     # P Hᴴ N⁻ᴴ as a product of two, (n, r) and (r, m), or as the second alone. It is cheaper to apply than to form.
     L: Any
     cross: Array
+    signal: Array  # AAᴴ
     T: Array  # (m, m)
+    root: Any  # the Cholesky factor of the posterior covariance, if that is wanted
     log_sd: Array  # half the log determinant of I + AAᴴ
     is_accurate: Array
 
@@ -165,12 +226,18 @@ class ObservationsSide(NamedTuple):
             cross = adjoint(matmul(matmul(H, P), adjoint(P)) + matmul(H, slack))
             prior_var, prior_cov = abs2(P).sum(-1, keepdims=True) + diagonal(slack), lambda: gram(P) + slack
         signal = hermitian(matmul(H if L is None else adjoint(cross), cross))
-        T, _ = _inverse_root(signal, jnp.ones((signal.shape[-1], 1), model.spread.dtype))
+        T, _ = inverse_root(signal, jnp.ones((signal.shape[-1], 1), model.spread.dtype))
 
         inflation = (diagonal(signal) + 1) * abs2(T).sum(-1, keepdims=True)
         is_accurate &= every(inflation <= MAX_INFLATION * p.headroom)
         log_sd = -total(jnp.log(diagonal(T)))
-        side = cls(prior_var, prior_cov() if "cov" in wanted else None, L, cross, T, log_sd, is_accurate)
+        root = None
+        if "factor" in wanted:
+            root, is_definite = _prior_root(p, model, True, ())
+            root = update_row_by_row(diagonal_matrix(root) if p.prior_form == Form.DIAGONAL else root, H)
+            # The factor's errors are roundings of the prior's spread, however far the data narrow it.
+            is_accurate &= is_definite & (norms((model.column_lengths * model.spread).mT) <= MAX_INFLATION * p.headroom)
+        side = cls(prior_var, prior_cov() if "cov" in wanted else None, L, cross, signal, T, root, log_sd, is_accurate)
         if {"cov", "var"} & set(wanted):  # they are differences, which lose as many digits as the variance shrinks
             is_accurate &= every(prior_var <= MAX_INFLATION * p.headroom * side.var())
         return side._replace(is_accurate=is_accurate)
@@ -194,6 +261,13 @@ class ObservationsSide(NamedTuple):
     def precision(self, noise: Noise) -> Array:
         return noise.masked(abs2(noise.unwhiten(self.T)).sum(-1, keepdims=True))
 
+    def parts(self) -> tuple[Array, Array]:
+        """Tᴴ(AAᴴ + I)T, which is the identity, as the part from the data and the part from the noise."""
+        return hermitian(matmul(adjoint(self.T), matmul(self.signal, self.T))), gram(adjoint(self.T))
+
+    def in_basis(self, T: Array) -> "ObservationsSide":
+        return self._replace(T=T)
+
     def amplification(self, p: Problem, model: Whitened, noise_gain: Array) -> Array:
         """By how many roundings those of H and of the prior may change a standard deviation."""
         through_H = noise_gain * total(model.column_lengths * model.spread)
@@ -207,7 +281,49 @@ class ObservationsSide(NamedTuple):
         return pull if self.L is None else matmul(self.L, pull)
 
 
-def _range(p: Problem) -> tuple[float, float]:
+Side = UnknownsSide | ObservationsSide
+
+
+def least_squares_chi2(
+    signal: Array,
+    explained: Array,
+    from_residuals: Callable[[], Array],
+    p: Problem,
+    wanted: Collection[str],
+    inflation: Array | float = 1.0,
+) -> Array:
+    """The signal |b|² less what the fit explains, where that keeps its digits, and otherwise `from_residuals`."""
+    chi2, signal = signal - explained, signal * inflation
+    if not {"chi2", "log_evidence"} & set(wanted):  # a bound will do
+        return jnp.abs(chi2) + MAX_SIGNAL * roundoff(chi2.dtype) * signal
+    loud = signal > MAX_SIGNAL * (chi2 + ("chi2" not in wanted) * p.H.shape[-2])
+    return lax.cond(loud.any(), lambda: jnp.where(loud, jax.checkpoint(from_residuals)(), chi2), lambda: chi2)
+
+
+def update_row_by_row(L: Array, H: Array) -> Array:
+    """The posterior's Cholesky factor from the prior's, in n² for each whitened row of H (Carlson, 1973).
+
+    For one row, with a = hL and s_j = 1 + Σ_{k≥j} |a_k|², T_jj = √(s_{j+1} / s_j). Under that,
+    T_kj = -conj(a_k) a_j / √(s_j s_{j+1}), so L T takes only running sums over the columns of L.
+    """
+
+    def later(terms: Array) -> Array:
+        """The sum over the columns to the right of each."""
+        shifted = jnp.concatenate([terms[..., 1:], jnp.zeros_like(terms[..., :1])], -1)
+        return lax.cumsum(shifted, shifted.ndim - 1, reverse=True)
+
+    def update(L: Array, row: Array) -> tuple[Array, None]:
+        a = matmul(row[..., None, :], L)
+        after = 1 + later(abs2(a))
+        here = after + abs2(a)
+        kept, pulled = jnp.sqrt(after / here), later(L * jnp.conj(a)) * (a * lax.rsqrt(here) * lax.rsqrt(after))
+        # As on the side of the unknowns, a column that barely shrinks has that little subtracted.
+        return jnp.where(kept > 0.5, L - (L * (abs2(a) / (here * (1 + kept))) + pulled), L * kept - pulled), None
+
+    return lax.scan(update, over_batch(L.astype(H.dtype), [H]), jnp.moveaxis(H, -2, 0))[0]
+
+
+def in_range(p: Problem) -> tuple[float, float]:
     """Between what a variance is safe from overflow and underflow in all that follows."""
     return float(p.limits.max) / RANGE_MARGIN, float(p.limits.tiny) * RANGE_MARGIN
 
@@ -227,13 +343,27 @@ def _prior_root(p: Problem, model: Whitened, triangular: bool, moving: Collectio
         P += jnp.where(model.flat | model.flat.mT, 0, hermitian(p.slack))
     if p.prior_form == Form.TRIANGULAR:
         return as_factor_of(jnp.tril(prior), P), is_regular(lax.stop_gradient(prior), REGULAR_PIVOT / p.headroom)
-    L, is_accurate = cholesky(P, unrolled=True), every(diagonal(P) > _range(p)[1])
+    L, is_accurate = cholesky(P, unrolled=True), every(diagonal(P) > in_range(p)[1])
     least_pivot = 1 / (MAX_INFLATION * p.headroom)
     if p.prior_form == Form.FACTOR and moves:
         is_accurate &= is_regular(lax.stop_gradient(L), REGULAR_PIVOT / p.headroom)
     if p.prior_form == Form.DENSE:
         least_pivot, is_accurate = max(least_pivot, null_pivot(n, p)), is_accurate & is_symmetric(prior)
     return L, is_accurate & every(diagonal(L) ** 2 > least_pivot * diagonal(P))
+
+
+def _any_root(p: Problem, model: Whitened, L: Array, is_accurate: Array) -> tuple[Array, Array]:
+    """The Cholesky factor L of a dense prior where it is accurate, and elsewhere a factor that is not triangular."""
+
+    def from_eigenvectors() -> tuple[Array, Array]:
+        P = hermitian(model.prior)
+        sd = jnp.sqrt(diagonal(P))
+        values, vectors = jnp.linalg.eigh(finite(ratio_or_zero(ratio_or_zero(P, sd), sd.mT)))
+        root = sd * vectors * jnp.sqrt(jnp.maximum(values, 0))[..., None, :]
+        holds = every(~model.flat) & _is_semidefinite(model.prior, p)
+        return jnp.where(is_accurate, L, root), is_accurate | holds
+
+    return lax.cond(is_accurate.all(), lambda: (L, is_accurate), from_eigenvectors)
 
 
 def _is_semidefinite(P: Array, p: Problem) -> Array:
@@ -248,7 +378,7 @@ def inflation_by_data(model: Whitened, noise_gain: Array) -> Array:
 
 
 @jax.custom_jvp
-def _inverse_root(information: Array, penalty: Array) -> tuple[Array, Array]:
+def inverse_root(information: Array, penalty: Array) -> tuple[Array, Array]:
     """The lower triangular T with T Tᴴ (information + penalty) = I, and each 1 - T_jj to full accuracy.
 
     The second has no derivative, and is 1 unless the data say less of that column than the prior does.
@@ -262,9 +392,9 @@ def _inverse_root(information: Array, penalty: Array) -> tuple[Array, Array]:
     return T[..., ::-1, ::-1], shrinkage[..., ::-1, :]
 
 
-@_inverse_root.defjvp
+@inverse_root.defjvp
 def _inverse_root_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
-    T, shrinkage = _inverse_root(*primals)
+    T, shrinkage = inverse_root(*primals)
     return (T, shrinkage), (
         -matmul(T, lower_half(matmul(matmul(adjoint(T), tangents[0]), T))),
         jnp.zeros_like(shrinkage),

@@ -32,13 +32,25 @@ def _values(p: Problem, wanted: Collection[str], target: Target, implementation:
     def in_kernel(p: Problem, wanted: Collection[str], status: Array) -> Results:
         return native.solve(p, wanted, target, status)
 
+    def in_double(p: Problem, wanted: Collection[str], _: Array) -> Results:
+        results = plain.solve(p.in_double(), wanted, target)
+        return {name: conformed(a, describe_output(name, p), p.batch) for name, a in results.items()}
+
+    def with_factors_from_kernel(p: Problem, wanted: Collection[str]) -> Results:
+        factor = native.solve(plain.with_few_rows(p), {"factor"}, target)["factor"]
+        return plain.fast_solve(p, set(wanted) - {"factor"}, target.has_float64) | {"factor": factor}
+
     if plain.can_reduce(p, wanted):
         return plain.solve(p, wanted, target, in_fewer_coordinates)
-    if not native.takes(p, target, implementation):
+    in_plain_jax = not native.takes(p, target, implementation)
+    if not in_plain_jax and (implementation == PREFER_KERNEL or not native.leaves_products_to_xla(p, wanted, target)):
+        return native.solve(p, wanted, target)
+    if plain.is_large(p) and target.has_float64:
+        return plain.solve(p, wanted, target, in_double if p.H.real.dtype == jnp.float32 else None)
+    if in_plain_jax:
         return plain.solve(p, wanted, target)
-    if implementation != PREFER_KERNEL and native.leaves_products_to_xla(p, wanted, target):
-        return plain.solve(p, wanted, target, in_kernel)
-    return native.solve(p, wanted, target)
+    has_own_factors = "factor" in wanted and plain.is_rescaled(p, wanted)
+    return plain.solve(p, wanted, target, in_kernel, with_factors_from_kernel if has_own_factors else None)
 
 
 def lower_tangent(args: Any, outputs: Outputs, target: Target, _: str | None) -> Results:

@@ -28,6 +28,9 @@ VALUES = [
     Case(3, 5, "float32", "dense", "dense", batch=(131,), models=()),
     Case(4, 6, "complex128", "diagonal", batch=(7, 21), models=(7, 1), masked=True, exact=True),
     Case(8, 4, "float64", "low rank", batch=(5, 19), models=(19,)),
+    Case(2, 3, "float32", batch=(3, 1031), models=(3, 1), exact=True),
+    Case(13, 3, "float32", "cholesky", masked=True, exact=True),
+    Case(18, 4, "complex128", "low rank", "dense", batch=(5, 7), models=(5, 1)),
 ]
 GRADIENTS = [
     Case(1, 2, "float64", "isotropic", "isotropic", batch=()),

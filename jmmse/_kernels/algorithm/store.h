@@ -1,0 +1,82 @@
+// The store stage of the fast paths, and the loop over the four stages. See `store` in fast.py.
+#pragma once
+
+class Store {
+ public:
+  JMMSE_INLINE Store(const Whitened& model, Arena& arena)
+      : number_(arena.take<Real>(1)),
+        variances_(arena.take<Real>(model.in.shape.has(kVar) ? model.n : 0)),
+        model_(model) {}
+
+  JMMSE_INLINE void status(Group& group, Mask trusted, Mask accepted) {
+    set(number_, select(trusted, select(accepted, Real(kOk), Real(kPendingData)), Real(kPendingModel)));
+    group.store_as<int>(shape().progress(), number_);
+  }
+
+  // `log_sd` is half the log determinant of the whitened data's covariance.
+  JMMSE_INLINE void fit(Group& group, Matrix<Scalar> mean, Real chi2, Real log_sd) {
+    group.store(kMean, mean);
+    if (shape().has(kLogEvidence)) {
+      number(group, kLogEvidence, log_density(chi2, model_.noise_log_sd + log_sd, model_.dof));
+    }
+    if (shape().has(kChi2)) number(group, kChi2, chi2);
+    if (shape().has(kDof)) number(group, kDof, model_.dof);
+  }
+
+  JMMSE_INLINE bool wants_covariance() const {
+    return shape().has(kPosteriorFactor) || shape().has(kCov) || shape().has(kVar);
+  }
+
+  // From the posterior's factor F.
+  JMMSE_INLINE void covariance(Group& group, Matrix<Scalar> F) {
+    Matrix<Scalar> square = model_.spare_square();
+    if (shape().has(kPosteriorFactor)) {
+      if (kHasRegisters) fill(square, F);  // which cannot be stored from
+      group.store(kPosteriorFactor, kHasRegisters ? square : F);
+    }
+    if (shape().has(kCov)) {
+      multiply_out(F, true, square);
+      group.store(kCov, square);
+    }
+    if (shape().has(kVar)) {
+      each(0, F.rows, [&](int j) INLINED { variances_(j) = row_square(F.columns(0, j + 1), j); });
+      group.store(kVar, variances_);
+    }
+  }
+
+ private:
+  JMMSE_INLINE const Shape& shape() const { return model_.in.shape; }
+
+  JMMSE_INLINE void number(Group& group, Slot slot, Real value) {
+    set(number_, value);
+    group.store(slot, number_);
+  }
+
+  Matrix<Real> number_, variances_;
+  const Whitened& model_;
+};
+
+// Loads and factors each lane's model, and applies it to all its data. Returns whether that leaves any problem pending.
+// Each stage returns whether its results can be trusted.
+template <class Method>
+JMMSE_INLINE bool run_stages(Method& method, Group& group) {
+  bool shared = method.model.in.shape.shared;
+  Mask trusted = method.model.load(group);
+  trusted = trusted & method.factor();
+  if (!shared && !any(trusted)) {  // the next path will write all the rest
+    method.store.status(group, trusted, trusted);
+    return true;
+  }
+  Mask all_accepted = trusted;
+  for (Count step = 0;;) {
+    Mask accepted = method.apply();
+    all_accepted = all_accepted & accepted;
+    method.store_data(group);
+    method.store.status(group, trusted, accepted);
+    if (!shared || !group.go_to_next_work(step)) break;
+    method.model.load_next_data(group);
+  }
+  group.go_to_model();
+  method.store_model(group);
+  return any(!all_accepted);
+}

@@ -1,0 +1,56 @@
+"""Large hard problems, whose careful path runs on LAPACK."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import draw, gain_form, narrow
+
+import jmmse
+from jmmse import Diagonal, Factor, Gaussian, Status
+from jmmse._solver.plain.orthogonal import LARGE
+
+pytestmark = pytest.mark.slow
+N, M = LARGE + 6, 150
+
+
+def assert_posterior(result, answer, tolerance):
+    (post, info), (mean, cov, log_evidence) = result, answer
+    scale = np.sqrt(abs(np.diagonal(cov, 0, -2, -1)).max())
+    assert_allclose(post.mean, mean, atol=tolerance * scale)
+    assert_allclose(post.cov, cov, atol=tolerance * scale**2)
+    assert_array_equal(np.triu(post.factor, 1), 0)
+    assert_allclose(info.log_evidence, log_evidence, rtol=tolerance)
+
+
+@pytest.mark.parametrize("form", ["dense", "factor"])
+def test_a_singular_prior_with_exact_rows_of_which_one_repeats_others(form):
+    rng = np.random.default_rng(0)
+    F, H = draw(rng, N, 100, complex_=form == "factor") / 10, draw(rng, M, N) / 20
+    H[0], r = H[1] - 0.5 * H[2], np.where(np.arange(M) < 20, 0, 0.1)
+    H[0] *= 0.1
+    y = H @ F @ draw(rng, 100) + r**0.5 * draw(rng, M)
+
+    def posterior(y):
+        cov, rows, values, variances = narrow((F @ F.T if form == "dense" else F, H + 0 * F[0, 0], y, r), np.float32)
+        prior = Gaussian(np.zeros(N, "f"), cov if form == "dense" else Factor(cov))
+        return jmmse.posterior(prior, rows, values, noise=Diagonal(variances), check=False)
+
+    post, info = posterior(y)
+    assert info.ok
+    # Which of the three rows counts as the repeat decides the evidence, but not the posterior.
+    mean, cov, _ = gain_form(np.zeros(N), F @ F.conj().T, H[1:], y[1:], np.diag(r[1:]))
+    assert_posterior((post, info), (mean, cov, info.log_evidence), 1e-3)
+    assert posterior(y + np.eye(M)[0])[1].status == Status.CONTRADICTORY
+
+
+@pytest.mark.parametrize("real", [np.float32, np.float64])
+def test_a_vague_prior_and_coordinates_that_are_seen_exactly(real):
+    rng = np.random.default_rng(0)
+    H, y, r = draw(rng, M, N), draw(rng, M), np.where(np.arange(M) < 3, 0, 1.0)
+    H[:3] = np.eye(N)[[5, 77, 300]]
+    H, y, r = narrow((H, y, r), real)
+    result = jmmse.posterior(Gaussian(np.zeros(N, real), 1e8), H, y, noise=Diagonal(r))
+    assert_posterior(result, gain_form(np.zeros(N), 1e8 * np.eye(N), H, y, np.diag(r)), 1e-5)
+    assert_array_equal(result[0].var[np.array([5, 77, 300])], 0)
+    _, info = jmmse.posterior(Gaussian(np.zeros(N, real), np.inf), H, y, noise=Diagonal(r), check=False)
+    assert info.status == Status.UNDETERMINED

@@ -1,0 +1,128 @@
+"""Whatever the problems share, and whichever side is the smaller, the answers are those of one problem at a time."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
+from reference import Case, Model, assert_answer, draw, errors, narrow, precise
+
+import jmmse
+from jmmse import Diagonal, Gaussian, Isotropic, Status
+
+slow = pytest.mark.slow
+LEVELS = dict(noise="isotropic", batch=(37,), shared="H prior mean")
+CASES = [
+    # One model
+    Case(9, 70, "float32", batch=(37,), models=(), shared="mean"),
+    pytest.param(Case(40, 16, "complex64", "low rank", "dense", batch=(3, 37), models=(3, 1)), marks=slow),
+    # One H, and a noise level or a prior scale each
+    Case(9, 70, "float32", **LEVELS),
+    pytest.param(Case(9, 70, "complex128", "low rank", **LEVELS), marks=slow),
+    pytest.param(Case(40, 16, "complex128", "factor", **LEVELS), marks=slow),
+    Case(40, 16, "float32", "isotropic", "isotropic", batch=(37,), shared="H"),
+    pytest.param(
+        Case(9, 70, "float64", "isotropic", "dense", batch=(2, 37), models=(37,), shared="H noise"), marks=slow
+    ),
+    # One H, and masks or weights each
+    Case(3, 11, "float32", batch=(37,), masked=True, shared="H prior noise"),
+    pytest.param(Case(6, 11, "complex128", "isotropic", batch=(37,), masked=True, exact=True, shared="H"), marks=slow),
+    # Few rows
+    pytest.param(Case(35, 2, "complex64", "cholesky", batch=(5,), masked=True), marks=slow),
+    Case(35, 2, "float32", "diagonal", batch=(5,)),
+]
+READERS = {
+    "mean and evidence": lambda mean, cov, var, factor, evidence: (mean, evidence),
+    "variances": lambda mean, cov, var, factor, evidence: (mean, var),
+    "covariance": lambda mean, cov, var, factor, evidence: (cov,),
+    "factor": lambda mean, cov, var, factor, evidence: (factor @ factor.conj().mT, jnp.triu(factor, 1), evidence),
+}
+
+
+def contenders(case, reader, implementation):
+    """What is read decides which route the solver takes."""
+
+    def ours(inputs):
+        post, info = case.posterior(inputs, implementation=implementation)
+        return READERS[reader](post.mean, post.cov, post.var, post.factor, info.log_evidence)
+
+    def textbook(inputs):
+        mean, cov, evidence = case.answer(inputs, jnp)
+        if reader == "factor":
+            return cov, jnp.zeros_like(cov), evidence
+        return READERS[reader](mean, cov, jnp.diagonal(cov, 0, -2, -1).real, None, evidence)
+
+    return ours, textbook
+
+
+def assert_close(got, want, case):
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert_allclose(a, b, atol=(2e-4 if case.dtype in ("float32", "complex64") else 1e-9) * (1 + abs(b).max()))
+
+
+def implementation_for(case):
+    """The kernel keeps masks to itself."""
+    return "xla" if case.masked else None
+
+
+@pytest.mark.parametrize("reader", [pytest.param(r, marks=[slow] * (r == "covariance")) for r in READERS])
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_values(case, reader):
+    ours, textbook = contenders(case, reader, implementation_for(case))
+    assert_close(jax.jit(ours)(case.inputs()), jax.jit(textbook)(case.inputs()), case)
+
+
+@slow
+@pytest.mark.parametrize("reader", ["mean and evidence", "variances"])
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_gradients(case, reader):
+    def gradient(function):
+        return jax.jit(jax.grad(lambda inputs: sum((abs(a - 0.3) ** 2).sum() for a in function(inputs))))(case.inputs())
+
+    assert_close(*map(gradient, contenders(case, reader, implementation_for(case))), case)
+
+
+YEARS = 1990 + np.arange(200) / 8
+CALENDAR = np.float32(np.stack([YEARS**0, YEARS, np.sin(2 * np.pi * YEARS)], -1))
+
+
+@pytest.mark.parametrize("pattern", ["levels", "masks"])
+def test_calendar_years_with_extreme_and_bad_problems_among_them(implementation, pattern):
+    rng = np.random.default_rng(0)
+    y, mask = np.float32(draw(rng, 12, 200)), rng.random((12, 200)) < (0.6 if pattern == "masks" else 2)
+    level = np.float32([1, 1e-2, 1e12, -1, np.nan, 1, 1, 1, 0.1, 1, 1, np.inf])
+    y[5, mask[5].argmax()] = np.nan
+    if pattern == "masks":
+        mask[6], mask[7] = np.arange(200) < 9, np.arange(200) < 2
+    options = dict(mask=mask if pattern == "masks" else None, implementation=implementation, check=False)
+    result = jmmse.posterior(Gaussian(np.zeros(3, "f"), np.inf), CALENDAR, y, noise=Isotropic(level), **options)
+
+    status = np.zeros(12, int)
+    status[[3, 4, 5, 11]] = Status.INVALID_NOISE, Status.INVALID_NOISE, Status.INVALID_Y, Status.UNDETERMINED
+    status[7] = Status.UNDETERMINED if pattern == "masks" else Status.OK
+    assert_array_equal(result[1].status, status)
+    ok, flat = status == 0, np.broadcast_to(np.diag([np.inf] * 3), (12, 3, 3))
+    model = Model(np.zeros((12, 3)), flat, CALENDAR + np.zeros((12, 1, 1)), y, np.where(mask, level[:, None], np.inf))
+    answer = precise(jax.tree.map(lambda a: a[ok], model))
+    mean_error, cov_error, evidence_error = errors(jax.tree.map(lambda a: a[ok], result), answer)
+    assert_array_less(np.maximum(mean_error, cov_error), 2e-3)
+    assert_array_less(evidence_error, 1e-5 * abs(answer[2]) + 1e-3)
+
+
+def test_a_shared_singular_prior_with_every_coordinate_observed():
+    rng = np.random.default_rng(0)
+    F, y = draw(rng, 30, 4), draw(rng, 40, 30)
+    model = Model(np.zeros(30), F @ F.T, np.eye(30), y, np.ones(30))
+    result = narrow(model, np.float32).posterior()
+    assert_answer(result, model.answer(), 2e-3)
+    assert_array_equal(np.triu(result[0].factor, 1), 0)
+
+
+def test_few_rows_on_a_vague_prior_with_a_flat_coordinate_or_none(implementation):
+    model = Model.random(0, 6, 32, 2)
+    variances = np.array([1, 1e4, 1e8, 1e12, 1, 1e8])[:, None] * np.ones(32)
+    variances[4:, 0] = np.inf
+    model = narrow(model._replace(P=np.where(np.eye(32), variances[..., None], 0)), np.float32)
+    prior = Gaussian(model.mean, Diagonal(np.float32(variances)))
+    result = jmmse.posterior(prior, model.H, model.y, noise=Diagonal(model.r), implementation=implementation)
+    assert_answer(result, precise(model), 1e-3)
