@@ -4,6 +4,7 @@ That is: primitives and their rules, axis contexts, Shardy's text, and the trick
 When a new JAX breaks jmmse, the mend belongs here.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -65,9 +66,7 @@ def new_primitive(
             site = Site(platform, _devices(module.axis_context), module.lowering_parameters.for_export)
             # A lowering may compute in float64 while the program has it off.
             with jax.enable_x64(True), jax.disable_jit(False):
-                # The symbolic sizes of an exported program must then be 64 bits wide too.
-                long = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
-                ctx = ctx.replace(dim_var_values=[stablehlo.convert(long, size) for size in ctx.dim_var_values])
+                ctx = _with_long_sizes(ctx) if ctx.dim_var_values else ctx
                 return mlir.lower_fun(lowering(site, ctx.avals_in, **params))(ctx, *operands)
 
         return rule
@@ -117,6 +116,13 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
         [a for a, keep in zip(each, used, strict=True) if keep] for each in (eqn.params["outputs"], eqn.outvars)
     )
     return [True] * len(eqn.invars), eqn.replace(outvars=outvars, params=eqn.params | {"outputs": tuple(outputs)})
+
+
+def _with_long_sizes(ctx: Any) -> Any:
+    """An exported program's symbolic sizes in 64 bits, apart from the code that JAX has lowered for them in 32."""
+    module, long = copy.copy(ctx.module_context), ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
+    module.lowering_cache, module.cached_primitive_lowerings = {}, {}
+    return ctx.replace(module_context=module, dim_var_values=[stablehlo.convert(long, k) for k in ctx.dim_var_values])
 
 
 def _devices(context: Any) -> int:

@@ -4,7 +4,7 @@ import chex
 import jax
 import numpy as np
 import pytest
-from reference import Model, outputs
+from reference import Model, narrow, outputs
 
 
 def solver(implementation):
@@ -44,3 +44,14 @@ def test_the_default_leaves_the_kernel_out_at_concrete_shapes_too():
 def test_native_refuses_a_symbolic_batch():
     with pytest.raises(ValueError, match=r'"native" cannot run: it needs concrete shapes. Use "xla"'):
         jax.export.export(solver("native"))(*any_batch(Model.random(4, 2, n=2, m=3)))
+
+
+def test_a_gradient_in_float32_takes_any_batch_size():
+    """Its lowering computes in float64 while the program has that off."""
+    model = narrow(Model.random(3, 9, n=2, m=3), np.float32)
+    shared = Model(*(a[0] for a in model))
+    with jax.enable_x64(False):
+        gradient = jax.jit(jax.grad(lambda y: shared._replace(y=y).posterior()[1].log_evidence.sum()))
+        got = jax.export.export(gradient)(*jax.export.symbolic_args_specs((model.y,), "b, _")).call(model.y)
+    S = shared.H @ shared.P @ shared.H.T + np.diag(shared.r)
+    chex.assert_trees_all_close(got, -np.linalg.solve(S, (model.y - shared.H @ shared.mean).T).T, atol=1e-5)
