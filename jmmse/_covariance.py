@@ -181,6 +181,8 @@ class Cholesky(Covariance):
     The factor keeps the digits that rounding the matrix loses, so the next solve starts from it. It alone is the
     distribution. A factor that is singular, or nearly so, cannot follow every change in its covariance, so the
     derivatives of its upper triangle and of ``slack`` then count too: see derivatives.py. Their values never do.
+
+    A diagonal of -inf marks coordinates that are flat but not independently so. Only their variances can be read.
     """
 
     _fields = ("factor", "slack")
@@ -202,19 +204,20 @@ class Cholesky(Covariance):
         factor, slack = _route_derivative(self.factor, self.slack)
         return factor.astype(dtype), slack.astype(dtype)
 
-    def _parts(self, k: int) -> tuple[Array, Array, Array]:
+    def _parts(self, k: int, for_reading: bool = False) -> tuple[Array, Array, Array]:
         """Which coordinates are flat, the factor with 1 on those, and the slack."""
         factor, slack = self._operands(self.factor.dtype)
+        factor = jnp.where(factor == -jnp.inf, jnp.inf, factor) if for_reading else factor
         flat, factor = split_flat(factor, Form.TRIANGULAR, k)
         return flat, lower_in_value(factor), slack
 
     def _variances(self, k: int) -> Array:
-        flat, F, slack = self._parts(k)
+        flat, F, slack = self._parts(k, for_reading=True)
         variances = abs2(finite(F)).sum(-1, keepdims=True) + vanishing(diagonal, slack)
         return jnp.where(flat, jnp.inf, jnp.where(jnp.isfinite(F).all(-1, keepdims=True), variances, jnp.nan))
 
     def _matrix(self, k: int) -> Array:
-        flat, F, slack = self._parts(k)
+        flat, F, slack = self._parts(k, for_reading=True)
         matrix = hermitian(product(F, adjoint(F))) + vanishing(hermitian, slack)
         return jnp.where(diagonal_matrix(flat), jnp.inf, matrix)
 

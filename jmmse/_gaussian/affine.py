@@ -111,9 +111,10 @@ def map_gaussian(mean: Array, cov: Covariance, A: Array, noise: Covariance | Non
         alone = diagonal_matrix(flat_rows)
         F = beside(jnp.where(flat_rows & jnp.isfinite(F), 0, F), alone)
         slack = None if slack is None else jnp.where(flat_rows | flat_rows.mT, 0, slack)
-        # Rows that share too few flat coordinates are flat along a slant, which no covariance here can state.
-        s = without_observations(mean, jnp.where(_has_independent_rows(entering), F, jnp.nan), slack, Form.FACTOR, None)
-        return _as_result(s._replace(factor=jnp.where(alone & jnp.isfinite(s.factor), jnp.inf, s.factor)))
+        s = without_observations(mean, F, slack, Form.FACTOR, None)
+        # Two rows that one flat coordinate enters are flat, yet their difference is not. No factor can state that.
+        marker = jnp.where(_has_independent_rows(entering), jnp.inf, -jnp.inf).astype(s.factor.dtype)
+        return _as_result(s._replace(factor=jnp.where(alone & jnp.isfinite(s.factor), marker, s.factor)))
 
     return lax.cond(
         anywhere(flat) | anywhere(flat_noise), with_flat, lambda: _as_result(map_finite(mean, cov, A, noise, None))

@@ -83,12 +83,15 @@ def test_a_map_has_its_derivatives_at_zero_variances_and_beside_a_failure():
     chex.assert_trees_all_close(got, want, atol=1e-10)
 
 
-def test_flat_coordinates_stay_flat_or_give_nan():
+def test_flat_coordinates_stay_flat():
     g = Gaussian([1.0, 2.0, 3.0], Diagonal([np.inf, np.inf, 4.0]))
     A = np.array([[[1, 0, 1], [0, 0, 2]], [[1, 1e3, 0], [0, 1, 1]], [[1, 1, 0], [2, 2, 1]], [[0, 0, 1], [0, 0, 2.0]]])
     one, both, slanted, neither = np.asarray(g.affine(A, noise=1.0).cov)
     assert_allclose([one, both, neither], [np.diag([np.inf, 17]), np.diag([np.inf, np.inf]), [[5, 8], [8, 17]]])
-    assert np.isnan(slanted).all()
+    assert np.isinf(np.diag(slanted)).all()
+    # Twice its first row less its second is known, so it is no flat prior.
+    _, info = jmmse.posterior(g.affine(A, noise=1.0), np.eye(2), [0.0, 0.0], noise=1.0, check=False)
+    assert info.ok.tolist() == [True, True, False, True]
     assert_allclose(g.affine(A, noise=Diagonal([1.0, np.inf])).cov[3], np.diag([5, np.inf]))
     for same in (g, g.expand(())):
         assert_allclose(same.marginal([2, 0]).cov, np.diag([4, np.inf]))
