@@ -4,12 +4,16 @@ import argparse
 
 import harness
 import jax
+import jobs
 import peers
 import workloads
 
 import jmmse
 
 GROUPS = {
+    "shared": jobs.one_model,
+    "wide": jobs.few_rows,
+    "numpy": jobs.from_numpy,
     "dense": workloads.dense,
     "variants": workloads.variants,
     "gradient": workloads.gradient,
@@ -17,6 +21,7 @@ GROUPS = {
     "applications": workloads.applications,
     "xla": workloads.plain_jax,
     "sweep": workloads.sweep,
+    "sides": workloads.sides,
     "small": workloads.small,
     "growth": workloads.growth,
     "peers": peers.compare,

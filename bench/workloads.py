@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import harness
 import jax
 import jax.numpy as jnp
 from harness import (
@@ -99,6 +100,8 @@ def plain_jax() -> None:
     print_header('implementation="xla"', *COLUMNS)
     for n, m in SIZES:
         solve(f"n={n}, m={m}", ordinary(n, m), options={"implementation": "xla"})
+    for n, m in SIZES[1:4]:
+        solve(f"n={n}, m={m}, with the gradient", ordinary(n, m), wrap=with_gradient, options={"implementation": "xla"})
 
 
 def variants() -> None:
@@ -130,17 +133,18 @@ def variants() -> None:
     solve("n=128, m=256", ordinary(128, 256))
 
 
-def gradient() -> None:
-    def of_loss(f: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.value_and_grad(lambda b, mask: sum((a**2).mean() for a in f(b, mask)))
+def with_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.value_and_grad(lambda b, mask: sum((a**2).mean() for a in f(b, mask)))
 
+
+def gradient() -> None:
     print_header("Value and gradient with respect to all inputs", *COLUMNS)
     for n, m in SIZES[1:4]:
-        solve(f"n={n}, m={m}", random_batch(batch_size(n, m) // (4 if ON_GPU else 1), n, m), wrap=of_loss)
+        solve(f"n={n}, m={m}", random_batch(batch_size(n, m) // (4 if ON_GPU else 1), n, m), wrap=with_gradient)
     b = ordinary(8, 16)
     mask = jax.random.bernoulli(jax.random.key(1), 0.8, b.y.shape)
-    solve("n=8, m=16, shared model, masks", b, mask, MODEL, of_loss)
-    solve("n=8, m=16, only y differs", b, None, MODEL, of_loss)
+    solve("n=8, m=16, shared model, masks", b, mask, MODEL, with_gradient)
+    solve("n=8, m=16, only y differs", b, None, MODEL, with_gradient)
 
 
 def hard() -> None:
@@ -168,7 +172,9 @@ def applications() -> None:
     values = jax.random.normal(jax.random.key(1), (size, 16))
 
     def krige(joint: jax.Array, values: jax.Array) -> Any:
-        rest, info = jmmse.condition(jmmse.Gaussian(jnp.zeros(17), joint), range(16), values)
+        rest, info = jmmse.condition(
+            jmmse.Gaussian(jnp.zeros(17), joint), range(16), values, implementation=harness.IMPLEMENTATION
+        )
         return rest.mean[:, 0], rest.var[:, 0], info.log_evidence
 
     def schur(joint: jax.Array, values: jax.Array) -> Any:
@@ -185,8 +191,10 @@ def applications() -> None:
 
     def our_bank(b: Batch, ys: jax.Array) -> Any:
         def step(belief: jmmse.Gaussian, y: jax.Array) -> Any:
-            post, info = jmmse.posterior(belief, b.H, y, noise=jmmse.Diagonal(b.R))
-            return post.affine(A, noise=Q), (post.mean, info.log_evidence)
+            post, info = jmmse.posterior(
+                belief, b.H, y, noise=jmmse.Diagonal(b.R), implementation=harness.IMPLEMENTATION
+            )
+            return post.affine(A, noise=Q, implementation=harness.IMPLEMENTATION), (post.mean, info.log_evidence)
 
         return jax.lax.scan(step, jmmse.Gaussian(b.mean, b.P).expand((size,)), ys)[1]
 
@@ -211,6 +219,13 @@ def sweep() -> None:
     print_header("Every size, m = 2n", *COLUMNS)
     for n in (*range(1, 21), 24, 28, 31, 32, 33, 40, 48, 49, 56, 63, 64):
         solve(f"n={n}", ordinary(n, 2 * n))
+
+
+def sides() -> None:
+    print_header("From few observations to many", *COLUMNS)
+    for n in (16, 64, 256):
+        for m in sorted({1, n // 16, n // 8, n // 4, n // 4 + 1, n // 2, n // 2 + 1, n, 2 * n}):
+            solve(f"n={n}, m={m}", random_batch(batch_size(n, n), n, m))
 
 
 def small() -> None:

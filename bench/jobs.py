@@ -1,0 +1,252 @@
+"""Whole jobs, each beside the best code that we could write by hand for that job alone, with no checks."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+from harness import disagreement, print_header, print_row, race
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+import jmmse
+from jmmse import Gaussian
+
+LOG_TAU = math.log(math.tau)
+rng = np.random.default_rng(0)
+
+
+class Job(NamedTuple):
+    """Two functions of the same arguments, which give the same tuple of arrays."""
+
+    with_jmmse: Callable[..., Any]
+    by_hand: Callable[..., Any]
+    args: tuple[Any, ...]
+
+    def gradient(self, *moving: int) -> "Job":
+        def of(function: Callable[..., Any]) -> Callable[..., Any]:
+            return jax.grad(lambda *args: sum((a**2).mean() for a in function(*args)), moving)
+
+        return Job(of(self.with_jmmse), of(self.by_hand), self.args)
+
+
+def posterior(*args: Any, **options: Any) -> Any:
+    return jmmse.posterior(*args, **options, implementation=harness.IMPLEMENTATION)
+
+
+def whitener(S: Array) -> tuple[Array, Array]:
+    """W with W S Wᴴ = I, and log det S."""
+    G = jnp.linalg.cholesky(S)
+    W = solve_triangular(G, jnp.broadcast_to(jnp.eye(S.shape[-1], dtype=S.dtype), S.shape), lower=True)
+    return W, 2 * jnp.log(jnp.diagonal(G, 0, -2, -1).real).sum(-1)
+
+
+def regression(series: int, n: int, m: int) -> Job:
+    def with_jmmse(H: Array, prior: Array, noise: Array, y: Array) -> Any:
+        post, info = posterior(Gaussian(jnp.zeros(n), prior), H, y, noise=noise)
+        return post.mean, info.log_evidence
+
+    def by_hand(H: Array, prior: Array, noise: Array, y: Array) -> Any:
+        W, log_det = whitener(prior / noise * H.T @ H + jnp.eye(n))
+        t = y @ (H @ W.T) * jnp.sqrt(prior) / noise
+        chi2 = (y**2).sum(-1) / noise - (t**2).sum(-1)
+        return t @ W * jnp.sqrt(prior), -(chi2 + log_det + m * (jnp.log(noise) + LOG_TAU)) / 2
+
+    H = rng.normal(size=(m, n))
+    return Job(with_jmmse, by_hand, (H, 2.0, 1.0, rng.normal(size=(series, n)) @ H.T + rng.normal(size=(series, m))))
+
+
+def noise_levels(series: int, n: int, m: int) -> Job:
+    def with_jmmse(H: Array, levels: Array, y: Array) -> Any:
+        post, _ = posterior(Gaussian(jnp.zeros(n), 1.0), H, y, noise=jmmse.Isotropic(levels))
+        return post.mean, post.std
+
+    def by_hand(H: Array, levels: Array, y: Array) -> Any:
+        U, s, Vt = jnp.linalg.svd(H, full_matrices=False)
+        totals = s**2 + levels[:, None]
+        return (y @ U * s / totals) @ Vt, jnp.sqrt((levels[:, None] / totals) @ Vt**2)
+
+    return Job(
+        with_jmmse, by_hand, (rng.normal(size=(m, n)), rng.uniform(0.3, 3, series), rng.normal(size=(series, m)))
+    )
+
+
+def gaps(series: int, m: int) -> Job:
+    """A trend in calendar years and a season. By hand, the columns are made orthonormal first."""
+
+    def with_jmmse(H: Array, y: Array, mask: Array) -> Any:
+        post, _ = posterior(Gaussian(jnp.zeros(4), jnp.inf), H, y, noise=1.0, mask=mask)
+        return post.mean[:, 1], post.std[:, 1]
+
+    def by_hand(H: Array, y: Array, mask: Array) -> Any:
+        Q, R = jnp.linalg.qr(H - H.mean(0) * (jnp.arange(4) > 0))
+        W, _ = whitener(jnp.einsum("sm,mij->sij", mask.astype(Q.dtype), Q[..., None] * Q[:, None]))
+        slope = W @ solve_triangular(R, jnp.eye(4))[1]
+        return jnp.einsum("si,sij,sj->s", slope, W, jnp.where(mask, y, 0) @ Q), jnp.linalg.norm(slope, axis=-1)
+
+    years = 2001 + np.arange(m) / 12
+    H = np.stack([years**0, years, np.cos(math.tau * years), np.sin(math.tau * years)], -1)
+    return Job(with_jmmse, by_hand, (H, rng.normal(size=(series, m)), rng.random((series, m)) < 0.75))
+
+
+def subcarriers(frames: int, n: int, paths: int, spacing: int) -> Job:
+    def with_jmmse(P: Array, y: Array) -> Any:
+        return (posterior(Gaussian(jnp.zeros(n), P), jnp.eye(n)[::spacing], y, noise=0.02)[0].mean,)
+
+    def by_hand(P: Array, y: Array) -> Any:
+        W, _ = whitener(P[::spacing, ::spacing] + 0.02 * jnp.eye(n // spacing))
+        return (y @ (P[:, ::spacing] @ jnp.conj(W.T) @ W).T,)
+
+    steering = np.exp(1j * math.tau * np.outer(np.arange(n) / n, rng.uniform(0, paths, paths))) / paths**0.5
+    gains, noise = (rng.normal(size=(frames, k, 2)) @ [1, 1j] for k in (paths, n // spacing))
+    return Job(with_jmmse, by_hand, (steering @ steering.conj().T, gains @ steering[::spacing].T + 0.1 * noise))
+
+
+def denoising(patches: int, n: int, components: int) -> Job:
+    def with_jmmse(means: Array, P: Array, y: Array) -> Any:
+        prior = jmmse.Mixture(jnp.zeros(components), Gaussian(means, P))
+        return (posterior(prior, jnp.eye(n), y, noise=0.1)[0].mean,)
+
+    def by_hand(means: Array, P: Array, y: Array) -> Any:
+        W, log_det = whitener(P + 0.1 * jnp.eye(n))
+        t = jnp.einsum("kij,kpj->kpi", W, y - means[:, None])
+        weights = jax.nn.softmax(-((t**2).sum(-1) + log_det[:, None]) / 2, 0)
+        return (y - 0.1 * jnp.einsum("kpi,kij->pj", weights[..., None] * t, W),)
+
+    P = harness.covariances(jax.random.key(0), components, n, jnp.float32)
+    return Job(with_jmmse, by_hand, (0.2 * rng.normal(size=(components, n)), P, 0.6 * rng.normal(size=(patches, n))))
+
+
+def last_layer(tasks: int, n: int, shots: int, outputs: int) -> Job:
+    def with_jmmse(L: Array, features: Array, y: Array) -> Any:
+        post, info = posterior(Gaussian(jnp.zeros(n), jmmse.Factor(L)), features[:, None], y, noise=0.5)
+        return post.mean, info.log_evidence
+
+    def by_hand(L: Array, features: Array, y: Array) -> Any:
+        A = features @ L
+        W, log_det = whitener(A @ A.mT + 0.5 * jnp.eye(shots))
+        t = y @ W.mT
+        return t @ W @ A @ L.T, -((t**2).sum(-1) + log_det[:, None] + shots * LOG_TAU) / 2
+
+    L = jnp.linalg.cholesky(harness.covariances(jax.random.key(0), 1, n, jnp.float32)[0])
+    features, y = rng.normal(size=(tasks, shots, n)) / 3, rng.normal(size=(tasks, outputs, shots))
+    return Job(with_jmmse, by_hand, (L, features, y))
+
+
+def online(learners: int, n: int, steps: int) -> Job:
+    """By hand, the covariance is updated and not its factor, which is cheaper and less accurate."""
+
+    def with_jmmse(rows: Array, y: Array) -> Any:
+        def update(belief: Gaussian, data: Any) -> Any:
+            return posterior(belief, *data, noise=1.0)[0], None
+
+        belief, _ = lax.scan(update, Gaussian(jnp.zeros(n), 1.0).expand((learners,)), (rows, y))
+        return belief.mean, belief.std
+
+    def by_hand(rows: Array, y: Array) -> Any:
+        def update(belief: Any, data: Any) -> Any:
+            (mean, P), (row, y) = belief, data
+            cross = (P * row).sum(-1)
+            gain = cross / (1 + (cross * row[:, 0]).sum(-1, keepdims=True))
+            innovation = y - (mean * row[:, 0]).sum(-1, keepdims=True)
+            return (mean + gain * innovation, P - gain[:, None] * cross[..., None]), None
+
+        start = jnp.zeros((learners, n)), jnp.broadcast_to(jnp.eye(n), (learners, n, n))
+        (mean, P), _ = lax.scan(update, start, (rows, y))
+        return mean, jnp.sqrt(jnp.diagonal(P, 0, 1, 2))
+
+    return Job(with_jmmse, by_hand, (rng.normal(size=(steps, learners, 1, n)), rng.normal(size=(steps, learners, 1))))
+
+
+def bands(curves: int, n: int, points: int) -> Job:
+    """Both start from the same posteriors."""
+
+    def with_jmmse(post: Gaussian, H: Array) -> Any:
+        curve = post.affine(H, noise=0.2)
+        return curve.mean, curve.std
+
+    def by_hand(post: Gaussian, H: Array) -> Any:
+        return post.mean @ H.T, jnp.sqrt(jnp.einsum("cij,pij->cp", post.cov, H[..., None] * H[:, None]) + 0.2)
+
+    post, _ = posterior(Gaussian(np.zeros(n), 1.0), rng.normal(size=(curves, 9, n)), np.ones(9), noise=1.0)
+    return Job(with_jmmse, by_hand, (post, rng.normal(size=(points, n))))
+
+
+def kriging(given: int, asked: int) -> Job:
+    def with_jmmse(P: Array, y: Array) -> Any:
+        joint = Gaussian(jnp.zeros(given + asked), P)
+        rest, _ = jmmse.condition(joint, range(given), y, noise=0.1, implementation=harness.IMPLEMENTATION)
+        return rest.mean, rest.factor
+
+    def by_hand(P: Array, y: Array) -> Any:
+        G = jnp.linalg.cholesky(P + jnp.diag(0.1 * (jnp.arange(given + asked) < given)))
+        return G[given:, :given] @ solve_triangular(G[:given, :given], y, lower=True), G[given:, given:]
+
+    sites = rng.random((given + asked, 2))
+    return Job(
+        with_jmmse, by_hand, (np.exp(-10 * np.linalg.norm(sites[:, None] - sites, axis=-1)), rng.normal(size=given))
+    )
+
+
+def run(title: str, jobs: dict[str, Callable[[], Job]]) -> None:
+    print_header(title, "Job", "jmmse, ms", "By hand, ms", "Ratio", "First call, s", "By hand, s")
+    for label, make in jobs.items():
+        *functions, args = make()
+        args = jax.tree.map(jnp.asarray, args)
+        calls, first_calls, results = [partial(jax.jit(function), *args) for function in functions], [], []
+        for call in calls:
+            start = time.perf_counter()
+            results.append(jax.block_until_ready(call()))
+            first_calls.append(f"{time.perf_counter() - start:.1f}")
+        if not (error := disagreement(*results)) < 5e-3:
+            raise SystemExit(f"{label}: the two answers differ by {error:.1e}")
+        ours, theirs = race(calls)
+        print_row(label, f"{ours * 1e3:.3g}", f"{theirs * 1e3:.3g}", f"{theirs / ours:.2g}x", *first_calls)
+
+
+def one_model() -> None:
+    jobs: dict[str, Callable[[], Job]] = {
+        "Trend and season in calendar years, with gaps: 40,000 series of 180": lambda: gaps(40_000, 180),
+        "A line through 8 points, a million series": lambda: regression(10**6, 2, 8),
+        "16 regressors, 250 scans, 40,000 voxels": lambda: regression(40_000, 16, 250),
+        "Its gradient in H and both variances": lambda: regression(40_000, 16, 250).gradient(0, 1, 2),
+        "The same, with a noise level for each voxel": lambda: noise_levels(40_000, 16, 250),
+        "OFDM: 192 subcarriers from 48 pilots, 10,000 frames": lambda: subcarriers(10_000, 192, 12, 4),
+        "4,000 patches of 49 pixels, a mixture of 16": lambda: denoising(4000, 49, 16),
+    }
+    run("One H and many data", jobs)
+
+
+def few_rows() -> None:
+    jobs: dict[str, Callable[[], Job]] = {
+        "Last layer: 300 tasks, 96 features, 8 shots, 3 outputs": lambda: last_layer(300, 96, 8, 3),
+        "Its gradient in the features and the prior": lambda: last_layer(300, 96, 8, 3).gradient(0, 1),
+        "That gradient with 24 features and 16 shots": lambda: last_layer(300, 24, 16, 3).gradient(0, 1),
+        "600 learners of 48 unknowns, 25 rows one by one": lambda: online(600, 48, 25),
+        "Bands at 200 points on 3,000 curves": lambda: bands(3000, 4, 200),
+        "Bands at a million points on one curve": lambda: bands(1, 4, 10**6),
+        "Kriging from 1,500 sites to 1,000": lambda: kriging(1500, 1000),
+    }
+    run("Few observations, many predictions, and one large problem", jobs)
+
+
+def from_numpy() -> None:
+    """No jit: float64 NumPy arrays in, and NumPy arrays out."""
+    from sklearn.linear_model import Ridge
+
+    print_header("Eager calls on NumPy arrays", "Job", "jmmse, ms", "NumPy's formula, ms", "scikit-learn's Ridge, ms")
+    for series, n, m in (10**6, 2, 8), (40_000, 16, 250):
+        H, y = rng.normal(size=(m, n)), rng.normal(size=(series, m))
+        calls = [
+            lambda H=H, y=y, n=n: np.asarray(posterior(Gaussian(np.zeros(n), 1.0), H, y, noise=1.0)[0].mean),
+            lambda H=H, y=y, n=n: y @ np.linalg.solve(H.T @ H + np.eye(n), H.T).T,
+            lambda H=H, y=y: Ridge(1.0, fit_intercept=False, copy_X=False).fit(H, y.T).coef_,
+        ]
+        if not max(disagreement(call(), calls[1]()) for call in calls) < 1e-4:
+            raise SystemExit("The three ridge regressions differ")
+        print_row(f"{series:,} series, n = {n}, m = {m}", *(f"{seconds * 1e3:.3g}" for seconds in race(calls)))
