@@ -34,10 +34,11 @@ enum Path {
   kCarefulReversePath,
   kFewRowsPath,
   kWideFewRowsPath,
+  kRoutinePath,  // one step of the fast path, for plain JAX
 };
 
 JMMSE_INLINE constexpr bool is_retry(Path path) {
-  return path != kFastPath && path != kFastReversePath && path != kFewRowsPath;
+  return path != kFastPath && path != kFastReversePath && path != kFewRowsPath && path != kRoutinePath;
 }
 
 enum Form { kDiagonal, kDense, kFactor, kTriangular };
@@ -95,6 +96,17 @@ enum Slot {
   kYBar,
   kNoiseBar,
   kReverseStatus,  // which problems are pending in reverse mode, where the status is an input
+  // Those of routines.h. The last four are results.
+  kInformation,
+  kWeights,
+  kPredicted,
+  kProjection,
+  kBasis,
+  kLengths,
+  kProduct,
+  kSignal,
+  kExplained,
+  kOffset,
   kSlots,
 };
 

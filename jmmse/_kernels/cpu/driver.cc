@@ -115,6 +115,7 @@ bool has_few_rows(const Shape& s) {
 
 // The paths that a problem takes in turn, until one settles it.
 std::vector<Path> paths_for(const Shape& s) {
+  if (s.has(kProduct)) return {kRoutinePath};
   if (s.is_reverse() && s.stored_single) return {kFastReversePath, kWideFastReversePath, kCarefulReversePath};
   if (s.is_reverse()) return {kFastReversePath, kCarefulReversePath};
   std::vector<Path> paths;
@@ -192,6 +193,8 @@ ffi::Future solve(ffi::ThreadPool pool, Fields fields, ffi::RemainingArgs args, 
   double work = (problems * per_problem + job.models * per_model) / kernels.lanes * (s.is_reverse() ? 4 : 1);
   Count threads = work < 2 * kWorkPerThread ? 1 : std::clamp<double>(pool.num_threads(), 1, work / kWorkPerThread);
   slice(job, kernels.lanes * (threads == 1 ? 1 : 4 * threads), kernels.lanes);
+  // In the products, all the lanes of a group have one model.
+  if (s.has(kProjection)) job.slices = (job.slices + kernels.lanes - 1) / kernels.lanes * kernels.lanes;
   if (job.slices % kernels.lanes == 0) job.abreast = kernels.lanes;  // so that each group reads on where it left off
   if (threads == 1) return ready(Solver(job, pair).solve(0, job.items()));
 

@@ -31,6 +31,11 @@ class Group {
 
   JMMSE_INLINE bool is_same_for_all(Slot slot) const { return job_.is_same_for_all(slot); }
 
+  // The numbers of the first lane's model.
+  JMMSE_INLINE const Float* model_array(Slot slot) const {
+    return reinterpret_cast<const Float*>(job_.address(slot, problems_[0]));
+  }
+
   // Whether the workspace is as the last group of this job and this path left it.
   JMMSE_INLINE bool follows_another() const { return follows_another_; }
 

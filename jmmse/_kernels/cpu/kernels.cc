@@ -79,6 +79,7 @@ JMMSE_INLINE bool in_lane(Mask where, int) { return where; }
 #include "group.h"
 #include "../algorithm/paths.h"
 #include "../algorithm/few_rows.h"
+#include "routines.h"
 // clang-format on
 
 template <class Method>
@@ -96,6 +97,7 @@ Count workspace(const Shape& shape, Path path, bool in_registers) {
     if (path == kCarefulPath) return measure<Careful>(shape, false);
     if (path == kCarefulReversePath) return measure<CarefulReverse>(shape, false);
   }
+  if (path == kRoutinePath) return shape.shared ? measure<Products>(shape, false) : measure<InverseRoot>(shape, false);
   if (path == kFewRowsPath || path == kWideFewRowsPath) return measure<FewRows>(shape, false);
   return shape.is_reverse() ? measure<FastReverse>(shape, false) : measure<Fast>(shape, in_registers);
 }
@@ -123,6 +125,8 @@ bool run(const Job& job, Path path, const Count* items, int count, void* memory,
     if (path == kCarefulPath) return run_method<Careful>(job.shape, group, memory), false;
     if (path == kCarefulReversePath) return run_method<CarefulReverse>(job.shape, group, memory), false;
   }
+  if (path == kRoutinePath && job.shape.shared) return run_method<Products>(job.shape, group, memory);
+  if (path == kRoutinePath) return run_method<InverseRoot>(job.shape, group, memory);
   if (path == kFewRowsPath || path == kWideFewRowsPath) return run_method<FewRows>(job.shape, group, memory);
   return job.shape.is_reverse() ? run_method<FastReverse>(job.shape, group, memory)
                                 : run_fast(job.shape, group, memory);

@@ -4,8 +4,9 @@ from . import library
 from .call import solve
 from .choice import default_implementation, leaves_products_to_xla, takes
 from .reverse import cotangent
+from .routines import KernelRoutines
 
-__all__ = ["cotangent", "default_implementation", "leaves_products_to_xla", "solve", "takes"]
+__all__ = ["KernelRoutines", "cotangent", "default_implementation", "leaves_products_to_xla", "solve", "takes"]
 
 # A serialised executable needs the handlers, in a process that never lowers a solve.
 library.load()

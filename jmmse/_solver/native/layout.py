@@ -16,6 +16,8 @@ SLOTS = (
     *("mean_bar", "posterior_factor_bar", "posterior_slack_bar", "cov_bar", "var_bar", "log_evidence_bar", "chi2_bar"),
     *("prior_mean_bar", "prior_bar", "slack_bar", "H_bar", "y_bar", "noise_bar"),
     "reverse_status",
+    *("information", "weights", "predicted", "projection", "basis", "lengths"),
+    *("product", "signal", "explained", "offset"),
 )
 
 
@@ -36,13 +38,14 @@ class Path(enum.IntEnum):
     FAST_REVERSE = 3
     WIDE_FAST_REVERSE = 4
     CAREFUL_REVERSE = 5
-    FEW_ROWS = 6  # these two on a CPU only
+    FEW_ROWS = 6  # from here on, on a CPU only
     WIDE_FEW_ROWS = 7
+    ROUTINE = 8
 
     @property
     def is_retry(self) -> bool:
         """Whether it takes only pending problems, in double precision."""
-        return self not in (Path.FAST, Path.FAST_REVERSE, Path.FEW_ROWS)
+        return self not in (Path.FAST, Path.FAST_REVERSE, Path.FEW_ROWS, Path.ROUTINE)
 
 
 class Layout(NamedTuple):

@@ -9,6 +9,7 @@ from .inputs import Noise, is_regular, observed, observed_noise, split_flat, wit
 from .orthogonal import is_large, triangularize
 from .paths import solve
 from .reduction import can_reduce, solve_reduced
+from .routines import Products, Routines, SharedModel
 from .sides import UNKNOWNS_PER_ROW, is_wide, serves_many
 from .thresholds import (
     AGREEMENT_ROUNDINGS,
@@ -28,6 +29,9 @@ __all__ = [
     "REGULAR_PIVOT",
     "UNKNOWNS_PER_ROW",
     "Noise",
+    "Products",
+    "Routines",
+    "SharedModel",
     "as_innovations",
     "can_reduce",
     "fast_solve",

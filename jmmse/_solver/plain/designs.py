@@ -33,18 +33,8 @@ from ..._base import (
 )
 from ..problem import EXTRAS, Form, Problem
 from .inputs import is_regular, observed
-from .sides import (
-    Fitted,
-    Side,
-    UnknownsSide,
-    Whitened,
-    in_range,
-    inverse_root,
-    is_many,
-    is_wide,
-    least_squares_chi2,
-    load,
-)
+from .routines import Routines
+from .sides import Fitted, Side, UnknownsSide, Whitened, in_range, is_many, is_wide, least_squares_chi2, load
 from .thresholds import MAX_INFLATION
 
 
@@ -137,6 +127,7 @@ class VariedSide(NamedTuple):
         side: Side,
         wanted: Collection[str],
         moving: Collection[str],
+        routines: Routines,
     ) -> "VariedSide":
         w, v, basis_is_stale = varied.row_weights, varied.prior_weight, bool(varied.moving(p, moving))
         # The basis stays where it is. A first-order term makes up for that in the mean, but not in the covariance.
@@ -157,7 +148,7 @@ class VariedSide(NamedTuple):
         else:
             M = data_weights * of_data if w.shape[-2] == 1 else _weighted_gram(_projection(side, p)[0], data_weights)
             M += other_weight * of_other
-            U = inverse_root(M, jnp.zeros((M.shape[-1], 1), v.dtype))[0]
+            U = routines.inverse_root(M)
             sizes, pivots = diagonal(M), 1 / diagonal(U) ** 2
             inflation = (sizes * abs2(U).sum(-1, keepdims=True)).max(-2, keepdims=True)
         # The basis is right to a rounding of the largest entry, in the reference's arithmetic.
@@ -261,31 +252,38 @@ def as_each_model(p: Problem, varied: Variations, model: Whitened) -> Whitened:
     return model._replace(noise=noise, column_lengths=lengths, spread=spread, usable=usable)
 
 
-def apply_varied(p: Problem, model: Whitened, varied: VariedSide, wanted: Collection[str]) -> Fitted:
+def apply_varied(
+    p: Problem, model: Whitened, varied: VariedSide, wanted: Collection[str], routines: Routines
+) -> Fitted:
     """With the data's weights w, t = Qᴴ diag(w) b, and the mean is μ + V M⁻¹t."""
     side, w, v = varied.side, varied.data_weights, varied.prior_weight
     Q, V = side.projection()
-    has_one_weight = w.shape[-2] == 1
     H, noise = narrow_like((model.H, model.noise), p.H)
+    shared = model.for_products(Q, p) if w.shape[-2] == 1 else None
 
     def residual_at(theta: Array) -> Array:
         return noise.whiten(noise.masked(p.y - matmul(H, theta)))
 
-    def squares(residual: Array) -> Array:
-        return w * total(abs2(residual)) if has_one_weight else total(w * abs2(residual))
+    def misfit(theta: Array) -> Array:
+        if shared is None or noise.factor is not None:
+            return total(w * abs2(residual_at(theta)))
+        return w * routines.misfit(shared, theta, p.y)
 
-    t = w * model.projected(Q, p) if has_one_weight else matmul(adjoint(narrow_like(Q, p.H)), w * residual_at(p.mean))
+    if shared is None:
+        t, signal = matmul(adjoint(narrow_like(Q, p.H)), w * residual_at(p.mean)), misfit(p.mean)
+    else:
+        products = routines.products(shared, p.mean, p.y)
+        t, signal = w * products.result, w * products.signal if noise.factor is None else misfit(p.mean)
     z = varied.solve(t)
     mean, explained = p.mean + matmul(narrow_like(V, p.H), z), total((jnp.conj(t) * z).real)
     if not isinstance(side, UnknownsSide):
         return Fitted(mean, explained / w**2, None)
 
     def from_residuals() -> Array:
-        return v * (squares(residual_at(mean)) + total(abs2(matmul(narrow_like(side.penalty * side.T, p.H), z))))
+        return v * (misfit(mean) + total(abs2(matmul(narrow_like(side.penalty * side.T, p.H), z))))
 
-    signal = v * squares(residual_at(p.mean))
-    chi2 = least_squares_chi2(signal, v * explained, from_residuals, p, wanted, varied.inflation)
-    return Fitted(mean, chi2, None, varied.inflation * jnp.sqrt(signal))
+    chi2 = least_squares_chi2(v * signal, v * explained, from_residuals, p, wanted, varied.inflation)
+    return Fitted(mean, chi2, None, error=varied.inflation * jnp.sqrt(v * signal))
 
 
 def with_few_rows(p: Problem) -> Problem:

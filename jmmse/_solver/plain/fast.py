@@ -27,6 +27,7 @@ from ..._base import (
 )
 from ..problem import Form, Pending, Problem, describe_output, first_fault
 from .designs import Variations, VariedSide, apply_varied, as_each_model, is_rescaled, is_reweighted
+from .routines import Routines, offset_of
 from .sides import (
     UNKNOWNS_PER_ROW,
     Fitted,
@@ -43,39 +44,39 @@ from .sides import (
 from .thresholds import FAST_MARGIN, MAX_MEAN_SHIFT, MAX_SD_CHANGE
 
 
-def solve(p: Problem, wanted: Collection[str], has_float64: bool, moving: Collection[str] = ()) -> Results:
+def solve(p: Problem, wanted: Collection[str], routines: Routines, moving: Collection[str] = ()) -> Results:
     """The `wanted` fields of the Solution, and a status that is OK or `Pending`.
 
     `moving` names the inputs in which it is being differentiated: a problem is then accepted only if that is
     accurate too.
     """
     if is_rescaled(p, wanted) or is_reweighted(p, wanted):
-        return _solve_variations(p, wanted, has_float64, moving)
+        return _solve_variations(p, wanted, routines, moving)
     many = serves_many(p)
-    of_model = p.in_double() if many and has_float64 else p
+    of_model = p.in_double() if many and routines.has_float64 else p
     model = load(of_model)
-    side = factor(of_model, model, wanted, moving)
-    fitted = apply_to_many(p, model, side, wanted) if many else apply(p, model, side)
+    side = factor(of_model, model, wanted, moving, routines)
+    fitted = apply_to_many(p, model, side, wanted, routines) if many else apply(p, model, side)
     return store(p, model, side, fitted, wanted) | {"status": _vouch(p, of_model, model, side, fitted)}
 
 
-def _solve_variations(p: Problem, wanted: Collection[str], has_float64: bool, moving: Collection[str]) -> Results:
+def _solve_variations(p: Problem, wanted: Collection[str], routines: Routines, moving: Collection[str]) -> Results:
     """The same stages for models that share H: see designs.py."""
     varied = Variations.of(p, wanted)
-    reference = varied.reference.in_double() if has_float64 else varied.reference
+    reference = varied.reference.in_double() if routines.has_float64 else varied.reference
     model = load(reference)
-    side = factor(reference, model, wanted, varied.moving(p, moving) | {"y"} if moving else ())
-    each_side = VariedSide.of(p, varied, model, side, wanted, moving)
+    side = factor(reference, model, wanted, varied.moving(p, moving) | {"y"} if moving else (), routines)
+    each_side = VariedSide.of(p, varied, model, side, wanted, moving, routines)
     model = as_each_model(p, varied, model)
-    fitted = apply_varied(p, model, each_side, wanted)
+    fitted = apply_varied(p, model, each_side, wanted, routines)
     return store(p, model, each_side, fitted, wanted) | {"status": _vouch(p, reference, model, each_side, fitted)}
 
 
-def factor(p: Problem, model: Whitened, wanted: Collection[str], moving: Collection[str]) -> Side:
+def factor(p: Problem, model: Whitened, wanted: Collection[str], moving: Collection[str], routines: Routines) -> Side:
     m, n = p.H.shape[-2:]
     if is_wide(p) and ("factor" not in wanted or (m * UNKNOWNS_PER_ROW <= n and not moving)):
-        return ObservationsSide.of(p, model, wanted)
-    return UnknownsSide.of(p, model, wanted, moving)
+        return ObservationsSide.of(p, model, wanted, routines)
+    return UnknownsSide.of(p, model, wanted, moving, routines)
 
 
 def apply(p: Problem, model: Whitened, side: Side) -> Fitted:
@@ -84,30 +85,29 @@ def apply(p: Problem, model: Whitened, side: Side) -> Fitted:
     return Fitted(p.mean + shift, chi2, residual)
 
 
-def apply_to_many(p: Problem, model: Whitened, side: Side, wanted: Collection[str]) -> Fitted:
+def apply_to_many(p: Problem, model: Whitened, side: Side, wanted: Collection[str], routines: Routines) -> Fitted:
     """Two matrix products for all the data of a model: t = Qᴴb, and the mean μ + V t.
 
     The columns of Q are orthonormal, or part of such, so neither product magnifies an error, or needs refinement.
     """
     Q, V = side.projection()
-    t = model.projected(Q, p)
-    V, H, noise = narrow_like((V, model.H, model.noise), p.H)
-    mean = p.mean + matmul(V, t)
-
-    def residual_at(theta: Array) -> Array:
-        return noise.whiten(noise.masked(p.y) - matmul(H, theta))
-
+    shared = model.for_products(Q, p, basis=V, lengths=model.column_lengths)
+    mean, signal, explained, offset = routines.products(shared, p.mean, p.y)
+    t = routines.products(shared._replace(basis=None), p.mean, p.y).result  # only where it is used
     if isinstance(side, ObservationsSide):
-        return Fitted(mean, total(abs2(t)), matmul(narrow_like(Q, t), t) if "multiplier" in wanted else None)
+        return Fitted(mean, explained, matmul(narrow_like(Q, t), t) if "multiplier" in wanted else None, offset)
+
+    noise = narrow_like(model.noise, p.H)
+    residual = noise.whiten(noise.masked(p.y - matmul(shared.H, mean)))
 
     def from_residuals() -> Array:
-        return total(abs2(residual_at(mean))) + total(abs2(matmul(narrow_like(side.penalty * side.T, t), t)))
+        t = routines.products(shared._replace(basis=None), p.mean, p.y).result
+        misfit = routines.misfit(shared, mean, p.y) if noise.factor is None else total(abs2(residual))
+        return misfit + total(abs2(matmul(narrow_like(side.penalty * side.T, t), t)))
 
-    residual = residual_at(mean) if "multiplier" in wanted else None
     if noise.factor is not None:
-        return Fitted(mean, jax.checkpoint(from_residuals)(), residual)
-    signal = total(abs2(residual_at(p.mean)))
-    return Fitted(mean, least_squares_chi2(signal, total(abs2(t)), from_residuals, p, wanted), residual)
+        return Fitted(mean, from_residuals(), residual, offset)
+    return Fitted(mean, least_squares_chi2(signal, explained, from_residuals, p, wanted), residual, offset)
 
 
 def store(p: Problem, model: Whitened, side: Any, fitted: Fitted, wanted: Collection[str]) -> Results:
@@ -143,11 +143,13 @@ def _vouch(p: Problem, of_model: Problem, model: Whitened, side: Side | VariedSi
     amplification = side.amplification(of_model, model, jnp.sqrt(noise_inflation)) + noise_inflation
     trusted = model.usable & side.is_accurate & (u * margin * amplification <= MAX_SD_CHANGE)
 
-    lengths, amplification = narrow_like(
-        (jnp.sqrt(noise_inflation) * model.column_lengths, margin * amplification), p.H
+    noise_gain, amplification = narrow_like((jnp.sqrt(noise_inflation), margin * amplification), p.H)
+    offset = fitted.offset
+    if offset is None:
+        offset = offset_of(narrow_like(model.column_lengths, p.H), fitted.mean, mean)
+    shift = u * (
+        2 * noise_gain * offset * (FAST_MARGIN if p.headroom == 1 else 1) + amplification * jnp.sqrt(fitted.chi2)
     )
-    offset = total(lengths * jnp.abs(fitted.mean)) + total(lengths * jnp.abs(mean))
-    shift = u * (2 * offset * (FAST_MARGIN if p.headroom == 1 else 1) + amplification * jnp.sqrt(fitted.chi2))
     shift += FAST_MARGIN * roundoff(p.H.dtype) * fitted.error
     return first_fault((~trusted, Pending.MODEL), (~(shift <= 2 * MAX_MEAN_SHIFT), Pending.DATA))
 

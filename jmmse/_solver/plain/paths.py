@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from ..._base import Results, Target, conformed, sum_to
 from ..problem import OF_MODEL, Form, Pending, Problem, describe_output, multiplied_out
-from . import careful, fast
+from . import careful
 from .sides import is_wide, serves_many
 
 # Pending problems are gathered into rounds of this share of the batch, so that a few cost only their own time.
@@ -22,10 +22,8 @@ Solver = Callable[[Problem, Collection[str]], Results]
 Mend = Callable[[Problem, Collection[str], Array], Results]
 
 
-def solve(
-    p: Problem, wanted: Collection[str], target: Target, mend: Mend | None = None, first: Solver | None = None
-) -> Results:
-    """The `wanted` fields of the Solution and the status. By default the fast path is `first`, and careful mends."""
+def solve(p: Problem, wanted: Collection[str], target: Target, first: Solver, mend: Mend | None = None) -> Results:
+    """The `wanted` fields of the Solution and the status. `first` is the fast path. By default `careful` mends."""
 
     def carefully(p: Problem, wanted: Collection[str], pending: Array) -> Results:
         size = math.prod(p.batch)
@@ -41,21 +39,26 @@ def solve(
 
     shares_factor = "factor" in wanted and serves_many(p)
     if shares_factor and _is_cheaper_without_factor(p):
-        return solve(p, set(wanted) - {"factor"}, target, mend) | {"factor": factor_alone()}
+        return solve(p, set(wanted) - {"factor"}, target, first, mend) | {"factor": factor_alone()}
 
-    results = first(p, wanted) if first else fast.solve(p, wanted, target.has_float64)
+    results = first(p, wanted)
     status = results["status"] = jnp.broadcast_to(results["status"], (*p.batch, 1, 1))
     if shares_factor and p.prior_form == Form.DENSE:  # the fast path's factor of a singular one is not triangular
         root = results["factor"]
         results["factor"] = lax.cond((jnp.abs(jnp.triu(root, 1)) > 0).any(), factor_alone, lambda: root)
 
-    def mended() -> Results:
-        others = mend(p, wanted, status)
+    def mended(state: tuple[Results, Array]) -> tuple[Results, Array]:
+        results = state[0]
+        # Tied to the state, so that no compiler moves the work out of the loop.
+        problems, status = lax.optimization_barrier((p, results["status"]))
+        others = mend(problems, wanted, status)
         model_pending = sum_to(status == Pending.MODEL, (*p.model_batch, 1, 1)) > 0
         shared = OF_MODEL if p.batch != p.model_batch else ()
-        return {k: jnp.where(model_pending if k in shared else status < 0, others[k], a) for k, a in results.items()}
+        merged = {k: jnp.where(model_pending if k in shared else status < 0, others[k], a) for k, a in results.items()}
+        return merged, jnp.bool(False)
 
-    return lax.cond((status < 0).any(), mended, lambda: results)
+    # A loop of one turn or none, since a `cond` would copy every result.
+    return lax.while_loop(lambda state: state[1], mended, (results, (status < 0).any()))[0]
 
 
 def _is_cheaper_without_factor(p: Problem) -> bool:

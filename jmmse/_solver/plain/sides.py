@@ -25,11 +25,9 @@ from ..._base import (
     finite,
     gram,
     hermitian,
-    lower_half,
     matmul,
     narrow_like,
     norms,
-    only_tangent,
     over_batch,
     ratio_or_zero,
     roundoff,
@@ -39,6 +37,7 @@ from ..._base import (
 from ..problem import Form, Problem
 from .inputs import Noise, is_regular, is_symmetric, null_pivot, split_prior
 from .rounding import prior_spread
+from .routines import Routines, SharedModel
 from .thresholds import MAX_INFLATION, RANGE_MARGIN, RANK_ROUNDINGS, REGULAR_PIVOT
 
 # From this many problems for each model, and as many as its smaller side, it is worth float64 and two more products.
@@ -71,6 +70,7 @@ class Fitted(NamedTuple):
     mean: Array
     chi2: Array
     residual: Any  # (m, 1), whitened, if it was needed
+    offset: Any = None  # as in `Products`, if they have it
     error: Any = 0.0  # by how many roundings of a standard deviation a solve without refinement may miss the mean
 
 
@@ -87,12 +87,13 @@ class Whitened(NamedTuple):
     usable: Array  # (1, 1), whether the noise is valid and every square is well within the type's range
     headroom: float
 
-    def projected(self, Q: Array, p: Problem) -> Array:
-        """Qᴴb for the data of `p`, in their precision, by one product."""
-        project = adjoint(self.noise.unwhiten(self.noise.masked(Q)))
-        project, project_mean = narrow_like((project, matmul(project, self.H)), p.H)
-        # Without a mask, y is used as it lies. A NaN under an infinite variance then leaves its problem pending.
-        return matmul(project, p.y if p.mask is None else self.noise.masked(p.y)) - matmul(project_mean, p.mean)
+    def for_products(self, Q: Array, p: Problem, **more: Array) -> SharedModel:
+        """What gives Qᴴb for the data of `p`. Dense noise is undone within the projection."""
+        noise, Q = self.noise, self.noise.masked(Q)
+        weights = noise.masked(1 / noise.sd if noise.factor is None else jnp.ones_like(noise.sd))
+        projection = adjoint(Q if noise.factor is None else noise.unwhiten(Q))
+        H, weights, projection, more = narrow_like((self.H, weights, projection, more), p.H)
+        return SharedModel(H, weights, p.mask is not None, projection, **more)
 
 
 def load(p: Problem) -> Whitened:
@@ -119,7 +120,9 @@ class UnknownsSide(NamedTuple):
     is_accurate: Array
 
     @classmethod
-    def of(cls, p: Problem, model: Whitened, wanted: Collection[str], moving: Collection[str]) -> "UnknownsSide":
+    def of(
+        cls, p: Problem, model: Whitened, wanted: Collection[str], moving: Collection[str], routines: Routines
+    ) -> "UnknownsSide":
         L, is_accurate = _prior_root(p, model, "factor" in wanted, moving)
         if p.prior_form == Form.DENSE and serves_many(p) and not moving and p.H.shape[-1] > SMALL:
             L, is_accurate = _any_root(p, model, L, is_accurate)
@@ -127,13 +130,11 @@ class UnknownsSide(NamedTuple):
         A = model.white_H * L.mT if is_diagonal else matmul(model.white_H, L)
         penalty = (~model.flat[..., : A.shape[-1], :]).astype(model.spread.dtype)
         information = matmul(adjoint(A), A)
-        T, shrinkage = inverse_root(information, penalty)
-        # Where the data barely shrink a column, subtract that little from it. To multiply by a T_jj next to 1
-        # would round the same way in every update of a long chain.
-        barely = shrinkage < 1
-        step = jnp.where(eye_like(T).astype(bool) & barely, only_tangent(T) - shrinkage, T)
-        whole = diagonal_matrix(L) if is_diagonal else L
-        root = (L * step if is_diagonal else matmul(L, step)) + jnp.where(barely.mT, whole, 0)
+        T = routines.inverse_root(information + diagonal_matrix(penalty))
+        step, kept = _less_identity(T, information, penalty) if "factor" in wanted and not moving else (T, False)
+        root = (L * step if is_diagonal else matmul(L, step)) + jnp.where(
+            kept, diagonal_matrix(L) if is_diagonal else L, 0
+        )
 
         inflation = (diagonal(information) + penalty) * abs2(T).sum(-1, keepdims=True)
         is_accurate &= every(inflation <= MAX_INFLATION * p.headroom) & every(norms(root) ** 2 < in_range(p)[0])
@@ -211,7 +212,7 @@ class ObservationsSide(NamedTuple):
     is_accurate: Array
 
     @classmethod
-    def of(cls, p: Problem, model: Whitened, wanted: Collection[str]) -> "ObservationsSide":
+    def of(cls, p: Problem, model: Whitened, wanted: Collection[str], routines: Routines) -> "ObservationsSide":
         H, P, L, is_accurate = model.white_H, model.prior, None, every(~model.flat)
         if p.prior_form == Form.DIAGONAL:
             cross, prior_var, prior_cov = P * adjoint(H), P, lambda: diagonal_matrix(P)
@@ -226,7 +227,7 @@ class ObservationsSide(NamedTuple):
             cross = adjoint(matmul(matmul(H, P), adjoint(P)) + matmul(H, slack))
             prior_var, prior_cov = abs2(P).sum(-1, keepdims=True) + diagonal(slack), lambda: gram(P) + slack
         signal = hermitian(matmul(H if L is None else adjoint(cross), cross))
-        T, _ = inverse_root(signal, jnp.ones((signal.shape[-1], 1), model.spread.dtype))
+        T = routines.inverse_root(signal + eye_like(signal))
 
         inflation = (diagonal(signal) + 1) * abs2(T).sum(-1, keepdims=True)
         is_accurate &= every(inflation <= MAX_INFLATION * p.headroom)
@@ -352,6 +353,17 @@ def _prior_root(p: Problem, model: Whitened, triangular: bool, moving: Collectio
     return L, is_accurate & every(diagonal(L) ** 2 > least_pivot * diagonal(P))
 
 
+def _less_identity(T: Array, information: Array, penalty: Array) -> tuple[Array, Array]:
+    """T less 1 on its diagonal in the columns that the data barely shrink, and those columns.
+
+    To multiply by a T_jj next to 1 would round the same way in every update of a long chain. Since Tᴴ M T = I,
+    1 - T_jj² is a sum of positive terms, which loses no digit.
+    """
+    terms = (jnp.conj(T) * matmul(information, T)).real + penalty * abs2(jnp.tril(T, -1))
+    shrinkage, barely = terms.sum(-2, keepdims=True) / (1 + diagonal(T).mT), (diagonal(information) < penalty).mT
+    return jnp.where(eye_like(T).astype(bool) & barely, -shrinkage, T), barely
+
+
 def _any_root(p: Problem, model: Whitened, L: Array, is_accurate: Array) -> tuple[Array, Array]:
     """The Cholesky factor L of a dense prior where it is accurate, and elsewhere a factor that is not triangular."""
 
@@ -375,27 +387,3 @@ def _is_semidefinite(P: Array, p: Problem) -> Array:
 def inflation_by_data(model: Whitened, noise_gain: Array) -> Array:
     """A bound on (|I - KH| spread / sd)², by how much the data magnify a change in the prior: see rounding.py."""
     return 1 + 4 * noise_gain**2 * total((model.column_lengths * model.spread) ** 2)
-
-
-@jax.custom_jvp
-def inverse_root(information: Array, penalty: Array) -> tuple[Array, Array]:
-    """The lower triangular T with T Tᴴ (information + penalty) = I, and each 1 - T_jj to full accuracy.
-
-    The second has no derivative, and is 1 unless the data say less of that column than the prior does.
-    """
-    # Factoring from the last row makes T lower triangular.
-    information, penalty = information[..., ::-1, ::-1], penalty[..., ::-1, :]
-    G = cholesky(information + diagonal_matrix(penalty), unrolled=True)
-    T = adjoint(solve_lower(G, eye_like(G), unrolled=True))
-    pivot, pivot_less_one = diagonal(G), diagonal(information) - abs2(jnp.tril(G, -1)).sum(-1, keepdims=True)
-    shrinkage = jnp.where(diagonal(information) < penalty, pivot_less_one / (pivot * (1 + pivot)), 1)
-    return T[..., ::-1, ::-1], shrinkage[..., ::-1, :]
-
-
-@inverse_root.defjvp
-def _inverse_root_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
-    T, shrinkage = inverse_root(*primals)
-    return (T, shrinkage), (
-        -matmul(T, lower_half(matmul(matmul(adjoint(T), tangents[0]), T))),
-        jnp.zeros_like(shrinkage),
-    )

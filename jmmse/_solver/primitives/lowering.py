@@ -33,24 +33,31 @@ def _values(p: Problem, wanted: Collection[str], target: Target, implementation:
         return native.solve(p, wanted, target, status)
 
     def in_double(p: Problem, wanted: Collection[str], _: Array) -> Results:
-        results = plain.solve(p.in_double(), wanted, target)
+        results = plain.solve(p.in_double(), wanted, target, fast_path)
         return {name: conformed(a, describe_output(name, p), p.batch) for name, a in results.items()}
 
-    def with_factors_from_kernel(p: Problem, wanted: Collection[str]) -> Results:
+    def fast_path(p: Problem, wanted: Collection[str]) -> Results:
+        if not (in_kernel_too and "factor" in wanted and plain.is_rescaled(p, wanted)):
+            return plain.fast_solve(p, wanted, routines)
         factor = native.solve(plain.with_few_rows(p), {"factor"}, target)["factor"]
-        return plain.fast_solve(p, set(wanted) - {"factor"}, target.has_float64) | {"factor": factor}
+        return plain.fast_solve(p, set(wanted) - {"factor"}, routines) | {"factor": factor}
 
-    if plain.can_reduce(p, wanted):
-        return plain.solve(p, wanted, target, in_fewer_coordinates)
-    in_plain_jax = not native.takes(p, target, implementation)
-    if not in_plain_jax and (implementation == PREFER_KERNEL or not native.leaves_products_to_xla(p, wanted, target)):
+    reduces = plain.can_reduce(p, wanted)
+    in_kernel_too = native.takes(p, target, None if reduces and implementation == "native" else implementation)
+    routines = _routines(target, in_kernel_too)
+    if reduces:
+        return plain.solve(p, wanted, target, fast_path, in_fewer_coordinates)
+    if in_kernel_too and (implementation == PREFER_KERNEL or not native.leaves_products_to_xla(p, wanted, target)):
         return native.solve(p, wanted, target)
     if plain.is_large(p) and target.has_float64:
-        return plain.solve(p, wanted, target, in_double if p.H.real.dtype == jnp.float32 else None)
-    if in_plain_jax:
-        return plain.solve(p, wanted, target)
-    has_own_factors = "factor" in wanted and plain.is_rescaled(p, wanted)
-    return plain.solve(p, wanted, target, in_kernel, with_factors_from_kernel if has_own_factors else None)
+        return plain.solve(p, wanted, target, fast_path, in_double if p.H.real.dtype == jnp.float32 else None)
+    return plain.solve(p, wanted, target, fast_path, in_kernel if in_kernel_too else None)
+
+
+def _routines(target: Target, has_kernel: bool, differentiated: bool = False) -> plain.Routines:
+    if has_kernel and target.platform == "cpu":
+        return native.KernelRoutines(target, differentiated)
+    return plain.Routines(target.has_float64)
 
 
 def lower_tangent(args: Any, outputs: Outputs, target: Target, _: str | None) -> Results:
@@ -61,7 +68,9 @@ def lower_tangent(args: Any, outputs: Outputs, target: Target, _: str | None) ->
         results = careful_tangent(widen(args) if target.has_float64 else args, outputs)
         return {o.name: conformed(results[o.name], o, batch) for o in outputs}
 
-    function, primals = _fast_path(p, at, {name: a.shape for name, a in moving.items()}, outputs, batch, target)
+    function, primals = _fast_path(
+        p, at, {name: a.shape for name, a in moving.items()}, outputs, batch, _routines(target, False)
+    )
     moving = {name: jnp.broadcast_to(a, primals[name].shape) for name, a in moving.items()}
     _, results, accepted = jax.jvp(function, (primals,), (moving,), has_aux=True)
     return lax.cond(accepted, lambda: _nan_where_failed(at, results), carefully)
@@ -83,7 +92,7 @@ def lower_cotangent(args: Any, outputs: Outputs, target: Target, options: tuple[
 
     if in_kernel and not native.leaves_products_to_xla(p, set(cotangents), target, reverse=True):
         return for_any_problem()
-    function, primals = _fast_path(p, at, shapes, given, batch, target)
+    function, primals = _fast_path(p, at, shapes, given, batch, _routines(target, in_kernel, differentiated=True))
     _, pull_back, accepted = jax.vjp(function, primals, has_aux=True)
     results = _pulled_back(lambda cotangents: pull_back(cotangents)[0], at, cotangents)
     return lax.cond(accepted, lambda: results, for_any_problem)
@@ -117,7 +126,7 @@ def _linear(p: Problem, at: Solution, moving: Results, outputs: Outputs, batch: 
 
 
 def _fast_path(
-    p: Problem, at: Solution, shapes: dict[str, Any], outputs: Outputs, batch: tuple[int, ...], target: Target
+    p: Problem, at: Solution, shapes: dict[str, Any], outputs: Outputs, batch: tuple[int, ...], routines: plain.Routines
 ) -> tuple[Callable[[Results], tuple[Results, Array]], Results]:
     """The fast path as a function of the inputs that `shapes` names, and their values.
 
@@ -130,7 +139,7 @@ def _fast_path(
         moved = p.replace(**{"slack": None} | values)
         data = {name: getattr(moved, name) for name in ("mean", "y")}
         moved = moved.replace(**{name: jnp.where(_failed(at, a), 0, finite(a)) for name, a in data.items()})
-        results = plain.fast_solve(moved, wanted, target.has_float64, set(values))
+        results = plain.fast_solve(moved, wanted, routines, set(values))
         return {o.name: conformed(results[o.name], o, batch) for o in outputs}, (results["status"] == 0).all()
 
     def spanning(name: str) -> Array:

@@ -1,0 +1,54 @@
+"""The kernel's versions of two steps of the fast path, for the CPU."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..._base import Results, Target, batch_of, matmul, operands, real_type
+from ..plain import Products, Routines, SharedModel
+from . import library
+from .choice import LANES
+from .layout import SLOTS, Layout
+
+
+class KernelRoutines(Routines):
+    """`differentiated` keeps the products in plain JAX, since the kernel has no derivative for them."""
+
+    def __init__(self, target: Target, differentiated: bool = False) -> None:
+        super().__init__(target.has_float64)
+        self.target, self.differentiated = target, differentiated
+
+    def products(self, model: SharedModel, mean: Array, y: Array) -> Products:
+        if self.differentiated:
+            return super().products(model, mean, y)
+        (m, n), k = model.H.shape[-2:], model.projection.shape[-2]
+        of_model = {"weights": model.weights, "projection": model.projection}
+        if model.basis is not None:
+            of_model |= {"basis": model.basis, "lengths": model.lengths}
+        models = batch_of([model.H, *of_model.values()])
+        mean_is_shared = jnp.broadcast_shapes(models, mean.shape[:-2]) == models
+        of_model |= {"predicted": matmul(model.H, mean)} if mean_is_shared else {"H": model.H}
+        args = operands(of_model | {"prior_mean": mean, "y": y})
+        batch, number = batch_of(args.values()), real_type(y.dtype)
+        shapes: dict[str, Any] = {"product": ((*batch, k if model.basis is None else n, 1), y.dtype)}
+        for name in ("signal", "explained", *["offset"] * (model.basis is not None)):
+            shapes[name] = (*batch, 1, 1), number
+        results = self._call(args, shapes, y, n=n, m=m, prior_cols=k, shared=1)
+        return Products(results["product"], results["signal"], results["explained"], results.get("offset"))
+
+    def _inverse_root(self, M: Array) -> Array:
+        if math.prod(M.shape[:-2]) < LANES or not M.size:
+            return super()._inverse_root(M)
+        return self._call({"information": M}, {"product": (M.shape, M.dtype)}, M, n=M.shape[-1])["product"]
+
+    def _call(self, args: dict[str, Array], shapes: dict[str, Any], like: Array, **sizes: int) -> Results:
+        bits = jnp.finfo(like.dtype).bits
+        fields = dict.fromkeys(Layout._fields[:-1], 0) | sizes
+        fields |= {"bits": bits, "input_bits": bits, "complex": int(jnp.iscomplexobj(like))}
+        layout = Layout(**fields, slots=tuple(map(SLOTS.index, [*args, *shapes])))
+        batch = shapes["product"][0][:-2]
+        parts = [count if size != 1 else 1 for count, size in zip(self.target.parts, batch, strict=True)]
+        results = library.call("jmmse_cpu", list(args.values()), list(shapes.values()), parts, fields=layout.fields)
+        return dict(zip(shapes, results, strict=True))

@@ -1,0 +1,77 @@
+"""The steps of the fast path that a device may do in its own way, and their definitions."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..._base import abs2, adjoint, cholesky, eye_like, lower_half, matmul, solve_lower, total
+
+
+class SharedModel(NamedTuple):
+    """A model as the apply stage takes it, in its data's precision: b = weights (y - Hμ), and t = projection b."""
+
+    H: Array  # (m, n), 0 where y is not observed
+    weights: Array  # (m, 1), likewise
+    is_masked: bool  # if not, a NaN under a weight of 0 may leave its problem pending
+    projection: Array  # (k, m)
+    basis: Any = None  # (n, k), if the mean μ + basis t is wanted in place of t
+    lengths: Any = None  # (n, 1), with the basis
+
+
+class Products(NamedTuple):
+    result: Array  # the mean, or t
+    signal: Array  # |b|²
+    explained: Array  # |t|²
+    offset: Any  # Σ lengths (|mean| + |μ|)
+
+
+class Routines:
+    """In plain JAX, which can differentiate them."""
+
+    def __init__(self, has_float64: bool) -> None:
+        self.has_float64 = has_float64
+
+    def products(self, model: SharedModel, mean: Array, y: Array) -> Products:
+        y = jnp.where(model.weights != 0, y, 0) if model.is_masked else y
+        # The weights go into the small matrices, so that y is used as it lies.
+        projection = model.projection * model.weights.mT
+        t = matmul(projection, y) - matmul(matmul(projection, model.H), mean)
+        signal = total(abs2(model.weights * (y - matmul(model.H, mean))))
+        if model.basis is None:
+            return Products(t, signal, total(abs2(t)), None)
+        result = mean + matmul(model.basis, t)
+        return Products(result, signal, total(abs2(t)), offset_of(model.lengths, result, mean))
+
+    def misfit(self, model: SharedModel, theta: Array, y: Array) -> Array:
+        """The squared length of the weighted residual at θ."""
+        return self.products(model._replace(projection=model.projection[..., :0, :], basis=None), theta, y).signal
+
+    def inverse_root(self, M: Array) -> Array:
+        """The lower triangular T with T Tᴴ M = I, which is not finite unless M is positive definite."""
+        return _with_derivative(self._inverse_root, M)
+
+    def _inverse_root(self, M: Array) -> Array:
+        # Factoring from the last row makes T lower triangular.
+        G = cholesky(M[..., ::-1, ::-1], unrolled=True)
+        return adjoint(solve_lower(G, eye_like(G), unrolled=True))[..., ::-1, ::-1]
+
+
+def offset_of(lengths: Array, *means: Array) -> Array:
+    """Σ lengths |θ| over the `means`, with a modulus that is within √2 and needs no square root."""
+    parts = [part for mean in means for part in ([mean.real, mean.imag] if jnp.iscomplexobj(mean) else [mean])]
+    return total(lengths * sum(map(jnp.abs, parts)))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_derivative(inverse_root: Callable[[Array], Array], M: Array) -> Array:
+    return inverse_root(M)
+
+
+@_with_derivative.defjvp
+def _inverse_root_jvp(inverse_root: Any, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    T = _with_derivative(inverse_root, *primals)
+    return T, -matmul(T, lower_half(matmul(matmul(adjoint(T), tangents[0]), T)))
