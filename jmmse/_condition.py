@@ -151,7 +151,7 @@ def _condition(
         s = _with_fallback(p, split, exact, implementation)
     else:
         s = _joint_as_prior(p, split, implementation)
-    info = Info(s.log_evidence[..., 0, 0], s.status[..., 0, 0])
+    info = Info._from_solution(s)
     return Gaussian._from_solution(s), info, info.ok.all()
 
 

@@ -1,7 +1,9 @@
 """What a solve reports beside the posterior, and the error that failures raise."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,8 @@ import numpy as np
 from jax import Array
 
 from ._base import Pytree, jit
-from ._solver import Status
+from ._solver import Solution, Status
+from ._tails import chi2_tail
 
 _CAUSES = {
     Status.INVALID_PRIOR: "the prior holds NaN or inf, or its covariance has a negative variance or is not "
@@ -62,24 +65,67 @@ class EstimationError(ValueError):
     """
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Numbers:
+    """What kind the data are. It is static, so that every array of an `Info` has the batch's shape."""
+
+    is_complex: bool
+
+
 class Info(Pytree):
-    """The evidence and the status of each problem.
+    """The evidence, the goodness of fit and the status of each problem.
+
+    Each attribute has the batch's shape, and all but the status are NaN for a failed problem.
 
     Attributes:
-        log_evidence: log p(y), of the batch's shape; NaN for a failed problem.
-        status: A `Status` as an integer, of the batch's shape.
+        log_evidence: log p(y).
+        status: A `Status` as an integer.
+        chi2: eᴴ(HPHᴴ + R)⁻¹e, for the innovation e = y - Hμ. With a flat prior it is the weighted sum of squared
+            residuals. Under a `Mixture` it is the components' average, by their posterior weights.
+        residual_dof: Its degrees of freedom: the observations less the flat directions of the prior.
 
-    >>> _, info = jmmse.posterior(jmmse.Gaussian([0.0], 1.0), [[1.0]], [[0.0], [np.nan]], noise=1.0, check=False)
+    >>> _, info = jmmse.posterior(jmmse.Gaussian([0.0], 1.0), [[1.0]], [[4.0], [np.nan]], noise=1.0, check=False)
     >>> info.ok.tolist(), jmmse.Status(int(info.status[1])).name
     ([True, False], 'INVALID_Y')
+    >>> print(f"{info.chi2[0]:.1f} {info.residual_dof[0]:.0f} {info.p_value[0]:.4f}")
+    8.0 1 0.0047
     """
 
-    _fields = ("log_evidence", "status")
+    _fields = ("log_evidence", "status", "chi2", "residual_dof", "_numbers")
+    _version = 2
     log_evidence: Array
     status: Array
+    chi2: Array
+    residual_dof: Array
+    _numbers: _Numbers
 
-    def __init__(self, log_evidence: Array, status: Array) -> None:
-        self._set_fields(log_evidence, status)
+    def __init__(
+        self, log_evidence: Array, status: Array, chi2: Any = None, residual_dof: Any = None, is_complex: bool = False
+    ) -> None:
+        chi2, residual_dof = (log_evidence * np.nan if a is None else a for a in (chi2, residual_dof))
+        self._set_fields(log_evidence, status, chi2, residual_dof, _Numbers(is_complex))
+
+    @classmethod
+    def _from_solution(cls, s: Solution) -> "Info":
+        log_evidence, status, chi2, dof = (a[..., 0, 0] for a in (s.log_evidence, s.status, s.chi2, s.dof))
+        return cls(log_evidence, status, chi2, dof, jnp.iscomplexobj(s.mean))
+
+    @classmethod
+    def _from_stored(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        if version < 2:  # it held no χ², which is therefore NaN
+            return vars(cls(fields["log_evidence"], fields["status"]))
+        return fields | {"_numbers": _Numbers(**fields["_numbers"])}
+
+    @property
+    @jit
+    def p_value(self) -> Array:
+        """The probability of a `chi2` this large if the model is right. With no degree of freedom it is 1.
+
+        A complex observation counts as two real ones, so it is then the tail of 2 chi2 on twice the degrees.
+        """
+        parts = 2 if self._numbers.is_complex else 1
+        return chi2_tail(parts * self.chi2, parts * self.residual_dof)
 
     @property
     def ok(self) -> Array:
@@ -89,6 +135,9 @@ class Info(Pytree):
     def raise_if_failed(self) -> None:
         """Raise `EstimationError` if any problem failed. Call it outside ``jit``."""
         self._raise_with({})
+
+    def __repr__(self) -> str:
+        return f"Info({', '.join(f'{name}={getattr(self, name)!r}' for name in self._fields[:-1])})"
 
     def _raise_with(self, causes: Mapping[Status, str]) -> None:
         """`causes` rewords those of `posterior`, for an operation whose arguments have other names."""

@@ -46,7 +46,7 @@ def posterior(
             the fastest.
 
     Returns:
-        The posterior, of the prior's type, and an `Info` with each problem's log evidence and status.
+        The posterior, of the prior's type, and an `Info` with each problem's log evidence, χ² and status.
 
     Raises:
         EstimationError: If a problem fails and `check` is true.
@@ -80,5 +80,5 @@ def _posterior(
     prior: Gaussian, data: Observations, implementation: str | None, summarise: bool
 ) -> tuple[Any, Solution | None, Info, Array]:
     s = solve(data.problem(prior), implementation)
-    info = Info(s.log_evidence[..., 0, 0], s.status[..., 0, 0])
+    info = Info._from_solution(s)
     return Gaussian._from_solution(s), Solution(cov=s.cov, var=s.var) if summarise else None, info, info.ok.all()

@@ -351,4 +351,5 @@ def _errors_at(est: Estimator, theta: Array) -> tuple[Array, Array]:
 
 def _info(status: Array, dtype: Any) -> Info:
     """What an error is worded from. There is no evidence without data, but the wording needs its precision."""
-    return Info(jnp.zeros((), jnp.finfo(dtype).dtype), status)
+    zero = jnp.zeros((), jnp.finfo(dtype).dtype)
+    return Info(zero, status, zero, zero)

@@ -31,7 +31,7 @@ class Fit(Pytree):
         log_evidence: The sum over the problems that did not fail.
         converged: Whether this is a maximum. If false, the rest is where the search stopped.
         steps: How many steps it took, each about one gradient of the evidence.
-        info: An `Info` with each problem's log evidence and status.
+        info: An `Info` with each problem's log evidence, χ² and status.
 
     >>> fitted = jmmse.fit([[1.0], [1.0]], [[0.0, 2.0], [4.0, 6.0], [np.nan, 1.0]], check=False)
     >>> bool(fitted.converged), fitted.info.ok.tolist()
@@ -152,7 +152,8 @@ def _learn(
         noise = or_nan(standard.noise(end.point))[0, 0]
     status = jnp.where(lost, jnp.int32(Status.ILL_CONDITIONED), end.score.status)
     each = end.score.log_evidence - 2 * density_power(p.H.dtype) * jnp.log(standard.unit) * total(rows)
-    info = Info(or_nan(each, status != 0)[..., 0, 0], status[..., 0, 0])
+    evidence, chi2, dof = (or_nan(a, status != 0)[..., 0, 0] for a in (each, end.score.chi2, end.score.residual_dof))
+    info = Info(evidence, status[..., 0, 0], chi2, dof, jnp.iscomplexobj(p.H))
     log_evidence = or_nan(jnp.where(status == 0, each, 0).sum())
     fitted = Fit._from_fields(prior, noise, log_evidence, end.converged & (fault == 0), steps, info)
     return fitted, solved.all(), jnp.where((fault == 0) & lost.any(), Fault.ROUNDING, fault)

@@ -65,6 +65,8 @@ class Score(NamedTuple):
 
     log_evidence: Array  # per problem, -inf for one that failed
     status: Array  # per problem
+    chi2: Array  # per problem
+    residual_dof: Array  # per problem
     posterior_mean: Array  # per problem, of z, or of θ if the prior is held
     rounding: Array  # a bound on the error of the summed log evidence
     problems: Array  # how many observe something and did not fail
@@ -124,7 +126,7 @@ def score(p: Problem, unknowns: Unknowns, implementation: str | None, at: Point,
         gradient = gradient._replace(noise=derivative["noise"])
         lambda_squared = unknowns.per_variance(total(abs2(derivative["y"] / 2)))
         dof = at.noise * jnp.maximum(lambda_squared - gradient.noise, roundoff(p.H.dtype) * lambda_squared)
-    return Score(log_evidence, status, solution.mean, rounding, problems, gradient, W, dof)
+    return Score(log_evidence, status, solution.chi2, solution.dof, solution.mean, rounding, problems, gradient, W, dof)
 
 
 def propose(unknowns: Unknowns, at: Point, here: Score, lengths: Parts, floor: Array) -> Step:

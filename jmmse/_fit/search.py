@@ -105,7 +105,9 @@ def _before(start: Point, status: Array, floor: Array) -> Climb:
     no_evidence, means = jnp.full_like(status, -jnp.inf, real), over_batch(start.mean, [status])
     climb = Climb(
         point=start,
-        score=Score(no_evidence, status, means, zero, zero, no_change, no_change.cov, no_change.noise),
+        score=Score(
+            no_evidence, status, no_evidence, no_evidence, means, zero, zero, no_change, no_change.cov, no_change.noise
+        ),
         trial=Step(start, no_change, jnp.zeros(3, real), jnp.zeros(3, real)),
         lengths=jnp.ones(3, real),
         floor=floor,

@@ -37,7 +37,7 @@ def reweight_points(p: Problem, log_prior: Array) -> Reweighted:
     batch, (m, _), K = batch_of([*jax.tree.leaves(p), log_prior]), p.H.shape[-2:], log_prior.shape[-1]
     outputs = (
         Output.over("log_weights", batch, (1, K), log_prior.dtype),
-        Output.over("log_evidence", batch, (1, 1), log_prior.dtype),
+        *(Output.over(name, batch, (1, 1), log_prior.dtype) for name in ("log_evidence", "chi2", "dof")),
         Output.over("status", batch, (1, 1), jnp.int32),
     )
     results = in_float64(_reweight, (p, log_prior), outputs, BYTES_PER_ROW * (m + 1) * K)
@@ -56,7 +56,8 @@ def _reweight(args: tuple[Problem, Array], _: Outputs) -> Results:
 
     white_y, white_predicted = (jnp.where(exact, 0, noise.whiten(a)) for a in (finite(y), predicted))
     chi2 = abs2(white_y - white_predicted).sum(-2, keepdims=True)
-    log_evidence = log_density(chi2, noise.log_sd, total(noise.observed & ~exact), power)
+    dof = total(noise.observed & ~exact).astype(chi2.dtype)
+    log_evidence = log_density(chi2, noise.log_sd, dof, power)
 
     def contradicted() -> Array:
         return (exact & (jnp.abs(y - predicted) > AGREEMENT_ROUNDINGS * u * terms)).any(-2, keepdims=True)
@@ -85,5 +86,5 @@ def _reweight(args: tuple[Problem, Array], _: Outputs) -> Results:
     # A point that keeps any weight has a residual within a few standard deviations of the best one's.
     reach = u * jnp.sqrt(total(abs2(white_y))) * (jnp.sqrt(finite(fits.min(-1, keepdims=True))) + IMPLAUSIBLE_CHI2**0.5)
     error = lax.cond((lax.stop_gradient(reach) > MAX_WEIGHT_ERROR).any(), errors, lambda: jnp.zeros_like(fits))
-    result = reweight(log_prior, live, jnp.where(chi2 < p.limits.max, log_evidence, -jnp.inf), error, status)
-    return result._asdict()
+    log_evidence = jnp.where(chi2 < p.limits.max, log_evidence, -jnp.inf)
+    return reweight(log_prior, live, log_evidence, error, status, chi2, dof)._asdict()

@@ -65,7 +65,7 @@ def mixture_posterior(prior: Mixture, data: Observations, implementation: str | 
         each = solve(p, implementation)
         weights = _reweight_gaussians(p, cov, each, log_prior, implementation)
         components = _updated(each, p, weights.status[..., None, None] != 0)
-    info = Info(weights.log_evidence[..., 0], weights.status[..., 0])
+    info = weights.info(jnp.iscomplexobj(p.H))
     return Mixture._from_fields(weights.log_weights, components), info, info.ok.all()
 
 
@@ -105,7 +105,7 @@ def _reweight_gaussians(
 
     zero = jnp.zeros_like(lax.stop_gradient(relative))
     correction, error = lax.cond(anywhere(doubtful), corrections, lambda: (zero, zero))
-    result = reweight(log_prior, live, relative + correction, error, status)
+    result = reweight(log_prior, live, relative + correction, error, status, chi2, each.dof[..., 0, 0])
     return result._replace(log_evidence=result.log_evidence + common)
 
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._base import finite
+from .._info import Info
 from .._solver import MAX_MEAN_SHIFT, Status, first_fault
 
 # If float32 may leave the log weights further off than this, their errors are worked out.
@@ -29,11 +30,16 @@ def below_peak(log_weights: Array) -> tuple[Array, Array, Array]:
 
 
 class Reweighted(NamedTuple):
-    """Each is NaN where the status is not OK. The last two have a last axis of size 1."""
+    """Each is NaN where the status is not OK. All but the first have a last axis of size 1."""
 
     log_weights: Array
     log_evidence: Array
     status: Array
+    chi2: Array  # this and the next are the components' averages, by their new weights
+    dof: Array
+
+    def info(self, is_complex: bool) -> Info:
+        return Info(self.log_evidence[..., 0], self.status[..., 0], self.chi2[..., 0], self.dof[..., 0], is_complex)
 
 
 def is_live(log_prior: Array, status: Array) -> Array:
@@ -41,7 +47,9 @@ def is_live(log_prior: Array, status: Array) -> Array:
     return (log_prior > -jnp.inf) & (status != Status.CONTRADICTORY)
 
 
-def reweight(log_prior: Array, live: Array, log_evidence: Array, error: Array, status: Array) -> Reweighted:
+def reweight(
+    log_prior: Array, live: Array, log_evidence: Array, error: Array, status: Array, chi2: Array, dof: Array
+) -> Reweighted:
     """Bayes' rule. `error` is how far rounding the inputs could move each log evidence from the likeliest's."""
     log_prior, _, valid = normalise(log_prior)
     fault = jnp.where(live, status, Status.OK).max(-1, keepdims=True)
@@ -56,4 +64,15 @@ def reweight(log_prior: Array, live: Array, log_evidence: Array, error: Array, s
         (~possible, Status.OVERFLOW),
         (moved > MAX_MEAN_SHIFT**2, Status.IMPRECISE_Y),
     )
-    return Reweighted(jnp.where(outcome == 0, log_weights, jnp.nan), jnp.where(outcome == 0, log_sum, jnp.nan), outcome)
+
+    def average(a: Array) -> Array:
+        weights = jnp.exp(log_weights)
+        return (weights * jnp.where(weights > 0, a, 0)).sum(-1, keepdims=True)
+
+    def or_nan(a: Array) -> Array:
+        return jnp.where(outcome == 0, a, jnp.nan)
+
+    most = finite(dof).max(-1, keepdims=True)  # so that a count which all share stays whole
+    return Reweighted(
+        or_nan(log_weights), or_nan(log_sum), outcome, or_nan(average(chi2)), or_nan(most - average(most - dof))
+    )
