@@ -6,11 +6,14 @@ from ._cost import Verification, posterior_cost, verify
 from ._covariance import Diagonal, Factor, Isotropic
 from ._estimator import Estimator, estimator
 from ._fit import Fit, fit
-from ._gaussian import Gaussian
+from ._gaussian import Gaussian, Precision
 from ._info import EstimationError, Info
+from ._leave_one_out import leave_one_out
 from ._mixture import Mixture
 from ._posterior import posterior
+from ._regress import regress
 from ._solver import Status, default_implementation
+from ._student import StudentT
 
 __all__ = [
     "Diagonal",
@@ -22,14 +25,18 @@ __all__ = [
     "Info",
     "Isotropic",
     "Mixture",
+    "Precision",
     "Status",
+    "StudentT",
     "Verification",
     "condition",
     "default_implementation",
     "estimator",
     "fit",
+    "leave_one_out",
     "posterior",
     "posterior_cost",
+    "regress",
     "verify",
 ]
 

@@ -1,33 +1,49 @@
-"""A joint Gaussian given some of its coordinates."""
+"""A joint Gaussian, or a mixture of them, given some of its coordinates."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._arguments import COORDINATES, Paired, as_indices, check_implementation, labels_at, pair_labels, selection, take
+from ._arguments import (
+    COORDINATES,
+    Paired,
+    as_array,
+    as_indices,
+    check_implementation,
+    labels_at,
+    pair_labels,
+    selection,
+    take,
+)
 from ._base import (
     Labels,
     abs2,
     anywhere,
+    beside,
     diagonal,
     diagonal_matrix,
     every,
     eye_like,
+    float_type,
     is_traced,
     jit,
+    operands,
+    product,
     ratio_or_zero,
     total,
-    with_rank,
 )
-from ._covariance import Cholesky
-from ._gaussian import Gaussian, map_finite
+from ._covariance import Cholesky, Covariance, Dense, Diagonal
+from ._gaussian import Gaussian, Precision, factored, map_finite
 from ._info import Info, raise_if_known
+from ._mixture import Mixture, mixture_posterior
 from ._observations import Observations, check_data
-from ._solver import MAX_MEAN_SHIFT, OF_MODEL, Form, Problem, Solution, Status, observed, solve
+from ._penalty import block_diagonal, pose
+from ._solver import MAX_MEAN_SHIFT, OF_MODEL, Form, Problem, Solution, Status, first_fault, observed, solve
 
 _CAUSES = {
     Status.INVALID_PRIOR: "joint holds NaN or inf, or its covariance has a negative variance or is not symmetric and "
@@ -49,29 +65,42 @@ _CAUSES = {
     "entries could change the answer. For an unknown level, use trend in place of a huge constant in the kernel. "
     "With a smooth kernel, pass a larger noise. If joint is singular by design, give it as jmmse.Factor.",
 }
+_CAUSES_WITH_TREND = _CAUSES | {
+    Status.INVALID_H: "trend holds NaN or inf, or indices are repeated or out of range.",
+    Status.UNDETERMINED: "the values do not determine the trend: there are fewer than it has columns, its columns are "
+    "dependent at their sites, or joint is flat along them too. Drop columns of trend, or add values.",
+    Status.ILL_CONDITIONED: "a column of trend is far from 0 beside its spread, or its columns or the given "
+    "coordinates of joint are so nearly dependent that rounding could change the answer. Subtract a reference from "
+    "such a column (the coordinates of one site, say), drop redundant ones, or pass a larger noise.",
+}
+
+Joint = TypeVar("Joint", Gaussian, Mixture)
 
 
 def condition(
-    joint: Gaussian,
+    joint: Joint,
     indices: Any,
     values: Any,
     *,
     noise: Any = 0.0,
+    trend: Any = None,
     mask: Any = None,
     check: bool = True,
     implementation: str | None = None,
-) -> tuple[Gaussian, Info]:
+) -> tuple[Joint, Info]:
     """The distribution of the other coordinates z of a Gaussian, given the coordinates x at `indices`.
 
     With S = C_xx + R, it has mean μ_z + C_zx S⁻¹(values - μ_x) and covariance C_zz - C_zx S⁻¹ C_xz.
     This is kriging, and the imputation of missing entries. Leading axes broadcast.
 
     Args:
-        joint: A `Gaussian` over n coordinates. It may be singular.
+        joint: A `Gaussian` over n coordinates, which may be singular, or a `Mixture`.
         indices: k < n distinct integers, or a slice, the same for every problem. Negative ones count
             from the end. If traced indices are invalid, the status is ``INVALID_H``.
         values: Shape ``(..., k)``, in the order of `indices`.
         noise: R, the covariance of the errors in `values`, in any form that `posterior` takes.
+        trend: F, of shape ``(..., n, q)``. It adds Fβ to the joint's mean, with a flat prior on β. A column of ones
+            is ordinary kriging, and more columns are universal kriging.
         mask: Boolean, ``(..., k)``, true where a value is given. The other coordinates of x are
             ignored. A masked array brings its own mask.
         check: Whether a failed problem raises, as in `posterior`.
@@ -88,8 +117,8 @@ def condition(
     >>> print(f"{rest.mean[0]:.2f} {rest.var[0]:.2f}")
     1.20 0.64
     """
-    if not isinstance(joint, Gaussian):
-        raise TypeError(f"joint must be a jmmse.Gaussian(mean, cov), not {type(joint).__name__}.")
+    if not isinstance(joint, (Gaussian, Mixture)):
+        raise TypeError(f"joint must be a jmmse.Gaussian(mean, cov) or a jmmse.Mixture, not {type(joint).__name__}.")
     check_implementation(implementation)
     hint = joint._column_hint()
     index = as_indices(indices, joint._size, hint)
@@ -99,21 +128,42 @@ def condition(
             f"indices must leave at least one coordinate. For the density of all, use joint.log_prob.{hint}"
         )
     rows = np.empty((k, 0), bool)  # the rows of H are made in the compiled computation
-    data = check_data(rows, values, noise, mask, "values", f"indices has {k} entries", {"joint": joint.batch_shape})
+    F, batches = _as_trend(trend, joint._size), {"joint": joint.batch_shape}
+    batches |= {} if F is None else {"trend": F.shape[:-2]}
+    data = check_data(rows, values, noise, mask, "values", f"indices has {k} entries", batches)
+    if F is not None:
+        joint = joint._with_labels(
+            pair_labels(joint=(joint, COORDINATES), trend=(trend, COORDINATES, "columns")).of(COORDINATES)
+        )
     labels = pair_labels(
         joint=(joint._with_labels(labels_at(joint._labels, index)), "values"),
         values=(values, "values"),
         noise=(data.noise, "values"),
         mask=(mask, "values"),
     )
-    exact = isinstance(noise, (int, float)) and noise == 0
-    rest, info, all_ok = _condition(joint, index, data, exact, implementation)
+    if isinstance(joint, Mixture):
+        rest, info, all_ok = _condition_mixture(joint, index, data, F, implementation)
+    else:
+        exact = isinstance(noise, (int, float)) and noise == 0
+        rest, info, all_ok = _condition(joint, index, data, F, exact, implementation)
     if check:
-        raise_if_known(info, all_ok, _CAUSES)
+        raise_if_known(info, all_ok, _CAUSES if F is None else _CAUSES_WITH_TREND)
     return rest._with_labels(_labels_of_rest(joint, index, labels)), info
 
 
-def _labels_of_rest(joint: Gaussian, index: Any, paired: Paired) -> Labels:
+def _as_trend(trend: Any, n: int) -> Array | None:
+    if trend is None:
+        return None
+    F = as_array(trend, "trend")
+    if F.ndim < 2 or F.shape[-2] != n:
+        raise ValueError(
+            f"trend must have shape (..., {n}, q), a row for each coordinate of joint, given or not, but has shape "
+            f"{F.shape}. For an unknown level pass np.ones(({n}, 1))."
+        )
+    return F if F.shape[-1] else None
+
+
+def _labels_of_rest(joint: Gaussian | Mixture, index: Any, paired: Paired) -> Labels:
     if not joint._labels or is_traced(index):
         return paired.of(COORDINATES)
     return *paired.of(), labels_at(joint._labels, np.delete(np.arange(joint._size), index))[-1]
@@ -140,24 +190,72 @@ class _Split(NamedTuple):
 
 @partial(jit, static_argnames=("exact", "implementation"))
 def _condition(
-    joint: Gaussian, index: Array, data: Observations, exact: bool, implementation: str | None
+    joint: Gaussian, index: Array, data: Observations, trend: Array | None, exact: bool, implementation: str | None
 ) -> tuple[Gaussian, Info, Array]:
-    n = joint._size
-    p = data.problem(joint)
-    p = p.replace(H=selection(index, n, p.H.dtype))
-    p = jax.tree.map(lambda a: with_rank(a, len(p.batch) + 2), p)
-    split = _Split.at(index, n)
+    split, (given, others) = _Split.at(index, joint._size), _rows(joint, index, data, trend)
+    p = operands(data._replace(H=selection(index, joint._size, given.dtype)).problem(joint))
+    wide = joint if trend is None else _with_flat(joint, trend.shape[-1], given.dtype)
+
+    def as_prior(mask: Array | None) -> Solution:
+        problem = operands(data._replace(H=given).problem(wide).replace(mask=mask))
+        return _joint_as_prior(problem, wide._cov, split, others, implementation)
+
     if p.prior_form == Form.DENSE and p.noise_form == Form.DIAGONAL:
-        s = _with_fallback(p, split, exact, implementation)
+        s = _with_fallback(p, split, _joint_as_noise(p, split, trend, exact, implementation), exact, as_prior)
     else:
-        s = _joint_as_prior(p, split, implementation)
+        s = as_prior(p.mask)
     info = Info._from_solution(s)
     return Gaussian._from_solution(s), info, info.ok.all()
 
 
-def _with_fallback(p: Problem, split: _Split, exact: bool, implementation: str | None) -> Solution:
-    """`_joint_as_noise`, and `_joint_as_prior` for the problems that it cannot solve, if there are any."""
-    quick = _joint_as_noise(p, split, exact, implementation)
+@partial(jit, static_argnames="implementation")
+def _condition_mixture(
+    joint: Mixture, index: Array, data: Observations, trend: Array | None, implementation: str | None
+) -> tuple[Mixture, Info, Array]:
+    given, others = _rows(joint, index, data, trend)
+    if trend is not None:
+        joint = Mixture._from_fields(joint._log_weights, _with_flat(joint._components, trend.shape[-1], given.dtype))
+    given = jnp.where(every(jnp.isfinite(others)), given, jnp.nan)
+    post, info, all_ok = mixture_posterior(joint, data._replace(H=given), implementation)
+    return post.affine(others), info, all_ok
+
+
+def _rows(joint: Gaussian | Mixture, index: Array, data: Observations, trend: Array | None) -> tuple[Array, Array]:
+    """The given coordinates and the others, as linear maps of the joint's and of the trend's coefficients."""
+    n, dtype = joint._size, float_type(*jax.tree.leaves((joint, data.y, data.noise, trend)))
+
+    def at(index: Array) -> Array:
+        rows = selection(index, n, dtype)
+        return rows if trend is None else beside(rows, take(trend.astype(dtype), index, -2))
+
+    return at(index), at(_Split.at(index, n).rest)
+
+
+def _with_flat(g: Gaussian, q: int, dtype: Any) -> Gaussian:
+    """`g` with q more coordinates, which are flat."""
+
+    def padded(a: Array, value: float, axis: int = -1) -> Array:
+        return jnp.pad(a, [(0, q * (i == a.ndim + axis)) for i in range(a.ndim)], constant_values=value)
+
+    cov: Covariance
+    if isinstance(g._cov, Precision):
+        form, matrix = g._cov._inverse, g._cov._array
+        matrix = block_diagonal(matrix, q, 0) if form._form == Form.DENSE else padded(matrix, 0, -2)
+        cov = Precision._from_fields(form._from_fields(matrix))
+    elif g._cov._form == Form.DIAGONAL:
+        cov = Diagonal._from_fields(padded(g._cov._variances(g._size)[..., 0], jnp.inf))
+    elif g._cov._form == Form.DENSE:
+        cov = Dense._from_fields(block_diagonal(g._cov._array, q, jnp.inf))
+    else:
+        factor, slack = factored(Gaussian._from_fields(g._mean.astype(dtype), g._cov))._cov._operands(dtype)
+        cov = Cholesky._from_fields(block_diagonal(factor, q, jnp.inf), block_diagonal(slack, q, 0))
+    return Gaussian._from_fields(padded(g._mean, 0), cov)
+
+
+def _with_fallback(
+    p: Problem, split: _Split, quick: Solution, exact: bool, as_prior: Callable[[Array], Solution]
+) -> Solution:
+    """The `quick` solution, and `as_prior` of a mask for the problems that it has not solved, if there are any."""
     # Noise that is added to a far larger variance has lost its digits.
     floor = 0 if exact else p.input_roundoff**0.5 * p.prior[..., split.rest, split.rest, None].real
     has_model = every(diagonal(quick.factor) ** 2 > floor)
@@ -173,7 +271,7 @@ def _with_fallback(p: Problem, split: _Split, exact: bool, implementation: str |
     def mend() -> Solution:
         # With their observations masked, the settled models stay off the solver's slow path.
         skipped = has_model & ~anywhere(has_model & ~settled)
-        mended = _joint_as_prior(p.replace(mask=observed(p) & ~skipped), split, implementation)
+        mended = as_prior(observed(p) & ~skipped)
         kept = Solution(*(has_model if name in OF_MODEL else settled for name in Solution._fields))
         return Solution(
             *(None if a is None else jnp.where(k, a, b) for k, a, b in zip(kept, quick, mended, strict=True))
@@ -183,12 +281,14 @@ def _with_fallback(p: Problem, split: _Split, exact: bool, implementation: str |
     return lax.cond(anywhere(~settled), mend, lambda: quick)
 
 
-def _joint_as_noise(p: Problem, split: _Split, exact: bool, implementation: str | None) -> Solution:
+def _joint_as_noise(
+    p: Problem, split: _Split, trend: Array | None, exact: bool, implementation: str | None
+) -> Solution:
     """One Cholesky factorisation of a positive definite joint, in the order in which it is stored.
 
     μ - θ has the joint's covariance and mean 0. So μ, less the values where they are given, is an
     observation of z with that covariance as its noise, and under a flat prior z has the conditional
-    distribution.
+    distribution. A trend's coefficients are more flat unknowns.
     """
     noise = p.prior
     if not exact:
@@ -197,16 +297,29 @@ def _joint_as_noise(p: Problem, split: _Split, exact: bool, implementation: str 
     H, y = selection(split.rest, p.H.shape[-1], p.H.dtype).T, p.mean - split.spread(p.y, 0)
     mask = None if p.mask is None else split.spread(p.mask, True)
     swapped = Problem(take(p.mean, split.rest, -2), flat, None, H, y, noise, mask, Form.DIAGONAL, Form.DENSE)
-    return solve(swapped, implementation)
+    if trend is None:
+        return solve(swapped, implementation)
+    mean = beside(swapped.mean.mT, jnp.zeros((1, trend.shape[-1]), H.dtype)).mT
+    post = solve(swapped.replace(mean=mean, H=beside(H, -trend.astype(H.dtype))), implementation)
+    return _mapped(post, jnp.eye(H.shape[-1], mean.shape[-2], dtype=H.dtype), implementation)
 
 
-def _joint_as_prior(p: Problem, split: _Split, implementation: str | None) -> Solution:
-    """The posterior of all n coordinates, then its marginal. This takes any joint."""
-    n = p.H.shape[-1]
-    post = solve(_only(p, split.spread(observed(p), True)), implementation)
-    rows, cov = selection(split.rest, n, p.H.dtype), Cholesky._from_fields(post.factor, post.slack)
-    s = map_finite(take(post.mean, split.rest, -2), cov, rows, None, implementation)
-    status = jnp.where(post.status != 0, post.status, s.status)
+def _joint_as_prior(p: Problem, cov: Covariance, split: _Split, others: Array, implementation: str | None) -> Solution:
+    """The posterior of all the coordinates, then that of the `others`. This takes any joint."""
+    used = split.spread(observed(p), True)
+    used = beside(used.mT, jnp.ones((1, p.H.shape[-1] - used.shape[-2]), bool)).mT
+    # A precision ties every coordinate to its neighbours, so it has no padding to take out.
+    post = pose(p if isinstance(cov, Precision) else _only(p, used), cov).solve(implementation)
+    return _mapped(post, others, implementation)
+
+
+def _mapped(post: Solution, rows: Array, implementation: str | None) -> Solution:
+    """`post` for the coordinates that these rows make of its own."""
+    cov = Cholesky._from_fields(post.factor, post.slack)
+    s = map_finite(product(rows, post.mean), cov, rows, None, implementation)
+    status = first_fault(
+        (post.status != 0, post.status), (~every(jnp.isfinite(rows)), Status.INVALID_H), (s.status != 0, s.status)
+    )
     of_data = {name: jnp.where(status == 0, getattr(post, name), jnp.nan) for name in ("log_evidence", "chi2", "dof")}
     return s._replace(status=status, **of_data)
 

@@ -66,6 +66,14 @@ class Covariance(Pytree):
         """(..., k, k), and NaN if it is no covariance."""
         raise NotImplementedError
 
+    def _factored(self) -> "Covariance":
+        """The same in a form that the solver takes."""
+        return self
+
+    def _inverted(self) -> "Covariance":
+        """The same, and no longer given by its inverse."""
+        return self
+
 
 class _Variances(Covariance):
     _form = Form.DIAGONAL
@@ -130,6 +138,10 @@ class Diagonal(_Variances):
         if array.ndim < 1:
             raise ValueError("Diagonal takes shape (..., k). For one variance, pass the number itself.")
         self._set_fields(array, labels=pair_labels(variances=(variances, COORDINATES)).of(COORDINATES))
+
+
+class LeftOut(Diagonal):
+    """Variances that the solver found. Where problems share them, a failed one gets NaN only as they are read."""
 
 
 class Factor(Covariance):
@@ -220,9 +232,9 @@ class Cholesky(Covariance):
 
 
 def as_covariance(value: Any, name: str) -> Covariance:
-    """The form that `value` declares."""
+    """The form that `value` declares. A `Precision` is inverted."""
     if isinstance(value, Covariance):
-        return value
+        return value._inverted()
     array = as_array(value, name)
     if array.ndim == 0:
         return Isotropic._from_fields(_real(array, name))

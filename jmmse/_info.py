@@ -17,9 +17,11 @@ from ._tails import chi2_tail
 _CAUSES = {
     Status.INVALID_PRIOR: "the prior holds NaN or inf, or its covariance has a negative variance or is not "
     "symmetric and positive semidefinite. If that matrix is a factor or a table of variances, wrap it in "
-    "jmmse.Factor or jmmse.Diagonal. The posterior of a failed problem is NaN too.",
+    "jmmse.Factor or jmmse.Diagonal. The posterior of a failed problem is NaN too. So is a singular jmmse.Precision "
+    "that was turned into a covariance, as in fit, expand and affine: update it with posterior first.",
     Status.INVALID_NOISE: "the noise has a negative or NaN variance, or is a matrix that is not symmetric and "
-    "positive definite at this precision. Give a table of variances, zeros included, as jmmse.Diagonal.",
+    "positive definite at this precision. Give a table of variances, zeros included, as jmmse.Diagonal. A "
+    "jmmse.Precision must be definite too, but for rows of zeros.",
     Status.INVALID_H: "H holds NaN or inf in a row that is observed. Mend it, or leave that row out with mask.",
     Status.INVALID_Y: "y holds NaN or inf. If those values are missing, pass mask=np.isfinite(y), or "
     "mask=y.notna() for pandas, which is True where y is observed.",
@@ -38,7 +40,8 @@ _CAUSES = {
     "reference from y, or give a noise of 0 if it is exact.",
     Status.IMPRECISE_COVARIANCE: "the covariance of the prior or of the noise is so nearly singular that rounding its "
     "entries could change the answer. Give the prior as jmmse.Factor, or as jmmse.Precision if it is an inverse, or "
-    "make a coordinate flat with a variance of inf in place of a huge one.",
+    "make a coordinate flat with a variance of inf in place of a huge one. Give a penalty DᵀD as "
+    "jmmse.Precision(jmmse.Factor(D.T)).",
 }
 _OF_PRECISION = (
     Status.OVERFLOW,

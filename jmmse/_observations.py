@@ -87,6 +87,14 @@ def observations(
     return data._replace(masks=masks, labels=labels)
 
 
+def count_columns(H: Any) -> int:
+    """n, for an operation that has no prior to take it from."""
+    shape = np.shape(split_mask(H, "H")[0])
+    if len(shape) < 2 or shape[-1] == 0:
+        raise ValueError(f"H must have shape (..., m, n) with n ≥ 1, not {shape}. For one regressor pass H[:, None].")
+    return shape[-1]
+
+
 def check_data(
     H: Any, y: Any, noise: Any, mask: Any, name: str, counted: str, batches: dict[str, tuple[int, ...]]
 ) -> Observations:

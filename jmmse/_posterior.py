@@ -11,7 +11,8 @@ from ._gaussian import Gaussian
 from ._info import Info, raise_if_known
 from ._mixture import Mixture, mixture_posterior
 from ._observations import Observations, observations
-from ._solver import Solution, solve
+from ._penalty import pose
+from ._solver import Solution
 
 Prior = TypeVar("Prior", Gaussian, Mixture)
 
@@ -79,6 +80,6 @@ def check_prior(prior: Any) -> None:
 def _posterior(
     prior: Gaussian, data: Observations, implementation: str | None, summarise: bool
 ) -> tuple[Any, Solution | None, Info, Array]:
-    s = solve(data.problem(prior), implementation)
+    s = pose(data.problem(prior), prior._cov).solve(implementation)
     info = Info._from_solution(s)
     return Gaussian._from_solution(s), Solution(cov=s.cov, var=s.var) if summarise else None, info, info.ok.all()

@@ -42,12 +42,12 @@ def take(a: Array, index: Array, axis: int) -> Array:
     return jnp.take(a, index, axis, mode="fill", fill_value=np.nan)
 
 
-def check_index(index: tuple[Any, ...], batch: tuple[int, ...]) -> None:
+def check_index(index: tuple[Any, ...], batch: tuple[int, ...], kind: str) -> None:
     """Raise as NumPy would for an index that is known: JAX clamps one that is out of range."""
     if not is_traced(index):
         try:
             np.broadcast_to(False, batch)[index]
         except IndexError as error:
             raise IndexError(
-                f"A Gaussian is indexed over its batch axes, {batch}: {error}. For coordinates, use marginal."
+                f"A {kind} is indexed over its batch axes, {batch}: {error}. For coordinates, use marginal."
             ) from None

@@ -30,6 +30,7 @@ from .linalg import (
     cholesky_tangent,
     diagonal,
     diagonal_matrix,
+    eigh,
     eye_like,
     gram,
     hermitian,
@@ -38,6 +39,7 @@ from .linalg import (
     matmul,
     norms,
     product,
+    right_singular,
     solve_adjoint,
     solve_lower,
     stack,
@@ -45,7 +47,7 @@ from .linalg import (
 from .modes import jit, with_promotion
 from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
 from .pytree import Labels, Pytree, publish
-from .turns import in_turns
+from .turns import in_turns, where_flagged
 from .unstable import call_in_parts, is_traced, on_every_device, over_batch, vary_together
 from .widening import in_float64, jvp_in_float64, narrow_like, widen
 
@@ -71,6 +73,7 @@ __all__ = [
     "describe",
     "diagonal",
     "diagonal_matrix",
+    "eigh",
     "every",
     "eye_like",
     "finite",
@@ -98,6 +101,7 @@ __all__ = [
     "publish",
     "ratio_or_zero",
     "real_type",
+    "right_singular",
     "roundoff",
     "safe_sqrt",
     "solve_adjoint",
@@ -107,6 +111,7 @@ __all__ = [
     "total",
     "vanishing",
     "vary_together",
+    "where_flagged",
     "widen",
     "with_promotion",
     "with_rank",

@@ -192,6 +192,31 @@ def _solve_by_rows(T: Array, b: Array, lower: bool, unroll: bool = False) -> Arr
     return _repeat(n, step, b, unroll)
 
 
+def eigh(a: Array) -> tuple[Array, Array]:
+    """The eigenvalues of a Hermitian matrix, as a column, and its eigenvectors."""
+    values, vectors = _each_matrix(partial(jnp.linalg.eigh, symmetrize_input=False), a)
+    return values[..., None], vectors
+
+
+def right_singular(a: Array) -> tuple[Array, Array]:
+    """For each of the columns of `a`, a singular value and a right singular vector."""
+    missing = max(a.shape[-1] - a.shape[-2], 0)
+    a = jnp.pad(a, [(0, 0)] * (a.ndim - 2) + [(0, missing), (0, 0)])
+    values, rows = _each_matrix(lambda a: jnp.linalg.svd(a, full_matrices=False)[1:], a)
+    return values[..., None], adjoint(rows)
+
+
+def _each_matrix(library: Callable[[Array], Any], a: Array) -> tuple[Array, ...]:
+    def in_a_loop(a: Array) -> tuple[Array, ...]:
+        results = lax.map(library, a.reshape(-1, *a.shape[-2:]))
+        return tuple(each.reshape(a.shape[:-2] + each.shape[1:]) for each in results)
+
+    def at_once(a: Array) -> tuple[Array, ...]:
+        return tuple(library(a))
+
+    return lax.platform_dependent(a, cpu=in_a_loop, default=at_once) if LAPACK_CAN_HANG else at_once(a)
+
+
 def norms(a: Array) -> Array:
     """The length of each row."""
     return jnp.sqrt(abs2(a).sum(-1, keepdims=True))

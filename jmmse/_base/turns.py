@@ -1,7 +1,8 @@
-"""A batch taken in slices, so that temporaries stay small however many problems there are."""
+"""A batch taken in parts: in slices, so that temporaries stay small, or only where there is work to do."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,8 @@ from .operation import Results, Target
 
 # A slice's temporaries take about this much: enough to hide the loop, and little enough to stay in a large cache.
 TURN_BYTES = 2**25
+# Flagged problems are gathered into rounds of this share of the batch, so that a few cost only their own time.
+ROUNDS, MIN_ROUND = 128, 64
 
 
 def in_turns(function: Callable[[Any], Results], args: Any, bytes_each: int, target: Target) -> Results:
@@ -45,3 +48,39 @@ def in_turns(function: Callable[[Any], Results], args: Any, bytes_each: int, tar
         turns, rest = turns - 1, rest + width
     totals = lax.fori_loop(0, turns, lambda turn, totals: add_slice(totals, turn * width, width), totals)
     return add_slice(totals, turns * width, rest) if rest else totals
+
+
+def where_flagged(
+    function: Callable[[Any], Results], args: Any, flags: jax.Array, kept: Results, target: Target
+) -> Results:
+    """`function(args)` for the problems that are flagged, and `kept`, which spans the batch, for the others."""
+    batch = batch_of(jax.tree.leaves((args, flags, kept)))
+    kept = {name: jnp.broadcast_to(a, batch + a.shape[-2:]) for name, a in kept.items()}
+
+    def for_all() -> Results:
+        return {name: jnp.where(flags, a.astype(kept[name].dtype), kept[name]) for name, a in function(args).items()}
+
+    if not target.is_one_device or math.prod(batch) <= MIN_ROUND:
+        return lax.cond(flags.any(), for_all, lambda: kept)
+    size, flags = math.prod(batch), jnp.broadcast_to(flags[..., 0, 0], batch).ravel()
+    width = max(MIN_ROUND, size // ROUNDS)
+
+    def in_rounds() -> Results:
+        order = jnp.nonzero(flags, size=size + width, fill_value=flags.argmax())[0]
+
+        def one_round(turn: jax.Array, results: Results) -> Results:
+            where = jnp.unravel_index(lax.dynamic_slice_in_dim(order, turn * width, width), batch)
+            found = function(jax.tree.map(partial(_gathered, where), args))
+            return {name: a.at[where].set(found[name].astype(a.dtype)) for name, a in results.items()}
+
+        return lax.fori_loop(0, -(-flags.sum() // width), one_round, kept)
+
+    return lax.cond(flags.any(), in_rounds, lambda: kept)
+
+
+def _gathered(where: tuple[jax.Array, ...], a: jax.Array) -> jax.Array:
+    """The problems at these indices along one batch axis. What all share stays shared."""
+    shared = math.prod(a.shape[:-2]) == 1
+    return (
+        a.reshape(1, *a.shape[-2:]) if shared else a[tuple(i * (k > 1) for i, k in zip(where, a.shape, strict=False))]
+    )

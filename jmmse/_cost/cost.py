@@ -13,6 +13,7 @@ from .._gaussian import Gaussian
 from .._info import EstimationError, Info, raise_if_known
 from .._mixture import Mixture, for_each_component
 from .._observations import Observations, observations
+from .._penalty import pose
 from .._posterior import posterior
 from .._solver import Form, observed
 from .laplace import moments
@@ -200,11 +201,12 @@ def _by_bayes_rule(
     claimed = post.components
     claimed_sd = jnp.sqrt(claimed._cov._variances(prior._size))
     p = for_each_component(prior, data)
-    each = moments(p, claimed.mean[..., None], claimed_sd, implementation)
+    posed = pose(p, prior._components._cov)
+    each = moments(posed.problem, claimed.mean[..., None], claimed_sd, implementation)
 
     # Which components an exact observation rules out is a matter of rank, and is left to the solver.
     exact = (observed(p) & (p.noise == 0)).any((-2, -1))[..., None] if p.noise_form == Form.DIAGONAL else False
-    log_weights = prior.log_weights[..., None] + each.log_evidence[..., 0]
+    log_weights = prior.log_weights[..., None] + (each.log_evidence + posed.log_constant)[..., 0]
     ruled_out = (post.log_weights[..., None] == -jnp.inf) & (exact | ~jnp.isfinite(log_weights))
     absent = ruled_out | (prior.log_weights[..., None] == -jnp.inf)
     log_weights = jax.nn.log_softmax(jnp.where(absent, -jnp.inf, log_weights), -2)

@@ -38,13 +38,13 @@ from .._base import (
     with_rank,
 )
 from .._covariance import Covariance, Dense, Diagonal
-from .._gaussian import Gaussian, flat_coordinates, for_solver
+from .._gaussian import Gaussian, flat_coordinates, for_solver, is_penalty
 from .._info import Info, raise_if_known
 from .._observations import NO_DATA, Observations, observations
+from .._penalty import Posed, pose
 from .._solver import (
     PREFER_KERNEL,
     Form,
-    Problem,
     Solution,
     Status,
     can_reduce,
@@ -52,7 +52,6 @@ from .._solver import (
     is_clearly_right,
     observed,
     observed_noise,
-    solve,
 )
 from .stored import from_version_0
 
@@ -197,6 +196,7 @@ class Estimator(Pytree):
         terms = jnp.log(jnp.where(pivots > 0, pivots, 1)) + math.log(math.pi / power)
         nats = -power * total(jnp.where(self._observed & (pivots > 0), terms, 0)) - self._log_peak
         is_finite = every(~self._flat) & every((pivots > 0) | (self._gain.mT == 0))
+        is_finite &= True if self._prior is None else self._posed(None).nullity == 0
         return self._blank(jnp.where(is_finite, jnp.where(nats < 0, 0, nats), jnp.inf))[..., 0, 0]
 
     def bias(self, theta: Any) -> Array:
@@ -218,15 +218,17 @@ class Estimator(Pytree):
     def __repr__(self) -> str:
         return describe(self, ("batch_shape",), ("bmse", "dof"))
 
-    def _problem(self, y: Array | None) -> Problem:
+    def _posed(self, y: Array | None) -> Posed:
         """The problem that it solves, for data y, or for none."""
         assert self._prior is not None
         y = jnp.zeros((self._H.shape[-2], 1), self._H.dtype) if y is None else y
         prior = Gaussian._from_fields(self._mean[..., 0], self._prior)
-        return Observations(self._H, y[..., 0], self._noise, (self._observed[..., 0],)).problem(prior)
+        return pose(
+            Observations(self._H, y[..., 0], self._noise, (self._observed[..., 0],)).problem(prior), self._prior
+        )
 
     def _solve(self, y: Array | None) -> Solution:
-        return solve(self._problem(y), self._options.implementation or PREFER_KERNEL)
+        return self._posed(y).solve(self._options.implementation or PREFER_KERNEL)
 
     def _blank(self, a: Array, usable: Any = True) -> Array:
         return jnp.where((self._status == 0) & usable, a, jnp.nan)
@@ -286,9 +288,9 @@ def estimator(
 
 @jit
 def _estimator(prior: Gaussian, data: Observations, options: _Options) -> tuple[Estimator, Info, Array]:
-    prior = Gaussian._from_fields(prior._mean, for_solver(prior._cov))
+    prior = prior if is_penalty(prior._cov) else Gaussian._from_fields(prior._mean, for_solver(prior._cov))
     p = operands(data.problem(prior))
-    model = solve(p.without_data(), options.implementation, ["gain"])
+    model = pose(p.without_data(), prior._cov).solve(options.implementation, ["gain"])
     status = first_fault((~every(jnp.isfinite(p.mean)), Status.INVALID_PRIOR), (model.status != 0, model.status))
 
     # A model that failed keeps finite numbers, so that it reaches no other's gradient.
@@ -298,10 +300,11 @@ def _estimator(prior: Gaussian, data: Observations, options: _Options) -> tuple[
         noise = Diagonal._from_fields(jnp.where(model.status == 0, R, 1)[..., 0])
     else:
         noise = Dense._from_fields(jnp.where(model.status == 0, R, eye_like(R)))
-    rank = len(p.batch)
+    rank, n = len(p.batch), prior._size
+    flat = jnp.zeros((n, 1), bool) if is_penalty(prior._cov) else flat_coordinates(prior._cov, n)
     est = Estimator._from_fields(
         finite(p.mean),
-        with_rank(flat_coordinates(prior._cov, prior._size), rank + 2),
+        with_rank(flat, rank + 2),
         jax.tree.map(lambda a: with_rank(a, rank + prior._cov._event_rank), prior._cov),
         finite(jnp.where(rows, p.H, 0)),
         noise,
@@ -327,8 +330,9 @@ def _estimate(est: Estimator, y: Array) -> tuple[Array, Info, Array]:
         (~every(jnp.isfinite(mean)), Status.OVERFLOW),
     )
     if est._prior is not None:
-        fixed = lax.stop_gradient((est._problem(y), est._error_var, innovation, mean))
-        doubtful = (status == 0) & ~is_clearly_right(*fixed)
+        posed = lax.stop_gradient(est)._posed(lax.stop_gradient(y))
+        fixed = lax.stop_gradient((posed.problem, est._error_var, posed.padded(innovation), mean))
+        doubtful = (status == 0) & ~(is_clearly_right(*fixed) & posed.is_clearly_unharmed(fixed[1], fixed[-1]))
 
         def solved() -> tuple[Array, Array]:
             s = lax.stop_gradient(est)._solve(lax.stop_gradient(y))

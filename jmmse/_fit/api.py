@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arguments import COORDINATES, check_implementation, split_mask
+from .._arguments import COORDINATES, check_implementation
 from .._base import Pytree, abs2, density_power, is_traced, jit, operands, over_batch, total
 from .._covariance import Cholesky, Isotropic
 from .._gaussian import Gaussian
 from .._info import EstimationError, Info, raise_if_known
-from .._observations import Observations, observations
+from .._observations import Observations, count_columns, observations
 from .._solver import Status, first_fault, observed, triangularize
 from .faults import MESSAGES, Fault
 from .rounding import lost_to_rounding, noise_floors
@@ -99,16 +99,7 @@ def fit(
     if not isinstance(max_steps, jax.Array) and not (isinstance(max_steps, (int, np.integer)) and max_steps >= 0):
         raise ValueError(f"max_steps must be a whole number, 0 or more, not {max_steps!r}.")
     check_implementation(implementation)
-    batch: tuple[int, ...]
-    if prior is None:
-        shape = np.shape(split_mask(H, "H")[0])
-        if len(shape) < 2 or shape[-1] == 0:
-            raise ValueError(
-                f"H must have shape (..., m, n) with n ≥ 1, not {shape}. For one regressor pass H[:, None]."
-            )
-        n, batch = shape[-1], ()
-    else:
-        n, batch = prior._size, prior.batch_shape
+    n, batch = (count_columns(H), ()) if prior is None else (prior._size, prior.batch_shape)
     data = observations(n, batch, H, y, 1.0 if noise is None else noise, mask, prior)
     if any(np.size(a) == 0 for a in (data.H, data.y, *data.masks)):
         raise ValueError(f"There is nothing to learn from: H has shape {np.shape(data.H)} and y {np.shape(data.y)}.")

@@ -1,18 +1,31 @@
 """Gaussian distributions: the value, its linear maps, its draws and its density."""
 
 from .affine import as_cholesky, finite_part, flat_coordinates, map_finite, root
+from .arguments import affine_arguments, as_points, iterate, marginal_indices, pickers, tail_of
 from .density import drawing_factor
-from .gaussian import Gaussian, factored
+from .gaussian import Gaussian, factored, lazy_affine
 from .mapped import for_solver
+from .precision import Precision, is_penalty
+from .spectrum import rounding_of
 
 __all__ = [
     "Gaussian",
+    "Precision",
+    "affine_arguments",
     "as_cholesky",
+    "as_points",
     "drawing_factor",
     "factored",
     "finite_part",
     "flat_coordinates",
     "for_solver",
+    "is_penalty",
+    "iterate",
+    "lazy_affine",
     "map_finite",
+    "marginal_indices",
+    "pickers",
     "root",
+    "rounding_of",
+    "tail_of",
 ]

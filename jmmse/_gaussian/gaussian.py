@@ -7,20 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from .._arguments import (
     COORDINATES,
     as_array,
-    as_indices,
     as_shape,
     broadcast_batches,
     cast,
-    check_index,
-    check_vectors,
     column_hint,
-    is_pandas,
     labels_at,
     pair_labels,
     selection,
@@ -32,7 +27,6 @@ from .._base import (
     diagonal_matrix,
     finite,
     float_type,
-    is_traced,
     jit,
     product,
     real_type,
@@ -40,13 +34,16 @@ from .._base import (
     with_promotion,
     with_rank,
 )
-from .._covariance import Cholesky, Covariance, Dense, Diagonal, as_covariance
+from .._covariance import Cholesky, Covariance, Dense, Diagonal, LeftOut, as_covariance
 from .._solver import Form, Problem, Solution, per_problem
 from .affine import as_cholesky, finite_part, flat_coordinates, map_gaussian
+from .arguments import affine_arguments, as_points, iterate, marginal_indices, pickers, tail_of
 from .density import draw, drawing_factor, log_prob
 from .mapped import Mapped, for_solver
+from .precision import Precision, is_penalty
 
-_ROWS = "rows of A"
+# Forms that the solver does not take, which have draws and a density of their own.
+_INDIRECT = (Mapped, Precision)
 
 
 class Gaussian(Pytree):
@@ -54,7 +51,7 @@ class Gaussian(Pytree):
 
     Args:
         mean: Shape ``(..., n)``.
-        cov: A number (that variance on every coordinate), `Isotropic`, `Diagonal`, `Factor`, or
+        cov: A number (that variance on every coordinate), `Isotropic`, `Diagonal`, `Factor`, `Precision`, or
             matrices of shape ``(..., n, n)``. It may be singular. A variance of ``inf`` is a flat
             prior on that coordinate.
 
@@ -77,7 +74,7 @@ class Gaussian(Pytree):
 
     def __init__(self, mean: Any, cov: Any) -> None:
         vars(self)["_is_point"] = isinstance(cov, numbers.Real) and cov == 0
-        given, mean, cov = mean, as_array(mean, "mean"), as_covariance(cov, "cov")
+        given, mean, cov = mean, as_array(mean, "mean"), cov if is_penalty(cov) else as_covariance(cov, "cov")
         if mean.ndim == 0 or mean.shape[-1] == 0:
             raise ValueError(f"mean must have shape (..., n) with n ≥ 1, not {mean.shape}. For a scalar, pass [mean].")
         hint = column_hint("mean", mean.shape, cov._array.shape[-cov._event_rank]) if cov._event_rank else ""
@@ -172,24 +169,8 @@ class Gaussian(Pytree):
                  mean=[13.],
                  std=[2.])
         """
-        given: dict[str, Any] = {"A": (A, _ROWS, COORDINATES), "b": (b, _ROWS)}
-        A, n = as_array(A, "A"), self._size
-        if A.ndim < 2 or A.shape[-1] != n or A.shape[-2] == 0:
-            hint = self._column_hint(A.shape[-1]) if A.ndim > 1 else ""
-            hint = " For one row pass A[None]." if A.shape == (n,) else hint
-            raise ValueError(f"A must have shape (..., k, {n}), a column for each coordinate, not {A.shape}.{hint}")
-        k, batches = A.shape[-2], {"the_Gaussian": self.batch_shape, "A": A.shape[:-2]}
-        if b is not None:
-            b = as_array(b, "b")
-            check_vectors("b", b.shape, k, f"since A has {k} rows")
-            batches["b"] = b.shape[:-1]
-        if noise is not None:
-            noise = as_covariance(noise, "noise")
-            noise._check_size(k, "noise", f"A has {k} rows")
-            batches["noise"] = noise._batch_shape
-        broadcast_batches(**batches)
-        labels = pair_labels(the_Gaussian=(self, COORDINATES), **given, noise=(noise, _ROWS))
-        return _affine(self, A, b, noise)._with_labels(labels.of(_ROWS))
+        arguments, labels = affine_arguments(self, A, b, noise)
+        return _affine(self, *arguments)._with_labels(labels)
 
     def marginal(self, indices: Any) -> "Gaussian":
         """The distribution of the coordinates at `indices` (distinct integers, or a slice), in that order.
@@ -197,9 +178,7 @@ class Gaussian(Pytree):
         >>> jmmse.Gaussian([1.0, 2.0, 3.0], jmmse.Diagonal([4.0, 5.0, 6.0])).marginal([2, 0]).var
         Array([6., 4.], dtype=float32)
         """
-        index = as_indices(indices, self._size, self._column_hint())
-        if not len(index):
-            raise ValueError("indices must name at least one coordinate.")
+        index = marginal_indices(self, indices)
         return _marginal(self, index)._with_labels(labels_at(self._labels, index))
 
     def sample(self, key: Array, shape: Any = ()) -> Array:
@@ -219,12 +198,7 @@ class Gaussian(Pytree):
         >>> print(f"{jmmse.Gaussian([0.0], 1.0).log_prob([1.0]):.4f}")
         -1.4189
         """
-        points = as_array(x, "x")
-        hint = self._column_hint(points.shape[-1]) if points.ndim else ""
-        check_vectors("x", points.shape, self._size, "an entry for each coordinate", hint)
-        broadcast_batches(the_Gaussian=self.batch_shape, x=points.shape[:-1])
-        pair_labels(the_Gaussian=(self, COORDINATES), x=(x, COORDINATES))
-        return _log_prob(self, points)
+        return _log_prob(self, as_points(self, x))
 
     def interval(self, level: Any) -> tuple[Array, Array]:
         """The bounds, each ``(..., n)``, between which each coordinate lies with probability `level`.
@@ -235,43 +209,20 @@ class Gaussian(Pytree):
         >>> print(f"{low[0]:.2f} {high[0]:.2f}")
         6.08 13.92
         """
-        if not is_traced(level):
-            level = np.asarray(level, float)
-            if not ((level > 0) & (level < 1)).all():
-                raise ValueError(f"level must be a probability strictly between 0 and 1, such as 0.95, not {level}.")
-        if level.ndim:
-            raise ValueError(f"level must be one number, not of shape {level.shape}. For several, use jax.vmap.")
-        return _interval(self, (1 - level) / 2)
+        return _interval(self, tail_of(level))
 
     def __getitem__(self, index: Any) -> "Gaussian":
         """Index the batch axes as NumPy would."""
-        batch = self.batch_shape
-        index = index if isinstance(index, tuple) else (index,)
-        check_index(index, batch)
-        if len(index) == 1 and is_pandas(index[0]) and index[0].shape == batch and np.asarray(index[0]).dtype == bool:
-            pair_labels(the_Gaussian=(self, COORDINATES), index=(index[0],))
-        index = tuple(
-            jnp.asarray(i, None if len(i) else int) if isinstance(i, list) or is_pandas(i) else i for i in index
-        )
-
-        def pick(a: Array) -> Array:
-            event = a.shape[len(batch) :]
-            return jnp.broadcast_to(a, batch + event)[*index, *[slice(None)] * len(event)]
-
-        def pick_unless_shared(a: Array) -> Array:
-            return pick(a) if math.prod(a.shape[: len(batch)]) != 1 else a.reshape((1,) * rank + a.shape[len(batch) :])
-
-        rank = jnp.broadcast_to(False, batch)[index].ndim
+        pick, pick_unless_shared = pickers(self, index)
         mean, cov = pick(self._mean), jax.tree.map(pick_unless_shared, self._cov)
-        if isinstance(cov, Cholesky) and cov._batch_shape == mean.shape[:-1] and self._cov._batch_shape != batch:
+        was_shared = self._cov._batch_shape != self.batch_shape
+        if isinstance(cov, (Cholesky, LeftOut)) and cov._batch_shape == mean.shape[:-1] and was_shared:
             cov = _blank_failed(cov, mean)
         return Gaussian._from_fields(mean, cov)._with_labels(self._labels[-1:])
 
     def __iter__(self) -> Any:
         """Iterate over the first batch axis."""
-        if not self.batch_shape:
-            raise TypeError("A Gaussian without batch axes cannot be iterated or unpacked: use .mean and .cov.")
-        return (self[i] for i in range(self.batch_shape[0]))
+        return iterate(self)
 
     def expand(self, batch_shape: Any) -> "Gaussian":
         """The same distributions over `batch_shape`, each with a mean and a Cholesky factor of its own.
@@ -299,7 +250,7 @@ class Gaussian(Pytree):
         return cast(self._cov._variances(self._size) if summaries is None else summaries.var, real_type(self._dtype))
 
     def _for_each(self, a: Array) -> Array:
-        if isinstance(self._cov, (Cholesky, Mapped)):
+        if isinstance(self._cov, (Cholesky, Mapped, LeftOut)):
             return per_problem(a, self._mean[..., None])
         return jnp.broadcast_to(a, self.batch_shape + a.shape[-2:])
 
@@ -342,18 +293,31 @@ def _expand(g: Gaussian, batch_shape: tuple[int, ...]) -> Gaussian:
 
 @jit
 def _blank_failed(cov: Covariance, mean: Array) -> Covariance:
-    return jax.tree.map(lambda a: jnp.where(jnp.isnan(mean[..., :1, None]), jnp.nan, a), cov)
+    failed = jnp.expand_dims(jnp.isnan(mean[..., 0]), range(-cov._event_rank, 0))
+    return jax.tree.map(lambda a: jnp.where(failed, jnp.nan, a), cov)
 
 
 @jit
 def _affine(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None) -> Gaussian:
+    if A.shape[-2] > A.shape[-1] and (noise is None or noise._form == Form.DIAGONAL):
+        return lazy_affine(g, A, b, noise)
+    mean, A, inner = _mapped_parts(g, A, b, noise)
+    return Gaussian._from_solution(map_gaussian(mean, for_solver(inner), A, noise))
+
+
+def _mapped_parts(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None) -> tuple[Array, Array, Covariance]:
+    """The mean of Aθ + b, and a matrix and a covariance that it maps to that of Aθ."""
     A = A.astype(float_type(*jax.tree.leaves((g, A, b, noise))))
-    (k, n), mean = A.shape[-2:], product(A, g._mean[..., None].astype(A.dtype))
+    mean = product(A, g._mean[..., None].astype(A.dtype))
     mean = mean if b is None else mean + b[..., None]
-    if k <= n or (noise is not None and noise._form != Form.DIAGONAL):
-        return Gaussian._from_solution(map_gaussian(mean, for_solver(g._cov), A, noise))
+    return mean, *(g._cov._through(A) if isinstance(g._cov, Precision) else (A, g._cov))
+
+
+def lazy_affine(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None) -> Gaussian:
+    """`Gaussian.affine` for uncorrelated noise, with the covariance kept in parts."""
+    mean, A, inner = _mapped_parts(g, A, b, noise)
     variances = jnp.zeros((1, 1), real_type(A.dtype)) if noise is None else noise._operands(A.dtype)[0]
-    cov = Mapped._from_fields(A, factored(Gaussian._from_fields(g._mean.astype(A.dtype), g._cov))._cov, variances)
+    cov = Mapped._from_fields(A, factored(Gaussian._from_fields(g._mean.astype(A.dtype), inner))._cov, variances)
     rank = max(a.ndim for a in jax.tree.leaves((mean, cov)))
     mean, cov = jax.tree.map(lambda a: with_rank(a, rank), (mean, cov))
     return Gaussian._from_fields(mean[..., 0], cov)
@@ -364,6 +328,8 @@ def _marginal(g: Gaussian, index: Array) -> Gaussian:
     mean, cov = take(g._mean, index, -1), g._cov
     if isinstance(cov, Mapped):
         return Gaussian._from_fields(mean, cov._rows(index))
+    if isinstance(cov, Precision):
+        return Gaussian._from_fields(mean, cov._as_mapped(g._dtype)._rows(index))
     if isinstance(cov, Dense):
         cov = Dense._from_fields(cov._matrix(g._size))
     if isinstance(cov, Diagonal):
@@ -379,14 +345,14 @@ def _marginal(g: Gaussian, index: Array) -> Gaussian:
 @partial(jit, static_argnames="shape")
 def _sample(g: Gaussian, key: Array, shape: tuple[int, ...]) -> Array:
     mean = jnp.broadcast_to(g.mean, (*shape, *g._shape))[..., None]
-    return (g._cov._draw(key, mean) if isinstance(g._cov, Mapped) else draw(key, mean, g._cov))[..., 0]
+    return (g._cov._draw(key, mean) if isinstance(g._cov, _INDIRECT) else draw(key, mean, g._cov))[..., 0]
 
 
 @jit
 def _log_prob(g: Gaussian, x: Array) -> Array:
     dtype = float_type(x, *jax.tree.leaves(g))
     x, mean = x[..., None].astype(dtype), g._mean[..., None].astype(dtype)
-    return (g._cov._log_prob(x, mean) if isinstance(g._cov, Mapped) else log_prob(x, mean, g._cov))[..., 0, 0]
+    return (g._cov._log_prob(x, mean) if isinstance(g._cov, _INDIRECT) else log_prob(x, mean, g._cov))[..., 0, 0]
 
 
 @jit

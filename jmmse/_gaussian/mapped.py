@@ -103,4 +103,4 @@ class Mapped(Covariance):
 
 def for_solver(cov: Covariance) -> Covariance:
     """`cov` in a form that the solver takes."""
-    return cov._factored() if isinstance(cov, Mapped) else cov
+    return cov._factored()

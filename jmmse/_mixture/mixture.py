@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._arguments import COMPONENTS, COORDINATES, as_array, as_shape, broadcast_batches, cast, pair_labels
+from .._arguments import COMPONENTS, COORDINATES, as_array, as_shape, broadcast_batches, cast, labels_at, pair_labels
 from .._base import (
     Pytree,
     abs2,
@@ -26,10 +26,24 @@ from .._base import (
     with_promotion,
     with_rank,
 )
-from .._covariance import Isotropic, Zero
-from .._gaussian import Gaussian, drawing_factor, factored, finite_part, flat_coordinates, for_solver
+from .._covariance import Covariance, Isotropic, Zero
+from .._gaussian import (
+    Gaussian,
+    Precision,
+    affine_arguments,
+    as_points,
+    drawing_factor,
+    factored,
+    finite_part,
+    flat_coordinates,
+    for_solver,
+    is_penalty,
+    iterate,
+    marginal_indices,
+    pickers,
+)
 from .._solver import Form
-from .weights import below_peak, normalise
+from .weights import below_peak, narrowest, normalise
 
 
 class Mixture(Pytree):
@@ -131,6 +145,46 @@ class Mixture(Pytree):
         """The trace of the covariance, ``(...)``: the mean square error of the mean."""
         return self.var.sum(-1)
 
+    def log_prob(self, x: Any) -> Array:
+        """The log density at x, of shape ``(..., n)``: one number per problem.
+
+        As in the evidence, components that are singular and allow x outweigh all that are wider. So on a grid this is
+        the log weight of the point x.
+
+        >>> print(f"{jmmse.Mixture([0.0, 0.0], jmmse.Gaussian([[-1.0], [1.0]], 1.0)).log_prob([0.0]):.4f}")
+        -1.4189
+        """
+        return _log_prob(self, as_points(self, x))
+
+    def affine(self, A: Any, b: Any = None, noise: Any = None) -> "Mixture":
+        """The distribution of Aθ + b + w: `Gaussian.affine` of each component, with the same weights.
+
+        >>> jmmse.Mixture([0.0, 0.0], jmmse.Gaussian([[-1.0], [1.0]], 0.0)).affine([[2.0]], noise=1.0).var
+        Array([5.], dtype=float32)
+        """
+        arguments, labels = affine_arguments(self, A, b, noise)
+        return _affine(self, *arguments)._with_labels(labels)
+
+    def marginal(self, indices: Any) -> "Mixture":
+        """The distribution of the coordinates at `indices` (distinct integers, or a slice), in that order.
+
+        >>> jmmse.Mixture([0.0, 0.0], jmmse.Gaussian([[0.0, 2.0], [1.0, 4.0]], 1.0)).marginal([1]).mean
+        Array([3.], dtype=float32)
+        """
+        index = marginal_indices(self, indices)
+        components = self._components.marginal(index)
+        return Mixture._from_fields(self._log_weights, components)._with_labels(labels_at(self._labels, index))
+
+    def __getitem__(self, index: Any) -> "Mixture":
+        """Index the batch axes as NumPy would. For one component, index `components`."""
+        pick, pick_unless_shared = pickers(self, index)
+        picked = Mixture._from_fields(pick(self._log_weights), jax.tree.map(pick_unless_shared, self._components))
+        return picked._with_labels(self._labels[-1:])
+
+    def __iter__(self) -> Any:
+        """Iterate over the first batch axis."""
+        return iterate(self)
+
     def sample(self, key: Array, shape: Any = ()) -> Array:
         """Independent draws, of shape ``(*shape, *batch_shape, n)``. They have no derivative in the weights.
 
@@ -153,6 +207,10 @@ class Mixture(Pytree):
 
     def __repr__(self) -> str:
         return describe(self, ("batch_shape",), ("log_weights", "mean", "std"))
+
+    def _column_hint(self, n: int | None = None) -> str:
+        """Unlike a Gaussian's, its means are rightly a column when there is one coordinate."""
+        return ""
 
 
 def _normalised(m: Mixture) -> tuple[Array, Array]:
@@ -231,6 +289,29 @@ def _cov(m: Mixture) -> Array:
     return jnp.where(ok[..., None], within + between, jnp.nan)
 
 
+@jit
+def _log_prob(m: Mixture, x: Array) -> Array:
+    (log_weights, valid), g = _normalised(m), _promoted(m)
+    each = g.log_prob(x[..., None, :])
+    live = (log_weights > -jnp.inf) & (each != -jnp.inf)
+    if g._cov._batch_shape[-1] > 1 and not is_penalty(g._cov):
+        live = narrowest(g._cov, jnp.eye(m._size, dtype=m._dtype), live, None)
+    _, log_sum, possible = normalise(jnp.where(live, log_weights + finite(each), -jnp.inf))
+    failed = ~valid | ((log_weights > -jnp.inf) & jnp.isnan(each)).any(-1, keepdims=True)
+    return jnp.where(failed, jnp.nan, jnp.where(possible, log_sum, -jnp.inf))[..., 0]
+
+
+@jit
+def _affine(m: Mixture, A: Array, b: Array | None, noise: Covariance | None) -> Mixture:
+    if noise is not None:
+        noise = jax.tree.map(partial(jnp.expand_dims, axis=len(noise._batch_shape)), noise)
+    g = _promoted(m).affine(A[..., None, :, :], None if b is None else b[..., None, :], noise)
+    rank = len(g.batch_shape)
+    if isinstance(m._components._cov, Zero) and noise is None:  # points stay points
+        g = Gaussian._from_fields(g._mean, jax.tree.map(lambda a: with_rank(a, rank), m._components._cov))
+    return Mixture._from_fields(with_rank(m._log_weights, rank), g)
+
+
 @partial(jit, static_argnames="shape")
 def _sample(m: Mixture, key: Array, shape: tuple[int, ...]) -> Array:
     (log_weights, valid), (for_choice, for_draw) = _normalised(m), jax.random.split(key)
@@ -244,7 +325,8 @@ def _sample(m: Mixture, key: Array, shape: tuple[int, ...]) -> Array:
 
 def _draw_from(components: Gaussian, chosen: Array, key: Array) -> Array:
     """One draw from each chosen component, in memory that holds no matrix for each draw."""
-    n, cov, axis = components._size, for_solver(components._cov), chosen.ndim
+    n, cov, axis = components._size, components._cov, chosen.ndim
+    cov = cov if is_penalty(cov) else for_solver(cov)
     draw_axes = axis + 1 - len(components.batch_shape)
 
     def pick(a: Array) -> Array:
@@ -262,12 +344,16 @@ def _draw_from(components: Gaussian, chosen: Array, key: Array) -> Array:
         column, z = term
         return offset + pick(column) * z[..., None], None
 
-    F = drawing_factor(finite_part(cov, n), n, mean.dtype)
+    if isinstance(cov, Precision):
+        mapped = cov._as_mapped(mean.dtype)
+        flat, F = mapped._parts()[0], mapped.A
+    else:
+        flat, F = flat_coordinates(cov, n), drawing_factor(finite_part(cov, n), n, mean.dtype)
     z = jax.random.normal(key, (F.shape[-1], *chosen.shape), mean.dtype)
     zero = jnp.zeros_like(mean + pick(F.sum(-1)))  # a carry must start out sharded as it will end
     start, terms = vary_together((zero, (jnp.moveaxis(F, -1, 0), z)))
     x = mean + lax.scan(add_column, start, terms)[0]
-    return jnp.where(pick(flat_coordinates(cov, n)[..., 0]) | jnp.isnan(x), jnp.nan, x)
+    return jnp.where(pick(flat[..., 0]) | jnp.isnan(x), jnp.nan, x)
 
 
 @partial(jit, static_argnames="batch_shape")

@@ -12,58 +12,45 @@ from .._base import (
     Outputs,
     Results,
     abs2,
-    adjoint,
     anywhere,
     density_power,
-    diagonal,
     finite,
     first_largest,
     float_type,
     in_float64,
     jit,
     matmul,
-    norms,
     operands,
     pick,
     ratio_or_zero,
     real_type,
-    roundoff,
     total,
     with_rank,
 )
-from .._covariance import Covariance, Factor, Zero
-from .._gaussian import Gaussian, as_cholesky, finite_part, for_solver, root
+from .._covariance import Covariance, Zero
+from .._gaussian import Gaussian, is_penalty
 from .._info import Info
 from .._observations import Observations
-from .._solver import (
-    ARITHMETIC_ROUNDINGS,
-    MAX_INFLATION,
-    PREFER_KERNEL,
-    Form,
-    Noise,
-    Problem,
-    Solution,
-    Status,
-    observed,
-    solve,
-)
+from .._penalty import Posed, pose
+from .._solver import MAX_INFLATION, PREFER_KERNEL, Form, Noise, Problem, Solution, Status, observed, solve
 from .mixture import Mixture
 from .points import reweight_points
-from .weights import MAX_WEIGHT_ERROR, Reweighted, is_live, reweight
+from .weights import MAX_WEIGHT_ERROR, Reweighted, is_live, narrowest, reweight
 
 
 @partial(jit, static_argnames="implementation")
 def mixture_posterior(prior: Mixture, data: Observations, implementation: str | None) -> tuple[Mixture, Info, Array]:
     """The posterior, its `Info`, and whether no problem failed."""
-    p, cov = for_each_component(prior, data), for_solver(prior._components._cov)
+    p, cov = for_each_component(prior, data), prior._components._cov
     log_prior = prior._log_weights.astype(real_type(p.H.dtype))
     if isinstance(cov, Zero):
         as_columns = jax.tree.map(lambda a: a[..., 0, :, :], p).replace(mean=p.mean[..., 0].mT)
         weights = reweight_points(as_columns, log_prior[..., None, :])
         components = Gaussian._from_fields(p.mean[..., 0], jax.tree.map(lambda a: with_rank(a, len(p.batch)), cov))
     else:
-        each = solve(p, implementation)
-        weights = _reweight_gaussians(p, cov, each, log_prior, implementation)
+        posed = pose(p, cov)
+        each = posed.solve(implementation)
+        weights = _reweight_gaussians(posed, cov, each, log_prior, implementation)
         components = _updated(each, p, weights.status[..., None, None] != 0)
     info = weights.info(jnp.iscomplexobj(p.H))
     return Mixture._from_fields(weights.log_weights, components), info, info.ok.all()
@@ -78,15 +65,19 @@ def for_each_component(prior: Mixture, data: Observations) -> Problem:
 
 
 def _reweight_gaussians(
-    p: Problem, cov: Covariance, each: Solution, log_prior: Array, implementation: str | None
+    posed: Posed, cov: Covariance, each: Solution, log_prior: Array, implementation: str | None
 ) -> Reweighted:
+    p, constant = posed.problem, lax.stop_gradient(posed.log_constant) + jnp.zeros((1, 1), each.chi2.dtype)
     status, log_evidence, chi2 = (a[..., 0, 0] for a in (each.status, each.log_evidence, each.chi2))
     # A component whose evidence has no correct digit cannot be weighed.
-    status = jnp.where((status == 0) & jnp.isnan(log_evidence), jnp.int32(Status.IMPRECISE_Y), status)
+    at_fault = jnp.where(jnp.isnan(constant[..., 0, 0]), Status.IMPRECISE_COVARIANCE, Status.IMPRECISE_Y)
+    status = jnp.where((status == 0) & jnp.isnan(log_evidence), at_fault.astype(jnp.int32), status)
     live = is_live(log_prior, status)
-    if p.noise_form == Form.DIAGONAL and p.prior.shape[-3] > 1 and p.prior.size:
-        has_exact = anywhere(observed(p) & (p.noise == 0))
-        live = lax.cond(has_exact, lambda: _narrowest(p, cov, live, implementation), lambda: live)
+    if p.noise_form == Form.DIAGONAL and p.prior.shape[-3] > 1 and p.prior.size and not is_penalty(cov):
+        is_exact = observed(p) & (p.noise == 0)
+        live = lax.cond(
+            anywhere(is_exact), lambda: narrowest(cov, jnp.where(is_exact, p.H, 0), live, implementation), lambda: live
+        )
 
     # Work relative to the likeliest component, so that a large evidence that all share does not round the rest away.
     log_evidence = finite(log_evidence)
@@ -99,7 +90,7 @@ def _reweight_gaussians(
 
     def corrections() -> tuple[Array, Array]:
         outputs = tuple(Output.like(name, relative[..., None, None]) for name in ("relative", "error"))
-        exact = in_float64(_Relative(implementation), (fixed, best[..., None]), outputs)
+        exact = in_float64(_Relative(implementation), (fixed, best[..., None], constant), outputs)
         correction = exact["relative"][..., 0, 0] - lax.stop_gradient(relative)
         return jnp.where(doubtful, finite(correction), 0), jnp.where(doubtful, finite(exact["error"][..., 0, 0]), 0)
 
@@ -115,8 +106,8 @@ class _Relative:
 
     implementation: str | None
 
-    def __call__(self, args: tuple[Problem, Array], _: Outputs) -> Results:
-        p, best = args
+    def __call__(self, args: tuple[Problem, Array, Array], _: Outputs) -> Results:
+        p, best, constant = args
         s = solve(p, self.implementation or PREFER_KERNEL, ["multiplier"])
 
         def less_best(a: Array) -> Array:
@@ -124,23 +115,7 @@ class _Relative:
 
         terms = finite(jnp.abs(p.y)) + matmul(finite(jnp.abs(p.H)), finite(jnp.abs(s.mean)))
         error = 2 * density_power(p.H.dtype) * p.input_roundoff * total(jnp.abs(less_best(s.multiplier)) * terms)
-        return {"relative": less_best(s.log_evidence), "error": error}
-
-
-def _narrowest(p: Problem, cov: Covariance, live: Array, implementation: str | None) -> Array:
-    """Of the live components, those under which the exact observations could vary in the fewest dimensions.
-
-    Beside them, the others give what was seen no probability at all.
-    """
-    (p, cov), n, dtype = lax.stop_gradient((p, cov)), p.H.shape[-1], p.H.dtype
-    exact_rows = jnp.where(observed(p) & (p.noise == 0), p.H, 0)
-    reach = root(finite_part(cov, n), n, dtype, exact_rows, implementation).F
-    reach = adjoint(ratio_or_zero(reach, jnp.abs(reach).max(-1, keepdims=True, initial=0)))
-    F = as_cholesky(Factor._from_fields(reach), reach.shape[-2], dtype, implementation).factor
-    # The product with H was rounded in each of its n terms, and so was the factor of each component.
-    is_pivot = diagonal(F) > ARITHMETIC_ROUNDINGS * n * roundoff(dtype) * norms(F)
-    rank = is_pivot.sum((-2, -1))
-    return live & (rank == jnp.where(live, rank, reach.shape[-2]).min(-1, keepdims=True))
+        return {"relative": less_best(s.log_evidence + constant), "error": error}
 
 
 def _updated(each: Solution, p: Problem, failed: Array) -> Gaussian:

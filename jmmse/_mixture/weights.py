@@ -5,9 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base import finite
+from .._base import adjoint, diagonal, finite, norms, ratio_or_zero, roundoff
+from .._covariance import Covariance, Factor
+from .._gaussian import as_cholesky, finite_part, for_solver, root
 from .._info import Info
-from .._solver import MAX_MEAN_SHIFT, Status, first_fault
+from .._solver import ARITHMETIC_ROUNDINGS, MAX_MEAN_SHIFT, Status, first_fault
 
 # If float32 may leave the log weights further off than this, their errors are worked out.
 MAX_WEIGHT_ERROR = 0.01
@@ -45,6 +47,25 @@ class Reweighted(NamedTuple):
 def is_live(log_prior: Array, status: Array) -> Array:
     """An exact observation that contradicts a component only rules that component out."""
     return (log_prior > -jnp.inf) & (status != Status.CONTRADICTORY)
+
+
+def narrowest(cov: Covariance, exact_rows: Array, live: Array, implementation: str | None) -> Array:
+    """Of the live components, those under which the exact observations could vary in the fewest dimensions.
+
+    Beside them, the others give what was seen no probability at all.
+    """
+    (cov, exact_rows), n, dtype = (
+        lax.stop_gradient((for_solver(cov), exact_rows)),
+        exact_rows.shape[-1],
+        exact_rows.dtype,
+    )
+    reach = root(finite_part(cov, n), n, dtype, exact_rows, implementation).F
+    reach = adjoint(ratio_or_zero(reach, jnp.abs(reach).max(-1, keepdims=True, initial=0)))
+    F = as_cholesky(Factor._from_fields(reach), reach.shape[-2], dtype, implementation).factor
+    # The product with H was rounded in each of its n terms, and so was the factor of each component.
+    is_pivot = diagonal(F) > ARITHMETIC_ROUNDINGS * n * roundoff(dtype) * norms(F)
+    rank = is_pivot.sum((-2, -1))
+    return live & (rank == jnp.where(live, rank, reach.shape[-2]).min(-1, keepdims=True))
 
 
 def reweight(

@@ -1,4 +1,4 @@
-"""The posterior of labelled arrays."""
+"""The posterior and the regression of labelled arrays."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -6,17 +6,18 @@ from typing import Any
 import xarray as xr
 from jax import Array
 
-from .. import _posterior
+from .. import _posterior, _regress
 from .._arguments import check_implementation
 from .._gaussian import Gaussian
 from .._mixture import Mixture
+from .._student import StudentT
 from .blocks import map_problems
 from .inputs import read_model
 from .results import finish
 
 
 def posterior(
-    prior: Gaussian | Mixture,
+    prior: Gaussian | Mixture | xr.Dataset,
     H: xr.DataArray,
     y: xr.DataArray,
     *,
@@ -35,6 +36,7 @@ def posterior(
 
     Args:
         prior: One prior for all problems, over the coordinates in H's order along `param_dim`.
+            Or one for each, as an earlier result that has ``posterior_cov``.
         H: Has `obs_dim` and `param_dim`.
         y: Has `obs_dim`. NaN is a missing observation.
         noise: A DataArray of variances, with or without `obs_dim`, or of covariance matrices, over
@@ -50,7 +52,8 @@ def posterior(
 
     Returns:
         ``posterior_mean`` and ``posterior_std`` over the problems and `param_dim`, and
-        ``log_evidence`` and ``status`` (a `jmmse.Status`, with CF flag attributes) over the problems.
+        ``log_evidence``, ``chi2``, ``residual_dof`` and ``status`` (a `jmmse.Status`, with CF flag
+        attributes) over the problems.
 
     Raises:
         EstimationError: If a problem fails, `check` is true and the result is not lazy.
@@ -63,16 +66,77 @@ def posterior(
     >>> result.posterior_mean.sel(term="level").values.round(3).tolist()
     [1.5, 1.0]
     """
-    _posterior.check_prior(prior)
+    if not isinstance(prior, xr.Dataset):
+        _posterior.check_prior(prior)
     check_implementation(implementation)
     model = read_model(prior, H, y, noise, obs_dim, param_dim)
-    return finish(map_problems(_summaries, *model, param_dim, cov=bool(cov), implementation=implementation), check)
+    return finish(map_problems(_of_posterior, *model, param_dim, cov=bool(cov), implementation=implementation), check)
 
 
-def _summaries(
-    prior: Any, H: Array, y: Array, noise: Any, mask: Any, cov: bool, implementation: str | None
+def regress(
+    H: xr.DataArray,
+    y: xr.DataArray,
+    *,
+    obs_dim: Hashable,
+    param_dim: Hashable,
+    prior: Gaussian | StudentT | xr.Dataset | None = None,
+    noise: Any = 1.0,
+    cov: bool = False,
+    check: bool = True,
+    implementation: str | None = None,
+) -> xr.Dataset:
+    """`jmmse.regress` with dimensions matched by name and rows by label: least squares for each pixel of a cube.
+
+    Args:
+        H, y, obs_dim, param_dim, check, implementation: As for `posterior`.
+        prior: None for a flat one, or as for `posterior`, with its covariance in units of σ². An earlier result of
+            `regress` also brings its estimate of σ², so that two parts of the data give what the whole does.
+        noise: As for `posterior`, in units of σ².
+        cov: Whether to return ``posterior_cov``, which has the squares of ``stderr`` on its diagonal.
+
+    Returns:
+        ``posterior_mean``, ``stderr`` and ``p_value`` over the problems and `param_dim`, and ``noise_scale``, ``dof``,
+        ``log_evidence`` and ``status`` over the problems. They mean what they do on a `jmmse.StudentT`.
+
+    Raises:
+        EstimationError: If a problem fails, `check` is true and the result is not lazy.
+
+    >>> import jmmse.xarray, xarray as xr
+    >>> y = xr.DataArray([[0, 2, 2, 4], [1, np.nan, 2, 2]], {"site": ["a", "b"], "day": [0, 1, 2, 3]})
+    >>> H = xr.DataArray([[1, 1, 1, 1], y.day], {"term": ["level", "trend"], "day": y.day})
+    >>> trend = jmmse.xarray.regress(H, y, obs_dim="day", param_dim="term").sel(term="trend")
+    >>> trend.posterior_mean.values.round(2).tolist(), trend.p_value.values.round(2).tolist()
+    ([1.2, 0.36], [0.05, 0.21])
+    """
+    if not isinstance(prior, xr.Dataset):
+        _regress.check_regression_prior(prior)
+    check_implementation(implementation)
+    model = read_model(prior, H, y, noise, obs_dim, param_dim)
+    result = map_problems(_of_regression, *model, param_dim, cov=bool(cov), implementation=implementation)
+    return finish(result, check, _regress.CAUSES)
+
+
+def _of_posterior(
+    prior: Any, H: Array, y: Array, noise: Any, mask: Any, cov: bool, implementation: str | None, **earlier: Array
 ) -> dict[str, Array]:
+    if earlier:
+        prior = Gaussian(earlier["posterior_mean"], earlier["posterior_cov"])
     post, info = _posterior.posterior(prior, H, y, noise=noise, mask=mask, implementation=implementation)
-    summaries = {"posterior_mean": post.mean, "posterior_std": post.std}
+    summaries = {"posterior_mean": post.mean, "posterior_std": post.std, "log_evidence": info.log_evidence}
+    summaries |= {"chi2": info.chi2, "residual_dof": info.residual_dof, "status": info.status}
+    return summaries | ({"posterior_cov": post.cov} if cov else {})
+
+
+def _of_regression(
+    prior: Any, H: Array, y: Array, noise: Any, mask: Any, cov: bool, implementation: str | None, **earlier: Array
+) -> dict[str, Array]:
+    if "dof" in earlier:
+        unscaled = earlier["posterior_cov"] / earlier["noise_scale"][..., None, None]
+        prior = StudentT(earlier["posterior_mean"], unscaled, earlier["dof"], earlier["noise_scale"])
+    elif earlier:
+        prior = Gaussian(earlier["posterior_mean"], earlier["posterior_cov"])
+    post, info = _regress.regress(H, y, prior=prior, noise=noise, mask=mask, implementation=implementation)
+    summaries = {"posterior_mean": post.mean, "stderr": post.stderr, "p_value": post.p_value}
+    summaries |= {"noise_scale": post.noise_scale, "dof": post.dof}
     summaries |= {"log_evidence": info.log_evidence, "status": info.status}
     return summaries | ({"posterior_cov": post.cov} if cov else {})

@@ -14,6 +14,7 @@ from jax import Array
 
 from .._arguments import cast
 from .._base import jit
+from .._gaussian import is_penalty
 from .inputs import Operand, as_numbers, second
 
 # Takes the operands, what is shared and the options by name, and gives the result's variables. If y is an operand,
@@ -107,7 +108,12 @@ def _in_precision(tree: Any, precision: np.dtype) -> Any:
     def one(a: Any) -> np.ndarray:
         return cast(np.asarray(a), np.result_type(precision, 1j) if jnp.iscomplexobj(a) else precision)
 
-    return jax.tree.map(one, tree)
+    def part(value: Any) -> Any:
+        # The rank of a Precision is judged by its type. Widened, its rounding would pass for information.
+        keeps_type = is_penalty(value) and precision == np.float64
+        return jax.tree.map(lambda a: np.asarray(a) if keeps_type else one(a), value)
+
+    return jax.tree.map(part, tree, is_leaf=is_penalty)
 
 
 def _check_names(operands: dict[str, Operand], variable_dims: dict[str, list[Hashable]]) -> None:

@@ -40,11 +40,43 @@ def read_model(
     else:
         with jax.enable_x64(True):
             shared["noise"] = as_covariance(noise, "noise")
+    if isinstance(prior, xr.Dataset):
+        if obs_dim in prior.dims:
+            raise ValueError(f"prior has the dimension {obs_dim!r}, which counts observations. Rename it in the prior.")
+        operands, shared["prior"] = operands | _result_operands(prior, "prior", param_dim), None
     operands = aligned(operands)
-    if "noise" in operands and len(operands["noise"].core_dims) == 2:
-        operands["noise"] = _columns_like_rows(operands["noise"])
-    _check_shared(prior, shared.get("noise"), operands["H"].array, obs_dim, param_dim)
+    _check_shared(shared["prior"], shared.get("noise"), operands["H"].array, obs_dim, param_dim)
     return operands, shared
+
+
+def read_prediction(result: Any, H: Any, noise: Any, param_dim: Hashable) -> tuple[dict[str, Operand], dict[str, Any]]:
+    """The same for the arguments of `predict`."""
+    if not isinstance(result, xr.Dataset):
+        raise TypeError(
+            f"result must be the Dataset that jmmse.xarray.posterior or regress returned, not {type(result).__name__}. "
+            "A Gaussian and a StudentT have the methods affine and interval."
+        )
+    _check_dims("H", H, [param_dim], param_dim)
+    operands = _result_operands(result, "result", param_dim) | {"H": Operand(H, [param_dim])}
+    if isinstance(noise, xr.DataArray):
+        _check_dims("noise", noise, [], param_dim)
+        return aligned(operands | {"noise": Operand(noise, [])}), {}
+    if np.ndim(noise := as_numbers(noise, "noise")):
+        raise ValueError("noise must be one variance, or a DataArray of them, whose dimensions have names to match.")
+    return aligned(operands), {"noise": noise}
+
+
+def _result_operands(result: xr.Dataset, name: str, param_dim: Hashable) -> dict[str, Operand]:
+    """The variables that describe the distributions of a result, by their own names."""
+    dims = {"posterior_mean": [param_dim], "posterior_cov": [param_dim, second(param_dim)]}
+    dims |= {"noise_scale": [], "dof": []} if {"noise_scale", "dof", "stderr"} & set(result.data_vars) else {}
+    for variable, needed in dims.items():
+        if variable not in result:
+            raise ValueError(f"{name} has no {variable}. Make it with cov=True, and pass the whole Dataset.")
+        if not set(needed) <= set(result[variable].dims):
+            raise ValueError(f"param_dim is {param_dim!r}, but the {variable} of {name} has {result[variable].dims}.")
+    result = result.assign(posterior_cov=_label_both_ways(result.posterior_cov, *dims["posterior_cov"]))
+    return {variable: Operand(result[variable], needed) for variable, needed in dims.items()}
 
 
 def aligned(operands: dict[str, Operand]) -> dict[str, Operand]:
@@ -53,7 +85,7 @@ def aligned(operands: dict[str, Operand]) -> dict[str, Operand]:
     # Selecting one entry of a dimension leaves its label behind as a scalar coordinate, which says nothing here.
     arrays = {name: o.array.drop_vars(core - set(o.array.dims), errors="ignore") for name, o in operands.items()}
     arrays = _align({name: _plain(name, a) for name, a in arrays.items()})
-    return {name: operand._replace(array=arrays[name]) for name, operand in operands.items()}
+    return {name: _columns_like_rows(name, o._replace(array=arrays[name])) for name, o in operands.items()}
 
 
 def as_numbers(block: Any, name: str) -> np.ndarray:
@@ -82,7 +114,8 @@ def _check_shared(prior: Any, noise: Any, H: xr.DataArray, obs_dim: Hashable, pa
     if batch := getattr(prior, "batch_shape", ()) or getattr(noise, "_batch_shape", ()):
         raise ValueError(
             f"The prior or the noise has batch axes {batch}, which have no names to match. "
-            "Pass one prior for all problems, and a noise that differs between problems as a DataArray."
+            "Pass a prior that differs between problems as a Dataset of posterior_mean and posterior_cov, and such a "
+            "noise as a DataArray."
         )
     m, n = H.sizes[obs_dim], H.sizes[param_dim]
     coords = {dim: H[dim].values for dim in (obs_dim, param_dim) if dim in H.xindexes}
@@ -122,12 +155,15 @@ def _label_both_ways(matrix: xr.DataArray, rows: Hashable, columns: Hashable) ->
     return matrix
 
 
-def _columns_like_rows(operand: Operand) -> Operand:
+def _columns_like_rows(name: str, operand: Operand) -> Operand:
+    """If it is a covariance matrix, with its columns in the order of its rows."""
+    if len(operand.core_dims) != 2 or operand.core_dims[1] != second(operand.core_dims[0]):
+        return operand
     matrix, (rows, columns) = operand.array, operand.core_dims
     if columns not in matrix.xindexes or matrix.get_index(columns).equals(matrix.get_index(rows)):
         return operand
     wanted, given = matrix.get_index(rows), matrix.get_index(columns)
-    _check_same_labels("The rows and the columns of noise", columns, wanted, given)
+    _check_same_labels(f"The rows and the columns of {name}", columns, wanted, given)
     return operand._replace(array=matrix.isel({columns: given.get_indexer(wanted)}))
 
 

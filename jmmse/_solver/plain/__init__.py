@@ -4,7 +4,7 @@ from .derivatives import tangent
 from .fast import is_clearly_right, is_wide, serves_many
 from .fast import solve as fast_solve
 from .innovations import as_innovations
-from .inputs import Noise, is_regular, observed, observed_noise, split_flat, with_white_noise
+from .inputs import Noise, is_regular, is_symmetric, observed, observed_noise, split_flat, with_white_noise
 from .orthogonal import triangularize
 from .paths import solve
 from .reduction import can_reduce, solve_reduced
@@ -14,6 +14,8 @@ from .thresholds import (
     IMPLAUSIBLE_CHI2,
     MAX_INFLATION,
     MAX_MEAN_SHIFT,
+    MAX_SD_CHANGE,
+    RANK_ROUNDINGS,
     REGULAR_PIVOT,
 )
 
@@ -23,6 +25,8 @@ __all__ = [
     "IMPLAUSIBLE_CHI2",
     "MAX_INFLATION",
     "MAX_MEAN_SHIFT",
+    "MAX_SD_CHANGE",
+    "RANK_ROUNDINGS",
     "REGULAR_PIVOT",
     "Noise",
     "as_innovations",
@@ -30,6 +34,7 @@ __all__ = [
     "fast_solve",
     "is_clearly_right",
     "is_regular",
+    "is_symmetric",
     "is_wide",
     "observed",
     "observed_noise",

@@ -1,0 +1,167 @@
+"""Each observation predicted from all the others, in closed form.
+
+y is Gaussian with covariance S = HPHᴴ + R. With Π = S⁻¹ and λ = Π(y - Hμ), its entry i given the others has mean
+y_i - λ_i / Π_ii and variance 1 / Π_ii. The solve has both at hand, for a flat prior too.
+"""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ._arguments import OBSERVATIONS, check_implementation
+from ._base import (
+    Output,
+    Outputs,
+    Results,
+    anywhere,
+    diagonal,
+    finite,
+    in_float64,
+    jit,
+    matmul,
+    operands,
+    ratio_or_zero,
+    roundoff,
+    total,
+)
+from ._covariance import LeftOut
+from ._gaussian import Gaussian
+from ._info import Info, raise_if_known
+from ._observations import Observations, observations
+from ._penalty import pose, refused
+from ._solver import (
+    ARITHMETIC_ROUNDINGS,
+    PREFER_KERNEL,
+    RANK_ROUNDINGS,
+    Form,
+    Noise,
+    Problem,
+    Status,
+    observed,
+    solve,
+    split_flat,
+)
+
+# Only a row whose leverage is within this of 1 may be alone in determining a direction. Rounding that hid one behind a
+# lower leverage would have had the problem refused.
+HIGH_LEVERAGE = 1e-2
+
+_CAUSES = {
+    Status.ILL_CONDITIONED: "exact rows (noise 0) repeat each other or what the prior holds to be certain, or rounding "
+    "H could change the answer. Mask the repeats or give a positive noise. Subtract a reference from a column that is "
+    "far from 0 beside its spread, and drop columns that are nearly dependent.",
+}
+
+
+def leave_one_out(
+    prior: Gaussian,
+    H: Any,
+    y: Any,
+    *,
+    noise: Any,
+    mask: Any = None,
+    check: bool = True,
+    implementation: str | None = None,
+) -> tuple[Gaussian, Info]:
+    """The predictive distribution of each y[i], noise included, given all the other rows of y = Hθ + w.
+
+    This is cross-validation at about the cost of one solve. To validate kriging, give the joint Gaussian of the
+    sites as the prior, and the identity as H. Leading axes broadcast.
+
+    Args:
+        prior: A `Gaussian` over n coordinates.
+        H, y, noise, mask, check, implementation: As for `posterior`.
+
+    Returns:
+        A `Gaussian` over the m rows, with a diagonal covariance, and the `Info` of `posterior`. A row that is masked,
+        or that alone determines a flat direction of the prior, has variance inf and mean 0. So ``log_prob(y)`` is the
+        sum of the other rows' scores.
+
+    Raises:
+        EstimationError: If a problem fails and `check` is true.
+
+    >>> left_out, _ = jmmse.leave_one_out(jmmse.Gaussian([0.0], np.inf), np.ones((3, 1)), [1.0, 2.0, 6.0], noise=1.0)
+    >>> np.round(left_out.mean.tolist(), 3).tolist(), np.round(left_out.var.tolist(), 3).tolist()
+    ([4.0, 3.5, 1.5], [1.5, 1.5, 1.5])
+    """
+    if not isinstance(prior, Gaussian):
+        raise TypeError(
+            f"prior must be a jmmse.Gaussian(mean, cov), not {type(prior).__name__}. Under a Mixture no row's "
+            "prediction is Gaussian: call posterior with mask=~np.eye(m, dtype=bool), which leaves out each in turn."
+        )
+    check_implementation(implementation)
+    data = observations(prior._size, prior.batch_shape, H, y, noise, mask, prior)
+    if not data.H.shape[-2]:
+        raise ValueError("H has no row to leave out.")
+    left_out, info, all_ok = _leave_one_out(prior, data, implementation)
+    if check:
+        raise_if_known(info, all_ok, _CAUSES)
+    return left_out._with_labels(data.labels.of(OBSERVATIONS)), info
+
+
+@partial(jit, static_argnames="implementation")
+def _leave_one_out(prior: Gaussian, data: Observations, implementation: str | None) -> tuple[Gaussian, Info, Array]:
+    given = data.problem(prior)
+    posed = pose(given, prior._cov)
+    p, (m, n) = operands(posed.problem), given.H.shape[-2:]
+    s = solve(p, implementation, ["multiplier", "precision"])
+    flat = split_flat(lax.stop_gradient(p.prior), p.prior_form, n)[0]
+    is_open = _is_open(lax.stop_gradient(p), flat, lax.stop_gradient(s.precision), implementation)[..., :m, :]
+    # The solver drops an exact row that repeats others, and S⁻¹ then says nothing of either.
+    s = posed.corrected(refused(s, _has_repeats(p, flat, s.dof), Status.ILL_CONDITIONED))
+
+    variance = 1 / jnp.where(is_open | jnp.isnan(s.precision), 1, s.precision)
+    mean = jnp.where(is_open, 0, given.y - finite(s.multiplier) * variance)
+    variance = jnp.where(jnp.isnan(s.precision), jnp.nan, jnp.where(is_open, jnp.inf, variance))
+    info = Info._from_solution(s)
+    mean = jnp.where(s.status == 0, mean, jnp.nan)
+    return Gaussian._from_fields(mean[..., 0], LeftOut._from_fields(variance[..., 0])), info, info.ok.all()
+
+
+def _has_repeats(p: Problem, flat: Array, dof: Array) -> Array:
+    def counted() -> Array:
+        return dof < total(observed(p)) - total(flat)
+
+    has_exact = p.noise_form == Form.DIAGONAL and anywhere(p.noise == 0)
+    return lax.cond(has_exact, counted, lambda: jnp.zeros_like(dof, bool))
+
+
+def _is_open(p: Problem, flat: Array, precision: Array, implementation: str | None) -> Array:
+    """Which rows the others say nothing about, (m, 1)."""
+    variances = p.noise if p.noise_form == Form.DIAGONAL else diagonal(p.noise)
+    is_open = ~observed(p) | (precision <= 0)
+    suspect = ~is_open & flat.any(-2, keepdims=True) & (precision * variances < HIGH_LEVERAGE)
+
+    def judged() -> Array:
+        model, output = p.without_data().replace(slack=None), Output.like("alone", suspect)
+        alone = in_float64(_Alone(p.input_roundoff, implementation), model, (output,))["alone"]
+        return is_open | (suspect & alone)
+
+    return lax.cond(anywhere(suspect), judged, lambda: is_open)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Alone:
+    """Which rows alone determine a flat direction, but for rounding.
+
+    A row's column of the gain is the direction that it determines, and Π_ii is the squared length of what the other
+    rows and the prior see of that. It is 0 if rounding H could make it so.
+    """
+
+    u: float
+    implementation: str | None
+
+    def __call__(self, p: Problem, _: Outputs) -> Results:
+        # As float64 inputs, the rows of high leverage are solved for without the difference 1 - leverage.
+        s = solve(p.replace(only_evidence=True), self.implementation or PREFER_KERNEL, ["gain", "precision"])
+        noise, K = Noise.of(p), jnp.abs(s.gain)
+        H = jnp.abs(noise.masked(p.H))
+        white_H = H * ratio_or_zero(1.0, noise.sd)
+        own = (white_H * K.mT).sum(-1, keepdims=True) ** 2
+        others = (matmul(matmul(white_H.mT, white_H), K) * K).sum(-2)[..., None] - own
+        residue = ARITHMETIC_ROUNDINGS * roundoff(p.H.dtype)
+        of_noise = residue**2 * own if noise.factor is None else residue * own * noise.sd**2 * noise.precision()
+        return {"alone": s.precision <= (2 * RANK_ROUNDINGS * self.u + residue) ** 2 * jnp.abs(others) + of_noise}

@@ -1,0 +1,128 @@
+"""A prior that is given as a `Precision` DᴴD, posed as the solver takes it: flat, with rows Dθ = Dμ of unit noise.
+
+Those r rows have the prior's exponent. Their density has r factors of √(2π) where the prior's has one for each
+direction that is not flat, and it lacks the prior's determinant. `Posed.corrected` makes up for both.
+"""
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ._base import anywhere, beside, density_power, every, finite, float_type, matmul, operands, product, total
+from ._covariance import Covariance
+from ._gaussian import Precision, rounding_of
+from ._solver import MAX_MEAN_SHIFT, MAX_SD_CHANGE, OF_MODEL, RANK_ROUNDINGS, Form, Problem, Solution, Status, solve
+
+
+class Posed(NamedTuple):
+    """A batch of problems under any prior. All but the first field are for a `Precision`."""
+
+    problem: Problem
+    added_rows: int = 0
+    log_constant: Any = 0.0  # what the problem's log evidence lacks
+    nullity: Any = 0.0  # how many directions are flat
+    repeats: Any = 0.0  # how many of the added rows depend on the others
+    dense: Array | None = None  # Λ, if it is its entries that were rounded, and not those of D
+
+    def solve(self, implementation: str | None, extras: Collection[str] = ()) -> Solution:
+        """As the solver's `solve`, for the rows that were given."""
+        return self.corrected(solve(self.problem, implementation, extras))
+
+    def corrected(self, s: Solution, noise_sd: Any = 1.0) -> Solution:
+        """From a solution of `problem`, whose covariances are in units of `noise_sd` squared."""
+        if isinstance(self.log_constant, float):
+            return s
+        m = self.problem.H.shape[-2] - self.added_rows
+        s = s._replace(
+            log_evidence=s.log_evidence + self.log_constant,
+            dof=s.dof - self.repeats,
+            gain=None if s.gain is None else s.gain[..., :m],
+            multiplier=None if s.multiplier is None else s.multiplier[..., :m, :],
+            precision=None if s.precision is None else s.precision[..., :m, :],
+        )
+        if self.dense is None:
+            return s
+        at = lax.stop_gradient((self.dense, s.var, s.cov, jnp.abs(s.mean - self.problem.mean) / noise_sd))
+        return refused(s, ~_survives_rounding(*at), Status.IMPRECISE_COVARIANCE)
+
+    def padded(self, column: Array) -> Array:
+        """A column over the rows that were given, with 0 for those of the prior."""
+        return _extended(column, self.added_rows, 0)
+
+    def is_clearly_unharmed(self, var: Array, mean: Array) -> Any:
+        """Whether rounding a dense precision surely leaves this posterior as it is."""
+        return True if self.dense is None else _clearly_survives(self.dense, var, jnp.abs(mean - self.problem.mean))
+
+
+def pose(p: Problem, cov: Covariance) -> Posed:
+    """`p`, whose prior has the covariance `cov`. Unlike `p` itself, the result holds for a singular `Precision`."""
+    if not isinstance(cov, Precision):
+        return Posed(p)
+    (m, n), (D, log_det, nullity) = p.H.shape[-2:], cov._penalty(p.H.dtype)
+    p, D = operands((p.replace(slack=None), D))
+    r, valid, D = D.shape[-2], every(jnp.isfinite(D)), finite(D)
+    if p.noise_form == Form.DIAGONAL:
+        noise = _extended(jnp.broadcast_to(p.noise, (*p.noise.shape[:-2], m, 1)), r, 1)
+    else:
+        noise = block_diagonal(p.noise, r, 1)
+    problem = p.replace(
+        prior=jnp.where(valid, jnp.inf, jnp.nan).astype(log_det.dtype),
+        prior_form=Form.DIAGONAL,
+        H=beside(p.H.mT, D.mT).mT,
+        y=beside(p.y.mT, product(D, p.mean).mT).mT,
+        noise=noise,
+        mask=None if p.mask is None else _extended(p.mask, r, True),
+    )
+    power, repeats = density_power(D.dtype), r - (n - nullity)
+    log_constant = power * (log_det + repeats * math.log(math.pi / power))
+    dense = cov._array.astype(float_type(cov._array)) if cov._is_dense else None
+    return Posed(operands(problem), r, log_constant, nullity, repeats, dense)
+
+
+def refused(s: Solution, where: Array, status: Status | Array) -> Solution:
+    """`s` with this `status` and NaN for more of its problems. A model that others share keeps its results."""
+    where &= s.status == 0
+
+    def blank(name: str, a: Array | None) -> Array | None:
+        kept = a is None or name == "slack" or (name in OF_MODEL and a.shape[:-2] != where.shape[:-2])
+        return a if kept else jnp.where(where, jnp.int32(status) if name == "status" else jnp.nan, a)  # type: ignore[arg-type]
+
+    return Solution(*map(blank, s._fields, s))
+
+
+def block_diagonal(matrix: Array, count: int, value: float) -> Array:
+    """`matrix` with `count` more rows and columns, which hold `value` on the diagonal."""
+    k = matrix.shape[-1]
+    padded = jnp.pad(matrix, [(0, 0)] * (matrix.ndim - 2) + [(0, count)] * 2)
+    return jnp.where(jnp.diag(jnp.arange(k + count) >= k), value, padded)
+
+
+def _extended(column: Array, count: int, value: Any) -> Array:
+    return jnp.pad(column, [(0, 0)] * (column.ndim - 2) + [(0, count), (0, 0)], constant_values=value)
+
+
+def _survives_rounding(precision: Array, var: Array, C: Array, distance: Array) -> Array:
+    """A change δΛ moves the mean by C δΛ (θ - μ) and the covariance by C δΛ C. `distance` is |θ - μ|."""
+
+    def entry_by_entry() -> Array:
+        reach = matmul(jnp.abs(C), _error_of(precision))
+        var_change = (reach * jnp.abs(C)).sum(-1, keepdims=True)
+        holds = (matmul(reach, distance) <= MAX_MEAN_SHIFT * jnp.sqrt(var)) & (var_change <= 2 * MAX_SD_CHANGE * var)
+        return clear | every(holds)
+
+    clear = _clearly_survives(precision, var, distance)
+    return lax.cond(anywhere(~clear), entry_by_entry, lambda: clear)
+
+
+def _clearly_survives(precision: Array, var: Array, distance: Array) -> Array:
+    """The same with sd_i sd_j for each |C_ij|, which takes no n³."""
+    sd = jnp.sqrt(var)
+    reach = matmul(_error_of(precision), sd)
+    return ~((total(reach * distance) > MAX_MEAN_SHIFT) | (total(reach * sd) > 2 * MAX_SD_CHANGE))
+
+
+def _error_of(precision: Array) -> Array:
+    return RANK_ROUNDINGS * rounding_of(precision, precision.dtype) * jnp.abs(precision)

@@ -1,0 +1,48 @@
+"""The solve at σ = 1, for data whose σ may be far from that."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._base import anywhere, density_power, diagonal, finite, matmul, ratio_or_zero
+from .._solver import MAX_INFLATION, PREFER_KERNEL, Form, Problem, Solution, Status, observed, solve
+
+# The refusals that data can earn by being large beside their noise.
+_OF_SCALE = (Status.OVERFLOW, Status.ILL_CONDITIONED, Status.IMPRECISE_Y, Status.IMPRECISE_COVARIANCE)
+
+
+def solve_at_any_scale(p: Problem, implementation: str | None) -> tuple[Solution, Array]:
+    """The solution, and the unit of y in which its χ² and evidence were found.
+
+    The solver weighs rounding against a noise of σ = 1, and refuses too much if σ is larger. Such a problem is solved
+    again in a unit that σ cannot exceed by much. To rescale every y would cost more than the solve.
+    """
+    first = solve(p, implementation)
+    retry = sum(first.status == status for status in _OF_SCALE) > 0
+
+    def again() -> tuple[Solution, Array]:
+        fixed = lax.stop_gradient(p)
+        terms = finite(jnp.abs(fixed.y)) + matmul(finite(jnp.abs(fixed.H)), finite(jnp.abs(fixed.mean)))
+        largest = (terms * row_weights(fixed)).max(-2, keepdims=True, initial=1)
+        unit = jnp.where(retry, jnp.ldexp(0.5, jnp.frexp(largest)[1]), 1).astype(largest.dtype)  # it rounds nothing
+        s = solve(p.replace(y=p.y / unit, mean=p.mean / unit), implementation or PREFER_KERNEL)
+        return s._replace(mean=s.mean * unit), unit
+
+    return lax.cond(anywhere(retry), again, lambda: (first, jnp.ones_like(first.chi2)))
+
+
+def log_peak(p: Problem, s: Solution, implementation: str | None) -> Array:
+    """The log evidence of a y that fits exactly, which depends on the model alone."""
+    peak = s.log_evidence + density_power(p.H.dtype) * s.chi2
+    # That sum loses as many digits as χ² exceeds its degrees of freedom by. Elsewhere too, two may go.
+    lost = (s.status == 0) & (jnp.isnan(peak) | (s.chi2 > MAX_INFLATION * (s.dof + 1)))
+
+    def from_model() -> Array:
+        return jnp.where(lost, solve(p.without_data(), implementation or PREFER_KERNEL).log_evidence, peak)
+
+    return lax.cond(anywhere(lost), from_model, lambda: peak)
+
+
+def row_weights(p: Problem) -> Array:
+    """One over the standard deviation of each row's noise, (m, 1), and 0 if the row is missing or exact."""
+    variances = p.noise if p.noise_form == Form.DIAGONAL else diagonal(p.noise)
+    return jnp.where(observed(p), ratio_or_zero(1.0, jnp.sqrt(variances)), 0)
