@@ -82,12 +82,15 @@ def pose(p: Problem, cov: Covariance) -> Posed:
     return Posed(operands(problem), r, log_constant, nullity, repeats, dense)
 
 
-def refused(s: Solution, where: Array, status: Status | Array) -> Solution:
-    """`s` with this `status` and NaN for more of its problems. A model that others share keeps its results."""
+def refused(s: Solution, where: Array, status: Status | Array, keep_models: bool = False) -> Solution:
+    """`s` with this `status` and NaN for more of its problems. A model that others share keeps its results.
+
+    With `keep_models` every model does, and so stays shared under ``vmap``.
+    """
     where &= s.status == 0
 
     def blank(name: str, a: Array | None) -> Array | None:
-        kept = a is None or name == "slack" or (name in OF_MODEL and a.shape[:-2] != where.shape[:-2])
+        kept = a is None or name == "slack" or (name in OF_MODEL and (keep_models or a.shape[:-2] != where.shape[:-2]))
         return a if kept else jnp.where(where, jnp.int32(status) if name == "status" else jnp.nan, a)  # type: ignore[arg-type]
 
     return Solution(*map(blank, s._fields, s))

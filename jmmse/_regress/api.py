@@ -105,7 +105,7 @@ def _regress(
     s, unit = solve_at_any_scale(p, implementation)
     own_dof = finite(s.dof - posed.repeats)
     dof = own_dof + earlier_dof
-    s = refused(s, ~(dof > 0), Status.UNDETERMINED)
+    s = refused(s, ~(dof > 0), Status.UNDETERMINED, keep_models=True)
     peak = log_peak(p, s, implementation)
     s, own_misfit = refined(p, s, unit, earlier_misfit, dof, implementation)
     misfit = jnp.hypot(own_misfit, earlier_misfit)

@@ -79,7 +79,7 @@ def refined(
     ratio = jnp.where(moves, unit / jnp.where(moves, misfit, 1), 0)
     misfit *= jnp.sqrt(1 + only_tangent(finite(s.chi2)) * ratio * ratio)
     s = s._replace(mean=results["mean"] + only_tangent(finite(s.mean)))
-    return refused(s, results["status"] != 0, results["status"]), misfit
+    return refused(s, results["status"] != 0, results["status"], keep_models=True), misfit
 
 
 def _column_lengths(p: Problem) -> Array:

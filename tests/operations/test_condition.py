@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import assert_answer, draw, gain_form, narrow, outputs, random_cov
+from reference import assert_answer, dagger, draw, gain_form, narrow, outputs, random_cov
+from scipy import special
 
 import jmmse
 from jmmse import Diagonal, Factor, Gaussian, Status
@@ -124,6 +125,81 @@ def test_traced_indices_under_vmap_factor_a_shared_joint_once():
     run = jax.jit(lambda index: jmmse.condition(Gaussian(mean[0], C[0]), index, values))
     assert_answer(run(np.array(INDEX)), schur(mean[0], C[0], values), 1e-12)
     assert_array_equal(run(np.array([3, 0, 3]))[1].status, Status.INVALID_H)
+
+
+def universal_kriging(mean, C, values, F, r, xp=np):
+    """One problem, from the kriging system, whose inverse and determinant also give the evidence."""
+    given, rest, q = np.array(INDEX), np.array([1, 4]), F.shape[-1]
+    system = xp.block([[C[given][:, given] + r * np.eye(3), F[given]], [dagger(F[given]), np.zeros((q, q))]])
+    right, e = xp.vstack([C[given][:, rest], dagger(F[rest])]), xp.pad(values - mean[given], (0, q))
+    weights, power = dagger(xp.linalg.solve(system, right)), 1 if xp.iscomplexobj(C) else 0.5
+    exponent = (e.conj() @ xp.linalg.solve(system, e)).real + xp.linalg.slogdet(system)[1]
+    return (
+        mean[rest] + weights @ e,
+        C[rest][:, rest] - weights @ right,
+        -power * (exponent + (3 - q) * np.log(np.pi / power)),
+    )
+
+
+@pytest.mark.parametrize("form", ["dense", "factor", "precision", "diagonal"])
+def test_a_trend_under_a_joint_of_any_form(form):
+    (mean, C, values), F = joints(8, complex_=True), draw(np.random.default_rng(8), 4, 5, 2, complex_=True)
+    C = C * np.eye(5) if form == "diagonal" else C
+    forms = {"factor": Factor(np.linalg.cholesky(C)), "precision": jmmse.Precision(np.linalg.inv(C))}
+    cov = (forms | {"dense": C, "diagonal": Diagonal(C.diagonal(0, 1, 2).real)})[form]
+    result = conditioned(mean, cov, values, trend=F, noise=0.3)
+    want = zip(*(universal_kriging(*each, 0.3) for each in zip(mean, C, values, F, strict=True)), strict=True)
+    assert_answer(result, tuple(map(np.array, want)), 1e-10)
+    assert_array_equal(result[1].residual_dof, 1)
+
+
+def test_a_trend_beside_failures_with_gradients():
+    (mean, C, values), F = mixed_batch(), np.c_[np.ones(5), np.arange(5.0) ** 2]
+
+    def ours(C, F):
+        return sum(jnp.sin(a[:2]).sum() for a in outputs(conditioned(mean, (C + C.mT) / 2, values, trend=F)))
+
+    def plain(C, F):
+        each = (universal_kriging(mean[i], (C[i] + C[i].T) / 2, values[i], F, 0, jnp) for i in range(2))
+        return sum(jnp.sin(a).sum() for a in jax.tree.leaves(list(each)))
+
+    chex.assert_trees_all_close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(C, F) for f in (ours, plain)), atol=1e-9)
+
+
+def test_ordinary_kriging_in_float32_and_what_leaves_a_trend_open():
+    (mean, C, values), F = joints(9), np.ones((4, 5, 1))
+    values, mask, F[3, 1] = values + 1000, np.arange(3) < np.array([[3], [1], [0], [3]]), np.nan
+    arguments = narrow((0 * mean, C, values), np.float32)
+    rest, info = conditioned(*arguments, trend=np.float32(F), mask=mask, check=False)
+    assert_array_equal(info.status, [0, 0, Status.UNDETERMINED, Status.INVALID_H])
+    assert_allclose(
+        [rest.mean[0], rest.mean[1]],
+        [universal_kriging(0 * mean[0], C[0], values[0], F[0], 0)[0], [values[1, 0]] * 2],
+        rtol=1e-6,
+    )
+    with pytest.raises(jmmse.EstimationError, match="Drop columns of trend"):
+        conditioned(*arguments, trend=np.float32(F), mask=mask)
+    with pytest.raises(ValueError, match=r"trend must have shape \(\.\.\., 5, q\)"):
+        conditioned(*arguments, trend=np.ones((3, 1)))
+
+
+def test_a_singular_precision_interpolates():
+    walk = Gaussian(np.zeros(5), jmmse.Precision(Factor(np.diff(np.eye(5), axis=0).T)))
+    rest, _ = jmmse.condition(walk, [0, 4], [1.0, 9.0])
+    assert_allclose([rest.mean, rest.var], [[3, 5, 7], [0.75, 1, 0.75]])  # a Brownian bridge
+
+
+@pytest.mark.parametrize("trend", [None, np.ones((5, 1))], ids=["no trend", "level"])
+def test_a_mixture_is_conditioned_a_component_at_a_time(trend):
+    mean, C, values = joints(10)
+    rest, info = jmmse.condition(jmmse.Mixture(np.arange(4.0), Gaussian(mean, C)), INDEX, values[:2], trend=trend)
+    F = np.zeros((5, 0)) if trend is None else trend
+    means, covs, log_evidence = map(
+        np.array, zip(*(universal_kriging(*g, values[1], F, 0) for g in zip(mean, C, strict=True)), strict=True)
+    )
+    joint = special.log_softmax(np.arange(4.0)) + log_evidence
+    found = rest[1].components.mean, rest[1].components.cov, rest[1].log_weights, info.log_evidence[1]
+    chex.assert_trees_all_close(found, (means, covs, special.log_softmax(joint), special.logsumexp(joint)), atol=1e-11)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,10 @@ def assert_textbook(result, H, y, R, tolerance=1e-12):
         assert_allclose(found.posterior_cov, cov, atol=tolerance, rtol=0)
         assert_allclose(found.posterior_std, np.sqrt(cov.diagonal().real), atol=tolerance, rtol=0)
         assert_allclose(found.log_evidence, log_evidence, atol=10 * tolerance, rtol=0)
-        assert found.status == 0
+        e = values[observed] - H.values[observed] @ MEAN
+        S = H.values[observed] @ P @ H.values[observed].conj().T + noise[observed][:, observed]
+        assert_allclose(found.chi2, (e.conj() @ np.linalg.solve(S, e)).real, atol=20 * tolerance, rtol=0)
+        assert found.status == 0 and found.residual_dof == observed.sum()
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -147,7 +150,17 @@ def test_coordinates_are_kept_and_the_variables_described():
     flags = dict(zip(result.status.flag_values, result.status.flag_meanings.upper().split(), strict=True))
     assert flags == {status.value: status.name for status in jmmse.Status}
     assert result.status.flag_values.dtype == result.status.dtype
-    assert set(solve(H.chunk(), y, R, cov=False)) == {"posterior_mean", "posterior_std", "log_evidence", "status"}
+    assert set(solve(H.chunk(), y, R, cov=False)) == set(result) - {"posterior_cov"}
+    assert set(result) == {
+        "posterior_mean",
+        "posterior_std",
+        "posterior_cov",
+        "log_evidence",
+        "chi2",
+        "residual_dof",
+        "status",
+    }
+    assert result.posterior_mean.ancillary_variables == "posterior_std status"
 
 
 def test_repeated_labels_in_one_order_and_unlabelled_rows_match_by_position():

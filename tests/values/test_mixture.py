@@ -134,6 +134,37 @@ def test_a_component_of_weight_zero_counts_for_nothing_and_a_flat_one_for_all():
     assert_allclose([mixture.mmse, mixture.cov[:, 0, 0]], [[2, np.inf, np.nan]] * 2)
 
 
+def test_the_density_and_its_gradient():
+    x = draw(RNG, 4, 2)
+
+    def plain(log_weights, means):
+        each = jax.scipy.stats.multivariate_normal.logpdf(x[:, None], means, COVS)
+        return jax.nn.logsumexp(jax.nn.log_softmax(log_weights) + each, -1).sum()
+
+    losses = (lambda log_weights, means: Mixture(log_weights, Gaussian(means, COVS)).log_prob(x).sum()), plain
+    chex.assert_trees_all_close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(LOG_WEIGHTS, MEANS) for f in losses))
+
+
+def test_the_density_of_a_spike_outweighs_a_slab_as_in_the_evidence():
+    mixture = Mixture(np.log([[0.3, 0.7], [1, 1]]) - [[0, 0], [0, np.inf]], Gaussian([0.0], Isotropic([0.0, 1.0])))
+    want = [[np.log(0.3), 0], [np.log(0.7) + stats.norm.logpdf(2), -np.inf], [np.nan, np.nan]]
+    assert_allclose(mixture.log_prob(np.array([0, 2, np.nan])[:, None, None]), want)
+
+
+@pytest.mark.parametrize("cov", [COVS, 0.0], ids=["Gaussians", "points"])
+def test_maps_marginals_and_indices_keep_the_moments(cov):
+    mixture, A, b = Mixture(draw(RNG, 4, 3), Gaussian(MEANS, cov)), draw(RNG, 2, 1, 3, 2), draw(RNG, 4, 3)
+    mean, C = np.asarray(mixture.mean), np.asarray(mixture.cov)
+    mapped = mixture.affine(A, b, Isotropic(np.arange(4.0)))
+    assert_allclose(mapped.mean, (A @ mean[..., None])[..., 0] + b)
+    assert_allclose(mapped.cov, A @ C @ A.mT + np.arange(4)[:, None, None] * np.eye(3))
+    assert_allclose(mapped[1, [3, 0]].var, mapped.var[1, [3, 0]])
+    assert_allclose(mixture.marginal([1])[..., 2].cov, C[2, 1:, 1:])
+    assert_allclose([each.mean for each in mixture], mean)
+    swapped = mixture.affine(np.eye(2)[::-1])
+    assert_allclose(swapped.log_prob(MEANS[0, ::-1]), mixture.log_prob(MEANS[0]))
+
+
 @pytest.mark.parametrize(
     ("log_weights", "components", "error", "message"),
     [

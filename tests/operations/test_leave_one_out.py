@@ -1,0 +1,120 @@
+"""Cross-validation in closed form, against fitting again without each row."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
+from reference import dagger, draw, narrow, random_cov
+from sklearn.linear_model import RidgeCV
+
+import jmmse
+from jmmse import Diagonal, Factor, Gaussian, Isotropic, Precision, Status
+
+
+def refitted(mean, S, y, xp=np):
+    """The mean and the variance of each entry of y ~ N(mean, S), given the others."""
+    means, variances = [], []
+    for i in range(len(y)):
+        rest = np.delete(np.arange(len(y)), i)
+        weights = xp.linalg.solve(S[rest][:, rest], S[rest, i]).conj()
+        means.append(mean[i] + weights @ (y - mean)[rest])
+        variances.append((S[i, i] - weights @ S[rest, i]).real)
+    return xp.array(means), xp.array(variances)
+
+
+def least_squares_without(i, H, y):
+    """The same for row i under a flat prior and unit noise, with y of shape (..., m)."""
+    weights = H[i] @ np.linalg.pinv(np.delete(H, i, 0))
+    return np.delete(y, i, -1) @ weights, 1 + weights @ weights
+
+
+@given(st.integers(0, 999))
+def test_complex_rows_with_correlated_noise_and_a_gap(seed):
+    rng = np.random.default_rng(seed)
+    mean, H, y = (draw(rng, *shape, complex_=True) for shape in [(2,), (5, 2), (5,)])
+    (P, R), seen = (random_cov(rng, k, complex_=True) for k in (2, 5)), np.arange(5) != seed % 5
+    left_out, info = jmmse.leave_one_out(Gaussian(mean, P), H, np.where(seen, y, np.nan), noise=R, mask=seen)
+    want = refitted((H @ mean)[seen], (H @ P @ dagger(H) + R)[seen][:, seen], y[seen])
+    chex.assert_trees_all_close((left_out.mean[seen], left_out.var[seen]), want, rtol=1e-9)
+    assert left_out.var[~seen] == np.inf and left_out.mean[~seen] == 0 and info.residual_dof == 4
+
+
+def test_the_errors_of_ridge_regression_are_those_of_scikit_learn(implementation):
+    rng, alphas = np.random.default_rng(0), np.geomspace(0.01, 100, 3)
+    X, Y = draw(rng, 12, 4), draw(rng, 12, 20)
+    prior = Gaussian(np.zeros(5), Diagonal(np.c_[np.outer(1 / alphas, np.ones(4)), [np.inf] * 3][:, None]))
+    left_out, _ = jmmse.leave_one_out(prior, np.c_[X, np.ones(12)], Y.T, noise=1.0, implementation=implementation)
+    assert_allclose(((Y.T - left_out.mean) ** 2).T, RidgeCV(alphas, store_cv_results=True).fit(X, Y).cv_results_)
+    assert left_out._cov._batch_shape == (3, 1)
+
+
+def test_kriging_is_validated_with_exact_values_and_repeats_are_refused():
+    rng = np.random.default_rng(1)
+    sites, z = rng.uniform(0, 3, (2, 6, 1)), draw(rng, 6)
+    sites[1, 0], z[0] = sites[1, 1], z[1]
+    K = np.exp(-abs(sites - sites.mT))
+    left_out, info = jmmse.leave_one_out(Gaussian(np.zeros(6), K), np.eye(6), z, noise=0.0, check=False)
+    assert_allclose([left_out.mean[0], left_out.var[0]], refitted(np.zeros(6), K[0], z))
+    assert_array_equal(info.status, [0, Status.ILL_CONDITIONED])
+    assert np.isnan([left_out.mean[1], left_out.var[1]]).all()
+    with pytest.raises(jmmse.EstimationError, match="Mask the repeats"):
+        jmmse.leave_one_out(Gaussian(np.zeros(6), K), np.eye(6), z, noise=0.0)
+
+
+def test_a_smoother_is_validated_by_its_hat_matrix():
+    D, y = 3 * np.diff(np.eye(7), 2, axis=0), draw(np.random.default_rng(2), 7)
+    left_out, _ = jmmse.leave_one_out(Gaussian(np.zeros(7), Precision(Factor(D.T))), np.eye(7), y, noise=1.0)
+    hat = np.linalg.inv(np.eye(7) + D.T @ D)
+    assert_allclose([left_out.mean, left_out.var], [y - (y - hat @ y) / (1 - np.diag(hat)), 1 / (1 - np.diag(hat))])
+
+
+@pytest.mark.parametrize("real", [np.float32, np.float64])
+@pytest.mark.parametrize("noise", [1.0, np.eye(8)], ids=["diagonal", "dense"])
+def test_a_row_that_alone_determines_a_direction_is_flat_in_any_basis(real, noise):
+    rng = np.random.default_rng(3)
+    H, y = draw(rng, 30, 8, 3), draw(rng, 30, 8)
+    H[:, 1:, 0] *= np.repeat([0, 1e-3], 15)[:, None]  # the second half only come near it
+    H = H @ (np.eye(3) + (np.arange(30) % 15 > 0)[:, None, None] * draw(rng, 30, 3, 3) / 3)
+    H, y, noise = narrow((H, y, np.asarray(noise)), real)
+    left_out, _ = jmmse.leave_one_out(Gaussian(np.zeros(3, real), np.inf), H, y, noise=noise)
+    assert_array_equal(np.isinf(left_out.var), (np.arange(30) < 15)[:, None] & (np.arange(8) == 0))
+    want = np.array([least_squares_without(0, H[i].astype(float), y[i]) for i in range(15, 30)]).T
+    assert_allclose([left_out.mean[15:, 0], left_out.var[15:, 0]], want, rtol=1e-3)
+    assert np.isfinite(left_out.log_prob(y)).all()
+
+
+def test_a_row_of_high_leverage_in_a_shared_float32_model(implementation):
+    rng = np.random.default_rng(4)
+    H = np.float32(np.c_[np.ones(200), np.r_[1, 1e-6 * draw(rng, 199)], draw(rng, 200)])
+    y = np.float32(300 + draw(rng, 50, 200))
+    prior = Gaussian(np.zeros(3, "float32"), np.inf)
+    left_out, _ = jmmse.leave_one_out(prior, H, y, noise=1.0, implementation=implementation)
+    mean, var = least_squares_without(0, H.astype(float), y)
+    assert_allclose(left_out.var[:, 0], var, rtol=0.01)
+    assert_array_less(abs(left_out.mean[:, 0] - mean), 0.1 * np.sqrt(var))
+
+
+def test_gradients_beside_a_failure_in_a_shared_model():
+    rng = np.random.default_rng(5)
+    H, y = draw(rng, 4, 2), np.array([draw(rng, 4), [np.nan, 0, 0, 0]])
+
+    def left_out(v, r, H):
+        return jmmse.leave_one_out(Gaussian(np.zeros(2), Isotropic(v)), H, y, noise=r, check=False)[0]
+
+    def plain(v, r, H):
+        mean, var = refitted(np.zeros(4), v * H @ H.T + r * np.eye(4), y[0], jnp)
+        return jax.scipy.stats.norm.logpdf(y[0], mean, jnp.sqrt(var)).sum()
+
+    losses = (lambda *args: left_out(*args).log_prob(np.nan_to_num(y))[0]), plain
+    chex.assert_trees_all_close(*(jax.jit(jax.grad(f, (0, 1, 2)))(2.0, 0.5, H) for f in losses), rtol=1e-9)
+    found = left_out(2.0, 0.5, H)
+    assert np.isnan([found.mean[1], found.var[1], found[1].var]).all() and np.isfinite(found[0].var).all()
+
+
+def test_a_mixture_is_told_what_to_do():
+    with pytest.raises(TypeError, match="leaves out each in turn"):
+        jmmse.leave_one_out(jmmse.Mixture([0.0], Gaussian([[0.0]], 1.0)), [[1.0]], [1.0], noise=1.0)
