@@ -44,8 +44,6 @@ NULL_ROUNDINGS = 4.0
 OPEN_RANK = (0.5, 8.0)
 # If no entry uses this many last bits, none was rounded: so it is with a difference operator of small integers.
 SPARE_BITS = 8
-# The Gram matrix of a factor multiplies the arithmetic's errors by its variance inflation. This leaves eight digits.
-MAX_GRAM_INFLATION = 1e8
 
 
 def rounding_of(matrix: Array, dtype: Any) -> Array:
@@ -99,13 +97,9 @@ class Spectrum:
         n, r = matrix.shape[-2:]
         square = gram(adjoint(matrix) if r < n else matrix) if self.is_factor else matrix
         G = cholesky(square)
-        inverse = solve_lower(lax.stop_gradient(G), eye_like(G))
-        inflation = total(diagonal(lax.stop_gradient(square)) * abs2(inverse).sum(-2)[..., None])
-        # At a unit diagonal, no eigenvalue is under 1 / inflation, and rounding moves none by more than n u.
-        largest = 1 / (OPEN_RANK[1] * n * self._tolerance(roundoff(self.dtype), matrix)) ** (1 + self.is_factor)
-        is_clear = inflation < (min(largest, MAX_GRAM_INFLATION) if self.is_factor else largest)
+        is_clear = self._is_clearly_regular(*lax.stop_gradient((square, G)), rounding_of(matrix, self.dtype))
         G = jnp.where(is_clear, G, eye_like(G))
-        zero = jnp.zeros_like(inflation)
+        zero = jnp.zeros_like(is_clear, G.real.dtype)
         outputs = {
             "rows": lambda: adjoint(G),
             "log_det": lambda: 2 * total(jnp.log(diagonal(G))),
@@ -114,6 +108,17 @@ class Spectrum:
             "is_null": lambda: jnp.zeros_like(diagonal(G), bool),
         }
         return {name: outputs[name]() for name in wanted}, is_clear
+
+    def _is_clearly_regular(self, square: Array, G: Array, u: Array) -> Array:
+        """At a unit diagonal no eigenvalue is under 1 / inflation, and rounding moves none by over u row sums."""
+        spread = jnp.sqrt(diagonal(square))
+        inflation = total(abs2(solve_lower(G, eye_like(G)) * spread.mT))
+        row_sum = (matmul(jnp.abs(square), 1 / spread) / spread).max(-2, keepdims=True, initial=0)
+        margin = OPEN_RANK[1] * self._tolerance(u, G)
+        if not self.is_factor:
+            return inflation * row_sum * margin < 1
+        # Forming the square magnifies the arithmetic's errors by the inflation. Half the inputs' digits must remain.
+        return (inflation * row_sum * margin**2 < 1) & (inflation * roundoff(G.dtype) < roundoff(self.dtype) ** 0.5)
 
     def _of_any_rank(self, matrix: Array, A: Array | None, wanted: Collection[str]) -> Results:
         basis = self._basis(lax.stop_gradient(matrix))

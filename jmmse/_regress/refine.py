@@ -40,7 +40,7 @@ from .._solver import (
     solve,
     split_flat,
 )
-from .scale import row_weights
+from .scale import noise_variances, row_weights
 
 # The solve errs as this many roundings of Hθ would, at most: the margin of its fast path, for both y and H.
 SOLVE_ROUNDINGS = 64.0
@@ -83,9 +83,12 @@ def refined(
 
 
 def _column_lengths(p: Problem) -> Array:
-    """At least those of the whitened H, (n, 1). Where the masks alone differ, it is cheaper to count every row."""
-    shares_rows = p.mask is not None and batch_of([p.H, p.noise, p.mask]) != batch_of([p.H, p.noise])
-    return norms((finite(p.H) * row_weights(p.replace(mask=None) if shares_rows else p)).mT)
+    """At least those of the whitened H, (n, 1), with no pass over a shared H for each problem."""
+    if batch_of([p.H, p.noise, *([] if p.mask is None else [p.mask])]) == batch_of([p.H]):
+        return norms((finite(p.H) * row_weights(p)).mT)
+    variances = noise_variances(p)
+    least = jnp.where(variances > 0, variances, jnp.inf).min(-2, keepdims=True, initial=jnp.inf)
+    return norms(finite(p.H).mT) / jnp.sqrt(least)
 
 
 def _lower(args: Any, _: Outputs, target: Target, implementation: str | None) -> Results:

@@ -22,8 +22,9 @@ def solve_at_any_scale(p: Problem, implementation: str | None) -> tuple[Solution
     def again() -> tuple[Solution, Array]:
         fixed = lax.stop_gradient(p)
         terms = finite(jnp.abs(fixed.y)) + matmul(finite(jnp.abs(fixed.H)), finite(jnp.abs(fixed.mean)))
-        largest = (terms * row_weights(fixed)).max(-2, keepdims=True, initial=1)
-        unit = jnp.where(retry, jnp.ldexp(0.5, jnp.frexp(largest)[1]), 1).astype(largest.dtype)  # it rounds nothing
+        largest = (terms * row_weights(fixed)).max(-2, keepdims=True, initial=0)
+        power_of_two = lax.reduce_precision(largest / 2, p.limits.nexp, mantissa_bits=0)  # to divide by it is exact
+        unit = jnp.where(retry & (largest > 2), power_of_two, 1)
         s = solve(p.replace(y=p.y / unit, mean=p.mean / unit), implementation or PREFER_KERNEL)
         return s._replace(mean=s.mean * unit), unit
 
@@ -44,5 +45,8 @@ def log_peak(p: Problem, s: Solution, implementation: str | None) -> Array:
 
 def row_weights(p: Problem) -> Array:
     """One over the standard deviation of each row's noise, (m, 1), and 0 if the row is missing or exact."""
-    variances = p.noise if p.noise_form == Form.DIAGONAL else diagonal(p.noise)
-    return jnp.where(observed(p), ratio_or_zero(1.0, jnp.sqrt(variances)), 0)
+    return jnp.where(observed(p), ratio_or_zero(1.0, jnp.sqrt(noise_variances(p))), 0)
+
+
+def noise_variances(p: Problem) -> Array:
+    return p.noise if p.noise_form == Form.DIAGONAL else diagonal(p.noise)

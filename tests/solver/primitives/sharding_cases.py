@@ -277,3 +277,25 @@ def test_a_batch_that_the_devices_do_not_divide(size):
     with jax.set_mesh(layout.mesh):
         got = jax.device_get(jax.jit(solve)(layout.put(model)))
     assert_close(got, model._replace(y=model.y[0, :size]).answer())
+
+
+def analyses(args):
+    """Each of the operations that are built on the solve, with a constant series that `regress` must refine."""
+    H, y, strength, K = args
+    D = np.diff(np.eye(3), axis=0)
+    post, info = jmmse.regress(H, y)
+    smooth = jmmse.Gaussian(np.zeros(3), jmmse.Precision(strength * (D.T @ D)))
+    smoothed, fit = jmmse.posterior(smooth, H, y, noise=1.0)
+    left_out, _ = jmmse.leave_one_out(jmmse.Gaussian(np.zeros(3), np.inf), H, y, noise=1.0)
+    rest, _ = jmmse.condition(jmmse.Gaussian(np.zeros(5), K), [0, 1, 2], y[..., :3], trend=H[..., :1])
+    found = post.mean, post.interval(0.9)[1], info.log_evidence, smoothed.mean, fit.p_value, left_out.mean, rest.mean
+    return (*found, post.affine(H, noise=1.0).p_value)
+
+
+@layouts("explicit-grid")
+def test_analyses(layout):
+    rng = np.random.default_rng(0)
+    H, y = np.c_[np.ones(5), draw(rng, 5, 2)], draw(rng, *BATCH, 5)
+    y[1, 7] = 3
+    args = H, y, rng.uniform(1, 2, (*BATCH, 1, 1)), random_cov(rng, 5)
+    assert_close(layout.run(layout.mapped(analyses, args), args), jax.jit(analyses)(args))
