@@ -6,6 +6,8 @@ exclude_docs: "*.py*"
 nav:
   - index.md
   - guide.md
+  - regression.md
+  - recipes.md
   - examples.md
   - theory.md
   - Learning and checking: learning.md

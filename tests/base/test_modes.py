@@ -56,11 +56,18 @@ def mixed(s):
     return post.mean, post.std, post.mmse
 
 
+def analysed(s):
+    prior = Gaussian([0, 1], jmmse.Precision(s * np.ones((2, 2))))
+    post, info = jmmse.regress(H, Y, prior=prior)
+    left_out, _ = jmmse.leave_one_out(prior, H, Y, noise=s)
+    return post.p_value, post.affine(H, noise=s).interval(0.9), info.log_evidence, info.p_value, left_out.std
+
+
 def summed(operation):
     return lambda s: sum(jnp.sum(a, dtype=float) for a in jax.tree.leaves(operation(s)))
 
 
-OPERATIONS = [chain, described, conditioned, estimated, mixed]
+OPERATIONS = [chain, described, conditioned, estimated, mixed, analysed]
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
