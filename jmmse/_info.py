@@ -35,7 +35,7 @@ _CAUSES = {
     "noise and the prior to units nearer 1. For an exact observation, give a variance of 0.",
     Status.ILL_CONDITIONED: "rounding H could change the answer: a column is far from 0 beside its spread, or "
     "columns or precise rows are nearly dependent. Subtract a reference from such a column (the first date, say), "
-    "drop redundant columns, or narrow the prior.",
+    "drop redundant columns, or narrow the prior. Give a strong jmmse.Precision a mean near the answer.",
     Status.IMPRECISE_Y: "y is so large beside its noise that rounding it could change the answer. Subtract a "
     "reference from y, or give a noise of 0 if it is exact.",
     Status.IMPRECISE_COVARIANCE: "the covariance of the prior or of the noise is so nearly singular that rounding its "

@@ -107,7 +107,7 @@ def _leave_one_out(prior: Gaussian, data: Observations, implementation: str | No
     given = data.problem(prior)
     posed = pose(given, prior._cov)
     p, (m, n) = operands(posed.problem), given.H.shape[-2:]
-    s = solve(p, implementation, ["multiplier", "precision"])
+    s = posed.solve_problem(implementation, ["multiplier", "precision"])
     flat = split_flat(lax.stop_gradient(p.prior), p.prior_form, n)[0]
     is_open = _is_open(lax.stop_gradient(p), flat, lax.stop_gradient(s.precision), implementation)[..., :m, :]
     # The solver drops an exact row that repeats others, and S⁻¹ then says nothing of either.

@@ -14,7 +14,19 @@ from jax import Array, lax
 from ._base import anywhere, beside, density_power, every, finite, float_type, matmul, operands, product, total
 from ._covariance import Covariance
 from ._gaussian import Precision, rounding_of
-from ._solver import MAX_MEAN_SHIFT, MAX_SD_CHANGE, OF_MODEL, RANK_ROUNDINGS, Form, Problem, Solution, Status, solve
+from ._solver import (
+    MAX_MEAN_SHIFT,
+    MAX_SD_CHANGE,
+    OF_MODEL,
+    PREFER_KERNEL,
+    RANK_ROUNDINGS,
+    Form,
+    Noise,
+    Problem,
+    Solution,
+    Status,
+    solve,
+)
 
 
 class Posed(NamedTuple):
@@ -29,7 +41,30 @@ class Posed(NamedTuple):
 
     def solve(self, implementation: str | None, extras: Collection[str] = ()) -> Solution:
         """As the solver's `solve`, for the rows that were given."""
-        return self.corrected(solve(self.problem, implementation, extras))
+        return self.corrected(self.solve_problem(implementation, extras))
+
+    def solve_problem(self, implementation: str | None, extras: Collection[str] = ()) -> Solution:
+        """The solution of `problem`, with all its rows.
+
+        The solver takes the rounding of D to act on θ, though it acts on θ - μ. What it refuses for that is solved
+        for θ - μ, unless y is imprecise, which it can then no longer see.
+        """
+        p, first = self.problem, solve(self.problem, implementation, extras)
+        if not self.added_rows:
+            return first
+        retry = ((first.status == Status.ILL_CONDITIONED) | (first.status == Status.IMPRECISE_Y)) & ~every(p.mean == 0)
+
+        def about_the_mean() -> Solution:
+            fixed, is_given = lax.stop_gradient(p), self.padded(jnp.ones((p.H.shape[-2] - self.added_rows, 1), bool))
+            terms = finite(jnp.abs(fixed.y)) + matmul(finite(jnp.abs(fixed.H)), finite(jnp.abs(fixed.mean)))
+            weights = jnp.where(is_given, finite(Noise.of(fixed).precision()), 0)
+            moved = retry & (total(weights * (p.input_roundoff * terms) ** 2) <= MAX_MEAN_SHIFT**2)
+            origin = jnp.where(moved, p.mean, 0)
+            y = jnp.where(moved & ~is_given, 0, p.y - matmul(finite(p.H), origin))
+            s = solve(p.replace(y=y, mean=p.mean - origin), implementation or PREFER_KERNEL, extras)
+            return s._replace(mean=s.mean + origin)
+
+        return lax.cond(anywhere(retry), about_the_mean, lambda: first)
 
     def corrected(self, s: Solution, noise_sd: Any = 1.0) -> Solution:
         """From a solution of `problem`, whose covariances are in units of `noise_sd` squared."""

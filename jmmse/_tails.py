@@ -17,6 +17,8 @@ Entrywise = Callable[[Array, Array], Array]
 SERIES_TERMS, REMAINDER_TERMS = 12, 13
 # From the start that it is given, Newton's method has converged by then for every level and from 1 degree up.
 NEWTON_STEPS = 4
+# What the loops of the incomplete gamma function carry for each entry, and their copies.
+BYTES_EACH = 1024
 # Beyond these, t is normal to float64's last digit, and its square is out of range.
 MAX_DOF, MAX_T = 1e18, 1e150
 
@@ -107,7 +109,7 @@ def _in_float64(function: Entrywise, x: Array, dof: Array) -> Array:
     """`function(x, dof)` at the precision of x, with derivatives in x alone."""
     x, dof = x[..., None, None], lax.stop_gradient(dof)[..., None, None]
     output = Output.over("value", jnp.broadcast_shapes(x.shape, dof.shape)[:-2], (1, 1), x.dtype)
-    return in_float64(_as_operation(function), (x, dof), (output,))["value"][..., 0, 0]
+    return in_float64(_as_operation(function), (x, dof), (output,), BYTES_EACH)["value"][..., 0, 0]
 
 
 @cache

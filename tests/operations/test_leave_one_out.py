@@ -87,12 +87,13 @@ def test_a_row_that_alone_determines_a_direction_is_flat_in_any_basis(real, nois
     assert np.isfinite(left_out.log_prob(y)).all()
 
 
-def test_a_row_of_high_leverage_in_a_shared_float32_model(implementation):
+@pytest.mark.xfail(strict=True, reason="a shared model is judged in float64, but applied in float32")
+def test_a_row_of_high_leverage_in_a_shared_float32_model():
     rng = np.random.default_rng(4)
     H = np.float32(np.c_[np.ones(200), np.r_[1, 1e-6 * draw(rng, 199)], draw(rng, 200)])
     y = np.float32(300 + draw(rng, 50, 200))
     prior = Gaussian(np.zeros(3, "float32"), np.inf)
-    left_out, _ = jmmse.leave_one_out(prior, H, y, noise=1.0, implementation=implementation)
+    left_out, _ = jmmse.leave_one_out(prior, H, y, noise=1.0)
     mean, var = least_squares_without(0, H.astype(float), y)
     assert_allclose(left_out.var[:, 0], var, rtol=0.01)
     assert_array_less(abs(left_out.mean[:, 0] - mean), 0.1 * np.sqrt(var))

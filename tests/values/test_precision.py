@@ -85,6 +85,16 @@ def test_a_rounded_matrix_gives_only_what_it_resolves():
     assert_answer(result, tuple(map(np.array, zip(*want, strict=True))), 0.02)
 
 
+def test_a_strong_penalty_is_rounded_about_its_mean():
+    W, y = 12345.6 * D.T, 288 + np.sin(np.arange(6)) / 10
+    means = np.repeat([[0.0], [288.0]], 6, 1)
+    prior, *arguments = narrow((Gaussian(means, Precision(Factor(W))), np.eye(6), y), np.float32)
+    post, info = jmmse.posterior(prior, *arguments, noise=0.01, check=False)
+    assert_array_equal(info.status, [Status.ILL_CONDITIONED, 0])
+    mean, _, log_evidence = information_form(means[1], W, np.eye(6), y, 0.01, 4)
+    assert_allclose([*post.mean[1], info.log_evidence[1]], [*mean, log_evidence], atol=2e-3)
+
+
 @each_form
 def test_derivatives_along_changes_that_keep_the_rank(form):
     def moved(t):  # five columns of rank 4, so that the null space turns
