@@ -43,6 +43,7 @@ def test_complex_rows_with_correlated_noise_and_a_gap(seed):
     assert left_out.var[~seen] == np.inf and left_out.mean[~seen] == 0 and info.residual_dof == 4
 
 
+@pytest.mark.parametrize("implementation", ["native", pytest.param("xla", marks=pytest.mark.slow)])
 def test_the_errors_of_ridge_regression_are_those_of_scikit_learn(implementation):
     rng, alphas = np.random.default_rng(0), np.geomspace(0.01, 100, 3)
     X, Y = draw(rng, 12, 4), draw(rng, 12, 20)

@@ -60,6 +60,7 @@ def conjugate(mean, P, H, y, R, xp=np):
     return mean + K @ e, xp.sqrt(xp.diag(P - K @ H @ P).real * chi2 / m), chi2 / m, m, log_evidence
 
 
+@pytest.mark.parametrize("implementation", ["native", pytest.param("xla", marks=pytest.mark.slow)])
 def test_complex_data_with_a_prior_and_correlated_noise(implementation):
     rng = np.random.default_rng(0)
     mean, H, y = (draw(rng, *shape, complex_=True) for shape in [(2,), (4, 2), (4,)])

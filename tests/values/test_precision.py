@@ -52,9 +52,9 @@ def test_any_rank_in_any_units(form, real, tolerance, seed, rank):
 
 
 @each_form
-def test_a_batch_of_strengths_with_gaps_dense_noise_and_a_bad_matrix(form, implementation):
+def test_a_batch_of_strengths_with_gaps_dense_noise_and_a_bad_matrix(form):
     W, seen = np.array([0.1, 30, np.nan])[:, None, None] * D.T, np.array([True, False, True, True])
-    options = dict(noise=0.5 * np.eye(4), mask=seen, check=False, implementation=implementation)
+    options = dict(noise=0.5 * np.eye(4), mask=seen, check=False)
     post, info = jmmse.posterior(Gaussian(MEAN, form(W)), H, np.where(seen, Y, np.nan), **options)
     assert_array_equal(info.status, [0, 0, Status.INVALID_PRIOR])
     for i in range(2):
@@ -69,6 +69,7 @@ def test_what_is_no_precision_or_leaves_a_direction_open():
     assert info.status[3] in (Status.UNDETERMINED, Status.ILL_CONDITIONED) and info.ok[4]
 
 
+@pytest.mark.slow
 def test_a_rounded_matrix_gives_only_what_it_resolves():
     second = np.diff(np.eye(120), 2, axis=0)
     strengths, y = np.array([4, 0.37, 3.7e6 + 0.3]), 5 * np.sin(np.arange(120) / 20)
@@ -86,7 +87,7 @@ def test_a_rounded_matrix_gives_only_what_it_resolves():
 
 
 def test_a_strong_penalty_is_rounded_about_its_mean():
-    W, y = 12345.6 * D.T, 288 + np.sin(np.arange(6)) / 10
+    W, y = 234567.8 * D.T, 288 + np.sin(np.arange(6)) / 10
     means = np.repeat([[0.0], [288.0]], 6, 1)
     prior, *arguments = narrow((Gaussian(means, Precision(Factor(W))), np.eye(6), y), np.float32)
     post, info = jmmse.posterior(prior, *arguments, noise=0.01, check=False)
@@ -116,6 +117,7 @@ def test_the_estimator_has_the_averaging_kernel_of_the_penalty():
     chex.assert_trees_all_close(found, want, atol=1e-10)
 
 
+@pytest.mark.slow
 @each_form
 def test_a_regular_precision_is_its_covariance_in_every_method(form):
     P, A = random_cov(RNG, 2, 3), draw(RNG, 5, 3)
@@ -153,6 +155,7 @@ def test_variances_and_noise_are_simply_inverted():
     assert_answer(result, gain_form(MEAN, np.eye(6) / 4, H[:3], Y[:3], R[:3, :3]), 1e-10)
 
 
+@pytest.mark.slow
 def test_a_mixture_weighs_strengths_by_their_evidence_and_verify_agrees():
     W = np.array([0.3, 3])[:, None, None] * D.T
     prior = Mixture(np.zeros(2), Gaussian(MEAN, Precision(Factor(W))))

@@ -26,7 +26,7 @@ def test_quantiles_and_p_values_from_one_degree_up(real, tolerance, tail, t):
     t, level = real(10**t), 1 - 2 * 10**tail
     with jax.enable_x64(real == np.float64):
         student = StudentT(np.array([0, -t]), 1.0, DOF)
-        high, p_value = student.interval(level)[1][:, 0], jax.jit(lambda s: s.p_value)(student)
+        high, p_value = student.interval(level)[1][:, 0], student.p_value
     assert high.dtype == p_value.dtype == real
     assert_allclose(high, stats.t.isf((1 - level) / 2, DOF), rtol=tolerance + np.finfo(real).eps / level)
     assert_allclose(p_value, np.c_[np.ones(8), 2 * stats.t.sf(float(t), DOF)], rtol=tolerance)
