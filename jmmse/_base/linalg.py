@@ -214,7 +214,9 @@ def _each_matrix(library: Callable[[Array], Any], a: Array) -> tuple[Array, ...]
     def at_once(a: Array) -> tuple[Array, ...]:
         return tuple(library(a))
 
-    return lax.platform_dependent(a, cpu=in_a_loop, default=at_once) if LAPACK_CAN_HANG else at_once(a)
+    if not LAPACK_CAN_HANG or may_be_sharded(a):  # a loop over a sharded batch would gather it
+        return at_once(a)
+    return lax.platform_dependent(a, cpu=in_a_loop, default=at_once)
 
 
 def norms(a: Array) -> Array:

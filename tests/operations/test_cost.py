@@ -109,7 +109,7 @@ def sabotaged(p, implementation, extras=()):
 @pytest.mark.parametrize("weights", [[1.0], [0.4, 0.6]], ids=["gaussian", "mixture"])
 def test_a_sabotaged_solver_is_caught(monkeypatch, weights):
     """The faults are compiled in, so no other test may use these shapes."""
-    for module in ("jmmse._posterior", "jmmse._mixture.update", "jmmse._cost.laplace"):
+    for module in ("jmmse._penalty", "jmmse._mixture.update", "jmmse._cost.laplace"):
         monkeypatch.setattr(sys.modules[module], "solve", sabotaged)
     one = Model.random(3, 7, 2, 3, complex_=True)
     parts = [one._replace(mean=one.mean + 0.5 * k, P=one.P * (1 + k)) for k in range(len(weights))]

@@ -87,13 +87,14 @@ def test_a_rounded_matrix_gives_only_what_it_resolves():
 
 
 def test_a_strong_penalty_is_rounded_about_its_mean():
-    W, y = 234567.8 * D.T, 288 + np.sin(np.arange(6)) / 10
-    means = np.repeat([[0.0], [288.0]], 6, 1)
-    prior, *arguments = narrow((Gaussian(means, Precision(Factor(W))), np.eye(6), y), np.float32)
+    W, y = 5432.1 * np.diff(np.eye(60), 2, axis=1), 288 + np.sin(np.arange(60) / 20)
+    means = np.repeat([[0.0], [288.0]], 60, 1)
+    prior, *arguments = narrow((Gaussian(means, Precision(Factor(W))), np.eye(60), y), np.float32)
     post, info = jmmse.posterior(prior, *arguments, noise=0.01, check=False)
     assert_array_equal(info.status, [Status.ILL_CONDITIONED, 0])
-    mean, _, log_evidence = information_form(means[1], W, np.eye(6), y, 0.01, 4)
-    assert_allclose([*post.mean[1], info.log_evidence[1]], [*mean, log_evidence], atol=2e-3)
+    mean, _, log_evidence = information_form(means[1], W, np.eye(60), y, 0.01, 58)
+    assert_allclose(post.mean[1], mean, atol=1e-4)
+    assert_allclose(info.log_evidence[1], log_evidence, atol=0.02)
 
 
 @each_form
