@@ -1,7 +1,9 @@
 """What a solve reports beside the posterior, and the error that failures raise."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +11,17 @@ import numpy as np
 from jax import Array
 
 from ._base import Pytree, jit
-from ._solver import Status
+from ._solver import Solution, Status
+from ._tails import chi2_tail
 
 _CAUSES = {
     Status.INVALID_PRIOR: "the prior holds NaN or inf, or its covariance has a negative variance or is not "
     "symmetric and positive semidefinite. If that matrix is a factor or a table of variances, wrap it in "
-    "jmmse.Factor or jmmse.Diagonal. The posterior of a failed problem is NaN too.",
+    "jmmse.Factor or jmmse.Diagonal. The posterior of a failed problem is NaN too. So is a singular jmmse.Precision "
+    "that was turned into a covariance, as in fit, expand and affine: update it with posterior first.",
     Status.INVALID_NOISE: "the noise has a negative or NaN variance, or is a matrix that is not symmetric and "
-    "positive definite at this precision. Give a table of variances, zeros included, as jmmse.Diagonal.",
+    "positive definite at this precision. Give a table of variances, zeros included, as jmmse.Diagonal. A "
+    "jmmse.Precision must be definite too, but for rows of zeros.",
     Status.INVALID_H: "H holds NaN or inf in a row that is observed. Mend it, or leave that row out with mask.",
     Status.INVALID_Y: "y holds NaN or inf. If those values are missing, pass mask=np.isfinite(y), or "
     "mask=y.notna() for pandas, which is True where y is observed.",
@@ -30,12 +35,13 @@ _CAUSES = {
     "noise and the prior to units nearer 1. For an exact observation, give a variance of 0.",
     Status.ILL_CONDITIONED: "rounding H could change the answer: a column is far from 0 beside its spread, or "
     "columns or precise rows are nearly dependent. Subtract a reference from such a column (the first date, say), "
-    "drop redundant columns, or narrow the prior.",
+    "drop redundant columns, or narrow the prior. Give a strong jmmse.Precision a mean near the answer.",
     Status.IMPRECISE_Y: "y is so large beside its noise that rounding it could change the answer. Subtract a "
     "reference from y, or give a noise of 0 if it is exact.",
     Status.IMPRECISE_COVARIANCE: "the covariance of the prior or of the noise is so nearly singular that rounding its "
     "entries could change the answer. Give the prior as jmmse.Factor, or as jmmse.Precision if it is an inverse, or "
-    "make a coordinate flat with a variance of inf in place of a huge one.",
+    "make a coordinate flat with a variance of inf in place of a huge one. Give a penalty DᵀD as "
+    "jmmse.Precision(jmmse.Factor(D.T)).",
 }
 _OF_PRECISION = (
     Status.OVERFLOW,
@@ -62,24 +68,67 @@ class EstimationError(ValueError):
     """
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Numbers:
+    """What kind the data are. It is static, so that every array of an `Info` has the batch's shape."""
+
+    is_complex: bool
+
+
 class Info(Pytree):
-    """The evidence and the status of each problem.
+    """The evidence, the goodness of fit and the status of each problem.
+
+    Each attribute has the batch's shape, and all but the status are NaN for a failed problem.
 
     Attributes:
-        log_evidence: log p(y), of the batch's shape; NaN for a failed problem.
-        status: A `Status` as an integer, of the batch's shape.
+        log_evidence: log p(y).
+        status: A `Status` as an integer.
+        chi2: eᴴ(HPHᴴ + R)⁻¹e, for the innovation e = y - Hμ. With a flat prior it is the weighted sum of squared
+            residuals. Under a `Mixture` it is the components' average, by their posterior weights.
+        residual_dof: Its degrees of freedom: the observations less the flat directions of the prior.
 
-    >>> _, info = jmmse.posterior(jmmse.Gaussian([0.0], 1.0), [[1.0]], [[0.0], [np.nan]], noise=1.0, check=False)
+    >>> _, info = jmmse.posterior(jmmse.Gaussian([0.0], 1.0), [[1.0]], [[4.0], [np.nan]], noise=1.0, check=False)
     >>> info.ok.tolist(), jmmse.Status(int(info.status[1])).name
     ([True, False], 'INVALID_Y')
+    >>> print(f"{info.chi2[0]:.1f} {info.residual_dof[0]:.0f} {info.p_value[0]:.4f}")
+    8.0 1 0.0047
     """
 
-    _fields = ("log_evidence", "status")
+    _fields = ("log_evidence", "status", "chi2", "residual_dof", "_numbers")
+    _version = 2
     log_evidence: Array
     status: Array
+    chi2: Array
+    residual_dof: Array
+    _numbers: _Numbers
 
-    def __init__(self, log_evidence: Array, status: Array) -> None:
-        self._set_fields(log_evidence, status)
+    def __init__(
+        self, log_evidence: Array, status: Array, chi2: Any = None, residual_dof: Any = None, is_complex: bool = False
+    ) -> None:
+        chi2, residual_dof = (log_evidence * np.nan if a is None else a for a in (chi2, residual_dof))
+        self._set_fields(log_evidence, status, chi2, residual_dof, _Numbers(is_complex))
+
+    @classmethod
+    def _from_solution(cls, s: Solution) -> "Info":
+        log_evidence, status, chi2, dof = (a[..., 0, 0] for a in (s.log_evidence, s.status, s.chi2, s.dof))
+        return cls(log_evidence, status, chi2, dof, jnp.iscomplexobj(s.mean))
+
+    @classmethod
+    def _from_stored(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        if version < 2:  # it held no χ², which is therefore NaN
+            return vars(cls(fields["log_evidence"], fields["status"]))
+        return fields | {"_numbers": _Numbers(**fields["_numbers"])}
+
+    @property
+    @jit
+    def p_value(self) -> Array:
+        """The probability of a `chi2` this large if the model is right. With no degree of freedom it is 1.
+
+        A complex observation counts as two real ones, so it is then the tail of 2 chi2 on twice the degrees.
+        """
+        parts = 2 if self._numbers.is_complex else 1
+        return chi2_tail(parts * self.chi2, parts * self.residual_dof)
 
     @property
     def ok(self) -> Array:
@@ -89,6 +138,9 @@ class Info(Pytree):
     def raise_if_failed(self) -> None:
         """Raise `EstimationError` if any problem failed. Call it outside ``jit``."""
         self._raise_with({})
+
+    def __repr__(self) -> str:
+        return f"Info({', '.join(f'{name}={getattr(self, name)!r}' for name in self._fields[:-1])})"
 
     def _raise_with(self, causes: Mapping[Status, str]) -> None:
         """`causes` rewords those of `posterior`, for an operation whose arguments have other names."""

@@ -11,7 +11,8 @@ from ._gaussian import Gaussian
 from ._info import Info, raise_if_known
 from ._mixture import Mixture, mixture_posterior
 from ._observations import Observations, observations
-from ._solver import Solution, solve
+from ._penalty import pose
+from ._solver import Solution
 
 Prior = TypeVar("Prior", Gaussian, Mixture)
 
@@ -46,7 +47,7 @@ def posterior(
             the fastest.
 
     Returns:
-        The posterior, of the prior's type, and an `Info` with each problem's log evidence and status.
+        The posterior, of the prior's type, and an `Info` with each problem's log evidence, χ² and status.
 
     Raises:
         EstimationError: If a problem fails and `check` is true.
@@ -79,6 +80,6 @@ def check_prior(prior: Any) -> None:
 def _posterior(
     prior: Gaussian, data: Observations, implementation: str | None, summarise: bool
 ) -> tuple[Any, Solution | None, Info, Array]:
-    s = solve(data.problem(prior), implementation)
-    info = Info(s.log_evidence[..., 0, 0], s.status[..., 0, 0])
+    s = pose(data.problem(prior), prior._cov).solve(implementation)
+    info = Info._from_solution(s)
     return Gaussian._from_solution(s), Solution(cov=s.cov, var=s.var) if summarise else None, info, info.ok.all()

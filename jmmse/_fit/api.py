@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arguments import COORDINATES, check_implementation, split_mask
+from .._arguments import COORDINATES, check_implementation
 from .._base import Pytree, abs2, density_power, is_traced, jit, operands, over_batch, total
 from .._covariance import Cholesky, Isotropic
 from .._gaussian import Gaussian
 from .._info import EstimationError, Info, raise_if_known
-from .._observations import Observations, observations
+from .._observations import Observations, count_columns, observations
 from .._solver import Status, first_fault, observed, triangularize
 from .faults import MESSAGES, Fault
 from .rounding import lost_to_rounding, noise_floors
@@ -31,7 +31,7 @@ class Fit(Pytree):
         log_evidence: The sum over the problems that did not fail.
         converged: Whether this is a maximum. If false, the rest is where the search stopped.
         steps: How many steps it took, each about one gradient of the evidence.
-        info: An `Info` with each problem's log evidence and status.
+        info: An `Info` with each problem's log evidence, χ² and status.
 
     >>> fitted = jmmse.fit([[1.0], [1.0]], [[0.0, 2.0], [4.0, 6.0], [np.nan, 1.0]], check=False)
     >>> bool(fitted.converged), fitted.info.ok.tolist()
@@ -99,16 +99,7 @@ def fit(
     if not isinstance(max_steps, jax.Array) and not (isinstance(max_steps, (int, np.integer)) and max_steps >= 0):
         raise ValueError(f"max_steps must be a whole number, 0 or more, not {max_steps!r}.")
     check_implementation(implementation)
-    batch: tuple[int, ...]
-    if prior is None:
-        shape = np.shape(split_mask(H, "H")[0])
-        if len(shape) < 2 or shape[-1] == 0:
-            raise ValueError(
-                f"H must have shape (..., m, n) with n ≥ 1, not {shape}. For one regressor pass H[:, None]."
-            )
-        n, batch = shape[-1], ()
-    else:
-        n, batch = prior._size, prior.batch_shape
+    n, batch = (count_columns(H), ()) if prior is None else (prior._size, prior.batch_shape)
     data = observations(n, batch, H, y, 1.0 if noise is None else noise, mask, prior)
     if any(np.size(a) == 0 for a in (data.H, data.y, *data.masks)):
         raise ValueError(f"There is nothing to learn from: H has shape {np.shape(data.H)} and y {np.shape(data.y)}.")
@@ -152,7 +143,8 @@ def _learn(
         noise = or_nan(standard.noise(end.point))[0, 0]
     status = jnp.where(lost, jnp.int32(Status.ILL_CONDITIONED), end.score.status)
     each = end.score.log_evidence - 2 * density_power(p.H.dtype) * jnp.log(standard.unit) * total(rows)
-    info = Info(or_nan(each, status != 0)[..., 0, 0], status[..., 0, 0])
+    evidence, chi2, dof = (or_nan(a, status != 0)[..., 0, 0] for a in (each, end.score.chi2, end.score.residual_dof))
+    info = Info(evidence, status[..., 0, 0], chi2, dof, jnp.iscomplexobj(p.H))
     log_evidence = or_nan(jnp.where(status == 0, each, 0).sum())
     fitted = Fit._from_fields(prior, noise, log_evidence, end.converged & (fault == 0), steps, info)
     return fitted, solved.all(), jnp.where((fault == 0) & lost.any(), Fault.ROUNDING, fault)

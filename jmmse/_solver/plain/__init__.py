@@ -5,7 +5,7 @@ from .designs import is_rescaled, with_few_rows
 from .fast import is_clearly_right
 from .fast import solve as fast_solve
 from .innovations import as_innovations
-from .inputs import Noise, is_regular, observed, observed_noise, split_flat, with_white_noise
+from .inputs import Noise, is_regular, is_symmetric, observed, observed_noise, split_flat, with_white_noise
 from .orthogonal import is_large, triangularize
 from .paths import solve
 from .reduction import can_reduce, solve_reduced
@@ -17,6 +17,8 @@ from .thresholds import (
     IMPLAUSIBLE_CHI2,
     MAX_INFLATION,
     MAX_MEAN_SHIFT,
+    MAX_SD_CHANGE,
+    RANK_ROUNDINGS,
     REGULAR_PIVOT,
 )
 
@@ -26,6 +28,8 @@ __all__ = [
     "IMPLAUSIBLE_CHI2",
     "MAX_INFLATION",
     "MAX_MEAN_SHIFT",
+    "MAX_SD_CHANGE",
+    "RANK_ROUNDINGS",
     "REGULAR_PIVOT",
     "UNKNOWNS_PER_ROW",
     "Noise",
@@ -39,6 +43,7 @@ __all__ = [
     "is_large",
     "is_regular",
     "is_rescaled",
+    "is_symmetric",
     "is_wide",
     "observed",
     "observed_noise",
