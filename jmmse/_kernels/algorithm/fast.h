@@ -65,7 +65,7 @@ class Fast {
       chi2 = 0;
       fill(mean, prior_mean);
     } else {
-      chi2 = side.update(residual_wanted, quiet);
+      chi2 = side.update(model.signal, residual_wanted, quiet);
       multiply_vector(0, n, 0, n, model.L, side.z,
                       [&](int j, Scalar shift) INLINED { mean(j) = prior_mean(j) + shift; });
     }

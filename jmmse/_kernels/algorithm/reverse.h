@@ -30,7 +30,7 @@ class FastReverse {
     accepted = (accepted & find_sensitivity()) | back.failed;
     fast.store_status(group, accepted, accepted);
     if (!any(accepted)) return true;
-    rotated.run(group, s);
+    rotated.run(group, back, s);
     return any(!accepted);
   }
 
@@ -106,7 +106,7 @@ class CarefulReverse {
     x.estimate();
     find_prior_precision();
     back.load(group);
-    rotated.run(group, s);
+    rotated.run(group, back, s);
   }
 
  private:

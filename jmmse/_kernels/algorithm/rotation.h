@@ -4,12 +4,11 @@
 
 class RotatedPullback {
  public:
-  JMMSE_INLINE RotatedPullback(Pullback& back, Arena& arena)
+  JMMSE_INLINE RotatedPullback(const Pullback& back, Arena& arena)
       : n(back.n),
         m(back.m),
         rows(back.has_factor() ? n : 0),
         cols(m + (back.shape.has_factor_prior() ? back.shape.prior_cols : n)),
-        back(back),
         orthogonalizer(rows, rows ? cols + n : 0, arena) {
     directions = arena.take(rows, cols);
     W_bar = arena.take(rows, cols);
@@ -23,17 +22,17 @@ class RotatedPullback {
   }
 
   // The whole pullback, and its results.
-  JMMSE_INLINE void run(Group& group, const Sensitivity& s) {
+  JMMSE_INLINE void run(Group& group, Pullback& back, const Sensitivity& s) {
     back.pull_back(s);
     bool rotates = back.has_factor() && any(!back.regular);
-    if (rotates) add_rotated(group, s);
+    if (rotates) add_rotated(group, back, s);
     int added_rows = rotates && back.shape.has_factor_prior() ? n : 0;
     back.store(group, s, root_bar.block(0, added_rows), slack_bar.block(0, added_rows));
   }
 
  private:
   // Adds to the cotangents in `back`, and sets root_bar and slack_bar.
-  JMMSE_OUTLINE void add_rotated(Group& group, const Sensitivity& s) {
+  JMMSE_OUTLINE void add_rotated(Group& group, Pullback& back, const Sensitivity& s) {
     Matrix<Real> sd = s.sd;
     back.load_hermitian_cotangent(group, kPosteriorSlackBar, S_bar);
     auto finite_sd = [&](int i) INLINED { return keep(is_finite(sd(i)), sd(i)); };
@@ -75,7 +74,6 @@ class RotatedPullback {
   }
 
   const int n, m, rows, cols;
-  Pullback& back;
   Orthogonalizer orthogonalizer;
   Matrix<Scalar> root_bar, slack_bar;  // for a prior factor L: the cotangents of Z L, and of its slack in innovations
   Matrix<Scalar> directions, F_directions, W_bar, S_bar, gain_bar, product;

@@ -164,8 +164,15 @@ JMMSE_INLINE auto reversed(Matrix<Scalar> a) {
 // posterior's factor L T too. G is that Cholesky factor, in reversed order.
 class UnknownsSide {
  public:
-  JMMSE_INLINE UnknownsSide(Whitened& model, Arena& arena) : n(model.n), m(model.m), model(model) {
-    A = model.in.shape.shared ? arena.take(m, n) : model.in.H;  // H is needed again only for further data
+  JMMSE_INLINE UnknownsSide(const Whitened& model, Arena& arena)
+      : n(model.n),
+        m(model.m),
+        shape(model.in.shape),
+        H(model.in.H),
+        L(model.L),
+        b(model.in.y),
+        penalty(model.penalty) {
+    A = shape.shared ? arena.take(m, n) : H;  // H is needed again only for further data
     M = arena.take_private(n, n);
     z = arena.take_private(n);
     step = arena.take_private(n);
@@ -177,8 +184,7 @@ class UnknownsSide {
   JMMSE_INLINE static constexpr int private_size(int n) { return (n * n + 2 * n) * (1 + JMMSE_COMPLEX) + 3 * n; }
 
   JMMSE_INLINE void factor() {
-    Matrix<Scalar> H = model.in.H, L = model.L;
-    if (model.in.shape.prior_form == kDiagonal) {
+    if (shape.prior_form == kDiagonal) {
       fill(A, [&](int i, int j) INLINED { return H(i, j) * real(L(j, j)); });
     } else {
       // Left to right, so that A can take the place of H.
@@ -192,7 +198,7 @@ class UnknownsSide {
         m, n, [&](int i, int j) INLINED { return A(i, n - 1 - j); }, reversed(M));
     each(0, n, [&](int j) INLINED {
       information(j) = real(M(j, j));
-      M(j, j) = Scalar(information(j) + model.penalty(j));
+      M(j, j) = Scalar(information(j) + penalty(j));
     });
     cholesky(n, reversed(M), scale, 0);
     log_sd = -team_log_product(n, scale);
@@ -200,13 +206,13 @@ class UnknownsSide {
 
   // Sets z and returns χ². b becomes the residual b - Az if that is wanted. One step of refinement follows the solve,
   // except where the signal |b|² is under `quiet` times what it leaves: then |b|² - |Tᴴ Aᴴb|² keeps its digits.
-  JMMSE_INLINE Real update(bool residual_wanted, Real quiet) {
+  JMMSE_INLINE Real update(Real signal, bool residual_wanted, Real quiet) {
     each(0, n, [&](int j) INLINED { z(j) = Scalar(0); });
-    Real first_chi2 = model.signal - newton_step();
+    Real first_chi2 = signal - newton_step();
     take_step(everywhere(true));
-    Mask settled = model.signal <= quiet * first_chi2;
+    Mask settled = signal <= quiet * first_chi2;
     if (!residual_wanted && !any(!settled)) return first_chi2;
-    Real chi2 = subtract_step() + team_sum(n, [&](int j) INLINED { return abs2(z(j)) * model.penalty(j); });
+    Real chi2 = subtract_step() + team_sum(n, [&](int j) INLINED { return abs2(z(j)) * penalty(j); });
     chi2 = chi2 - newton_step();
     take_step(!settled);
     if (residual_wanted) subtract_step();
@@ -223,9 +229,9 @@ class UnknownsSide {
   JMMSE_INLINE void update_factor() {
     each(0, n, [&](int j) INLINED {
       Real pivot = real(M(j, j));
-      shrinkage(j) = select(information(j) < model.penalty(j), pivot_less_one(j) / (pivot * (1 + pivot)), Real(1));
+      shrinkage(j) = select(information(j) < penalty(j), pivot_less_one(j) / (pivot * (1 + pivot)), Real(1));
     });
-    substitute_columns(n, n, true, reversed(model.L), reversed(M), [&](int j, Scalar entry, Scalar known) INLINED {
+    substitute_columns(n, n, true, reversed(L), reversed(M), [&](int j, Scalar entry, Scalar known) INLINED {
       Real share = shrinkage(n - 1 - j);
       return select(share < 1, entry - (known * scale(j) + entry * share), (entry - known) * scale(j));
     });
@@ -248,8 +254,8 @@ class UnknownsSide {
   JMMSE_INLINE Real newton_step() {
     auto backwards = [&](int j) INLINED -> Scalar& { return step(n - 1 - j); };
     auto G = reversed(M);
-    each(0, n, [&](int j) INLINED { step(j) = z(j) * -model.penalty(j); });
-    add_adjoint_product(A, model.in.y, step);
+    each(0, n, [&](int j) INLINED { step(j) = z(j) * -penalty(j); });
+    add_adjoint_product(A, b, step);
     solve_lower(n, G, scale, backwards);
     Real gain = team_sum(n, [&](int j) INLINED { return abs2(step(j)); });
     solve_adjoint(n, G, scale, backwards);
@@ -262,7 +268,6 @@ class UnknownsSide {
 
   // b -= A step. Returns |b|².
   JMMSE_INLINE Real subtract_step() {
-    Matrix<Scalar> b = model.in.y;
     Real total = 0;
     in_blocks(m, [&](int begin, int end) INLINED {
       Real part = 0;
@@ -273,7 +278,12 @@ class UnknownsSide {
     return total;
   }
 
-  Whitened& model;
+  // Views of the model. A reference to it would make Fast point into itself, and a compiler keeps such an object in
+  // memory, where no size is a constant any more.
+  const Shape shape;
+  Matrix<Scalar> H, L, b;
+  Matrix<Real> penalty;
+
   Matrix<Scalar> M, step;
   Matrix<Real> scale, shrinkage;
 };
