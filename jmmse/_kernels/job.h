@@ -5,7 +5,11 @@
 #if defined(__CUDACC__)
 #define JMMSE_INLINE __device__ __forceinline__
 #define INLINED
+#ifdef JMMSE_SHAPE  // the sizes are constants, which a call would hide
 #define JMMSE_OUTLINE JMMSE_INLINE
+#else
+#define JMMSE_OUTLINE __device__ __noinline__
+#endif
 #elif defined(JMMSE_QUICK_BUILD)  // for checks, where the time to compile matters most
 #define JMMSE_INLINE inline
 #define INLINED
@@ -123,7 +127,9 @@ struct Job {
   Count size[kMaxAxes];  // innermost first
   Count models, repeats, slices;
   Array arrays[kSlots];
-  char* scratch;  // on a GPU, the workspace of the later paths
+  // On a GPU, the workspace of a later path, and the Reals of it for each problem.
+  char* scratch;
+  Count team_memory;
 
   JMMSE_INLINE Count items() const { return models * slices; }
   JMMSE_INLINE Count steps() const { return slices == repeats ? 1 : (repeats + slices - 1) / slices; }

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import pathlib
 import subprocess
@@ -17,8 +18,14 @@ from jmmse._base import operation
 from jmmse._solver.native import cuda, library, nvrtc
 
 SHIMS = pathlib.Path(__file__).with_name("cuda_host")
-KERNELS = nvrtc.SOURCE.parent.parent
 ON_GPU = jax.default_backend() == "gpu"
+HEADERS = [path for entry in sys.path for path in pathlib.Path(entry, "nvidia").glob("*/include/cuda.h")]
+
+# A kernel reports its reads and writes either to the emulator, which finds races, or to AddressSanitizer if this
+# process has it. The emulator's hooks take the place of the library that GCC would link.
+FOR_RACES = "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-nodefaultlibs"
+FOR_SANITIZERS = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+SANITIZED = "libasan" in os.getenv("LD_PRELOAD", "")
 
 
 @functools.cache
@@ -26,46 +33,48 @@ def directory():
     return tempfile.TemporaryDirectory()
 
 
-def build(name, *arguments):
-    path = pathlib.Path(directory().name, name)
-    compiler = [os.getenv("CXX", "c++"), "-std=c++17", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-DJMMSE_QUICK_BUILD"]
-    subprocess.run([*compiler, f"-I{KERNELS}", *arguments, "-o", path], check=True)
+@functools.cache
+def build(*arguments):
+    path = pathlib.Path(directory().name, hashlib.sha256(repr(arguments).encode()).hexdigest() + ".so")
+    compiler = ["g++", "-std=c++17", "-shared", "-fPIC", "-DJMMSE_QUICK_BUILD", "-fvisibility-inlines-hidden"]
+    subprocess.run([*compiler, f"-I{nvrtc.KERNELS}", *arguments, "-o", path], check=True)
     return path
 
 
 @functools.cache
 def driver():
     """The stand-in for libcuda. Once it is loaded, the launcher finds it by name."""
-    headers = [pathlib.Path(entry, "nvidia/cu13/include") for entry in sys.path]
-    includes = [f"-I{path}" for path in headers if path.is_dir()]
+    if ON_GPU or not HEADERS or nvrtc.load() is None:
+        pytest.skip("the emulator needs NVIDIA's wheels, and a process without the real driver")
     jax.ffi.register_ffi_target("jmmse_cuda", jax.ffi.pycapsule(library.load().jmmse_cuda_on_host), platform="cpu")
-    return ctypes.CDLL(build("libcuda.so.1", *includes, "-Wl,-soname,libcuda.so.1", SHIMS / "libcuda.cc"))
+    sources = SHIMS / "libcuda.cc", SHIMS / "emulator.cc"
+    return ctypes.CDLL(
+        build("-O2", "-fcf-protection=none", f"-I{HEADERS[0].parent}", "-Wl,-soname,libcuda.so.1", *sources)
+    )
 
 
-@functools.cache
-def host_kernel(*macros):
-    name = "_".join(macros).replace("=", "") + ".so"
-    return build(name, *(f"-D{macro}" for macro in macros), "-include", SHIMS / "warp.h", "-x", "c++", nvrtc.SOURCE)
+def host_kernel(source, *definitions):
+    """The path of a library that runs this device code on the emulator."""
+    checks = FOR_SANITIZERS if SANITIZED else FOR_RACES
+    return build(*checks, *definitions, "-include", SHIMS / "warp.h", "-x", "c++", source, "-x", "none", driver()._name)
 
 
-def compiled_for_host(kernel):
-    macros = kernel.macros
-    path = host_kernel(*(f"JMMSE_{name}={macros[f'JMMSE_{name}']}" for name in ("BITS", "COMPLEX", "PATH", "TEAM")))
-    return f"{macros['JMMSE_SHAPE']} {kernel.memory} {path}\n".encode()
+def compiled_for_host(kernel, _):
+    return bytes(host_kernel(nvrtc.SOURCE, *kernel.definitions))
 
 
 @contextlib.contextmanager
 def emulated_gpu():
     """Within this, the solver takes the CPU for a GPU. Gives the stand-in driver."""
-    if ON_GPU or nvrtc.load() is None:
-        pytest.skip("the emulator needs NVIDIA's wheels, and a process without the real driver")
-    target = operation.Target
+    stand_in, target = driver(), operation.Target
     with (
         mock.patch.object(operation, "Target", lambda _, *rest: target("cuda", *rest)),
         mock.patch.object(cuda, "compiled", compiled_for_host),
+        mock.patch.object(cuda, "local_capabilities", lambda: {80}),
     ):
         jax.clear_caches()
         try:
-            yield driver()
+            yield stand_in
         finally:
+            ctypes.c_int.in_dll(stand_in, "device").value = 0
             jax.clear_caches()

@@ -1,4 +1,4 @@
-// The problems that a warp is working on. Its 32 threads load and store them together, through
+// The problems that a warp is working on. In a first path its 32 threads load and store them together, through
 // shared memory, so that neighbouring threads touch neighbouring addresses.
 #pragma once
 
@@ -9,7 +9,7 @@ class Group {
   JMMSE_INLINE Group(const Job& job, Count item, bool used) : job_(job), item_(item), used_(used) {
     go_to_step(0);
     // Of the items that share a model, only the first stores its results.
-    stores_model_ = !kShape.shared || (item % job.slices == 0 && (!kRetry || job.progress(problem_) == kPendingModel));
+    stores_model_ = !shape().shared || (item % job.slices == 0 && (!kRetry || job.progress(problem_) == kPendingModel));
     if (kRetry) keep_pending();
   }
 
@@ -22,7 +22,7 @@ class Group {
   }
 
   JMMSE_INLINE void go_to_model() {
-    if (!kShape.shared) return;
+    if (!shape().shared) return;
     go_to_step(0);
     active_ = active_ && stores_model_;
   }
@@ -32,20 +32,20 @@ class Group {
 
   // A first path starts a copy that `wait` completes, so that all of a group's loads are in flight at once.
   template <class T>
-  JMMSE_INLINE void load(Slot slot, Matrix<T> a) {
-    if (!kRetry)
+  JMMSE_OUTLINE void load(Slot slot, Matrix<T> a) {
+    if constexpr (!kRetry)
       transfer<Float>(slot, a, [](int, Float* global, Real* shared) { start_copy(shared, global); });
-    else if (!kShape.stored_single)
+    else if (!shape().stored_single)
       load_as<Float>(slot, a);
-    else if (slot == kNoise && kShape.noise_form == kDiagonal)
+    else if (slot == kNoise && shape().noise_form == kDiagonal)
       load_as<StoredVariance>(slot, a);
     else
       load_as<float>(slot, a);
   }
 
   template <class T>
-  JMMSE_INLINE void store(Slot slot, Matrix<T> a) {
-    if (kShape.has(slot)) kShape.stored_single ? store_as<float>(slot, a) : store_as<double>(slot, a);
+  JMMSE_OUTLINE void store(Slot slot, Matrix<T> a) {
+    if (shape().has(slot)) shape().stored_single ? store_as<float>(slot, a) : store_as<double>(slot, a);
   }
 
   template <class Stored, class T>
@@ -68,12 +68,15 @@ class Group {
   }
 
  private:
+  JMMSE_INLINE Shape shape() const { return shape_of(job_); }
+
   // Moves to each item's problem at a step, and returns whether there is such a step.
-  JMMSE_INLINE bool go_to_step(Count step) {
-    if (kShape.shared && step >= job_.steps()) return false;
-    Count problem = kShape.shared ? job_.problem(item_, step) : item_;
+  JMMSE_OUTLINE bool go_to_step(Count step) {
+    if (shape().shared && step >= job_.steps()) return false;
+    Count problem = shape().shared ? job_.problem(item_, step) : item_;
     active_ = used_ && problem >= 0;
     if (problem >= 0) problem_ = problem;
+    if (kRetry) return true;
     first_ = from_thread(problem_, 0);
     in_a_row_ =
         !any(problem_ != first_ + team_number()) && (job_.axes == 1 || first_ % job_.size[0] + kTeams <= job_.size[0]);
@@ -88,11 +91,28 @@ class Group {
   // copy(team, global, shared) for every number of every team's matrix.
   template <class Number, class T, class Copy>
   JMMSE_INLINE void transfer(Slot slot, Matrix<T> a, Copy copy) {
+    if constexpr (kRetry)
+      transfer_by_team<Number>(slot, a, copy);
+    else
+      transfer_by_warp<Number>(slot, a, copy);
+  }
+
+  template <class Number, class T, class Copy>
+  JMMSE_INLINE void transfer_by_team(Slot slot, Matrix<T> a, Copy copy) {
+    const int cols = a.cols * sizeof(T) / sizeof(Real);
+    Number* global = reinterpret_cast<Number*>(job_.address(slot, problem_));
+    each(0, a.rows * cols,
+         [&](int e) { copy(team_number(), global + e, reinterpret_cast<Real*>(&a(e / cols)) + e % cols); });
+  }
+
+  template <class Number, class T, class Copy>
+  JMMSE_INLINE void transfer_by_warp(Slot slot, Matrix<T> a, Copy copy) {
     constexpr int parts = sizeof(T) / sizeof(Real);
     const int cols = a.cols * parts, size = a.rows * cols, total = size * kTeams;
-    Real* first_team = reinterpret_cast<Real*>(a.data) - team_number() * kTeamMemory;
+    Real* first_team = reinterpret_cast<Real*>(a.data) - team_number() * team_memory(job_);
     auto shared = [&](unsigned team, unsigned e) {
-      return first_team + team * kTeamMemory + (a.stride == a.cols ? e : e / cols * (a.stride * parts) + e % cols);
+      return first_team + team * team_memory(job_) +
+             (a.stride == a.cols ? e : e / cols * (a.stride * parts) + e % cols);
     };
     sync_warp();
     if (size == 0) return;

@@ -1,4 +1,7 @@
-// The algorithm on a GPU, compiled for one shape and one path. cuda.py defines the macros.
+// The algorithm on a GPU, compiled for one path. cuda.py defines the macros.
+//
+// A first path is compiled for one shape, and works in registers and shared memory. The later paths are long and
+// seldom run, so one build of each serves every shape, and works in global memory.
 #include "../job.h"
 #ifndef JMMSE_KERNEL
 #include "warp.h"
@@ -9,25 +12,32 @@
 namespace jmmse {
 namespace {
 
-// A team of threads works on each problem, in kTeamMemory Reals of shared memory.
-#define kShape (JMMSE_SHAPE)
-#define kTeamMemory (JMMSE_TEAM_MEMORY)
+// A team of threads works on each problem, in team_memory Reals.
 constexpr int kWarp = 32, kTeam = JMMSE_TEAM, kTeams = kWarp / kTeam;
+constexpr bool kRetry = is_retry(Path(JMMSE_PATH));
+
+#ifdef JMMSE_SHAPE
+constexpr int kN = (JMMSE_SHAPE).n;
+JMMSE_INLINE Shape shape_of(const Job&) { return JMMSE_SHAPE; }
+JMMSE_INLINE int team_memory(const Job&) { return JMMSE_TEAM_MEMORY; }
+#else
+constexpr int kN = 0;
+JMMSE_INLINE Shape shape_of(const Job& job) { return job.shape; }
+JMMSE_INLINE Count team_memory(const Job& job) { return job.team_memory; }
+#endif
 
 // A thread that works alone on the fast path unrolls its loops, to keep its matrices in registers.
 constexpr bool kInRegisters = kTeam == 1 && JMMSE_PATH == kFastPath;
-// The later paths are long and seldom run, so they are built to compile quickly. They work in global memory.
-constexpr bool kRetry = is_retry(Path(JMMSE_PATH));
-constexpr int kUnroll = kRetry ? 1 : kInRegisters ? 2 : 4;
+[[maybe_unused]] constexpr int kUnroll = kRetry ? 1 : kInRegisters ? 2 : 4;
 
 // The smallest tile, within what registers hold, with which a team covers a triangle in one round.
 constexpr int tile_for_one_round(int size = 2) {
-  int count = (JMMSE_N + size - 1) / size;
+  int count = (kN + size - 1) / size;
   return size == (JMMSE_COMPLEX ? 3 : 5) || count * (count + 1) / 2 <= kTeam ? size : tile_for_one_round(size + 1);
 }
 
-constexpr int kTile = kRetry ? 2 : kTeam > 1 ? tile_for_one_round() : JMMSE_COMPLEX ? 2 : 4;
-constexpr int kRowTile = kTeam == 1 ? 1 : 2;
+constexpr int kTile = kRetry ? 1 : kTeam > 1 ? tile_for_one_round() : JMMSE_COMPLEX ? 2 : 4;
+constexpr int kRowTile = kTeam == 1 || kRetry ? 1 : 2;
 constexpr int kStrip = kTeam == 1 ? 4 : 1;
 constexpr int kPanel = kTeam == 1 || kRetry ? 1 : 4;
 
@@ -37,7 +47,7 @@ JMMSE_INLINE bool any(bool where) { return votes(where) != 0; }
 template <class F>
 JMMSE_INLINE void loop(int begin, int end, F body) {
   // A longer loop indexes no registers, and unrolled it would overflow the instruction cache.
-  if (kInRegisters && end <= JMMSE_N) {
+  if (kInRegisters && end <= kN) {
 #pragma unroll
     for (int i = begin; i < end; ++i) body(i);
   } else {
@@ -106,29 +116,34 @@ JMMSE_INLINE void unrolled(F body) {
 
 template <class Method>
 JMMSE_INLINE void run(const Job& job, Count item, bool used) {
-  Real registers[kInRegisters ? Fast::private_size(JMMSE_N) : 1];
-  Real* warp_memory = kRetry ? reinterpret_cast<Real*>(job.scratch) + block_number() * kTeams * kTeamMemory
+  Real registers[kInRegisters ? Fast::private_size(kN) : 1];
+  Real* warp_memory = kRetry ? reinterpret_cast<Real*>(job.scratch) + block_number() * kTeams * team_memory(job)
                              : reinterpret_cast<Real*>(shared_memory());
-  Arena arena(warp_memory + team_number() * kTeamMemory, registers, kInRegisters, kTeam);
+  Arena arena(warp_memory + team_number() * team_memory(job), registers, kInRegisters, kTeam);
   Group group(job, item, used);
-  Method(kShape, arena).run(group);
+  Method(shape_of(job), arena).run(group);
 }
 
-// Each warp gathers the pending items of its share until it has one for every team.
+// Each warp looks through its share of the items, 32 at a time, and gathers those that are pending until it has one
+// for every team. The shares interleave team by team, so that even a small batch is spread over all the warps.
 template <class Method>
 JMMSE_INLINE void run_pending(const Job& job) {
-  Count item = 0, next = block_number() * kWarp, start = 0;
+  auto item_at = [&](Count place) {
+    return (place / kTeams * block_count() + block_number()) * kTeams + place % kTeams;
+  };
+  Count item = 0, next = 0, place = 0;
   unsigned pending = 0;
   for (int found = 0;; found = 0) {
-    while (found < kTeams && (pending || next < job.items())) {
+    while (found < kTeams && (pending || item_at(next) < job.items())) {
       if (!pending) {
-        start = next;
-        next += block_count() * kWarp;
-        pending = votes(start + thread_number() < job.items() && job.is_pending(start + thread_number()));
+        place = next;
+        next += kWarp;
+        Count own = item_at(place + thread_number());
+        pending = votes(own < job.items() && job.is_pending(own));
         continue;
       }
-      while (!(pending & 1)) pending >>= 1, ++start;
-      if (int(team_number()) >= found++) item = start;
+      while (!(pending & 1)) pending >>= 1, ++place;
+      if (int(team_number()) >= found++) item = item_at(place);
       pending &= ~1u;
     }
     if (found == 0) return;

@@ -19,6 +19,8 @@ JMMSE_INLINE T from_thread(T value, int thread) {
   return __shfl_sync(~0u, value, thread);
 }
 
+// Copies that bypass the registers came with compute capability 8.0.
+#if __CUDA_ARCH__ >= 800
 template <class T>
 JMMSE_INLINE void start_copy(T* shared, const T* global) {
   unsigned to = __cvta_generic_to_shared(shared);
@@ -26,3 +28,11 @@ JMMSE_INLINE void start_copy(T* shared, const T* global) {
 }
 
 JMMSE_INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#else
+template <class T>
+JMMSE_INLINE void start_copy(T* shared, const T* global) {
+  *shared = *global;
+}
+
+JMMSE_INLINE void finish_copies() {}
+#endif

@@ -32,7 +32,7 @@ def run(p: Problem, given: dict[str, Any], shapes: dict[str, Any], target: Targe
     }
     args = {slot: a for slot, a in (inputs | given).items() if a is not None}
     layout = Layout.of(p, [*args, *shapes])
-    attributes = cuda.attributes(layout) if target.platform == "cuda" else {}
+    attributes = cuda.attributes(layout, target.exporting) if target.platform == "cuda" else {}
     name, results = f"jmmse_{target.platform}", list(shapes.values())
     outputs = library.call(name, list(args.values()), results, target.parts, fields=layout.fields, **attributes)
     return dict(zip(shapes, outputs, strict=True))

@@ -11,7 +11,6 @@ from ..._base import Target, batch_of
 from ..plain import is_wide, serves_many
 from ..problem import Form, Problem
 from . import cuda, library
-from .layout import Layout
 
 MAX_BATCH_AXES = 8
 MAX_ROWS = 2**24  # a lane holds a row's number as a float
@@ -34,16 +33,16 @@ def default_implementation() -> str:
     return "native" if jax.default_backend() == "cpu" and library.load() is not None else "xla"
 
 
-def takes(p: Problem, target: Target, implementation: str | None, reverse: bool = False) -> bool:
+def takes(p: Problem, target: Target, implementation: str | None) -> bool:
     """Whether to use the kernel. Raises if it was asked for and cannot run."""
     if implementation == "xla":
         return False
     if implementation == "native":
-        if obstacle := _obstacle(p, target, reverse):
+        if obstacle := _obstacle(p, target):
             raise ValueError(f'implementation="native" cannot run: {obstacle} Use "xla", or None to choose.')
         return True
     # The CUDA kernel is not a default until the test suite has passed on a GPU.
-    return not target.exporting and target.platform == "cpu" and _is_built() and not _obstacle(p, target, reverse)
+    return not target.exporting and target.platform == "cpu" and _is_built() and not _obstacle(p, target)
 
 
 def leaves_products_to_xla(p: Problem, wanted: Collection[str], target: Target, reverse: bool = False) -> bool:
@@ -59,7 +58,7 @@ def leaves_products_to_xla(p: Problem, wanted: Collection[str], target: Target, 
     return p.batch != p.model_batch if reverse else serves_many(p) and m * n >= LARGE_PRODUCT
 
 
-def _obstacle(p: Problem, target: Target, reverse: bool) -> str | None:
+def _obstacle(p: Problem, target: Target) -> str | None:
     m, n = p.H.shape[-2:]
     if library.load() is None:
         return library.MISSING
@@ -72,10 +71,7 @@ def _obstacle(p: Problem, target: Target, reverse: bool) -> str | None:
     width = max(n, p.prior.shape[-1], p.noise.shape[-1])
     if m + n > MAX_ROWS or (m + 2 * n) * width > MAX_ENTRIES:
         return f"one problem may have up to {MAX_ROWS:,} rows and {MAX_ENTRIES:,} matrix entries."
-    if target.platform == "cpu":
-        return None
-    optional = ["mask", *(["map"] if p.map is not None else [])]
-    return cuda.obstacle(Layout.of(p, optional + ["posterior_factor", "reverse_status"] * reverse))
+    return cuda.obstacle(target.exporting) if target.platform == "cuda" else None
 
 
 @functools.cache

@@ -27,8 +27,10 @@ def load() -> ctypes.CDLL | None:
     library = ctypes.CDLL(str(path))
     library.jmmse_use_instruction_set.restype = ctypes.c_bool
     library.jmmse_team_memory.restype = ctypes.c_int64
-    for target, platform in (("jmmse_cpu", "cpu"), ("jmmse_cuda", "CUDA")):
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform=platform)
+    on_gpu = {"initialize": library.jmmse_cuda_initialize, "execute": library.jmmse_cuda}
+    jax.ffi.register_ffi_target("jmmse_cpu", jax.ffi.pycapsule(library.jmmse_cpu))
+    jax.ffi.register_ffi_target("jmmse_cuda", {k: jax.ffi.pycapsule(f) for k, f in on_gpu.items()}, platform="CUDA")
+    for target in ("jmmse_cpu", "jmmse_cuda"):
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return library
 

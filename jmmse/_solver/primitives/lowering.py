@@ -60,7 +60,7 @@ def lower_cotangent(args: Any, outputs: Outputs, target: Target, options: tuple[
     batch = batch_of(jax.tree.leaves(args))
     shapes = {o.name: o.shape(batch) for o in outputs}
     cotangents = {o.name: conformed(cotangents[o.name], o, batch) for o in given}
-    in_kernel = not EXTRAS & cotangents.keys() and native.takes(p, target, implementation, reverse=True)
+    in_kernel = not EXTRAS & cotangents.keys() and native.takes(p, target, implementation)
 
     def for_any_problem() -> Results:
         if in_kernel:

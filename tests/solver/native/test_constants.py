@@ -5,12 +5,10 @@ import re
 import pytest
 
 from jmmse._solver import Form, Status
-from jmmse._solver.native import nvrtc
 from jmmse._solver.native.layout import SLOTS, Layout, Path
+from jmmse._solver.native.nvrtc import KERNELS
 from jmmse._solver.plain import thresholds
 from jmmse._solver.problem import Pending
-
-KERNELS = nvrtc.SOURCE.parents[1]
 
 
 def key(name):

@@ -11,8 +11,6 @@ from reference import Case, Model, assert_answer, assert_gradient, dagger, gain_
 import jmmse
 from jmmse import Status
 
-MAX_GPU_SIZE = 32
-
 VALUES = [
     Case(1, 1, "float32", "isotropic", "isotropic", batch=(1,)),
     Case(3, 5, "float32", batch=()),
@@ -24,6 +22,8 @@ VALUES = [
     Case(8, 5, "complex128", "cholesky", masked=True, exact=True),
     Case(17, 20, "float64", "factor", masked=True, exact=True),
     Case(17, 9, "complex64", "dense", batch=(7,), exact=True),
+    Case(24, 30, "float32", batch=(3,)),
+    Case(32, 40, "float32", "cholesky", batch=(3,)),
     Case(33, 40, "float32", batch=(9,), exact=True),
     Case(3, 5, "float32", "dense", "dense", batch=(131,), models=()),
     Case(4, 6, "complex128", "diagonal", batch=(7, 21), models=(7, 1), masked=True, exact=True),
@@ -36,6 +36,7 @@ GRADIENTS = [
     Case(4, 6, "float64", "dense"),
     Case(8, 5, "complex128", "cholesky", exact=True),
     Case(17, 20, "float64", "low rank", batch=(5,)),
+    Case(33, 5, "float32", batch=(2,)),
 ]
 
 
@@ -56,8 +57,6 @@ def gradient(case, inputs):
 
 @pytest.mark.parametrize("case", VALUES, ids=str)
 def test_values(kernel, case):
-    if "cuda" in kernel and case.n > MAX_GPU_SIZE:
-        pytest.skip("too large for the GPU kernel")
     inputs = case.inputs()
     post, info, cov = solve(case, inputs)
     assert_array_equal(info.status, 0)
@@ -139,3 +138,10 @@ def test_a_factored_joint_is_mapped_inside_the_kernel(kernel):
     result = jmmse.condition(joint, [2], model.y[:, :1], implementation="native")
     want, rest = gain_form(mean, cov, np.eye(4)[[2]], model.y[:, :1], 0), [0, 1, 3]
     assert_answer(result, (want[0][:, rest], want[1][:, rest][:, :, rest], want[2]), 1e-10)
+
+
+def test_a_problem_with_more_rows_than_a_gpu_can_hold_in_shared_memory(kernel):
+    rng = np.random.default_rng(0)
+    H, y = np.float32(rng.normal(size=(2, 30_000, 3))), np.float32(rng.normal(size=(2, 30_000)))
+    post, _ = jmmse.posterior(jmmse.Gaussian(np.zeros(3, "f"), np.inf), H, y, noise=1.0, implementation="native")
+    assert_allclose(post.mean, (np.linalg.pinv(np.float64(H)) @ y[..., None])[..., 0], atol=1e-6)

@@ -3,13 +3,13 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
-#include <cstdio>
+#include <algorithm>
 #include <cstring>
 #include <mutex>
 #include <type_traits>
 
 #include "cuda/driver_api.h"
-#include "job.h"
+#include "warp.h"
 
 namespace jmmse::cuda {
 #define JMMSE_SAME_TYPE(name, parameters) static_assert(std::is_same_v<decltype(&::name), decltype(Driver::name)>);
@@ -21,28 +21,30 @@ static_assert(sizeof(Job) <= 4096, "the limit on a kernel's parameters");
 
 struct CUctx_st {};
 
-// The "cubin" is text: the sizes that a real one is compiled for, then the path of a host library.
+// The "cubin" is the path of a library that holds the kernel, compiled for the host.
 struct CUfunc_st {
   CUcontext context;
-  jmmse::Shape shape;
-  int team_memory, max_shared_bytes = 48 * 1024;
-  bool (*run_grid)(const jmmse::Shape*, int, const jmmse::Job*, unsigned, int);
+  emulator::Kernel* kernel;
+  int max_shared_bytes = 48 * 1024;
 };
 
-static CUctx_st contexts[2];
+static CUctx_st contexts[4];
 static thread_local CUcontext current;
+static thread_local const char* fault;
 
 // For the tests to set and read.
 extern "C" {
 char failing_call[64];
 int device, modules_loaded, contexts_pushed;
+int most_steps;  // that an item has taken through a shared model's data
+int most_turns;  // that a warp has taken to look through its share of the items, 32 at a time
 }
 
 #define REQUIRE(condition) \
   if (!(condition) || !strcmp(failing_call, __func__)) return CUDA_ERROR_INVALID_VALUE
 
-CUresult cuGetErrorString(CUresult, const char** text) {
-  *text = "invalid argument";
+CUresult cuGetErrorString(CUresult result, const char** text) {
+  *text = result == CUDA_ERROR_LAUNCH_FAILED ? fault : "invalid argument";
   return CUDA_SUCCESS;
 }
 
@@ -66,19 +68,9 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   REQUIRE(current);
-  auto* f = new CUfunc_st{current};
-  jmmse::Shape& s = f->shape;
-  int prior_form, noise_form, flags[4];
-  char path[4096];
-  REQUIRE(16 == sscanf(static_cast<const char*>(image),
-                       "Shape{%d,%d,%d,%d,%d,%d,Form(%d),Form(%d),%d,%d,%d,%d,%lld,%d} %d %4095[^\n]", &s.n, &s.m,
-                       &s.prior_rows, &s.prior_cols, &s.noise_rows, &s.mapped_cols, &prior_form, &noise_form, flags,
-                       flags + 1, flags + 2, flags + 3, &s.slots, &s.team, &f->team_memory, path));
-  s.prior_form = jmmse::Form(prior_form), s.noise_form = jmmse::Form(noise_form);
-  s.shared = flags[0], s.stored_single = flags[1], s.given_single = flags[2], s.only_evidence = flags[3];
-  void* library = dlopen(path, RTLD_NOW | RTLD_DEEPBIND);
+  void* library = dlopen(static_cast<const char*>(image), RTLD_NOW);
   REQUIRE(library);
-  f->run_grid = reinterpret_cast<decltype(f->run_grid)>(dlsym(library, "run_grid"));
+  auto* f = new CUfunc_st{current, reinterpret_cast<emulator::Kernel*>(dlsym(library, "solve"))};
   *module = reinterpret_cast<CUmodule>(f), ++modules_loaded;
   return CUDA_SUCCESS;
 }
@@ -95,6 +87,12 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemsetD32Async(CUdeviceptr words, unsigned value, size_t count, CUstream) {
+  REQUIRE(current && words % 4 == 0);
+  std::fill_n(reinterpret_cast<unsigned*>(words), count, value);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuLaunchKernel(CUfunction f, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                         unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream, void** parameters,
                         void** extra) {
@@ -103,5 +101,8 @@ CUresult cuLaunchKernel(CUfunction f, unsigned grid_x, unsigned grid_y, unsigned
   static std::mutex one_at_a_time;
   std::lock_guard<std::mutex> lock(one_at_a_time);
   auto* job = static_cast<const jmmse::Job*>(parameters[0]);
-  return f->run_grid(&f->shape, f->team_memory, job, grid_x, shared_bytes) ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_FAILED;
+  most_steps = std::max<int>(most_steps, job->steps());
+  most_turns = std::max<int>(most_turns, (job->items() + grid_x * 32 - 1) / (grid_x * 32));
+  fault = emulator::run_grid(f->kernel, job, grid_x, shared_bytes);
+  return fault ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
 }
