@@ -24,11 +24,10 @@ def implementation(request):
 
 
 INSTRUCTION_SETS = ["scalar", "baseline", "avx2", "avx512"]
+ON_THE_HOST = pytest.param("cuda on the host", marks=[pytest.mark.cuda_host, pytest.mark.slow])
 
 
-@pytest.fixture(
-    params=["cuda"] if ON_GPU else [*INSTRUCTION_SETS, pytest.param("cuda on the host", marks=pytest.mark.cuda_host)]
-)
+@pytest.fixture(params=["cuda"] if ON_GPU else [*INSTRUCTION_SETS, ON_THE_HOST])
 def kernel(request):
     """Makes "native" run one build of the kernel, and gives its name."""
     if "cuda" in request.param:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.resources
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ from jax import Array
 from ..._base import call_in_parts
 
 MISSING = (
-    "jmmse was installed without its native kernel, which is many times faster than the plain JAX path. "
+    "jmmse has no native kernel for Windows, so it runs on plain JAX, which is slower. The kernel runs under WSL."
+    if sys.platform == "win32"
+    else "jmmse was installed without its native kernel, which is many times faster than the plain JAX path. "
     "Install a C++17 compiler (GCC 12 or later, or Clang), then reinstall jmmse with pip's --no-cache-dir."
 )
 
