@@ -95,28 +95,35 @@ def map_finite(
     return without_observations(mean, unmapped, slack, Form.FACTOR, implementation, map=A, added=added)
 
 
-def map_gaussian(mean: Array, cov: Covariance, A: Array, noise: Covariance | None) -> Solution:
+def map_gaussian(
+    mean: Array, cov: Covariance, A: Array, noise: Covariance | None, implementation: str | None = None
+) -> Solution:
     """`map_finite` for any covariances. A row that a flat coordinate enters is flat."""
     k, n = A.shape[-2:]
-    cov = as_cholesky(cov, n, A.dtype) if cov._form == Form.DENSE else cov
-    noise = as_cholesky(noise, k, A.dtype) if noise is not None and noise._form == Form.DENSE else noise
+    cov = as_cholesky(cov, n, A.dtype, implementation) if cov._form == Form.DENSE else cov
+    noise = as_cholesky(noise, k, A.dtype, implementation) if noise is not None and noise._form == Form.DENSE else noise
     flat = flat_coordinates(cov, n)
     flat_noise = jnp.zeros((k, 1), bool) if noise is None else flat_coordinates(noise, k)
 
     def with_flat() -> Solution:
         entering = jnp.where(flat.mT & ~flat_noise, finite(lax.stop_gradient(A)), 0)
         flat_rows = flat_noise | (entering != 0).any(-1, keepdims=True)
-        F, slack = _mapped_root(finite_part(cov, n), A, None if noise is None else finite_part(noise, k), None)
+        F, slack = _mapped_root(
+            finite_part(cov, n), A, None if noise is None else finite_part(noise, k), implementation
+        )
         # A flat row is independent of the others. It gets variance 1 while they are factored.
         alone = diagonal_matrix(flat_rows)
         F = beside(jnp.where(flat_rows & jnp.isfinite(F), 0, F), alone)
         slack = None if slack is None else jnp.where(flat_rows | flat_rows.mT, 0, slack)
         # Rows that share too few flat coordinates are flat along a slant, which no covariance here can state.
-        s = without_observations(mean, jnp.where(_has_independent_rows(entering), F, jnp.nan), slack, Form.FACTOR, None)
+        F = jnp.where(_has_independent_rows(entering), F, jnp.nan)
+        s = without_observations(mean, F, slack, Form.FACTOR, implementation)
         return _as_result(s._replace(factor=jnp.where(alone & jnp.isfinite(s.factor), jnp.inf, s.factor)))
 
     return lax.cond(
-        anywhere(flat) | anywhere(flat_noise), with_flat, lambda: _as_result(map_finite(mean, cov, A, noise, None))
+        anywhere(flat) | anywhere(flat_noise),
+        with_flat,
+        lambda: _as_result(map_finite(mean, cov, A, noise, implementation)),
     )
 
 

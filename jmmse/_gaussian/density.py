@@ -25,40 +25,41 @@ from .._solver import Form, Problem, Status, solve
 from .affine import finite_part, flat_coordinates, root
 
 
-def draw(key: Array, mean: Array, cov: Covariance) -> Array:
+def draw(key: Array, mean: Array, cov: Covariance, implementation: str | None = None) -> Array:
     """One draw for each mean; NaN on a flat coordinate, which has no distribution to draw from."""
     n, dtype = mean.shape[-2], mean.dtype
     flat, cov = flat_coordinates(cov, n), finite_part(cov, n)
     if cov._form == Form.DIAGONAL:
         offset = safe_sqrt(cov._operands(dtype)[0]) * jax.random.normal(key, mean.shape, dtype)
     else:
-        F = drawing_factor(cov, n, dtype)
+        F = drawing_factor(cov, n, dtype, implementation)
         offset = product(F, over_batch(jax.random.normal(key, (*mean.shape[:-2], F.shape[-1], 1), dtype), [F]))
     x = mean + offset
     return jnp.where(flat | jnp.isnan(x), jnp.nan, x)
 
 
-def drawing_factor(cov: Covariance, n: int, dtype: jnp.dtype) -> Array:
+def drawing_factor(cov: Covariance, n: int, dtype: jnp.dtype, implementation: str | None = None) -> Array:
     """F with F Fᴴ = cov, which has no flat coordinate. F alone carries the derivative."""
-    F, slack = root(cov, n, dtype)
+    F, slack = root(cov, n, dtype, None, implementation)
     if slack is None:
         return F
     return as_factor_of(lax.stop_gradient(F), gram(finite(F)) + hermitian(slack))
 
 
-def log_prob(x: Array, mean: Array, cov: Covariance) -> Array:
+def log_prob(x: Array, mean: Array, cov: Covariance, implementation: str | None = None) -> Array:
     """The evidence of observing x exactly, (..., 1, 1); -inf where a singular covariance rules x out."""
     n, dtype = mean.shape[-2], mean.dtype
     prior, slack = cov._operands(dtype)
     if cov._form == Form.DIAGONAL:
         return _independent_log_density(x - mean, prior)
     exact = jnp.zeros((1, 1), real_type(dtype))
-    return evidence(Problem(mean, prior, slack, jnp.eye(n, dtype=dtype), x, exact, None, cov._form, Form.DIAGONAL))
+    p = Problem(mean, prior, slack, jnp.eye(n, dtype=dtype), x, exact, None, cov._form, Form.DIAGONAL)
+    return evidence(p, implementation)
 
 
-def evidence(p: Problem) -> Array:
+def evidence(p: Problem, implementation: str | None = None) -> Array:
     """log p(y), which is -inf for a y that is impossible."""
-    s = solve(p.replace(only_evidence=True), None)
+    s = solve(p.replace(only_evidence=True), implementation)
     return jnp.where(s.status == Status.CONTRADICTORY, -jnp.inf, s.log_evidence)
 
 

@@ -17,6 +17,7 @@ from .._arguments import (
     as_shape,
     broadcast_batches,
     cast,
+    check_implementation,
     check_index,
     check_vectors,
     column_hint,
@@ -154,7 +155,7 @@ class Gaussian(Pytree):
         """The trace of the covariance, ``(...)``: the mean square error of the mean."""
         return self.var.sum(-1)
 
-    def affine(self, A: Any, b: Any = None, noise: Any = None) -> "Gaussian":
+    def affine(self, A: Any, b: Any = None, noise: Any = None, *, implementation: str | None = None) -> "Gaussian":
         """The distribution of Aθ + b + w: a Kalman prediction, or the predictive distribution of data.
 
         Its mean is Aμ + b and its covariance APAᴴ + Q. A row that a flat coordinate enters has variance inf, and
@@ -166,6 +167,7 @@ class Gaussian(Pytree):
             A: Shape ``(..., k, n)``.
             b: Shape ``(..., k)``.
             noise: Q, the covariance of w, in any form. It may be singular.
+            implementation: As in `posterior`. `marginal`, `sample` and `log_prob` take it too.
 
         >>> jmmse.Gaussian([1.0, 2.0], 1.0).affine([[1.0, 1.0]], [10.0], noise=2.0)
         Gaussian(batch_shape=(),
@@ -189,9 +191,10 @@ class Gaussian(Pytree):
             batches["noise"] = noise._batch_shape
         broadcast_batches(**batches)
         labels = pair_labels(the_Gaussian=(self, COORDINATES), **given, noise=(noise, _ROWS))
-        return _affine(self, A, b, noise)._with_labels(labels.of(_ROWS))
+        check_implementation(implementation)
+        return _affine(self, A, b, noise, implementation)._with_labels(labels.of(_ROWS))
 
-    def marginal(self, indices: Any) -> "Gaussian":
+    def marginal(self, indices: Any, *, implementation: str | None = None) -> "Gaussian":
         """The distribution of the coordinates at `indices` (distinct integers, or a slice), in that order.
 
         >>> jmmse.Gaussian([1.0, 2.0, 3.0], jmmse.Diagonal([4.0, 5.0, 6.0])).marginal([2, 0]).var
@@ -200,17 +203,19 @@ class Gaussian(Pytree):
         index = as_indices(indices, self._size, self._column_hint())
         if not len(index):
             raise ValueError("indices must name at least one coordinate.")
-        return _marginal(self, index)._with_labels(labels_at(self._labels, index))
+        check_implementation(implementation)
+        return _marginal(self, index, implementation)._with_labels(labels_at(self._labels, index))
 
-    def sample(self, key: Array, shape: Any = ()) -> Array:
+    def sample(self, key: Array, shape: Any = (), *, implementation: str | None = None) -> Array:
         """Independent draws, of shape ``(*shape, *batch_shape, n)``. A flat coordinate gets NaN.
 
         >>> jmmse.Gaussian(np.zeros((3, 2)), 1.0).sample(jax.random.key(0), (5,)).shape
         (5, 3, 2)
         """
-        return _sample(self, key, as_shape(shape))
+        check_implementation(implementation)
+        return _sample(self, key, as_shape(shape), implementation)
 
-    def log_prob(self, x: Any) -> Array:
+    def log_prob(self, x: Any, *, implementation: str | None = None) -> Array:
         """The log density at x, of shape ``(..., n)``: one number per problem.
 
         As in the evidence, a flat coordinate has density 1, and one that the others determine adds
@@ -224,7 +229,8 @@ class Gaussian(Pytree):
         check_vectors("x", points.shape, self._size, "an entry for each coordinate", hint)
         broadcast_batches(the_Gaussian=self.batch_shape, x=points.shape[:-1])
         pair_labels(the_Gaussian=(self, COORDINATES), x=(x, COORDINATES))
-        return _log_prob(self, points)
+        check_implementation(implementation)
+        return _log_prob(self, points, implementation)
 
     def interval(self, level: Any) -> tuple[Array, Array]:
         """The bounds, each ``(..., n)``, between which each coordinate lies with probability `level`.
@@ -309,13 +315,13 @@ class Gaussian(Pytree):
         return Problem(mean, *cov._operands(H.dtype), H, y, noise, mask, cov._form, noise_form)
 
 
-@jit
-def factored(g: Gaussian) -> Gaussian:
+@partial(jit, static_argnames="implementation")
+def factored(g: Gaussian, implementation: str | None = None) -> Gaussian:
     """`g` with its covariance in the solver's own form; NaN where it is not a covariance."""
     mean, cov = g._mean.astype(g._dtype), for_solver(g._cov)
     if isinstance(cov, Cholesky):
         return Gaussian._from_fields(mean, jax.tree.map(lambda a: a.astype(mean.dtype), cov))
-    return Gaussian._from_fields(mean, as_cholesky(cov, g._size, mean.dtype))
+    return Gaussian._from_fields(mean, as_cholesky(cov, g._size, mean.dtype, implementation))
 
 
 @jit
@@ -345,22 +351,23 @@ def _blank_failed(cov: Covariance, mean: Array) -> Covariance:
     return jax.tree.map(lambda a: jnp.where(jnp.isnan(mean[..., :1, None]), jnp.nan, a), cov)
 
 
-@jit
-def _affine(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None) -> Gaussian:
+@partial(jit, static_argnames="implementation")
+def _affine(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None, implementation: str | None) -> Gaussian:
     A = A.astype(float_type(*jax.tree.leaves((g, A, b, noise))))
     (k, n), mean = A.shape[-2:], product(A, g._mean[..., None].astype(A.dtype))
     mean = mean if b is None else mean + b[..., None]
     if k <= n or (noise is not None and noise._form != Form.DIAGONAL):
-        return Gaussian._from_solution(map_gaussian(mean, for_solver(g._cov), A, noise))
+        return Gaussian._from_solution(map_gaussian(mean, for_solver(g._cov), A, noise, implementation))
     variances = jnp.zeros((1, 1), real_type(A.dtype)) if noise is None else noise._operands(A.dtype)[0]
-    cov = Mapped._from_fields(A, factored(Gaussian._from_fields(g._mean.astype(A.dtype), g._cov))._cov, variances)
+    inner = factored(Gaussian._from_fields(g._mean.astype(A.dtype), g._cov), implementation)._cov
+    cov = Mapped._from_fields(A, inner, variances)
     rank = max(a.ndim for a in jax.tree.leaves((mean, cov)))
     mean, cov = jax.tree.map(lambda a: with_rank(a, rank), (mean, cov))
     return Gaussian._from_fields(mean[..., 0], cov)
 
 
-@jit
-def _marginal(g: Gaussian, index: Array) -> Gaussian:
+@partial(jit, static_argnames="implementation")
+def _marginal(g: Gaussian, index: Array, implementation: str | None) -> Gaussian:
     mean, cov = take(g._mean, index, -1), g._cov
     if isinstance(cov, Mapped):
         return Gaussian._from_fields(mean, cov._rows(index))
@@ -370,23 +377,25 @@ def _marginal(g: Gaussian, index: Array) -> Gaussian:
         cov = Diagonal._from_fields(cov._variances(g._size)[..., 0])
     if isinstance(cov, Cholesky):  # some rows of a triangular factor are no longer one
         rows = selection(index, g._size, g._dtype)
-        return Gaussian._from_solution(map_gaussian(mean[..., None].astype(g._dtype), cov, rows, None))
+        return Gaussian._from_solution(map_gaussian(mean[..., None].astype(g._dtype), cov, rows, None, implementation))
     for axis in range(-cov._event_rank, 0)[: 2 if isinstance(cov, Dense) else 1]:
         cov = cov._from_fields(take(cov._array, index, axis))
     return Gaussian._from_fields(mean, cov)
 
 
-@partial(jit, static_argnames="shape")
-def _sample(g: Gaussian, key: Array, shape: tuple[int, ...]) -> Array:
+@partial(jit, static_argnames=("shape", "implementation"))
+def _sample(g: Gaussian, key: Array, shape: tuple[int, ...], implementation: str | None) -> Array:
     mean = jnp.broadcast_to(g.mean, (*shape, *g._shape))[..., None]
-    return (g._cov._draw(key, mean) if isinstance(g._cov, Mapped) else draw(key, mean, g._cov))[..., 0]
+    return (g._cov._draw(key, mean) if isinstance(g._cov, Mapped) else draw(key, mean, g._cov, implementation))[..., 0]
 
 
-@jit
-def _log_prob(g: Gaussian, x: Array) -> Array:
+@partial(jit, static_argnames="implementation")
+def _log_prob(g: Gaussian, x: Array, implementation: str | None) -> Array:
     dtype = float_type(x, *jax.tree.leaves(g))
     x, mean = x[..., None].astype(dtype), g._mean[..., None].astype(dtype)
-    return (g._cov._log_prob(x, mean) if isinstance(g._cov, Mapped) else log_prob(x, mean, g._cov))[..., 0, 0]
+    if isinstance(g._cov, Mapped):
+        return g._cov._log_prob(x, mean, implementation)[..., 0, 0]
+    return log_prob(x, mean, g._cov, implementation)[..., 0, 0]
 
 
 @jit

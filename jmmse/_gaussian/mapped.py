@@ -84,11 +84,12 @@ class Mapped(Covariance):
         x = draw(for_noise, mean + product(self.A, theta), self._noise_form())
         return jnp.where(flat_rows, jnp.nan, x)
 
-    def _log_prob(self, x: Array, mean: Array) -> Array:
+    def _log_prob(self, x: Array, mean: Array, implementation: str | None = None) -> Array:
         """As `log_prob`: the evidence of x as data."""
         A, (F, slack) = self.A.astype(x.dtype), self.inner._operands(x.dtype)
         zero, noise = jnp.zeros((A.shape[-1], 1), x.dtype), self.noise.astype(real_type(x.dtype))
-        return evidence(Problem(zero, F, slack, A, x - mean, noise, None, Form.TRIANGULAR, Form.DIAGONAL))
+        p = Problem(zero, F, slack, A, x - mean, noise, None, Form.TRIANGULAR, Form.DIAGONAL)
+        return evidence(p, implementation)
 
     def _parts(self) -> tuple[Array, Array, Array, Array]:
         """Which rows are flat, and A, the factor and the slack with nothing but finite numbers."""
