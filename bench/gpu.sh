@@ -1,18 +1,71 @@
-#!/bin/bash
-# On a GPU machine, with no network: builds the kernel into the checkout, tests it and times it.
-# Needs JAX with CUDA 13, CMake, a C++ compiler, pytest-xdist, chex, hypothesis, mpmath and SciPy.
-set -euo pipefail
-cd "$(dirname "$0")/.."
-export PYTHONPATH=$PWD PYTHONUNBUFFERED=1
+#!/usr/bin/env bash
+# Tests and times the CUDA kernel on this machine's GPUs, within 8 minutes, and ends on a verdict.
+# Usage: bash bench/gpu.sh [--emulate]
+# Needs CMake, a C++ compiler, and a python3 (or $PYTHON) with JAX for CUDA, pytest and SciPy. It uses no network, and
+# leaves the checkout as it is. With --emulate the tests run on an emulated GPU, and the timings are of no use.
+set -uo pipefail
 
-cmake -S jmmse/_kernels -B build/gpu -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$(command -v python)" > /dev/null
-cmake --build build/gpu --parallel "$(nproc)" > /dev/null
-cmake --install build/gpu --prefix . > /dev/null
+LIMIT=470 # seconds
+python=$(command -v "${PYTHON:-python3}")
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cp -r "$(dirname "$0")"/../{jmmse,tests,bench,conftest.py,pyproject.toml} "$work"
+cd "$work" || exit
 
-# Many test processes share the card, so none may reserve its memory in advance.
-# pytest-benchmark, if it is installed, warns of them, and a warning is an error.
-status=0
-XLA_PYTHON_CLIENT_PREALLOCATE=false python -m pytest -q -n "$(nproc)" -p no:benchmark --tb=short \
-  tests/test_{kernel,posterior,hard_problems,derivatives}.py || status=$?
-python bench/run.py --implementation native dense gradient xla huge peers
-exit $status
+export PYTHONPATH=$work PYTHONUNBUFFERED=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+export JAX_COMPILATION_CACHE_DIR=$work/cache # so that the stages share their kernels
+export XLA_FLAGS=${XLA_FLAGS-}               # or the tests turn XLA's optimiser down
+backend=gpu device="a GPU"
+if [[ ${1-} == --emulate ]]; then
+  backend=cpu device="the emulator, not a GPU"
+  export JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=2
+fi
+
+failed=() unfinished=()
+
+# stage TITLE COMMAND...: runs in the time that is left, and notes how it ended.
+stage() {
+  local left=$((LIMIT - SECONDS)) status=124
+  printf '\n== %s (at %d s)\n' "$1" $SECONDS
+  ((left > 0)) && { timeout --kill-after 5 $left "${@:2}"; status=$?; }
+  if ((status == 0)); then return 0; elif ((SECONDS >= LIMIT)); then unfinished+=("$1"); else failed+=("$1"); fi
+  return 1
+}
+
+# check TITLE NAMES: the tests of the kernel whose names match.
+check() {
+  stage "$1" "$python" -m pytest -v --no-header --tb=short -o addopts= tests/solver/native/test_kernel.py \
+    -k "cuda and ($2)"
+}
+
+verdict() {
+  local IFS=';' word=PASS
+  ((${#unfinished[@]})) && word=INCOMPLETE
+  ((${#failed[@]})) && word=FAIL
+  printf '\n%s on %s, in %d s.%s%s\n' $word "$device" $SECONDS \
+    "${failed[*]:+ Failed: ${failed[*]}.}" "${unfinished[*]:+ Out of time: ${unfinished[*]}.}"
+  [[ $word == PASS ]]
+  exit
+}
+
+stage "The machine" "$python" -c "
+import jax, pytest, scipy
+from jmmse._solver.native import cuda, nvrtc
+print('JAX', jax.__version__, 'on', *(device.device_kind for device in jax.local_devices()))
+assert jax.default_backend() == '$backend', 'JAX finds no GPU here. To try this script without one, pass --emulate.'
+assert not cuda.obstacle(False), cuda.obstacle(False)
+print('NVRTC %d.%d, for' % nvrtc.version(), cuda.architecture(False).name)" || verdict
+
+# The CPU's kernels only measure workspaces here, so they get the quickest build that does that without delay.
+stage "The build" bash -c "
+  cmake -S jmmse/_kernels -B build -DCMAKE_CXX_FLAGS='-O1 -DJMMSE_QUICK_BUILD' -DPython_EXECUTABLE='$python' > /dev/null &&
+  cmake --build build --parallel $(nproc) > /dev/null && cp build/libjmmse.so jmmse/_kernels" || verdict
+
+first="hard_problems or each_failure or all_devices" second="test_values" third="gradient"
+check "Hard problems, failures and sharding" "$first"
+check "Values" "$second"
+check "Gradients" "$third"
+check "Scans, long problems and large batches" "not ($first or $second or $third)"
+stage "Speed: the targets are 10 times the textbook to n = 8, and 3 times to n = 32" \
+  "$python" bench/run.py --implementation native dense
+verdict

@@ -1,14 +1,16 @@
 import contextlib
 
-import hypothesis
 import jax
 import pytest
 from emulated_gpu import ON_GPU, emulated_gpu
 
 from jmmse._solver.native import library
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
-hypothesis.settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):  # bench/gpu.sh does without it
+    import hypothesis
+
+    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
+    hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

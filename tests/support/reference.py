@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import jax
-import mpmath
 import numpy as np
 
 import jmmse
@@ -64,11 +63,13 @@ def gain_form(mean, P, H, y, R, xp=np):
 
 def precise(model):
     """`Model.answer` to many digits, for any problem. A prior variance of inf is flat, a noise variance missing."""
-    return tuple(map(np.array, zip(*map(_precise_one, *model), strict=True)))
+    import mpmath  # here, since bench/gpu.sh does without it
+
+    with mpmath.workdps(150):
+        return tuple(map(np.array, zip(*(_precise_one(mpmath, *one) for one in zip(*model, strict=True)), strict=True)))
 
 
-@mpmath.workdps(150)
-def _precise_one(mean, P, H, y, r):
+def _precise_one(mpmath, mean, P, H, y, r):
     """One observation at a time, so that no matrix is inverted."""
     complex_ = np.iscomplexobj(H)
     power, vast = mpmath.mpf(1 if complex_ else 0.5), mpmath.mpf(10) ** 50

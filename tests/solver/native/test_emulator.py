@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 from emulated_gpu import SANITIZED, SHIMS, emulated_gpu, host_kernel
-from numpy.testing import assert_allclose, assert_array_equal
-from reference import Case, Model, assert_answer, outputs
+from numpy.testing import assert_array_equal
+from reference import Case, Model, assert_answer
 
 pytestmark = [pytest.mark.cuda_host, pytest.mark.slow]
 
@@ -41,19 +41,12 @@ def test_the_emulator_finds_a_planted_fault(name, fault):
     assert kernels.fault_of(kernels.sound) is None
 
 
-@pytest.mark.parametrize(
-    ("case", "counter"),
-    [
-        (Case(3, 5, batch=(2, 250), models=(2, 1), exact=True), "most_steps"),
-        (Case(3, 5, batch=(500,), exact=True), "most_turns"),
-    ],
-    ids=str,
-)
-def test_a_batch_larger_than_the_card_takes_turns(driver, case, counter):
+@pytest.mark.parametrize(("models", "counter"), [((2, 1), "most_steps"), (None, "most_turns")])
+def test_the_emulated_card_is_so_small_that_a_batch_takes_turns(driver, models, counter):
+    """test_kernel.py checks the answers of these batches."""
     number(driver, counter).value = 0
-    inputs = case.inputs()
-    for got, want in zip(outputs(case.posterior(inputs, implementation="native")), case.answer(inputs), strict=True):
-        assert_allclose(got, want, atol=1e-9)
+    case = Case(3, 5, batch=(2, 250), models=models, exact=True)
+    jax.block_until_ready(case.posterior(case.inputs(), implementation="native"))
     assert number(driver, counter).value > 2
 
 

@@ -5,8 +5,9 @@ import functools
 import jax
 import numpy as np
 import pytest
+from emulated_gpu import ON_GPU
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import Case, Model, assert_answer, assert_gradient, dagger, gain_form, narrow, outputs, precise, score
+from reference import Case, Model, assert_answer, assert_gradient, dagger, gain_form, narrow, outputs, score
 
 import jmmse
 from jmmse import Status
@@ -75,6 +76,20 @@ def test_gradients(kernel, case):
     assert_gradient(case, inputs, gradient(case, inputs), 2e-4 if is_single(case) else 1e-6)
 
 
+def by_least_squares(mean, P, H, y, r):
+    """One problem's answer, by a QR factorisation of the data's rows and the prior's, the heaviest first."""
+    proper = np.isfinite(P.diagonal())
+    L = np.linalg.cholesky(P[proper][:, proper])
+    prior_rows = np.linalg.solve(L, np.eye(len(P))[proper])
+    rows, values = np.vstack([H / np.sqrt(r)[:, None], prior_rows]), np.hstack([y / np.sqrt(r), prior_rows @ mean])
+    order = np.argsort(-np.linalg.norm(rows, axis=1))
+    R = np.linalg.qr(np.column_stack([rows, values])[order], "r")
+    root, power = np.linalg.inv(R[:-1, :-1]), 1 if np.iscomplexobj(H) else 0.5
+    log_det = np.log(r).sum() + 2 * np.log(abs(np.hstack([L.diagonal(), R.diagonal()[:-1]]))).sum()
+    exponent = abs(R[-1, -1]) ** 2 + log_det + (len(rows) - len(P)) * np.log(np.pi / power)
+    return root @ R[:-1, -1], root @ dagger(root), -power * exponent
+
+
 @functools.cache
 def hard_problems(complex_):
     """Vague, flat, precise and ordinary problems side by side."""
@@ -84,7 +99,7 @@ def hard_problems(complex_):
     model.P[1::4] = np.diag([np.inf, 1, 1e10])
     model.r[2::4, 1] = 1e-10
     model = narrow(model, np.float32)
-    return model, precise(model)
+    return model, tuple(map(np.array, zip(*map(by_least_squares, *narrow(model, np.float64)), strict=True)))
 
 
 @pytest.mark.parametrize("complex_", [False, True])
@@ -145,3 +160,44 @@ def test_a_problem_with_more_rows_than_a_gpu_can_hold_in_shared_memory(kernel):
     H, y = np.float32(rng.normal(size=(2, 30_000, 3))), np.float32(rng.normal(size=(2, 30_000)))
     post, _ = jmmse.posterior(jmmse.Gaussian(np.zeros(3, "f"), np.inf), H, y, noise=1.0, implementation="native")
     assert_allclose(post.mean, (np.linalg.pinv(np.float64(H)) @ y[..., None])[..., 0], atol=1e-6)
+
+
+@pytest.mark.parametrize("models", [(2, 1), None])
+def test_a_batch_larger_than_a_gpu_takes_at_once(kernel, models):
+    case = Case(3, 5, batch=(2, 150_000 if ON_GPU else 250), models=models, exact=True)
+    inputs = case.inputs()
+    assert_answer(solve(case, inputs)[:2], case.answer(inputs), 1e-7)
+
+
+def test_a_batch_spread_over_all_devices_beside_a_collective(kernel):
+    mesh = jax.sharding.Mesh(jax.local_devices(), ["batch"])
+    model = narrow(Model.random(0, 21 * mesh.size, 3, 4), np.float32)
+
+    @jax.jit
+    def centred(model):
+        return model._replace(y=model.y - model.y.mean(0)).posterior(implementation="native")
+
+    result = centred(jax.device_put(model, jax.NamedSharding(mesh, jax.P("batch"))))
+    assert_answer(result, narrow(model._replace(y=model.y - model.y.mean(0)), np.float64).answer(), 1e-4)
+    assert result[1].status.addressable_shards[0].data.shape == (21,)
+
+
+def test_a_filter_in_a_scan_and_its_last_state(kernel):
+    steps, native = [Model.random(seed, 21, 3, 2) for seed in range(4)], {"implementation": "native"}
+    A, Q = np.eye(3) + 0.3 * np.eye(3, k=1), 0.1
+
+    def step(state, model):
+        post, info = jmmse.posterior(state, model.H, model.y, noise=jmmse.Diagonal(model.r), **native)
+        return post.affine(A, noise=Q, **native), info.log_evidence
+
+    mean, P = steps[0][:2]
+    last, evidences = jax.lax.scan(
+        step, jmmse.Gaussian(mean, P).expand(21), Model(*map(np.stack, zip(*steps, strict=True)))
+    )
+    for model, evidence in zip(steps, evidences, strict=True):
+        mean, P, want = model._replace(mean=mean, P=P).answer()
+        mean, P = mean @ A.T, A @ P @ A.T + Q * np.eye(3)
+        assert_allclose(evidence, want, atol=1e-10)
+    assert_allclose(last.mean, mean, atol=1e-10)
+    assert_allclose(last.marginal([2, 0], **native).cov, P[:, [2, 0]][:, :, [2, 0]], atol=1e-10)
+    assert_allclose(last.log_prob(mean, **native), -np.linalg.slogdet(2 * np.pi * P)[1] / 2, atol=1e-10)
