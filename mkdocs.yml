@@ -13,6 +13,7 @@ nav:
   - accuracy.md
   - performance.md
   - scaling.md
+  - platforms.md
   - migrating.md
   - api.md
   - architecture.md

@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_an_example_passes_its_checks_and_draws_its_picture(script, tmp_path):
     environment = os.environ | {"MPLBACKEND": "agg", "JAX_ENABLE_X64": "0", "PYTHONOPTIMIZE": ""}

@@ -172,7 +172,7 @@ ffi::Error run(CUstream_st* stream, Job job, const std::vector<Kernel>& kernels,
   });
 }
 
-// XLA calls this on every device before any of them starts the program, so no collective of it is under way.
+// XLA calls this before a device starts the program, and so before any collective of it can keep the device busy.
 ffi::Error initialize(CUstream_st* stream, Fields fields, Fields launches, std::string_view code, ffi::RemainingArgs,
                       ffi::RemainingRets) {
   return in_context_of(stream, [&](CUctx_st* context) {

@@ -13,6 +13,8 @@ from reference import Model, outputs
 
 import jmmse
 
+pytestmark = pytest.mark.slow
+
 HOSTS, SIZE, FAILED = 2, 24, [17, 22]
 
 
