@@ -240,6 +240,7 @@ def test_whole_seconds_since_1970_keep_their_digits_beside_float32():
     assert_allclose(result.posterior_mean.sel(term="trend"), 2, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_zarr_to_zarr_on_a_cluster_in_the_precision_of_the_data(tmp_path):
     H, y, _ = inputs()
     store = {"zarr_format": 2, "consolidated": False}
