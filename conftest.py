@@ -1,5 +1,6 @@
 """Settings for the whole suite. The doctests run in float32, as a new user's code does."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,8 @@ QUICK = "--xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) 
 os.environ.setdefault(
     "XLA_FLAGS", f"--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 {QUICK}"
 )
+# Tracing makes so many objects that collecting at Python's own pace takes a twelfth of the time.
+gc.set_threshold(100_000)
 # Some tests start a Python of their own, which needs the same helpers.
 SUPPORT = str(Path(__file__).parent / "tests" / "support")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SUPPORT, os.getenv("PYTHONPATH")]))

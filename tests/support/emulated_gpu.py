@@ -37,7 +37,9 @@ def directory():
 def build(*arguments):
     path = pathlib.Path(directory().name, hashlib.sha256(repr(arguments).encode()).hexdigest() + ".so")
     compiler = ["g++", "-std=c++17", "-shared", "-fPIC", "-DJMMSE_QUICK_BUILD", "-fvisibility-inlines-hidden"]
-    subprocess.run([*compiler, f"-I{nvrtc.KERNELS}", *arguments, "-o", path], check=True, env=os.environ | {"LD_PRELOAD": ""})
+    subprocess.run(
+        [*compiler, f"-I{nvrtc.KERNELS}", *arguments, "-o", path], check=True, env=os.environ | {"LD_PRELOAD": ""}
+    )
     return path
 
 
