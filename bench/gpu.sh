@@ -27,7 +27,7 @@ failed=() unfinished=()
 stage() {
   local left=$((LIMIT - SECONDS)) status=124
   printf '\n== %s (at %d s)\n' "$1" $SECONDS
-  ((left > 0)) && { timeout --kill-after 5 $left "${@:2}"; status=$?; }
+  ((left > 0)) && { timeout --foreground --kill-after 5 $left "${@:2}"; status=$?; }
   if ((status == 0)); then return 0; elif ((SECONDS >= LIMIT)); then unfinished+=("$1"); else failed+=("$1"); fi
   return 1
 }
