@@ -1,14 +1,16 @@
 import contextlib
 
-import hypothesis
 import jax
 import pytest
 from emulated_gpu import ON_GPU, emulated_gpu
 
 from jmmse._solver.native import library
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
-hypothesis.settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):  # bench/gpu.sh does without it
+    import hypothesis
+
+    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
+    hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
@@ -24,11 +26,10 @@ def implementation(request):
 
 
 INSTRUCTION_SETS = ["scalar", "baseline", "avx2", "avx512"]
+ON_THE_HOST = pytest.param("cuda on the host", marks=[pytest.mark.cuda_host, pytest.mark.slow])
 
 
-@pytest.fixture(
-    params=["cuda"] if ON_GPU else [*INSTRUCTION_SETS, pytest.param("cuda on the host", marks=pytest.mark.cuda_host)]
-)
+@pytest.fixture(params=["cuda"] if ON_GPU else [*INSTRUCTION_SETS, ON_THE_HOST])
 def kernel(request):
     """Makes "native" run one build of the kernel, and gives its name."""
     if "cuda" in request.param:

@@ -15,6 +15,7 @@ from .._arguments import (
     as_shape,
     broadcast_batches,
     cast,
+    check_implementation,
     column_hint,
     labels_at,
     pair_labels,
@@ -151,7 +152,7 @@ class Gaussian(Pytree):
         """The trace of the covariance, ``(...)``: the mean square error of the mean."""
         return self.var.sum(-1)
 
-    def affine(self, A: Any, b: Any = None, noise: Any = None) -> "Gaussian":
+    def affine(self, A: Any, b: Any = None, noise: Any = None, *, implementation: str | None = None) -> "Gaussian":
         """The distribution of Aθ + b + w: a Kalman prediction, or the predictive distribution of data.
 
         Its mean is Aμ + b and its covariance APAᴴ + Q. A row that a flat coordinate enters has variance inf, and
@@ -163,6 +164,7 @@ class Gaussian(Pytree):
             A: Shape ``(..., k, n)``.
             b: Shape ``(..., k)``.
             noise: Q, the covariance of w, in any form. It may be singular.
+            implementation: As in `posterior`. `marginal`, `sample` and `log_prob` take it too.
 
         >>> jmmse.Gaussian([1.0, 2.0], 1.0).affine([[1.0, 1.0]], [10.0], noise=2.0)
         Gaussian(batch_shape=(),
@@ -170,26 +172,29 @@ class Gaussian(Pytree):
                  std=[2.])
         """
         arguments, labels = affine_arguments(self, A, b, noise)
-        return _affine(self, *arguments)._with_labels(labels)
+        check_implementation(implementation)
+        return _affine(self, *arguments, implementation)._with_labels(labels)
 
-    def marginal(self, indices: Any) -> "Gaussian":
+    def marginal(self, indices: Any, *, implementation: str | None = None) -> "Gaussian":
         """The distribution of the coordinates at `indices` (distinct integers, or a slice), in that order.
 
         >>> jmmse.Gaussian([1.0, 2.0, 3.0], jmmse.Diagonal([4.0, 5.0, 6.0])).marginal([2, 0]).var
         Array([6., 4.], dtype=float32)
         """
         index = marginal_indices(self, indices)
-        return _marginal(self, index)._with_labels(labels_at(self._labels, index))
+        check_implementation(implementation)
+        return _marginal(self, index, implementation)._with_labels(labels_at(self._labels, index))
 
-    def sample(self, key: Array, shape: Any = ()) -> Array:
+    def sample(self, key: Array, shape: Any = (), *, implementation: str | None = None) -> Array:
         """Independent draws, of shape ``(*shape, *batch_shape, n)``. A flat coordinate gets NaN.
 
         >>> jmmse.Gaussian(np.zeros((3, 2)), 1.0).sample(jax.random.key(0), (5,)).shape
         (5, 3, 2)
         """
-        return _sample(self, key, as_shape(shape))
+        check_implementation(implementation)
+        return _sample(self, key, as_shape(shape), implementation)
 
-    def log_prob(self, x: Any) -> Array:
+    def log_prob(self, x: Any, *, implementation: str | None = None) -> Array:
         """The log density at x, of shape ``(..., n)``: one number per problem.
 
         As in the evidence, a flat coordinate has density 1, and one that the others determine adds
@@ -198,7 +203,8 @@ class Gaussian(Pytree):
         >>> print(f"{jmmse.Gaussian([0.0], 1.0).log_prob([1.0]):.4f}")
         -1.4189
         """
-        return _log_prob(self, as_points(self, x))
+        check_implementation(implementation)
+        return _log_prob(self, as_points(self, x), implementation)
 
     def interval(self, level: Any) -> tuple[Array, Array]:
         """The bounds, each ``(..., n)``, between which each coordinate lies with probability `level`.
@@ -260,13 +266,13 @@ class Gaussian(Pytree):
         return Problem(mean, *cov._operands(H.dtype), H, y, noise, mask, cov._form, noise_form)
 
 
-@jit
-def factored(g: Gaussian) -> Gaussian:
+@partial(jit, static_argnames="implementation")
+def factored(g: Gaussian, implementation: str | None = None) -> Gaussian:
     """`g` with its covariance in the solver's own form; NaN where it is not a covariance."""
     mean, cov = g._mean.astype(g._dtype), for_solver(g._cov)
     if isinstance(cov, Cholesky):
         return Gaussian._from_fields(mean, jax.tree.map(lambda a: a.astype(mean.dtype), cov))
-    return Gaussian._from_fields(mean, as_cholesky(cov, g._size, mean.dtype))
+    return Gaussian._from_fields(mean, as_cholesky(cov, g._size, mean.dtype, implementation))
 
 
 @jit
@@ -297,12 +303,12 @@ def _blank_failed(cov: Covariance, mean: Array) -> Covariance:
     return jax.tree.map(lambda a: jnp.where(failed, jnp.nan, a), cov)
 
 
-@jit
-def _affine(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None) -> Gaussian:
+@partial(jit, static_argnames="implementation")
+def _affine(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None, implementation: str | None) -> Gaussian:
     if A.shape[-2] > A.shape[-1] and (noise is None or noise._form == Form.DIAGONAL):
-        return lazy_affine(g, A, b, noise)
+        return lazy_affine(g, A, b, noise, implementation)
     mean, A, inner = _mapped_parts(g, A, b, noise)
-    return Gaussian._from_solution(map_gaussian(mean, for_solver(inner), A, noise))
+    return Gaussian._from_solution(map_gaussian(mean, for_solver(inner), A, noise, implementation))
 
 
 def _mapped_parts(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None) -> tuple[Array, Array, Covariance]:
@@ -313,18 +319,19 @@ def _mapped_parts(g: Gaussian, A: Array, b: Array | None, noise: Covariance | No
     return mean, *(g._cov._through(A) if isinstance(g._cov, Precision) else (A, g._cov))
 
 
-def lazy_affine(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None) -> Gaussian:
+def lazy_affine(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None, implementation: str | None = None) -> Gaussian:
     """`Gaussian.affine` for uncorrelated noise, with the covariance kept in parts."""
     mean, A, inner = _mapped_parts(g, A, b, noise)
     variances = jnp.zeros((1, 1), real_type(A.dtype)) if noise is None else noise._operands(A.dtype)[0]
-    cov = Mapped._from_fields(A, factored(Gaussian._from_fields(g._mean.astype(A.dtype), inner))._cov, variances)
+    inner = factored(Gaussian._from_fields(g._mean.astype(A.dtype), inner), implementation)._cov
+    cov = Mapped._from_fields(A, inner, variances)
     rank = max(a.ndim for a in jax.tree.leaves((mean, cov)))
     mean, cov = jax.tree.map(lambda a: with_rank(a, rank), (mean, cov))
     return Gaussian._from_fields(mean[..., 0], cov)
 
 
-@jit
-def _marginal(g: Gaussian, index: Array) -> Gaussian:
+@partial(jit, static_argnames="implementation")
+def _marginal(g: Gaussian, index: Array, implementation: str | None) -> Gaussian:
     mean, cov = take(g._mean, index, -1), g._cov
     if isinstance(cov, Mapped):
         return Gaussian._from_fields(mean, cov._rows(index))
@@ -336,23 +343,29 @@ def _marginal(g: Gaussian, index: Array) -> Gaussian:
         cov = Diagonal._from_fields(cov._variances(g._size)[..., 0])
     if isinstance(cov, Cholesky):  # some rows of a triangular factor are no longer one
         rows = selection(index, g._size, g._dtype)
-        return Gaussian._from_solution(map_gaussian(mean[..., None].astype(g._dtype), cov, rows, None))
+        return Gaussian._from_solution(map_gaussian(mean[..., None].astype(g._dtype), cov, rows, None, implementation))
     for axis in range(-cov._event_rank, 0)[: 2 if isinstance(cov, Dense) else 1]:
         cov = cov._from_fields(take(cov._array, index, axis))
     return Gaussian._from_fields(mean, cov)
 
 
-@partial(jit, static_argnames="shape")
-def _sample(g: Gaussian, key: Array, shape: tuple[int, ...]) -> Array:
+@partial(jit, static_argnames=("shape", "implementation"))
+def _sample(g: Gaussian, key: Array, shape: tuple[int, ...], implementation: str | None) -> Array:
     mean = jnp.broadcast_to(g.mean, (*shape, *g._shape))[..., None]
-    return (g._cov._draw(key, mean) if isinstance(g._cov, _INDIRECT) else draw(key, mean, g._cov))[..., 0]
+    if isinstance(g._cov, _INDIRECT):
+        return g._cov._draw(key, mean)[..., 0]
+    return draw(key, mean, g._cov, implementation)[..., 0]
 
 
-@jit
-def _log_prob(g: Gaussian, x: Array) -> Array:
+@partial(jit, static_argnames="implementation")
+def _log_prob(g: Gaussian, x: Array, implementation: str | None) -> Array:
     dtype = float_type(x, *jax.tree.leaves(g))
     x, mean = x[..., None].astype(dtype), g._mean[..., None].astype(dtype)
-    return (g._cov._log_prob(x, mean) if isinstance(g._cov, _INDIRECT) else log_prob(x, mean, g._cov))[..., 0, 0]
+    if isinstance(g._cov, Precision):
+        return g._cov._log_prob(x, mean)[..., 0, 0]
+    if isinstance(g._cov, Mapped):
+        return g._cov._log_prob(x, mean, implementation)[..., 0, 0]
+    return log_prob(x, mean, g._cov, implementation)[..., 0, 0]
 
 
 @jit

@@ -44,13 +44,13 @@ class Fast {
       fill(mean, prior_mean);
       return is_all_finite(mean);
     }
-    chi2 = side.update(shape.has(kMultiplier) || shape.is_reverse(), quiet);
+    chi2 = side.update(model.signal, shape.has(kMultiplier) || shape.is_reverse(), quiet);
     multiply_vector(0, n, 0, n, model.L, side.z, [&](int j, Scalar shift) INLINED { mean(j) = prior_mean(j) + shift; });
-    return bound.holds(mean, chi2);
+    return bound.holds(model, mean, chi2);
   }
 
   JMMSE_INLINE void store_data(Group& group) {
-    store.fit(group, mean, chi2, side.log_sd);
+    store.fit(group, model, mean, chi2, side.log_sd);
     if (!shape.has(kMultiplier)) return;
     model.unwhiten(model.in.y);
     group.store(kMultiplier, model.in.y);
@@ -63,7 +63,7 @@ class Fast {
     }
     if (!store.wants_covariance() && !shape.has(kGain)) return;
     if (m > 0) side.update_factor();
-    store.covariance(group, model.L);
+    store.covariance(group, model, model.L);
     if (shape.has(kGain)) {
       multiply(n, n, m, model.L, adjoint(responses), into(gain));
       group.store(kGain, gain);
@@ -104,7 +104,7 @@ class Fast {
   JMMSE_INLINE Mask measure_amplification() {
     // With no flat coordinate M ≥ I, so that (M⁻¹)_jj ≤ 1. Unless the data are strong, the bound from the prior's
     // spread then settles it, with room for a χ² of a few times m.
-    bound.prepare();
+    bound.prepare(model);
     Real &amplification = bound.amplification, by_data = bound.inflation_by_data();
     quiet = 0;
     Mask settled =
@@ -124,7 +124,7 @@ class Fast {
       return select(variance < model.largest(), square_root(model.column_square(j) * variance), infinity());
     });
     if (shape.prior_form != kDiagonal) by_data = lesser(prior_inflation(), by_data);
-    amplification = select(settled, amplification, bound.amplification_from(through_H, by_data));
+    amplification = select(settled, amplification, bound.amplification_from(model, through_H, by_data));
     return settled | (accurate & (amplification <= kMaxSdChange));
   }
 

@@ -20,7 +20,7 @@ class FewRows {
 
   JMMSE_INLINE Mask factor() {
     Mask is_proper = team_all(n, [&](int j) INLINED { return model.penalty(j) != 0; });
-    bound.prepare();
+    bound.prepare(model);
     // The factor's errors are roundings of the prior's spread, however far the data narrow it.
     Mask trusted = is_proper & (square_root(bound.strength) <= model.max_inflation());
     trusted = trusted & (bound.amplification <= kMaxSdChange);
@@ -43,11 +43,11 @@ class FewRows {
       each(0, n, [&](int j) INLINED { add_product(shift(j), gains(i, j), innovation); });
     }
     each(0, n, [&](int j) INLINED { mean(j) = model.in.mean(j) + shift(j); });
-    return bound.holds(mean, chi2);
+    return bound.holds(model, mean, chi2);
   }
 
-  JMMSE_INLINE void store_data(Group& group) { store.fit(group, mean, chi2, log_sd); }
-  JMMSE_INLINE void store_model(Group& group) { store.covariance(group, model.L); }
+  JMMSE_INLINE void store_data(Group& group) { store.fit(group, model, mean, chi2, log_sd); }
+  JMMSE_INLINE void store_model(Group& group) { store.covariance(group, model, model.L); }
 
   const int n, m;
   Whitened model;

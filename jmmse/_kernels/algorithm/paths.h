@@ -1,4 +1,7 @@
 // The whole algorithm. A device first defines its lanes, its loops, its tile sizes and Group.
+//
+// No part of a fast path may keep a reference to another. A compiler leaves an object that points into itself in
+// memory, where no size is a constant: NVRTC then takes fifty times as long, and keeps no matrix in registers.
 #pragma once
 
 // clang-format off

@@ -6,54 +6,52 @@ class Store {
   JMMSE_INLINE Store(const Whitened& model, Arena& arena)
       : number_(arena.take<Real>(1)),
         variances_(arena.take<Real>(model.in.shape.has(kVar) ? model.n : 0)),
-        model_(model) {}
+        shape_(model.in.shape) {}
 
   JMMSE_INLINE void status(Group& group, Mask trusted, Mask accepted) {
     set(number_, select(trusted, select(accepted, Real(kOk), Real(kPendingData)), Real(kPendingModel)));
-    group.store_as<int>(shape().progress(), number_);
+    group.store_as<int>(shape_.progress(), number_);
   }
 
   // `log_sd` is half the log determinant of the whitened data's covariance.
-  JMMSE_INLINE void fit(Group& group, Matrix<Scalar> mean, Real chi2, Real log_sd) {
+  JMMSE_INLINE void fit(Group& group, const Whitened& model, Matrix<Scalar> mean, Real chi2, Real log_sd) {
     group.store(kMean, mean);
-    if (shape().has(kLogEvidence)) {
-      number(group, kLogEvidence, log_density(chi2, model_.noise_log_sd + log_sd, model_.dof));
+    if (shape_.has(kLogEvidence)) {
+      number(group, kLogEvidence, log_density(chi2, model.noise_log_sd + log_sd, model.dof));
     }
-    if (shape().has(kChi2)) number(group, kChi2, chi2);
-    if (shape().has(kDof)) number(group, kDof, model_.dof);
+    if (shape_.has(kChi2)) number(group, kChi2, chi2);
+    if (shape_.has(kDof)) number(group, kDof, model.dof);
   }
 
   JMMSE_INLINE bool wants_covariance() const {
-    return shape().has(kPosteriorFactor) || shape().has(kCov) || shape().has(kVar);
+    return shape_.has(kPosteriorFactor) || shape_.has(kCov) || shape_.has(kVar);
   }
 
   // From the posterior's factor F.
-  JMMSE_INLINE void covariance(Group& group, Matrix<Scalar> F) {
-    Matrix<Scalar> square = model_.spare_square();
-    if (shape().has(kPosteriorFactor)) {
-      if (kHasRegisters) fill(square, F);  // which cannot be stored from
-      group.store(kPosteriorFactor, kHasRegisters ? square : F);
+  JMMSE_INLINE void covariance(Group& group, const Whitened& model, Matrix<Scalar> F) {
+    Matrix<Scalar> square = model.spare_square();
+    if (shape_.has(kPosteriorFactor)) {
+      if (kInRegisters) fill(square, F);  // which cannot be stored from
+      group.store(kPosteriorFactor, kInRegisters ? square : F);
     }
-    if (shape().has(kCov)) {
+    if (shape_.has(kCov)) {
       multiply_out(F, true, square);
       group.store(kCov, square);
     }
-    if (shape().has(kVar)) {
+    if (shape_.has(kVar)) {
       each(0, F.rows, [&](int j) INLINED { variances_(j) = row_square(F.columns(0, j + 1), j); });
       group.store(kVar, variances_);
     }
   }
 
  private:
-  JMMSE_INLINE const Shape& shape() const { return model_.in.shape; }
-
   JMMSE_INLINE void number(Group& group, Slot slot, Real value) {
     set(number_, value);
     group.store(slot, number_);
   }
 
   Matrix<Real> number_, variances_;
-  const Whitened& model_;
+  const Shape shape_;
 };
 
 // Loads and factors each lane's model, and applies it to all its data. Returns whether that leaves any problem pending.

@@ -23,6 +23,7 @@ constexpr int kTile = JMMSE_COMPLEX ? 2 : 4;
 constexpr int kTile = JMMSE_COMPLEX ? 2 : 3;
 #endif
 constexpr int kRowTile = kTile, kStrip = 4, kPanel = 1, kTeam = 1;
+constexpr bool kInRegisters = false;  // whether take_private hands out registers, as on a GPU
 
 template <class F>
 JMMSE_INLINE void loop(int begin, int end, F body) {

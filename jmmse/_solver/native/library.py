@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.resources
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ from jax import Array
 from ..._base import call_in_parts
 
 MISSING = (
-    "jmmse was installed without its native kernel, which is many times faster than the plain JAX path. "
+    "jmmse has no native kernel for Windows, so it runs on plain JAX, which is slower. The kernel runs under WSL."
+    if sys.platform == "win32"
+    else "jmmse was installed without its native kernel, which is many times faster than the plain JAX path. "
     "Install a C++17 compiler (GCC 12 or later, or Clang), then reinstall jmmse with pip's --no-cache-dir."
 )
 
@@ -27,8 +30,10 @@ def load() -> ctypes.CDLL | None:
     library = ctypes.CDLL(str(path))
     library.jmmse_use_instruction_set.restype = ctypes.c_bool
     library.jmmse_team_memory.restype = ctypes.c_int64
-    for target, platform in (("jmmse_cpu", "cpu"), ("jmmse_cuda", "CUDA")):
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform=platform)
+    on_gpu = {"initialize": library.jmmse_cuda_initialize, "execute": library.jmmse_cuda}
+    jax.ffi.register_ffi_target("jmmse_cpu", jax.ffi.pycapsule(library.jmmse_cpu))
+    jax.ffi.register_ffi_target("jmmse_cuda", {k: jax.ffi.pycapsule(f) for k, f in on_gpu.items()}, platform="CUDA")
+    for target in ("jmmse_cpu", "jmmse_cuda"):
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return library
 
