@@ -10,6 +10,7 @@ from ._gaussian import Gaussian
 from ._info import EstimationError, Info
 from ._mixture import Mixture
 from ._posterior import posterior
+from ._series import SeriesInfo, kalman_filter, kalman_smoother
 from ._solver import Status, default_implementation
 
 __all__ = [
@@ -22,12 +23,15 @@ __all__ = [
     "Info",
     "Isotropic",
     "Mixture",
+    "SeriesInfo",
     "Status",
     "Verification",
     "condition",
     "default_implementation",
     "estimator",
     "fit",
+    "kalman_filter",
+    "kalman_smoother",
     "posterior",
     "posterior_cost",
     "verify",

@@ -39,6 +39,9 @@ _CAUSES = {
     Status.IMPRECISE_COVARIANCE: "the covariance of the prior or of the noise is so nearly singular that rounding its "
     "entries could change the answer. Give the prior as jmmse.Factor, or as jmmse.Precision if it is an inverse, or "
     "make a coordinate flat with a variance of inf in place of a huge one.",
+    Status.INVALID_TRANSITION: "the transition or the drift holds NaN or inf. Mend it: a mask hides only observations.",
+    Status.INVALID_PROCESS_NOISE: "the process noise holds NaN, inf or a negative variance, or is a matrix that is not "
+    "symmetric and positive semidefinite. If that matrix is a factor, wrap it in jmmse.Factor.",
 }
 _OF_PRECISION = (
     Status.OVERFLOW,
@@ -137,7 +140,7 @@ class Info(Pytree):
         self._raise_with({})
 
     def __repr__(self) -> str:
-        return f"Info({', '.join(f'{name}={getattr(self, name)!r}' for name in self._fields[:-1])})"
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self._fields[:-1])})"
 
     def _raise_with(self, causes: Mapping[Status, str]) -> None:
         """`causes` rewords those of `posterior`, for an operation whose arguments have other names."""
@@ -153,9 +156,13 @@ class Info(Pytree):
         needs_digits = status in _OF_PRECISION and self.log_evidence.dtype == jnp.float32
         cause = causes.get(status, _CAUSES[status])
         raise EstimationError(
-            f"{subject} has status {status.name}: {cause}{_FLOAT64 if needs_digits else ''}"
+            f"{subject} has status {status.name}{self._where_it_failed(first)}: "
+            f"{cause}{_FLOAT64 if needs_digits else ''}"
             " With check=False, a failed problem gets NaN and .ok says which did."
         )
+
+    def _where_it_failed(self, position: int) -> str:
+        return ""
 
 
 def raise_if_known(info: Info, all_ok: Array, causes: Mapping[Status, str] | None = None) -> None:

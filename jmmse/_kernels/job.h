@@ -45,6 +45,8 @@ enum Status {
   kImpreciseY,
   kImpreciseCovariance,
   kUnderflow,
+  kInvalidTransition,
+  kInvalidProcessNoise,
 };
 
 // The arrays of a call. A bar marks a cotangent.

@@ -1,7 +1,7 @@
 """The batched solve that every operation runs on."""
 
-from .native import default_implementation
-from .plain import (
+from .native import default_implementation, is_built, library
+from .plain import (MAX_SD_CHANGE, RANK_ROUNDINGS, is_symmetric, with_a_digit,
     AGREEMENT_ROUNDINGS,
     ARITHMETIC_ROUNDINGS,
     IMPLAUSIBLE_CHI2,
@@ -22,7 +22,7 @@ from .plain import (
 from .primitives import PREFER_KERNEL, per_problem, solve, without_observations
 from .problem import OF_MODEL, Form, Problem, Solution, Status, first_fault
 
-__all__ = [
+__all__ = ["MAX_SD_CHANGE", "RANK_ROUNDINGS", "is_symmetric", "with_a_digit", "library", "is_built",
     "AGREEMENT_ROUNDINGS",
     "ARITHMETIC_ROUNDINGS",
     "IMPLAUSIBLE_CHI2",

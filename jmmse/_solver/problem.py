@@ -37,6 +37,8 @@ class Status(enum.IntEnum):
     IMPRECISE_Y = 9
     IMPRECISE_COVARIANCE = 10
     UNDERFLOW = 11
+    INVALID_TRANSITION = 12
+    INVALID_PROCESS_NOISE = 13
 
 
 class Pending(enum.IntEnum):

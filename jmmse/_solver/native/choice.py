@@ -43,7 +43,7 @@ def takes(p: Problem, target: Target, implementation: str | None, reverse: bool 
             raise ValueError(f'implementation="native" cannot run: {obstacle} Use "xla", or None to choose.')
         return True
     # The CUDA kernel is not a default until the test suite has passed on a GPU.
-    return not target.exporting and target.platform == "cpu" and _is_built() and not _obstacle(p, target, reverse)
+    return not target.exporting and target.platform == "cpu" and is_built() and not _obstacle(p, target, reverse)
 
 
 def leaves_products_to_xla(p: Problem, wanted: Collection[str], target: Target, reverse: bool = False) -> bool:
@@ -79,7 +79,7 @@ def _obstacle(p: Problem, target: Target, reverse: bool) -> str | None:
 
 
 @functools.cache
-def _is_built() -> bool:
+def is_built() -> bool:
     if library.load() is None:
         warnings.warn(library.MISSING, stacklevel=2)
     return library.load() is not None

@@ -27,7 +27,7 @@ def load() -> ctypes.CDLL | None:
     library = ctypes.CDLL(str(path))
     library.jmmse_use_instruction_set.restype = ctypes.c_bool
     library.jmmse_team_memory.restype = ctypes.c_int64
-    for target, platform in (("jmmse_cpu", "cpu"), ("jmmse_cuda", "CUDA")):
+    for target, platform in (("jmmse_cpu", "cpu"), ("jmmse_series_cpu", "cpu"), ("jmmse_cuda", "CUDA")):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform=platform)
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return library

@@ -4,20 +4,23 @@ from .derivatives import tangent
 from .fast import is_clearly_right, is_wide, serves_many
 from .fast import solve as fast_solve
 from .innovations import as_innovations
-from .inputs import Noise, is_regular, observed, observed_noise, split_flat, with_white_noise
+from .inputs import Noise, is_regular, is_symmetric, observed, observed_noise, split_flat, with_white_noise
 from .orthogonal import triangularize
 from .paths import solve
 from .reduction import can_reduce, solve_reduced
+from .rounding import with_a_digit
 from .thresholds import (
     AGREEMENT_ROUNDINGS,
     ARITHMETIC_ROUNDINGS,
     IMPLAUSIBLE_CHI2,
     MAX_INFLATION,
     MAX_MEAN_SHIFT,
+    MAX_SD_CHANGE,
+    RANK_ROUNDINGS,
     REGULAR_PIVOT,
 )
 
-__all__ = [
+__all__ = ["MAX_SD_CHANGE", "RANK_ROUNDINGS", "is_symmetric", "with_a_digit",
     "AGREEMENT_ROUNDINGS",
     "ARITHMETIC_ROUNDINGS",
     "IMPLAUSIBLE_CHI2",

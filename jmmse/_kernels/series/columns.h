@@ -1,0 +1,187 @@
+// Matrices that are stored column by column, their memory, and their products.
+//
+// The device supplies kStrip, the rows that are worked on together. A Real holds one series in each lane, or else a
+// strip fills a vector.
+#pragma once
+
+struct Matrix {
+  Real* data;
+  int rows, cols, stride;
+
+  JMMSE_INLINE Real& operator()(int i, int j) const { return data[i + j * stride]; }
+  JMMSE_INLINE Real& operator()(int i) const { return data[i]; }
+  JMMSE_INLINE Matrix column(int j) const { return {data + j * stride, rows, 1, stride}; }
+  JMMSE_INLINE Matrix columns(int count) const { return {data, rows, count, stride}; }
+};
+
+// Hands out memory. With null for that it only measures.
+class Arena {
+ public:
+  JMMSE_INLINE explicit Arena(Real* memory) : memory_(memory) {}
+
+  JMMSE_INLINE Real* reserve(Count count) { return memory_ + (used_ += count) - count; }
+
+  JMMSE_INLINE Matrix take(int rows, int cols = 1) {
+    int stride = JMMSE_LANES > 1 && rows >= 16 && cols > 1 ? rows | 1 : rows;  // spreads a row over the cache's sets
+    return {reserve(Count(stride) * cols), rows, cols, stride};
+  }
+
+  // For a struct of Reals.
+  template <class T>
+  JMMSE_INLINE T& take() {
+    return *reinterpret_cast<T*>(reserve(sizeof(T) / sizeof(Real)));
+  }
+
+  JMMSE_INLINE Count used() const { return used_; }
+
+ private:
+  Real* memory_;
+  Count used_ = 0;
+};
+
+// Several of a Record(shape, arena), or else one that stands for them all.
+template <class Record>
+class Records {
+ public:
+  JMMSE_INLINE Records(const Shape& shape, Arena& arena, Count count) : shape_(shape) {
+    Arena measure(nullptr);
+    Record one(shape, measure);
+    size_ = measure.used();
+    data_ = arena.reserve(size_ * count);
+    stride_ = count == 1 ? 0 : size_;
+  }
+
+  JMMSE_INLINE Record operator[](Count index) const {
+    Arena arena(data_ + index * stride_);
+    return Record(shape_, arena);
+  }
+
+  JMMSE_INLINE bool varies() const { return stride_ != 0; }
+
+ private:
+  const Shape& shape_;
+  Real* data_;
+  Count size_, stride_;
+};
+
+JMMSE_INLINE int smaller(int a, int b) { return a < b ? a : b; }
+
+template <class F>
+JMMSE_INLINE void fill(Matrix a, F value) {
+  for (int j = 0; j < a.cols; ++j) {
+    for (int i = 0; i < a.rows; ++i) a(i, j) = value(i, j);
+  }
+}
+
+JMMSE_INLINE void clear(Matrix a) {
+  fill(a, [](int, int) INLINED { return Real(0); });
+}
+
+JMMSE_INLINE void set_identity(Matrix a) {
+  fill(a, [](int i, int j) INLINED { return Real(i == j); });
+}
+
+JMMSE_INLINE auto transposed(Matrix a) {
+  return [=](int i, int j) INLINED { return a(j, i); };
+}
+
+template <class F>
+JMMSE_INLINE Real sum(int begin, int end, F term) {
+  if (begin >= end) return 0;
+  Real total = term(begin);
+  for (int k = begin + 1; k < end; ++k) total = total + term(k);
+  return total;
+}
+
+JMMSE_INLINE Real dot(Matrix a, Matrix b, int begin = 0) {
+  return sum(begin, a.rows, [&](int k) INLINED { return a(k) * b(k); });
+}
+
+// The size of the terms in a dot product.
+JMMSE_INLINE Real dot_size(Matrix sizes, Matrix b, int begin = 0) {
+  return sum(begin, b.rows, [&](int k) INLINED { return sizes(k) * magnitude(b(k)); });
+}
+
+template <class F>
+JMMSE_INLINE Mask all_of(int count, F holds) {
+  Mask all = everywhere(true);
+  for (int k = 0; k < count; ++k) all = all & holds(k);
+  return all;
+}
+
+// `total`, or 0 where it is within `tolerance` of the `size` of its terms.
+JMMSE_INLINE Real without_residue(Real total, Real size, Real tolerance) {
+  return keep(!(magnitude(total) < tolerance * size), total);
+}
+
+// Neighbouring entries of a column.
+template <int Rows>
+struct Strip {
+  Real entries[Rows];
+
+  template <class F>
+  JMMSE_INLINE static Strip of(F entry) {
+    Strip strip;
+    unrolled<Rows>([&](int i) INLINED { strip.entries[i] = entry(i); });
+    return strip;
+  }
+  JMMSE_INLINE static Strip at(const Real& top) {
+    return of([&](int i) INLINED { return (&top)[i]; });
+  }
+  JMMSE_INLINE void store(Real& top) const {
+    unrolled<Rows>([&](int i) INLINED { (&top)[i] = entries[i]; });
+  }
+  JMMSE_INLINE Real operator[](int i) const { return entries[i]; }
+};
+
+template <int Rows>
+JMMSE_INLINE Strip<Rows> operator*(Strip<Rows> a, Real b) {
+  return Strip<Rows>::of([&](int i) INLINED { return a[i] * b; });
+}
+template <int Rows>
+JMMSE_INLINE Strip<Rows> operator+(Strip<Rows> a, Strip<Rows> b) {
+  return Strip<Rows>::of([&](int i) INLINED { return a[i] + b[i]; });
+}
+template <int Rows>
+JMMSE_INLINE Strip<Rows> operator-(Strip<Rows> a, Strip<Rows> b) {
+  return Strip<Rows>::of([&](int i) INLINED { return a[i] - b[i]; });
+}
+template <int Rows>
+JMMSE_INLINE Strip<Rows> magnitude(Strip<Rows> a) {
+  return Strip<Rows>::of([&](int i) INLINED { return magnitude(a[i]); });
+}
+template <int Rows>
+JMMSE_INLINE Strip<Rows> without_residue(Strip<Rows> total, Strip<Rows> size, Real tolerance) {
+  return Strip<Rows>::of([&](int i) INLINED { return without_residue(total[i], size[i], tolerance); });
+}
+
+// body(top, bottom, strip) for the rows [begin, end), where `strip` has the type that holds [top, bottom).
+template <class F>
+JMMSE_INLINE void in_strips(int begin, int end, F body) {
+  int first_whole = begin + (end - begin) % kStrip;
+  for (int i = begin; i < first_whole; ++i) body(i, i + 1, Strip<1>());
+  for (int i = first_whole; i < end; i += kStrip) body(i, i + kStrip, Strip<kStrip>());
+}
+
+enum Triangle { kFull, kLeftLower, kRightLower };
+
+// C = A B. The zeros of a lower triangular factor must be stored. With kTidy, sums lose their residue.
+template <Triangle kTriangle = kFull, bool kTidy = false, class Right>
+JMMSE_INLINE void multiply(Matrix A, Right B, Matrix C, Real tolerance = 0) {
+  in_strips(0, C.rows, [&](int top, int bottom, auto strip) INLINED {
+    for (int j = 0; j < C.cols; ++j) {
+      int begin = kTriangle == kRightLower ? j : 0, end = kTriangle == kLeftLower ? bottom : A.cols;
+      auto total = strip.at(A(top, begin)) * B(begin, j), size = magnitude(total);
+      for (int k = begin + 1; k < end; ++k) {
+        total = total + strip.at(A(top, k)) * B(k, j);
+        if (kTidy) size = size + magnitude(strip.at(A(top, k))) * magnitude(B(k, j));
+      }
+      (kTidy ? without_residue(total, size, tolerance) : total).store(C(top, j));
+    }
+  });
+}
+
+// The squared length of each row of a lower triangular matrix.
+JMMSE_INLINE void square_rows(Matrix L, Matrix squares) {
+  for (int i = 0; i < L.rows; ++i) squares(i) = sum(0, i + 1, [&](int k) INLINED { return abs2(L(i, k)); });
+}

@@ -1,0 +1,57 @@
+// The recursion on a CPU. CMakeLists.txt sets JMMSE_BITS, JMMSE_LANES, JMMSE_UNROLLED_SIZES and JMMSE_KERNELS.
+#include "kernels.h"
+
+#include <string.h>
+
+#include <utility>
+
+#define JMMSE_COMPLEX 0
+
+namespace jmmse::series {
+// Nothing here may be visible to the linker, which could pick a copy with the wrong instructions.
+namespace {
+
+constexpr int kLanes = JMMSE_LANES, kUnrolledSizes = JMMSE_UNROLLED_SIZES, kStrip = 4;
+constexpr unsigned kAllLanes = (1u << kLanes) - 1;
+
+template <int Count, class F>
+JMMSE_INLINE void unrolled(F body) {
+#pragma GCC unroll 16
+  for (int i = 0; i < Count; ++i) body(i);
+}
+
+// clang-format off
+#include "../../algorithm/precision.h"
+#if JMMSE_LANES == 1
+#include "../../algorithm/one_lane.h"
+JMMSE_INLINE bool any(Mask where) { return where; }
+JMMSE_INLINE bool in_lane(Mask where, int) { return where; }
+#else
+#include "../../cpu/vector_lanes.h"
+#endif
+#include "../../algorithm/scalar.h"
+#include "../../algorithm/thresholds.h"
+#include "../thresholds.h"
+#include "../columns.h"
+#include "../rotation.h"
+#include "../workspace.h"
+#include "../../cpu/transpose.h"
+#include "group.h"
+#include "../recursion.h"
+// clang-format on
+
+Count recursion_bytes(const Shape& shape) { return (Recursion::workspace_size(shape) * sizeof(Real) + 63) / 64 * 64; }
+
+Count workspace(const Shape& shape) { return recursion_bytes(shape) + shape.bundle * sizeof(Group::Member); }
+
+void run(const Job& job, const Count* items, int count, bool retry, void* memory) {
+  auto members = reinterpret_cast<Group::Member*>(static_cast<char*>(memory) + recursion_bytes(job.shape));
+  Group group(job, items, count, retry, members);
+  Recursion(job.shape, static_cast<Real*>(memory), group).run();
+}
+
+}  // namespace
+
+extern const Kernels JMMSE_KERNELS = {kLanes, workspace, run};
+
+}  // namespace jmmse::series

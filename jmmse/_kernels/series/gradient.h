@@ -1,0 +1,190 @@
+// The gradient of the log evidence, backwards over one block, after Koopman and Shephard (1992).
+//
+// Let r be its gradient in the predicted mean, and -N its curvature there. For a row h with gain K, innovation e and
+// innovation variance s, taking r and N from after the row,
+//
+//     λ = e / s - Kᵀr,   Π = 1 / s + KᵀN K,   r ← r + hᵀλ,   N ← (I - K h)ᵀ N (I - K h) + hᵀh / s.
+//
+// With x the smoothed mean, Γ = ∂x/∂y, and B the response of x to the next step's predicted mean, the gradient is
+//
+//     y: -λ      noise: (λλᵀ - Π) / 2      H: λxᵀ - Γᵀ
+//     drift: r   process noise: (r rᵀ - N) / 2      transition: r xᵀ + Bᵀ
+//
+// and the prior's is as the drift's and the process noise's. The terms in λ and r are the gradient of -χ² / 2, and the
+// others need no data. Γ and B come from the response of z, so a vague or flat start cancels nothing in them.
+#pragma once
+
+// A row of dense noise is the caller's less multiples of the earlier ones. This takes a gradient back through that.
+template <class Entry>
+JMMSE_INLINE void undo_regression(Noise noise, Entry entry) {
+  for (int i = noise.sd.rows - 1; i > 0; --i) {
+    for (int k = 0; k < i; ++k) entry(k) = entry(k) - noise.slopes(i, k) * entry(i);
+  }
+}
+
+// Whether N is right to within a small share of 1 / variance. If that variance is vague, N has cancelled.
+JMMSE_INLINE Mask resolves(Matrix variances, Matrix peak_curvature) {
+  return dot(variances, peak_curvature) * kRoundoff <= Float(kMaxFastGradientError);
+}
+
+template <int N>
+class ModelGradient {
+ public:
+  JMMSE_INLINE ModelGradient(Workspace& w, Arena& arena) : w_(w), s_(w.shape), N_(arena.take(s_.n, s_.n)) {
+    product_ = arena.take(s_.n, s_.n), other_ = arena.take(s_.n, s_.n), NK_ = arena.take(s_.n);
+  }
+
+  JMMSE_INLINE void run(Block block) {
+    fill(N_, w_.curvature);
+    for (int t = block.count - 1; t >= 0; --t) {
+      if (block.goes_on(s_, t)) through_transition(t, w_.terms[t]);
+      through_rows(t, w_.terms[t]);
+    }
+    fill(w_.curvature, N_);
+    if (!kCareful) require(w_.totals.doubt, holds_, kIllConditioned);
+  }
+
+ private:
+  JMMSE_INLINE void through_transition(int t, ModelTerms terms) {
+    Matrix A = w_.transitions[t].A;
+    fill(terms.process, [&](int i, int j) INLINED { return N_(i, s_.factored_process ? j : i); });
+    if (!kCareful && s_.has(kProcessBar)) holds_ = holds_ & resolves(w_.processes[t].variances, w_.peak_curvature);
+    multiply(N_, A, product_);
+    fill(other_, transposed(product_));
+    multiply(other_, A, N_);
+    // Rounding leaves it a little asymmetric, which the recursion would not damp.
+    for (int j = 0; j < s_.n; ++j) {
+      for (int i = 0; i < j; ++i) N_(i, j) = N_(j, i);
+      if (!kCareful) w_.peak_curvature(j) = N_(j, j);
+    }
+    if (!s_.is_linked()) return;
+    Link link = w_.links[t];
+    multiply(link.G, w_.response, product_);
+    if (s_.has(kTransitionBar)) multiply<kLeftLower>(link.basis, product_, terms.transition);
+    multiply(product_, A, w_.response);
+  }
+
+  JMMSE_INLINE void through_rows(int t, ModelTerms terms) {
+    Gains g = w_.gains[t];
+    for (int i = s_.m - 1; i >= 0; --i) {
+      Matrix K = g.gain.column(i), h = w_.rows[t].h.column(i);
+      multiply(N_, K, NK_);
+      Real precision = terms.noise(i, s_.dense_noise ? i : 0) = g.precision(i) + dot(K, NK_);
+      if (!kCareful) {
+        Real size = sum(0, s_.n, [&](int j) INLINED { return abs2(K(j)) * w_.peak_curvature(j); });
+        holds_ = holds_ & (size * kRoundoff <= Float(kMaxFastGradientError) * precision);
+      }
+      if (s_.dense_noise && s_.has(kNoiseBar)) between_rows(i, K, h, terms.noise);
+      // N + hᵀv + vᵀh is the new N.
+      for (int j = 0; j < s_.n; ++j) NK_(j) = precision * Float(0.5) * h(j) - NK_(j);
+      fill(N_, [&](int j, int k) INLINED { return N_(j, k) + h(j) * NK_(k) + NK_(j) * h(k); });
+      for (int j = 0; !kCareful && j < s_.n; ++j) w_.peak_curvature(j) = larger(N_(j, j), w_.peak_curvature(j));
+      if (s_.is_linked()) respond(i, K, h, w_.links[t], terms);
+    }
+    if (s_.dense_noise) undo_regressions(w_.noises[t], terms);
+  }
+
+  // The entries of Π between row i and the later ones. Row j of `slopes` is -∂λ_j/∂mean, at the mean after row i.
+  JMMSE_INLINE void between_rows(int i, Matrix K, Matrix h, Matrix Pi) {
+    Matrix slopes{w_.of_rows.column(2).data, s_.m, s_.n, w_.of_rows.stride};
+    for (int j = i + 1; j < s_.m; ++j) {
+      Pi(i, j) = Pi(j, i) = -sum(0, s_.n, [&](int k) INLINED { return slopes(j, k) * K(k); });
+      for (int k = 0; k < s_.n; ++k) add_product(slopes(j, k), h(k), Pi(i, j));
+    }
+    for (int k = 0; k < s_.n; ++k) slopes(i, k) = h(k) * Pi(i, i) - NK_(k);
+  }
+
+  // Takes the response of z to the mean from after row i to before it.
+  JMMSE_INLINE void respond(int i, Matrix K, Matrix h, Link link, ModelTerms terms) {
+    Matrix to_y = product_.column(0);
+    multiply(w_.response, K, to_y);
+    for (int j = 0; j < s_.n; ++j) to_y(j) = to_y(j) + link.z_gain(j, i);
+    if (s_.has(kHBar)) multiply<kLeftLower>(link.basis, to_y, terms.H.column(i));
+    fill(w_.response, [&](int j, int k) INLINED { return w_.response(j, k) - to_y(j) * h(k); });
+  }
+
+  JMMSE_OUTLINE static void undo_regressions(Noise noise, ModelTerms terms) {
+    for (int j = 0; j < terms.H.rows; ++j) undo_regression(noise, [&](int i) -> Real& { return terms.H(j, i); });
+    for (int j = 0; j < terms.noise.cols; ++j) undo_regression(noise, terms.noise.column(j));
+    for (int j = 0; j < terms.noise.rows; ++j) undo_regression(noise, [&](int i) -> Real& { return terms.noise(j, i); });
+  }
+
+  Workspace& w_;
+  const Shape& s_;
+  Matrix N_, product_, other_, NK_;
+  Mask holds_ = everywhere(true);
+};
+
+// How much the loss weighs -χ² / 2, and the rest of the log evidence.
+struct Weights {
+  Real of_data, of_model;
+
+  // The cotangent of a covariance, or of its diagonal if `curvature` is a column.
+  JMMSE_INLINE auto of_covariance(Matrix slope, Matrix curvature) const {
+    return [=, *this](int i, int j) INLINED {
+      return (of_data * slope(i) * slope(curvature.cols == 1 ? i : j) - of_model * curvature(i, j)) * Float(0.5);
+    };
+  }
+};
+
+template <int N>
+class SeriesGradient {
+ public:
+  JMMSE_INLINE SeriesGradient(Workspace& w, Arena& arena, int member, const Weights* weights)
+      : w_(w), s_(w.shape), track_(w.tracks[member]), bars_(w.cotangents[member]), mean_(arena, s_.n, 1), k_(*weights) {
+    r_ = arena.take(s_.n), earlier_r_ = arena.take(s_.n);
+  }
+
+  JMMSE_INLINE void run(Block block) {
+    fill(r_, track_.r);
+    fill(mean_.z, track_.z);
+    for (int t = block.count - 1; t >= 0; --t) {
+      if (s_.is_linked()) mean_.step_back(w_.links[t], w_.history[t]);
+      if (block.goes_on(s_, t)) through_transition(t, w_.terms[t]);
+      through_rows(t, w_.terms[t]);
+    }
+    fill(track_.r, r_);
+    fill(track_.z.column(0), mean_.z);
+  }
+
+ private:
+  template <class Term>
+  JMMSE_INLINE void add(Slot slot, Matrix bar, Term term) {
+    if (s_.has(slot)) fill(bar, [&](int i, int j) INLINED { return bar(i, j) + term(i, j); });
+  }
+
+  JMMSE_INLINE void through_transition(int t, ModelTerms terms) {
+    int n = s_.n;
+    add(kDriftBar, bars_.drift.at(t, n), [&](int i, int) INLINED { return k_.of_data * r_(i); });
+    if (s_.factored_process)
+      add(kProcessBar, bars_.process.at(t, n, n), k_.of_covariance(r_, terms.process.columns(n)));
+    else
+      add(kProcessBar, bars_.process.at(t, n), k_.of_covariance(r_, terms.process.columns(1)));
+    add(kTransitionBar, bars_.transition.at(t, n, n),
+        [&](int j, int i) INLINED { return k_.of_data * r_(i) * mean_.x(j) + k_.of_model * terms.transition(j, i); });
+    for (int j = 0; j < n; ++j) earlier_r_(j) = dot(w_.transitions[t].A.column(j), r_);
+    fill(r_, earlier_r_);
+  }
+
+  JMMSE_INLINE void through_rows(int t, ModelTerms terms) {
+    Gains g = w_.gains[t];
+    Matrix lambda = w_.of_rows.column(0);
+    for (int i = s_.m - 1; i >= 0; --i) {
+      lambda(i) = g.precision(i) * w_.history[t].innovations(i) - dot(g.gain.column(i), r_);
+      for (int j = 0; j < s_.n; ++j) add_product(r_(j), w_.rows[t].h(j, i), lambda(i));
+    }
+    if (s_.dense_noise) undo_regression(w_.noises[t], lambda);
+    add(kYBar, bars_.y.at(t, s_.m), [&](int i, int) INLINED { return -k_.of_data * lambda(i); });
+    add(kNoiseBar, bars_.noise.at(t, s_.m, terms.noise.cols), k_.of_covariance(lambda, terms.noise));
+    add(kHBar, bars_.H.at(t, s_.n, s_.m),
+        [&](int j, int i) INLINED { return k_.of_data * lambda(i) * mean_.x(j) - k_.of_model * terms.H(j, i); });
+  }
+
+  Workspace& w_;
+  const Shape& s_;
+  Track track_;
+  Cotangents bars_;
+  SmoothedMean mean_;
+  Weights k_;
+  Matrix r_, earlier_r_;
+};

@@ -1,0 +1,163 @@
+// A block of the model, loaded, checked, and in the form that the recursion takes. See inputs.py.
+#pragma once
+
+class Inputs {
+ public:
+  JMMSE_INLINE Inputs(Workspace& w, Group& group) : w_(w), s_(w.shape), group_(group) {}
+
+  // The first predicted covariance.
+  JMMSE_INLINE void load_prior() {
+    Arena arena(w_.staging);
+    Timeline given(s_, arena, kPrior, s_.n * s_.prior_cols);
+    group_.load(kPrior, given.steps.data);
+    factor(given.at(0, s_.prior_cols, s_.n), s_.dense_prior, kInvalidPrior, w_.prior);
+    Factor& f = w_.factor;
+    group_.load(kFlat, f.flat.data);
+    fill(f.L, w_.prior.factor);
+    clear(f.unresolved);
+    f.has_exact = 0;
+    w_.totals = ModelTotals();
+    for (int i = 0; i < s_.n; ++i) {
+      f.L(i, i) = f.L(i, i) + f.flat(i);
+      w_.totals.flat_left = w_.totals.flat_left + f.flat(i);
+      w_.totals.prior_is_unresolved = w_.totals.prior_is_unresolved + w_.prior.unresolved(i);
+    }
+    if (!kCareful) w_.totals.doubt = w_.totals.flat_left + w_.prior.fault + Real(s_.steps > kMaxFastSteps);
+  }
+
+  // What is constant is prepared only with the `first` block.
+  JMMSE_INLINE void load(Block block, bool first) {
+    auto count = [&](bool varies) INLINED { return varies ? block.count : int(first); };
+    Arena arena(w_.staging);
+    auto loaded = [&](Slot slot, int entries, int needed) INLINED {
+      Timeline line(s_, arena, slot, entries);
+      if (needed && s_.has(slot)) group_.load(slot, line.steps.data, block);
+      return line;
+    };
+    int n = s_.n, m = s_.m, noise_cols = s_.dense_noise ? m : 1;
+    int noises = count(w_.noises.varies()), rows = count(w_.rows.varies());
+    int transitions = count(w_.transitions.varies()), processes = count(w_.processes.varies());
+    Timeline R = loaded(kNoise, m * noise_cols, noises), mask = loaded(kMask, m, noises), H = loaded(kH, m * n, rows);
+    Timeline A = loaded(kTransition, n * n, transitions), Q = loaded(kProcess, n * s_.process_cols, processes);
+    for (int t = 0; t < noises; ++t) prepare(R.at(t, m, noise_cols), mask.at(t, m), w_.noises[t]);
+    for (int t = 0; t < rows; ++t) prepare(H.at(t, n, m), w_.noises[t], w_.rows[t]);
+    for (int t = 0; t < transitions; ++t) prepare(A.at(t, n, n), w_.transitions[t]);
+    for (int t = 0; t < processes; ++t) prepare(Q.at(t, s_.process_cols, n), w_.processes[t]);
+  }
+
+ private:
+  JMMSE_INLINE void prepare(Matrix R, Matrix mask, Noise noise) {
+    Mask valid = everywhere(true), fits = valid, is_normal = valid, has_exact = everywhere(false);
+    for (int i = 0; i < s_.m; ++i) {
+      Real given = R(i, s_.dense_noise ? i : 0);
+      Mask observed = s_.has(kMask) ? (given != infinity()) & (mask(i) != 0) : given != infinity();
+      Real variance = select(observed, given, 1);
+      noise.observed(i) = keep(observed, Real(1));
+      noise.sd(i) = square_root(variance);
+      if (!kCareful) valid = valid & (variance > Float(1 / kFastRange)) & (variance < Float(kFastRange));
+      if (!kCareful) continue;
+      has_exact = has_exact | ((s_.varies(kNoise) ? variance : given) == 0);
+      valid = valid & (variance >= 0);
+      fits = fits & w_.limits.fits(variance);
+      is_normal = is_normal & ((variance == 0) | (variance > w_.limits.smallest));
+    }
+    if (s_.dense_noise) valid = valid & regress_noises(R, noise);
+    Real fault = 0;
+    require(fault, valid, kInvalidNoise);
+    require(fault, fits, kOverflow);
+    require(fault, is_normal, kUnderflow);
+    noise.fault = fault;
+    noise.has_exact = keep(has_exact, Real(1));
+  }
+
+  // R = slopes diag(sd²) slopesᵀ, over the rows that are observed. Only the strict lower triangle of slopes is set.
+  JMMSE_OUTLINE Mask regress_noises(Matrix R, Noise noise) {
+    Mask valid = everywhere(true);
+    Matrix slopes = noise.slopes, pivots = w_.of_rows.column(0), covariances = w_.of_rows.column(1);
+    // Without headroom, the arithmetic's errors in a small pivot are as large as those of rounding.
+    Float least_pivot = kCareful ? kRankRoundings * (4 + s_.m) * w_.limits.u : 1 / kMaxInflation;
+    for (int i = 0; i < s_.m; ++i) {
+      for (int j = 0; j < i; ++j) {
+        Mask both = noise.observed(i) * noise.observed(j) != 0;
+        Real lower = keep(both, R(i, j)), upper = keep(both, R(j, i));
+        valid = valid & (magnitude(lower - upper) <= kMaxAsymmetry * noise.sd(i) * noise.sd(j));
+        valid = valid & ((noise.sd(i) * noise.sd(j) != 0) | (lower == 0));
+        covariances(j) = (lower + upper) * Float(0.5) - sum(0, j, [&](int k) { return covariances(k) * slopes(j, k); });
+        slopes(i, j) = ratio_or_zero(covariances(j), pivots(j));
+      }
+      Real variance = select(noise.observed(i) != 0, R(i, i), 1);
+      pivots(i) = variance - sum(0, i, [&](int k) { return covariances(k) * slopes(i, k); });
+      valid = valid & (pivots(i) >= least_pivot * variance);
+    }
+    for (int i = 0; i < s_.m; ++i) noise.sd(i) = square_root(pivots(i));
+    return valid;
+  }
+
+  JMMSE_INLINE void prepare(Matrix H, Noise noise, Rows rows) {
+    Real total = 0;
+    for (int i = 0; i < s_.m; ++i) {
+      Mask observed = noise.observed(i) != 0;
+      for (int j = 0; j < s_.n; ++j) {
+        Real h = keep(observed, H(j, i));
+        rows.h(j, i) = h, rows.size(j, i) = magnitude(h);
+        if (kCareful) total = total + magnitude(h) * Float(1.0 / (s_.m * s_.n));  // which cannot overflow
+      }
+      for (int k = 0; s_.dense_noise && k < i; ++k) {
+        for (int j = 0; j < s_.n; ++j) {
+          rows.h(j, i) = rows.h(j, i) - noise.slopes(i, k) * rows.h(j, k);
+          rows.size(j, i) = rows.size(j, i) + magnitude(noise.slopes(i, k)) * rows.size(j, k);
+        }
+      }
+    }
+    rows.fault = noise.fault;
+    if (kCareful) require(rows.fault, is_finite(total), kInvalidH);
+  }
+
+  JMMSE_INLINE void prepare(Matrix given, Transition transition) {
+    Mask finite = everywhere(true);
+    fill(transition.A, transposed(given));
+    fill(transition.rounding, [&](int i, int j) INLINED {
+      Real size = magnitude(transition.A(i, j));
+      finite = finite & is_finite(size);
+      return size * select(is_whole(size), Real(kRoundoff), Real(kRoundoff + w_.limits.u));
+    });
+    transition.fault = keep(!finite, Real(kInvalidTransition));
+  }
+
+  // Adding 2^mantissa_bits rounds to a whole number.
+  JMMSE_INLINE static Mask is_whole(Real size) {
+    constexpr Float kMagic = Bits(1) << kMantissaBits;
+    return (size >= kMagic) | ((size + kMagic) - kMagic == size);
+  }
+
+  JMMSE_INLINE void prepare(Matrix given, Spread process) {
+    if (s_.factored_process) return factor(given, s_.dense_process, kInvalidProcessNoise, process);
+    clear(process.factor);
+    clear(process.unresolved);
+    for (int i = 0; i < s_.n; ++i) process.factor(i, i) = square_root(process.variances(i) = given(0, i));
+    check(process, all_of(s_.n, [&](int i) INLINED { return is_finite(process.factor(i, i)); }), kInvalidProcessNoise);
+  }
+
+  JMMSE_OUTLINE void factor(Matrix given, bool was_dense, Status invalid, Spread spread) {
+    Arena arena(w_.scratch);
+    Matrix F = arena.take(s_.n, given.rows), turns = take_turns(arena, given.rows), flags = arena.take(given.rows);
+    Mask finite = everywhere(true);
+    fill(F, [&](int i, int j) INLINED { return finite = finite & is_finite(given(j, i)), given(j, i); });
+    lower_factor(F, spread.factor, turns, flags, w_.limits.zero);
+    square_rows(spread.factor, spread.variances);
+    for (int i = 0; i < s_.n; ++i) {
+      Real rounding = w_.limits.u * spread.variances(i);
+      spread.unresolved(i) = was_dense ? keep(abs2(spread.factor(i, i)) < kPivotRoundings * rounding, rounding) : 0;
+    }
+    check(spread, finite, invalid);
+  }
+
+  JMMSE_INLINE void check(Spread spread, Mask valid, Status invalid) {
+    spread.fault = keep(!valid, Real(invalid));
+    require(spread.fault, all_of(s_.n, [&](int i) INLINED { return w_.limits.fits(spread.variances(i)); }), kOverflow);
+  }
+
+  Workspace& w_;
+  const Shape& s_;
+  Group& group_;
+};

@@ -1,0 +1,141 @@
+// The recursion of one series' mean and its probes, over one block. See means.py.
+#pragma once
+
+JMMSE_INLINE Real with_sign_of(Real sign, Real size) { return select(sign < 0, -size, size); }
+
+// Whether the probes in `columns` are small beside these variances.
+JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Matrix reach, Matrix columns,
+                                 Matrix variances) {
+  constexpr Float kShift = kCareful ? kMaxMeanShift : kMaxMeanShift / kFastMargin;
+  Mask rows_hold = everywhere(true), transitions_hold = rows_hold;
+  for (int i = 0; i < columns.rows; ++i) {
+    Real allowed = kShift * kShift * variances(i), rounding = w.limits.u * reach(i);
+    if (!kCareful) rows_hold = rows_hold & (abs2(columns(i, kOfRows)) <= allowed);
+    if (!kCareful) continue;
+    Mask is_small = abs2(columns(i, kOfRows)) <= allowed + abs2(kNegligibleRoundings * rounding);
+    rows_hold = rows_hold & (is_small | (variances(i) == 0));
+    is_small = abs2(columns(i, kOfTransitions)) <= allowed + abs2(w.limits.u_two_thirds * reach(i));
+    transitions_hold = transitions_hold & (is_small | (variances(i) <= abs2(rounding)));
+  }
+  if (!kCareful) return keep(!rows_hold, Real(1));
+  Real fault = 0, ill = Float(kIllConditioned);
+  note(fault, !rows_hold, select(totals.term_sizes <= kOffsetInH * totals.y_sizes, Real(kImpreciseY), ill));
+  note(fault, !transitions_hold, select(w.totals.prior_is_unresolved != 0, Real(kImpreciseCovariance), ill));
+  return fault;
+}
+
+// With kFirst it checks and adds up. Otherwise it leaves the history for the way back.
+template <int N, bool kFirst>
+class MeanRecursion {
+ public:
+  JMMSE_INLINE MeanRecursion(Workspace& w, Arena& arena, int member)
+      : w_(w), s_(w.shape), track_(w.tracks[member]), x_(arena.take(s_.n, kTrackColumns)) {
+    moved_ = arena.take(s_.n, kTrackColumns), reach_ = arena.take(s_.n);
+    sizes_ = arena.take(s_.n), rounding_ = arena.take(s_.n);
+  }
+
+  JMMSE_INLINE void run(Block block) {
+    fill(x_, track_.columns);
+    if (kCareful) fill(reach_, track_.reach);
+    totals_ = track_.totals;
+    totals_.chi2 = 0;  // a running sum of every step would lose digits
+    for (int t = 0; t < block.count; ++t) {
+      Gains g = w_.gains[t];
+      if (!kFirst) fill(w_.history[t].predicted, x_);
+      Real fault = update(block, t, g);
+      if (kFirst && !s_.is_reverse() && !s_.smooth && s_.has(kMean)) fill(w_.mean.at(t, s_.n), x_);
+      if (kFirst && !(kCareful && s_.smooth)) note(fault, rounding_fault(w_, totals_, reach_, x_, g.variances));
+      if (block.goes_on(s_, t)) predict(t, fault);
+      if (kFirst && kCareful) note(fault, g.predict_fault);
+      if (kFirst) totals_.note(block.first + t, fault);
+    }
+    fill(track_.columns, x_);
+    if (!kFirst) return;
+    if (kCareful) fill(track_.reach, reach_);
+    totals_.chi2 = totals_.chi2 + track_.totals.chi2;
+    track_.totals = totals_;
+  }
+
+ private:
+  // Returns the fault.
+  JMMSE_INLINE Real update(Block block, int t, Gains g) {
+    Noise noise = w_.noises[t];
+    Rows rows = w_.rows[t];
+    Matrix given = w_.y.at(t, s_.m), ys = w_.of_rows.column(0), y_sizes = w_.of_rows.column(1), mean = x_.column(0);
+    Mask is_valid = everywhere(true), fits = is_valid, agrees = is_valid;
+    for (int i = 0; i < s_.m; ++i) {
+      Real y = keep(noise.observed(i) != 0, given(i)), y_size = magnitude(y);
+      if (kCareful) is_valid = is_valid & is_finite(y), fits = fits & w_.limits.fits(y);
+      if (s_.dense_noise) {
+        ys(i) = y = y - sum(0, i, [&](int k) INLINED { return noise.slopes(i, k) * ys(k); });
+        y_size = y_size + sum(0, i, [&](int k) INLINED { return magnitude(noise.slopes(i, k)) * y_sizes(k); });
+        y_sizes(i) = y_size;
+      }
+      Matrix h = rows.h.column(i), h_size = rows.size.column(i), gain = g.gain.column(i);
+      auto take_in = [&](int column, Real innovation) INLINED {
+        for (int j = 0; j < s_.n; ++j) add_product(x_(j, column), gain(j), innovation);
+        if (!kFirst) w_.history[t].innovations(i, column) = innovation;
+      };
+      Real e = y - dot(h, mean), earlier_terms = dot_size(h_size, mean);
+      take_in(kOfMean, e);
+      Real terms = y_size + (kCareful ? dot_size(h_size, mean) : earlier_terms);
+      Real rounding = w_.limits.u * terms + kRoundoff * earlier_terms, by_rows = dot(h, x_.column(kOfRows));
+      Mask is_noisy = noise.sd(i) != 0;
+      take_in(kOfRows, with_sign_of(by_rows, kCareful ? keep(is_noisy, rounding) : rounding) - by_rows);
+      Real error = rounding + magnitude(by_rows);
+      if (kCareful) {
+        Real by_transitions = dot(h, x_.column(kOfTransitions));
+        take_in(kOfTransitions, -by_transitions);
+        error = error + magnitude(by_transitions);
+      }
+      if (!kFirst) continue;
+      add_product(totals_.chi2, g.precision(i) * e, e);
+      add_product(totals_.chi2_of_rounding, g.precision(i) * error, error);
+      if (!kCareful) continue;
+      totals_.y_sizes = totals_.y_sizes + keep(is_noisy, y_size);
+      totals_.term_sizes = totals_.term_sizes + keep(is_noisy, terms);
+      Real agreement = lesser(w_.limits.zero * (block.first + t + 1), w_.limits.sqrt_u);
+      Mask is_redundant = !is_noisy & (g.innovation_var(i) == 0);
+      agrees = agrees & !(is_redundant & (magnitude(e) > agreement * (terms + dot(h_size, reach_))));
+    }
+    if (!kCareful || !kFirst) return 0;
+    for (int j = 0; j < s_.n; ++j) reach_(j) = larger(magnitude(mean(j)), reach_(j));
+    fits = fits & w_.limits.fits(totals_.chi2 + track_.totals.chi2);
+    Real fault = g.update_fault;
+    require(fault, is_valid, kInvalidY);
+    require(fault, fits & all_of(s_.n, [&](int j) INLINED { return w_.limits.fits(mean(j)); }), kOverflow);
+    require(fault, agrees, kContradictory);
+    return fault;
+  }
+
+  JMMSE_INLINE void predict(int t, Real& fault) {
+    Transition transition = w_.transitions[t];
+    fill(sizes_, [&](int j, int) INLINED { return magnitude(x_(j, kOfMean)); });
+    multiply(transition.rounding, sizes_, rounding_);
+    multiply(transition.A, x_, moved_);
+    fill(x_, moved_);
+    if (s_.has(kDrift)) {
+      Matrix drift = w_.drift.at(t, s_.n);
+      for (int j = 0; j < s_.n; ++j) {
+        x_(j, kOfMean) = x_(j, kOfMean) + drift(j);
+        add_product(rounding_(j), magnitude(drift(j)), w_.limits.u);
+        if (kCareful) require(fault, is_finite(drift(j)), kInvalidTransition);
+      }
+    }
+    for (int j = 0; j < s_.n; ++j) {
+      x_(j, kOfTransitions) = x_(j, kOfTransitions) + with_sign_of(x_(j, kOfTransitions), rounding_(j));
+      if (kCareful) reach_(j) = larger(rounding_(j) * (1 / w_.limits.u), reach_(j));
+    }
+  }
+
+  Workspace& w_;
+  const Shape& s_;
+  Track track_;
+  Matrix x_, moved_, reach_, sizes_, rounding_;
+  Totals totals_;
+};
+
+template <int N>
+using FirstMeans = MeanRecursion<N, true>;
+template <int N>
+using MeansAgain = MeanRecursion<N, false>;

@@ -1,0 +1,190 @@
+// A group of lanes from its inputs to its results. See recursion.py.
+//
+// Each lane has one model, and a bundle of series that share it. For each block of steps the covariances come first,
+// and then the means of each series in turn.
+//
+// The device supplies `unrolled`, kStrip and kUnrolledSizes, the types Real and Mask, and a Group like cpu/group.h.
+#pragma once
+
+// clang-format off
+#include "inputs.h"
+#include "covariances.h"
+#include "means.h"
+#include "smoother.h"
+#include "gradient.h"
+// clang-format on
+
+class Recursion {
+ public:
+  JMMSE_INLINE static Count workspace_size(const Shape& shape) { return Workspace(shape, nullptr).arena.used(); }
+
+  JMMSE_INLINE Recursion(const Shape& shape, Real* memory, Group& group)
+      : s_(shape), memory_(memory), w_(shape, memory), group_(group) {}
+
+  JMMSE_INLINE void run() {
+    start();
+    for (int index = 0; index < s_.blocks() && is_worth_it(); ++index) forwards(index);
+    if (s_.goes_back()) turn_round();
+    for (int index = s_.blocks() - 1; s_.goes_back() && index >= 0 && is_worth_it(); --index) backwards(index);
+    for_each_member([&](int member) INLINED { finish(member); });
+  }
+
+ private:
+  JMMSE_INLINE bool is_worth_it() const { return kCareful || any(w_.totals.doubt == 0); }
+
+  template <class F>
+  JMMSE_INLINE void for_each_member(F body) {
+    for (int member = 0; member < s_.bundle; ++member) {
+      if (group_.go_to(member)) body(member);
+    }
+    group_.go_to_model();
+  }
+
+  JMMSE_OUTLINE void start() {
+    Inputs(w_, group_).load_prior();
+    for_each_member([&](int member) INLINED {
+      Track track = w_.tracks[member];
+      clear(track.columns);
+      group_.load(kPriorMean, track.columns.data);
+      Real fault = w_.prior.fault;
+      for (int i = 0; i < s_.n; ++i) {
+        track.columns(i, kOfTransitions) = square_root(w_.prior.unresolved(i));
+        track.reach(i) = magnitude(track.columns(i));
+        require(fault, is_finite(track.columns(i)), kInvalidPrior);
+      }
+      track.totals = Totals();
+      track.totals.note(0, fault);
+    });
+  }
+
+  JMMSE_OUTLINE void load_model(Block block, bool first) { Inputs(w_, group_).load(block, first); }
+
+  JMMSE_INLINE void load_data(Block block) {
+    group_.load(kY, w_.y.steps.data, block);
+    if (s_.has(kDrift)) group_.load(kDrift, w_.drift.steps.data, block);
+  }
+
+  JMMSE_INLINE Matrix saved_means(int index, int member) const {
+    return w_.saved_means[Count(index) * s_.bundle + member].columns;
+  }
+
+  JMMSE_OUTLINE void forwards(int index) {
+    Block block(s_, index);
+    bool is_final = !s_.goes_back();
+    load_model(block, index == 0);
+    if (!is_final) w_.saved_factors[index].copy(w_.factor);
+    CovariancePass<kFirst>::run(w_, memory_, block);
+    store_gains(kInnovationVar, &Gains::innovation_var, block);
+    if (is_final) store_covariances(block);
+    for_each_member([&](int member) INLINED {
+      load_data(block);
+      if (!is_final) fill(saved_means(index, member), w_.tracks[member].columns);
+      run_pass<FirstMeans>(s_, memory_, block, member);
+      if (is_final) group_.store(kMean, w_.mean.steps.data, block);
+    });
+  }
+
+  JMMSE_OUTLINE void turn_round() {
+    group_.turn_round();
+    set_identity(w_.later_z);
+    clear(w_.curvature), clear(w_.peak_curvature), clear(w_.response);
+    w_.totals.inflation = 0;
+    for_each_member([&](int member) INLINED {
+      Track track = w_.tracks[member];
+      clear(track.z), clear(track.r);
+      track.totals.note(0, keep(w_.totals.flat_left > 0, Real(s_.smooth ? kUndetermined : kOk)));
+    });
+  }
+
+  JMMSE_OUTLINE void backwards(int index) {
+    Block block(s_, index);
+    load_model(block, false);
+    w_.factor.copy(w_.saved_factors[index]);
+    s_.is_linked() ? CovariancePass<kLinking>::run(w_, memory_, block) : CovariancePass<kAgain>::run(w_, memory_, block);
+    if (s_.is_reverse()) {
+      run_pass<ModelGradient>(s_, memory_, block);
+    } else {
+      run_pass<SmoothedCovariances>(s_, memory_, block);
+      store_covariances(block);
+    }
+    for_each_member([&](int member) INLINED {
+      load_data(block);
+      fill(w_.tracks[member].columns, saved_means(index, member));
+      run_pass<MeansAgain>(s_, memory_, block, member);
+      if (s_.is_reverse()) return pull_back(block, member);
+      run_pass<SmoothedMeans>(s_, memory_, block, member);
+      group_.store(kMean, w_.mean.steps.data, block);
+    });
+  }
+
+  JMMSE_OUTLINE void pull_back(Block block, int member) {
+    Real evidence_bar = 0, chi2_bar = 0;
+    if (s_.has(kLogEvidenceBar)) group_.load(kLogEvidenceBar, &evidence_bar);
+    if (s_.has(kChi2Bar)) group_.load(kChi2Bar, &chi2_bar);
+    Weights weights{evidence_bar - 2 * chi2_bar, evidence_bar};
+    Cotangents c = w_.cotangents[member];
+    const Timeline bars[] = {c.H, c.y, c.noise, c.transition, c.process, c.drift};  // in the order of their slots
+    bool is_last = block.first + block.count == s_.steps;
+    for (int i = 0; i <= kDriftBar - kHBar; ++i) {
+      if (bars[i].steps.stride || is_last) clear(bars[i].steps.columns(bars[i].steps.stride ? block.count : 1));
+    }
+    run_pass<SeriesGradient>(s_, memory_, block, member, static_cast<const Weights*>(&weights));
+    for (int i = 0; i <= kDriftBar - kHBar; ++i) {
+      if (bars[i].steps.stride || block.first == 0) group_.store(Slot(kHBar + i), bars[i].steps.data, block);
+    }
+    if (block.first > 0) return;
+    Matrix r = w_.tracks[member].r, bar{w_.staging, s_.n, s_.n, s_.n};
+    fill(bar, weights.of_covariance(r, w_.curvature));
+    group_.store(kPriorBar, bar.data);
+    fill(bar.column(0), [&](int i, int) INLINED { return weights.of_data * r(i); });
+    group_.store(kPriorMeanBar, bar.data);
+    if (!kCareful && s_.has(kPriorBar)) {
+      require(w_.totals.doubt, resolves(w_.prior.variances, w_.peak_curvature), kIllConditioned);
+    }
+  }
+
+  JMMSE_OUTLINE void store_gains(Slot slot, Matrix Gains::*field, Block block) {
+    if (!s_.has(slot)) return;
+    int entries = (w_.gains[0].*field).rows;
+    for (int t = 0; t < block.count; ++t) fill(Matrix{w_.staging + t * entries, entries, 1, 0}, w_.gains[t].*field);
+    group_.store(slot, w_.staging, block);
+  }
+
+  JMMSE_INLINE void store_covariances(Block block) {
+    store_gains(kVar, &Gains::variances, block);
+    group_.store(kFactor, w_.factors.steps.data, block);
+    group_.store(kCov, w_.covariances.steps.data, block);
+  }
+
+  JMMSE_OUTLINE void finish(int member) {
+    Totals totals = w_.tracks[member].totals;
+    Real rounding = totals.chi2_of_rounding, chi2_error = rounding + 2 * square_root(rounding);
+    Real log_evidence = log_density(totals.chi2, w_.totals.sds.log(), w_.totals.dof);
+    auto has_digit = [](Real value, Real error) INLINED { return error <= larger(magnitude(value) * Float(0.5), 1); };
+    Mask evidence_stands = has_digit(log_evidence, chi2_error * Float(0.5));
+    Mask chi2_stands = has_digit(totals.chi2, chi2_error);
+    if (!kCareful) {
+      Mask holds = (totals.status == 0) & (w_.totals.doubt == 0) & evidence_stands & chi2_stands;
+      holds = holds & w_.limits.fits(totals.chi2) & (rounding <= abs2(kMaxMeanShift / kFastMargin) * w_.totals.dof);
+      totals.status = keep(!holds, Real(kPending));
+    }
+    Mask ok = totals.status == 0;
+    auto store = [&](Slot slot, Mask stands, Real value) INLINED {
+      value = select(stands, value, not_a_number());
+      group_.store(slot, &value);
+    };
+    store(kLogEvidence, ok & evidence_stands, log_evidence);
+    store(kChi2, ok & chi2_stands, totals.chi2);
+    store(kDof, ok, w_.totals.dof);
+    group_.store(kStep, &totals.step);
+    group_.store(kStatus, &totals.status);
+    if (!kCareful || !any(!ok)) return;
+    // The results of a model that others share do not depend on how one series fared.
+    for (int slot = kMean; slot <= (s_.shared ? kMean : kVar); ++slot) group_.blank(Slot(slot), !ok);
+  }
+
+  const Shape& s_;
+  Real* memory_;
+  Workspace w_;
+  Group& group_;
+};

@@ -1,0 +1,50 @@
+// The thresholds of _series/plain/thresholds.py, which gives their reasons and has a test compare them, and those of
+// the fast path.
+#pragma once
+
+constexpr Float kZeroRoundings = 8;
+constexpr Float kUnderflowMargin = 1e9;
+constexpr Float kMaxLeak = 0.01;
+constexpr Float kPivotRoundings = 32;
+constexpr Float kNegligibleRoundings = 0.0625;
+constexpr Float kOffsetInH = 8;
+
+// The careful path is the kernel in double precision. In single precision it is the fast path, which takes no flat
+// start and no exact row, and leaves to the careful one every series that it cannot vouch for.
+constexpr bool kCareful = JMMSE_BITS == 64;
+
+// Its variances lie within this factor of 1, so that no product of two leaves the range.
+constexpr double kFastRange = 1e16;
+// Without process noise the factor's errors add up, to about 1e-4 after this many steps.
+constexpr int kMaxFastSteps = 1 << 15;
+// A term of the gradient may lose this share of itself to cancellation.
+constexpr double kMaxFastGradientError = 1e-3;
+
+// What follows from the two precisions: that of the arithmetic, and that of the caller's numbers.
+struct Limits {
+  Float u, u_two_thirds, sqrt_u, smallest, largest;
+  Float zero;  // see zero_tolerance in inputs.py
+
+  JMMSE_INLINE explicit Limits(const Shape& shape) {
+    bool single = !kCareful || shape.given_single;
+    u = single ? Float(0x1p-24) : kRoundoff;
+    u_two_thirds = single ? 0x1p-16 : kDoubleTwoThirds;
+    sqrt_u = single ? 0x1p-12 : 1.0536712127723509e-8;
+    smallest = single ? 0x1p-126 : 0x1p-1022;
+    largest = single ? 0x1.fffffep126 : 0x1.fffffffffffffp1022;  // half of the type's
+    zero = kZeroRoundings * u + kDoubleTwoThirds;
+  }
+
+  // False for NaN.
+  JMMSE_INLINE Mask fits(Real a) const { return magnitude(a) < largest; }
+
+ private:
+  static constexpr double kDoubleTwoThirds = 2.3099709156724356e-11;
+};
+
+// The first fault that was found, as a status. The fast path needs only to know that there is one.
+JMMSE_INLINE void note(Real& fault, Mask where, Real status) {
+  fault = select(kCareful ? where & (fault == 0) : where, status, fault);
+}
+JMMSE_INLINE void require(Real& fault, Mask holds, Status otherwise) { note(fault, !holds, Float(otherwise)); }
+JMMSE_INLINE void note(Real& fault, Real later) { fault = select(fault == 0, later, fault); }

@@ -1,0 +1,130 @@
+"""From checked arguments to a `Series`, and from its results to a `Gaussian`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._base import (
+    Results,
+    as_factor_of,
+    diagonal_matrix,
+    finite,
+    float_type,
+    gram,
+    hermitian,
+    lower_in_value,
+    only_tangent,
+    real_type,
+    vanishing,
+    with_rank,
+)
+from .._covariance import Cholesky, Covariance
+from .._gaussian import Gaussian, as_cholesky, finite_part, flat_coordinates, for_solver
+from .._solver import Form, Solution, is_regular, without_observations
+from . import embedding
+from .arguments import Arguments
+from .problem import Options, Series
+
+
+def as_series(a: Arguments, smooth: bool, implementation: str | None) -> Series:
+    dtype, n, m = float_type(*jax.tree.leaves(a._replace(masks=()))), a.prior._size, a.H.shape[-2]
+
+    def timed(array: Any, embed: Callable[[Array], Array]) -> Any:
+        """From (..., T, k, l), or from (k, l) for all steps."""
+        if array is None:
+            return None
+        array = with_rank(embed(array) if jnp.issubdtype(dtype, jnp.complexfloating) else array, max(array.ndim, 3))
+        return array.reshape(*array.shape[:-2], array.shape[-2] * array.shape[-1])
+
+    def at_first(array: Array, embed: Callable[[Array], Array]) -> Array:
+        return timed(array[..., None, :, :], embed)
+
+    def variances(cov: Covariance, k: int) -> Array:
+        column = cov._operands(dtype)[0]
+        return timed(jnp.broadcast_to(column, (*column.shape[:-2], k, 1)), embedding.real_variances)
+
+    prior, process = for_solver(a.prior._cov), for_solver(a.process_noise)
+    flat = flat_coordinates(prior, n)
+    prior_factor, prior_slack = _factor_and_slack(finite_part(prior, n), n, dtype, implementation)
+    if process._form == Form.DIAGONAL:
+        Q, Q_slack = variances(process, n), None
+    else:
+        factor, slack = _factor_and_slack(process, n, dtype, implementation)
+        Q, Q_slack = timed(factor, embedding.real_factor), timed(slack, embedding.real_covariance)
+    if a.noise._form == Form.DIAGONAL:
+        R = variances(a.noise, m)
+    else:
+        R = timed(_noise_matrix(a.noise, m, dtype), embedding.real_covariance)
+    mask = functools.reduce(jnp.logical_and, a.masks)[..., None] if a.masks else None
+    options = Options(
+        smooth=smooth,
+        single=jnp.finfo(dtype).bits == 32,
+        dense_noise=a.noise._form != Form.DIAGONAL,
+        factored_process=process._form != Form.DIAGONAL,
+        dense_prior=prior._form == Form.DENSE,
+        dense_process=process._form == Form.DENSE,
+        implementation=implementation,
+    )
+    return Series(
+        mean=at_first(a.prior._mean.astype(dtype)[..., None], embedding.real_column),
+        prior=at_first(jnp.where(flat & jnp.isfinite(prior_factor), 0, prior_factor), embedding.real_factor),
+        prior_slack=at_first(jnp.where(flat | flat.mT, 0, prior_slack), embedding.real_covariance),
+        flat=at_first(flat, embedding.for_both_parts),
+        H=timed(jnp.asarray(a.H, dtype), embedding.real_matrix),
+        y=timed(jnp.asarray(a.y, dtype)[..., None], embedding.real_column),
+        noise=R,
+        mask=timed(mask, embedding.for_both_parts),
+        transition=timed(a.transition.astype(dtype), embedding.real_matrix),
+        process=Q,
+        process_slack=Q_slack,
+        drift=timed(None if a.drift is None else a.drift.astype(dtype)[..., None], embedding.real_column),
+        options=options,
+    )
+
+
+def as_states(results: Results, is_complex: bool, implementation: str | None) -> tuple[Gaussian, Solution]:
+    """The states, and their cov and var, which cost less than through the factor."""
+    mean, var = results["mean"][..., None], results["var"][..., None]
+    n = mean.shape[-2]
+    F, slack, cov = (results[name].reshape(*var.shape[:-2], n, n) for name in ("factor", "slack", "cov"))
+    # An open coordinate has no derivative.
+    is_open = jnp.diagonal(F, 0, -2, -1)[..., None] == jnp.inf
+    slack, F = jnp.where(is_open | is_open.mT, 0, slack), jnp.where(is_open, 0, F)
+    if is_complex:
+        mean, var, is_open = embedding.complex_rows(mean), embedding.complex_variances(var), is_open[..., ::2, :]
+        cov, slack = embedding.complex_covariance(cov), embedding.complex_covariance(slack)
+        zero = jnp.zeros((n // 2, 1), mean.dtype)
+        F = without_observations(zero, embedding.complex_rows(F), None, Form.FACTOR, implementation).factor
+    # As in the solver, a regular factor has the derivative, and otherwise the slack has.
+    F = lax.stop_gradient(F)
+    regular = is_regular(F + diagonal_matrix(is_open))
+    F = as_factor_of(F + diagonal_matrix(is_open), gram(finite(F)) + jnp.where(regular, slack, 0))
+    covariance = Cholesky._from_fields(jnp.where(diagonal_matrix(is_open), jnp.inf, F), jnp.where(regular, 0, slack))
+    return Gaussian._from_fields(mean[..., 0], covariance), Solution(cov=cov, var=var)
+
+
+def _factor_and_slack(cov: Covariance, n: int, dtype: Any, implementation: str | None) -> tuple[Array, Array]:
+    """A factor, NaN if `cov` is no covariance, and zeros that have the derivatives of `cov`."""
+    array, slack = cov._operands(dtype)
+    if cov._form == Form.DIAGONAL:
+        array = jnp.broadcast_to(array, (*array.shape[:-2], n, 1))
+        F, slack = diagonal_matrix(jnp.sqrt(array)), diagonal_matrix(only_tangent(finite(array)))
+    elif cov._form == Form.DENSE:
+        F = as_cholesky(lax.stop_gradient(cov), n, dtype, implementation).factor
+        slack = only_tangent(hermitian(finite(array)))
+    elif cov._form == Form.TRIANGULAR:
+        F, slack = jnp.tril(array), vanishing(gram, finite(lower_in_value(array))) + slack
+    else:
+        F, slack = array, vanishing(gram, finite(array))
+    F = F if F.shape[-1] else jnp.zeros_like(slack[..., :1])
+    return lax.stop_gradient(F).astype(dtype), slack.astype(dtype)
+
+
+def _noise_matrix(noise: Covariance, m: int, dtype: Any) -> Array:
+    if noise._form == Form.DENSE:
+        return noise._operands(dtype)[0]
+    return jax.tree.map(lambda a: a.astype(dtype), for_solver(noise))._matrix(m)

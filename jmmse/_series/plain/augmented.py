@@ -1,0 +1,201 @@
+"""The same results as a smooth function of every input, which JAX differentiates to any order.
+
+The recursion of factors has no derivative at a zero variance, and it branches on which row first sees a flat
+direction. Covariances have neither fault, and the *augmented* filter of de Jong (1991) spares them the cancellation of
+a vague start. It writes the first state as mean + X β + a small Gaussian, carries X as further columns of the mean,
+and solves for β last. Each coordinate of β is standard normal or flat. The pass backwards is Durbin and Koopman's.
+
+This runs in float64, and takes from the recursion of factors which rows count.
+"""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._base import (
+    Results,
+    beside,
+    cholesky,
+    diagonal,
+    diagonal_matrix,
+    every,
+    eye_like,
+    finite,
+    gram,
+    hermitian,
+    log_density,
+    matmul,
+    norms,
+    over_batch,
+    ratio_or_zero,
+    solve_adjoint,
+    solve_lower,
+    sum_to,
+    total,
+    vary_together,
+)
+from ..problem import OF_STATES, Series, along_time
+from .rotation import lower_factor
+
+# The small Gaussian has this share of the variance that the most telling row leaves. It must give exact rows some
+# variance, yet be too small to cancel. Either holds to within a factor of 1e8, which leaves room for the states' units.
+INNER_SHARE = 1e-4
+
+
+class State(NamedTuple):
+    """The state given β, whose mean is mean + X β."""
+
+    mean: Array
+    X: Array
+    P: Array
+
+
+class Whitened(NamedTuple):
+    """A step's rows, in units of their innovations e - E β."""
+
+    H: Array
+    e: Array
+    E: Array
+    gain: Array
+    log_sd: Array
+
+
+def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collection[str]) -> Results:
+    """The `wanted` results. A series that is not `ok`, and a model that serves no other, are taken as empty."""
+    model_ok = over_batch(sum_to(ok, (*s.model_batch, 1, 1)) > 0, s.model)
+    innovation_var = jnp.where(model_ok, innovation_var, 0)
+    flat = s.at("flat") & model_ok
+    start, prior_precision = _start(s, flat, ok, model_ok, _inner_variances(s, innovation_var))
+
+    @jax.checkpoint
+    def forwards(state: State, t: Array) -> tuple[State, tuple[State, Whitened]]:
+        counts = lax.dynamic_index_in_dim(innovation_var, t, innovation_var.ndim - 2).mT != 0
+        state, rows = _update(s, t, state, counts, ok)
+        return _predict(s, t, state, ok, model_ok), (state, rows)
+
+    times = jnp.arange(s.steps)
+    states, rows = lax.scan(forwards, vary_together((start, s))[0], times)[1]
+
+    # M β = Eᵀe, from the rows up to each step. A flat direction that none has seen gets a variance that cancels.
+    is_diffuse = jnp.moveaxis(innovation_var == jnp.inf, -2, 0)[..., None]
+    seen, seen_counts = _seen_directions(lax.stop_gradient(rows.E), is_diffuse, flat)
+
+    def solved(M: Array, pull: Array, seen_count: Array) -> tuple[Array, Array]:
+        directions = jnp.where(jnp.arange(flat.shape[-2])[:, None] < seen_count, seen, 0)
+        unseen = diagonal_matrix(flat) - matmul(directions.mT, directions)
+        scale = lax.stop_gradient(total(jnp.where(flat, diagonal(M), 0)))
+        unseen *= jnp.where(seen_count < total(flat), jnp.where(scale > 0, scale, 1), 0)
+        G = cholesky(hermitian(M) + diagonal_matrix(prior_precision) + unseen)
+        return G, solve_adjoint(G, solve_lower(G, pull))
+
+    grams, pulls = matmul(rows.E.mT, rows.E), matmul(rows.E.mT, rows.e)
+    G, beta = solved(grams.sum(0), pulls.sum(0), seen_counts[-1])
+    chi2 = total(jnp.square(rows.e - matmul(rows.E, beta))).sum(0) + total(prior_precision * beta**2)
+    # Constants are left out, since only the derivatives are used.
+    log_sd = rows.log_sd.sum(0) + total(jnp.log(diagonal(G)))
+    results = {"chi2": chi2, "log_evidence": log_density(chi2, log_sd, jnp.zeros(()), 0.5)}
+    if not set(OF_STATES) & set(wanted):
+        return results
+
+    if s.options.smooth:
+        states = _smoothed(s, times, states, rows, model_ok)
+        G, beta = G[None], beta[None]
+    else:
+        G, beta = solved(grams.cumsum(0), pulls.cumsum(0), seen_counts)
+    cov = states.P + gram(matmul(states.X, solve_lower(G, eye_like(G)).mT))
+    moments = dict(mean=states.mean + matmul(states.X, beta), cov=cov, slack=cov, var=diagonal(cov))
+    return results | {name: along_time(a) for name, a in moments.items()}
+
+
+def _inner_variances(s: Series, innovation_var: Array) -> Array:
+    """Of the small Gaussian, (n, 1). A coordinate that no row holds gets the least of the others'."""
+    H = finite(lax.stop_gradient(s.H)).reshape(*s.H.shape[:-1], s.m, s.n)
+    information = ratio_or_zero(H**2, innovation_var[..., None]).max((-3, -2))[..., None]
+    information = jnp.where(information > 0, information, information.max(-2, keepdims=True))
+    return INNER_SHARE / jnp.where(information > 0, information, 1)
+
+
+def _start(s: Series, flat: Array, ok: Array, model_ok: Array, inner: Array) -> tuple[State, Array]:
+    """The first state, and the prior precision of each coordinate of β.
+
+    Each column of the prior's factor gives the small Gaussian what it can hold, and X the rest. A flat coordinate may
+    have any finite variance besides, which changes no result.
+    """
+    F = lower_factor(jnp.where(model_ok, lax.stop_gradient(s.at("prior")), 0))  # zero in the flat columns
+    inner_share = 1 / jnp.maximum((F**2 / inner).sum(-2, keepdims=True), 1)
+    P = gram(F * jnp.sqrt(inner_share)) + diagonal_matrix(jnp.where(flat, inner, 0))
+    P += jnp.where(model_ok & ~flat & ~flat.mT, hermitian(s.at("prior_slack")), 0)
+    X = F * jnp.sqrt(1 - inner_share) + diagonal_matrix(flat)
+    mean = over_batch(jnp.where(ok, s.at("mean"), 0), jax.tree.leaves(s))
+    return State(mean, X, P), (~flat).astype(P.dtype)
+
+
+def _update(s: Series, t: Array, state: State, counts: Array, ok: Array) -> tuple[State, Whitened]:
+    H, R = jnp.where(counts, s.at("H", t), 0), s.at("noise", t)
+    if s.options.dense_noise:
+        R = hermitian(jnp.where(counts & counts.mT, R, eye_like(R)))
+    else:
+        R = diagonal_matrix(jnp.where(counts, R, 1))
+    N = cholesky(hermitian(_sandwich(H, state.P)) + R)
+    whitener = solve_lower(N, eye_like(N))
+    H = matmul(whitener, H)
+    e = matmul(whitener, jnp.where(counts & ok, s.at("y", t), 0)) - matmul(H, state.mean)
+    E, gain = matmul(H, state.X), matmul(state.P, H.mT)
+    # Joseph's form, in which a precise row cancels nothing.
+    P = _sandwich(eye_like(state.P) - matmul(gain, H), state.P) + _sandwich(matmul(gain, whitener), R)
+    updated = State(state.mean + matmul(gain, e), state.X - matmul(gain, E), hermitian(P))
+    return updated, Whitened(H, e, E, gain, total(jnp.log(diagonal(N))))
+
+
+def _predict(s: Series, t: Array, state: State, ok: Array, model_ok: Array) -> State:
+    A, Q = _before_the_end(s, "transition", t, model_ok), _before_the_end(s, "process", t, model_ok)
+    if s.options.factored_process:
+        Q = gram(Q) + hermitian(_before_the_end(s, "process_slack", t, model_ok))
+    else:
+        Q = diagonal_matrix(Q)
+    drift = 0 if s.drift is None else _before_the_end(s, "drift", t, ok)
+    return State(matmul(A, state.mean) + drift, matmul(A, state.X), _sandwich(A, state.P) + Q)
+
+
+def _smoothed(s: Series, times: Array, filtered: State, rows: Whitened, model_ok: Array) -> State:
+    """r and N are the gradient and the curvature of the later rows' log density. r falls by R β."""
+
+    @jax.checkpoint
+    def backwards(later: tuple[Array, Array, Array], now: Any) -> tuple[Any, State]:
+        (r, R, N), (t, (mean, X, P), (H, e, E, gain, _)) = later, now
+        A = _before_the_end(s, "transition", t, model_ok)
+        r, R, N = matmul(A.mT, r), matmul(A.mT, R), _sandwich(A.mT, N)
+        smoothed = State(mean + matmul(P, r), X - matmul(P, R), hermitian(P - _sandwich(P, N)))
+        back = eye_like(P) - matmul(H.mT, gain.mT)
+        r, R = matmul(H.mT, e) + matmul(back, r), matmul(H.mT, E) + matmul(back, R)
+        return (r, R, gram(H.mT) + _sandwich(back, N)), smoothed
+
+    end = tuple(jnp.zeros_like(a[0]) for a in filtered)
+    return lax.scan(backwards, end, (times, filtered, rows), reverse=True)[1]
+
+
+def _seen_directions(E: Array, is_diffuse: Array, flat: Array) -> tuple[Array, Array]:
+    """Orthonormal rows that span what the diffuse rows see of β, in their order, and how many each step has."""
+    n, (steps, *batch, m, _) = flat.shape[-2], E.shape
+    E, is_diffuse = (jnp.moveaxis(a, 0, -3).reshape(*batch, steps * m, a.shape[-1]) for a in (E, is_diffuse))
+    ordinal, index = is_diffuse.cumsum(-2), jnp.arange(n)[:, None]
+    rows = matmul((is_diffuse.mT & (ordinal.mT == index + 1)).astype(E.dtype), jnp.where(flat.mT, E, 0))
+
+    def orthogonalize(j: Any, rows: Array) -> Array:
+        earlier, row = jnp.where(index < j, rows, 0), lax.dynamic_slice_in_dim(rows, j, 1, -2)
+        for _ in range(2):  # the second pass removes what rounding left of the first
+            row -= matmul(matmul(row, earlier.mT), earlier)
+        return jnp.where(index == j, ratio_or_zero(row, norms(row)), rows)
+
+    return lax.fori_loop(0, n, orthogonalize, rows), jnp.moveaxis(ordinal[..., m - 1 :: m, :], -2, 0)[..., None]
+
+
+def _before_the_end(s: Series, name: str, t: Array, usable: Array) -> Array:
+    return jnp.where(usable & (t < s.steps - 1), s.at(name, t), 0)
+
+
+def _sandwich(A: Array, P: Array) -> Array:
+    return matmul(matmul(A, P), A.mT)

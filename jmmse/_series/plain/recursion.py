@@ -1,0 +1,199 @@
+"""The pass forwards, the smoother's pass backwards, and the verdict on each series."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._base import (
+    Results,
+    diagonal_matrix,
+    every,
+    finite,
+    gram,
+    log_density,
+    matmul,
+    over_batch,
+    roundoff,
+    total,
+    vary_together,
+)
+from ..._solver import MAX_SD_CHANGE, Status, first_fault, with_a_digit
+from ..problem import OF_MODEL, Series, along_time
+from . import covariances, means
+from .inputs import Spread, fits, observed_rows, prior_spread, process_spread
+from .rotation import Columns, finite_columns
+from .thresholds import MAX_LEAK
+
+
+class Verdict(NamedTuple):
+    """The first fault that was found, and its step."""
+
+    status: Array
+    step: Array
+
+    def noting(self, t: Any, *faults: Array) -> "Verdict":
+        fault = first_fault(*((fault != 0, fault) for fault in faults))
+        is_new = (self.status == 0) & (fault != 0)
+        return Verdict(jnp.where(is_new, fault, self.status), jnp.where(is_new, jnp.int32(t), self.step))
+
+
+class Filter(NamedTuple):
+    """The state of the pass forwards. All but the last two belong to the model."""
+
+    columns: Columns
+    has_exact: Array
+    unresolved: Array  # (n, 1), of the last process noise
+    log_sd: Array
+    dof: Array
+    flat_left: Array  # how many flat directions no row has determined
+    inflation: Array  # see `_inflation`
+    track: means.Track
+    verdict: Verdict
+
+
+class History(NamedTuple):
+    """What the smoother needs of one step."""
+
+    predicted: Array  # the mean and its probes
+    basis: Array  # the predicted factor
+    link: covariances.Link
+    z_shift: Array
+    information: Array
+
+
+def run(s: Series, wanted: Collection[str]) -> Results:
+    """The `wanted` results and the status, with NaN for each series that failed."""
+    prior = prior_spread(s)
+    process = process_spread(s, 0) if s.process.shape[-2] == 1 else None
+    prior_is_unresolved = ~every(prior.unresolved == 0)
+
+    def forwards(f: Filter, t: Array) -> tuple[Filter, tuple[Results, History | None]]:
+        f, states, history = _filter_step(s, f, t, process or process_spread(s, t), prior_is_unresolved, wanted)
+        return f, (states, history)
+
+    last, (states, history) = lax.scan(forwards, _start(s, prior), jnp.arange(s.steps))
+    verdict = last.verdict
+    if history is not None:
+        verdict, smoothed = _smooth(s, last, history, prior_is_unresolved, wanted)
+        states |= smoothed
+
+    rounding = last.track.chi2_of_rounding
+    chi2, chi2_error = last.track.chi2, rounding + 2 * jnp.sqrt(rounding)
+    results = {name: along_time(a) for name, a in states.items()} | {
+        "log_evidence": with_a_digit(log_density(chi2, last.log_sd, last.dof, 0.5), chi2_error / 2),
+        "chi2": with_a_digit(chi2, chi2_error),
+        "dof": last.dof,
+    }
+    # The results of a model that others share do not depend on how one series fared.
+    kept = OF_MODEL if s.batch != s.model_batch else {"innovation_var"}
+    results = {name: a if name in kept else jnp.where(verdict.status == 0, a, jnp.nan) for name, a in results.items()}
+    return results | verdict._asdict()
+
+
+def _start(s: Series, prior: Spread) -> Filter:
+    of_model = over_batch(jnp.zeros((1, 1), s.y.dtype), s.model)
+    of_series = over_batch(of_model, jax.tree.leaves(s))
+    flat = s.at("flat") | (of_model != 0)
+    columns = Columns(prior.factor + diagonal_matrix(flat), flat.mT)
+    track = means.first_track(s, prior.unresolved, of_series)
+    ok = of_series.astype(jnp.int32)
+    invalid_mean = first_fault((~every(jnp.isfinite(s.mean)), Status.INVALID_PRIOR))
+    verdict = Verdict(ok, ok - 1).noting(0, prior.fault, invalid_mean)
+    unresolved = jnp.zeros_like(flat, of_model.dtype)
+    start = Filter(columns, of_model != 0, unresolved, of_model, of_model, total(flat), of_model, track, verdict)
+    return vary_together((start, s))[0]
+
+
+def _filter_step(
+    s: Series, f: Filter, t: Array, process: Spread, prior_is_unresolved: Array, wanted: Collection[str]
+) -> tuple[Filter, Results, History | None]:
+    smooth, rows = s.options.smooth, observed_rows(s, t)
+    has_exact = f.has_exact | rows.has_exact
+    tolerance = covariances.tolerance_for(s, f.columns, has_exact)
+    updated, gains = covariances.update(s, covariances.with_z(f.columns) if smooth else f.columns, rows, tolerance)
+    track, z_shift, data_fault = means.update(s, t, f.track, rows, gains)
+    filtered = updated._replace(matrix=updated.matrix[..., : s.n, :])
+    variances = covariances.variances(filtered)
+
+    information = matmul(jnp.square(rows.H_size).mT, jnp.moveaxis(gains.precision[..., 0], 0, -2))
+    inflation = f.inflation + _inflation(information, variances)
+    # The smoother judges the rounding of the inputs by its own states. Here only the arithmetic must hold.
+    u = roundoff(s.y.dtype) if smooth else s.input_roundoff
+    is_resolved = every(f.unresolved <= 2 * MAX_SD_CHANGE * variances)
+    is_resolved &= total(f.unresolved * information) <= 2 * MAX_SD_CHANGE
+    model_fault = first_fault(
+        (~fits(s, jnp.where(covariances.is_open(filtered), 0, variances)), Status.OVERFLOW),
+        (gains.fault.max(0) != 0, gains.fault.max(0)),
+        (~(inflation * u**2 <= MAX_LEAK), Status.ILL_CONDITIONED),
+        (~is_resolved & ~has_exact, Status.IMPRECISE_COVARIANCE),
+        # A variance that merely dies away may pass below the type's range, but not one that the rows set.
+        (~every((variances >= s.limits.tiny) | (information * variances <= MAX_SD_CHANGE)), Status.UNDERFLOW),
+    )
+    verdict = f.verdict.noting(t, rows.fault, model_fault, data_fault)
+    states = {"innovation_var": jnp.moveaxis(gains.variance[..., 0], 0, -2)} if "innovation_var" in wanted else {}
+    if not smooth:
+        verdict = verdict.noting(t, means.rounding_fault(s, track, track.columns, variances, prior_is_unresolved))
+        states |= _states(track.columns, filtered, variances, wanted)
+
+    # The last step's transition is never used, so it may hold anything.
+    goes_on = t < s.steps - 1
+    A = jnp.where(goes_on, s.at("transition", t), jnp.eye(s.n, dtype=s.y.dtype))
+    drift = jnp.zeros((s.n, 1), s.y.dtype) if s.drift is None else jnp.where(goes_on, s.at("drift", t), 0)
+    process = jax.tree.map(lambda a: jnp.where(goes_on, a, 0), process)
+    predicted, link = covariances.predict(s, updated, A, process, tolerance)
+    invalid = first_fault((~every(jnp.isfinite(A)) | ~every(jnp.isfinite(drift)), Status.INVALID_TRANSITION))
+    following = Filter(
+        columns=predicted,
+        has_exact=has_exact,
+        unresolved=jnp.zeros_like(f.unresolved) + process.unresolved,
+        log_sd=f.log_sd + gains.log_sd.sum(0),
+        dof=f.dof + (gains.precision > 0).sum(0),
+        flat_left=f.flat_left - (gains.variance == jnp.inf).sum(0),
+        inflation=inflation,
+        track=means.predict(s, track, A, drift),
+        verdict=verdict.noting(t, invalid, process.fault),
+    )
+    return following, states, History(f.track.columns, f.columns.matrix, link, z_shift, information) if smooth else None
+
+
+def _smooth(
+    s: Series, last: Filter, history: History, prior_is_unresolved: Array, wanted: Collection[str]
+) -> tuple[Verdict, Results]:
+    def backwards(later: Any, now: tuple[Array, History]) -> tuple[Any, Results]:
+        (z, z_factor, inflation, verdict), (t, h) = later, now
+        z, z_factor = matmul(h.link.G, z) + h.z_shift, covariances.smoothed_z(h.link, z_factor)
+        columns, factor = h.predicted + matmul(h.basis, z), finite_columns(matmul(h.basis, z_factor))
+        variances = covariances.variances(factor)
+        inflation += _inflation(h.information, variances)
+        model_fault = first_fault(
+            (~fits(s, variances) | ~fits(s, columns[..., :1]), Status.OVERFLOW),
+            (~(inflation * s.input_roundoff**2 <= MAX_LEAK), Status.ILL_CONDITIONED),
+        )
+        rounding_fault = means.rounding_fault(s, last.track, columns, variances, prior_is_unresolved)
+        verdict = verdict.noting(t, model_fault, rounding_fault)
+        return (z, z_factor, inflation, verdict), _states(columns, factor, variances, wanted)
+
+    verdict = last.verdict.noting(0, first_fault((last.flat_left > 0, Status.UNDETERMINED)))
+    identity = jnp.zeros_like(last.columns.matrix) + jnp.eye(s.n, dtype=s.y.dtype)
+    end = jnp.zeros_like(last.track.columns), identity, jnp.zeros_like(last.inflation), verdict
+    (*_, verdict), states = lax.scan(backwards, end, (jnp.arange(s.steps), history), reverse=True)
+    return verdict, states
+
+
+def _inflation(information: Array, variances: Array) -> Array:
+    """How far the terms of a step's rows vary, beside their innovations, squared.
+
+    Rounding tilts a row by u times its terms, so it *leaks* u² times this about directions that it should not see.
+    """
+    return total(information * finite(variances))
+
+
+def _states(columns: Array, factor: Columns, variances: Array, wanted: Collection[str]) -> Results:
+    states = {"mean": columns[..., :1], "var": variances}
+    if {"factor", "cov"} & set(wanted):
+        L = covariances.finite_factor(factor)
+        states |= {name: covariances.marked_open(a, variances) for name, a in (("factor", L), ("cov", gram(L)))}
+    return {name: a for name, a in states.items() if name in wanted}

@@ -1,0 +1,18 @@
+"""The thresholds that only a series needs. _kernels/series/thresholds.h has the same, and a test compares the two.
+
+u is the unit roundoff of the inputs.
+"""
+
+# Where exact zeros matter, a sum is zero if this many roundings of its terms could make it so.
+ZERO_ROUNDINGS = 8.0
+# A square within this factor of the arithmetic's smallest number may have lost digits, and counts as zero.
+UNDERFLOW_MARGIN = 1e9
+# The most that rows may learn by their rounding, as a share of the information in a state. Its root bounds the
+# change in a standard deviation, which must be under 10%.
+MAX_LEAK = 0.01
+# A pivot under this many roundings of its variance has less than a digit, if it comes from a dense matrix.
+PIVOT_ROUNDINGS = 32.0
+# This share of one rounding of a mean is no error, whatever its variance: the mean cannot even be stored so well.
+NEGLIGIBLE_ROUNDINGS = 0.0625
+# Rows whose terms are this many times y owe their rounding to an offset in H, and not to one in y.
+OFFSET_IN_H = 8.0

@@ -1,0 +1,138 @@
+"""The recursion as JAX primitives: its value, its tangent and its cotangent, and which code computes each."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._base import (
+    Operation,
+    Output,
+    Outputs,
+    Results,
+    Target,
+    batch_of,
+    every,
+    finite,
+    jvp_in_float64,
+    operands,
+    sum_to,
+    widen,
+)
+from . import native, plain
+from .problem import DATA, DIFFERENTIABLE, OF_MODEL, Series, describe_output
+
+# The results that have derivatives.
+OF_EVIDENCE = frozenset({"log_evidence", "chi2"})
+MOVING = OF_EVIDENCE | {"mean", "slack", "cov", "var"}
+
+
+def run(s: Series, names: Collection[str]) -> Results:
+    """These results of a batch of series. Under ``jit``, one that is not used is not computed."""
+    s = operands(s)
+    return _value(s, tuple(describe_output(name, s) for name in names))
+
+
+def _lower_value(s: Series, outputs: Outputs, target: Target, _: None) -> Results:
+    wanted = {o.name for o in outputs} - {"slack"}
+    results = native.run(s, wanted, target) if native.takes(s, target) else plain.run(_widest(s, target), wanted)
+    return results | {"slack": jnp.zeros(())}
+
+
+def _value_jvp(s: Series, ds: Series, outputs: Outputs, _: None) -> tuple[Results, Results]:
+    values = run(s, sorted({o.name for o in outputs} | {"status"}))
+    moving = {name: t for name in DIFFERENTIABLE if (t := getattr(ds, name)) is not None}
+    changing = MOVING if moving.keys() - set(DATA) else MOVING - OF_MODEL
+    wanted = tuple(o for o in outputs if o.name in changing)
+    if not (moving and wanted):
+        return values, {}
+    failed = {"status": values["status"] != 0} | {name: jnp.isnan(values[name]) for name in OF_EVIDENCE & values.keys()}
+    return values, _tangent(((s, failed), moving), wanted)
+
+
+def _tangents(args: Any, outputs: Outputs) -> Results:
+    """Of the `outputs`, given those of some inputs. `failed` says where a series, or one of its results, has."""
+    (s, failed), moving = args
+    batch = batch_of(jax.tree.leaves(args))
+    function, primals = _of_inputs(s, failed, {name: a.shape for name, a in moving.items()}, outputs, batch)
+    moving = {name: jnp.broadcast_to(a, primals[name].shape) for name, a in moving.items()}
+    results = jax.jvp(function, (primals,), (moving,))[1]
+    return {name: jnp.where(_has_no_derivative(failed, name, a), jnp.nan, a) for name, a in results.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cotangents:
+    """The transpose of `_tangents`, for cotangents of the outputs `given`. With a `kernel`, that computes it."""
+
+    given: Outputs
+    kernel: Target | None = None
+
+    def __call__(self, args: Any, outputs: Outputs) -> Results:
+        s, failed, cotangents = args
+        batch = batch_of(jax.tree.leaves(args))
+        shapes = {o.name: o.shape(batch) for o in outputs}
+        cotangents = {o.name: jnp.broadcast_to(cotangents[o.name], o.shape(batch)) for o in self.given}
+        # A loss that leaves a failed series out gives it a cotangent of 0, or NaN if it uses `where`. Any other asks
+        # for a derivative that does not exist, and gets NaN.
+        asked = jnp.zeros_like(failed["status"])
+        for name, a in cotangents.items():
+            asked |= _has_no_derivative(failed, name, a) & ~every(finite(a) == 0)
+            cotangents[name] = jnp.where(_has_no_derivative(failed, name, a), 0, a)
+        if self.kernel:
+            results = native.cotangents(s, failed["status"], cotangents, shapes, self.kernel)
+        else:
+            function, primals = _of_inputs(s, failed, shapes, self.given, batch)
+            results = jax.vjp(function, primals)[1](cotangents)[0]
+        return {name: jnp.where(sum_to(asked, (*a.shape[:-2], 1, 1)), jnp.nan, a) for name, a in results.items()}
+
+
+def _of_inputs(s: Series, failed: Results, shapes: dict[str, Any], outputs: Outputs, batch: Any) -> tuple[Any, Results]:
+    """The `outputs` as a smooth function of the inputs that `shapes` names, and those inputs, of these shapes."""
+    innovation_var = run(lax.stop_gradient(s), ["innovation_var"])["innovation_var"]
+
+    def function(inputs: Results) -> Results:
+        results = plain.differentiable(s.replace(**inputs), innovation_var, ~failed["status"], [o.name for o in outputs])
+        return {o.name: jnp.broadcast_to(results[o.name], o.shape(batch)) for o in outputs}
+
+    inputs = {name: getattr(s, name) for name in shapes}
+    return function, {name: jnp.broadcast_to(a, jnp.broadcast_shapes(a.shape, shapes[name])) for name, a in inputs.items()}
+
+
+def _has_no_derivative(failed: Results, name: str, result: Array) -> Array:
+    """Which series have none of this result, or False if it belongs to models that several share."""
+    which = failed.get(name, failed["status"])
+    return which if batch_of([result, which]) == result.shape[:-2] else jnp.bool(False)
+
+
+def _lower_cotangent(args: Any, outputs: Outputs, target: Target, given: Outputs) -> Results:
+    if {o.name for o in given} <= OF_EVIDENCE and native.takes(args[0], target):
+        return _Cotangents(given, target)(args, outputs)
+    return _Cotangents(given)(_widest(args, target), outputs)
+
+
+def _transpose(fixed: Any, cotangents: Results, wanted: Outputs, _: None) -> Results:
+    return _cotangent((*fixed, cotangents), wanted, tuple(Output.like(*item) for item in cotangents.items()))
+
+
+def _tangent_jvp(args: Any, tangents: Any, outputs: Outputs, _: None) -> tuple[Results, Results]:
+    return _tangent(args, outputs), jvp_in_float64(_tangents, args, tangents, outputs)
+
+
+def _cotangent_jvp(args: Any, tangents: Any, outputs: Outputs, given: Outputs) -> tuple[Results, Results]:
+    return _cotangent(args, outputs, given), jvp_in_float64(_Cotangents(given), args, tangents, outputs)
+
+
+def _widest(tree: Any, target: Target) -> Any:
+    return widen(tree) if target.has_float64 else tree
+
+
+_value = Operation("series", _lower_value, lambda mapped: () if any(mapped.model) else OF_MODEL)
+_tangent = Operation("series_tangent", lambda args, outputs, target, _: _tangents(_widest(args, target), outputs))
+_cotangent = Operation("series_cotangent", _lower_cotangent)
+_value.defjvp(_value_jvp)
+_tangent.defjvp(_tangent_jvp)
+_tangent.deftranspose(_transpose)
+_cotangent.defjvp(_cotangent_jvp)
