@@ -89,7 +89,8 @@ function(add_series_kernels name vector_bits)
     add_library(${target} OBJECT series/cpu/kernels.cc)
     target_compile_definitions(${target} PRIVATE
       JMMSE_KERNELS=${target} JMMSE_BITS=${bits} JMMSE_LANES=${lanes} JMMSE_UNROLLED_SIZES=${sizes})
-    target_compile_options(${target} PRIVATE ${ARGN} $<$<CXX_COMPILER_ID:GNU>:-fpeel-loops>)
+    target_compile_options(${target} PRIVATE ${ARGN} -fno-trapping-math
+      "$<$<CXX_COMPILER_ID:GNU>:-fpeel-loops;--param=max-completely-peeled-insns=1500>")
     target_link_libraries(jmmse PRIVATE ${target})
   endforeach()
 endfunction()

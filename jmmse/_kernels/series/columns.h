@@ -1,7 +1,4 @@
 // Matrices that are stored column by column, their memory, and their products.
-//
-// The device supplies kStrip, the rows that are worked on together. A Real holds one series in each lane, or else a
-// strip fills a vector.
 #pragma once
 
 struct Matrix {
@@ -66,6 +63,11 @@ class Records {
 
 JMMSE_INLINE int smaller(int a, int b) { return a < b ? a : b; }
 
+template <int Value>
+struct Constant {
+  static constexpr int value = Value;
+};
+
 template <class F>
 JMMSE_INLINE void fill(Matrix a, F value) {
   for (int j = 0; j < a.cols; ++j) {
@@ -109,75 +111,32 @@ JMMSE_INLINE Mask all_of(int count, F holds) {
   return all;
 }
 
-// `total`, or 0 where it is within `tolerance` of the `size` of its terms.
-JMMSE_INLINE Real without_residue(Real total, Real size, Real tolerance) {
-  return keep(!(magnitude(total) < tolerance * size), total);
-}
-
-// Neighbouring entries of a column.
-template <int Rows>
-struct Strip {
-  Real entries[Rows];
-
-  template <class F>
-  JMMSE_INLINE static Strip of(F entry) {
-    Strip strip;
-    unrolled<Rows>([&](int i) INLINED { strip.entries[i] = entry(i); });
-    return strip;
-  }
-  JMMSE_INLINE static Strip at(const Real& top) {
-    return of([&](int i) INLINED { return (&top)[i]; });
-  }
-  JMMSE_INLINE void store(Real& top) const {
-    unrolled<Rows>([&](int i) INLINED { (&top)[i] = entries[i]; });
-  }
-  JMMSE_INLINE Real operator[](int i) const { return entries[i]; }
-};
-
-template <int Rows>
-JMMSE_INLINE Strip<Rows> operator*(Strip<Rows> a, Real b) {
-  return Strip<Rows>::of([&](int i) INLINED { return a[i] * b; });
-}
-template <int Rows>
-JMMSE_INLINE Strip<Rows> operator+(Strip<Rows> a, Strip<Rows> b) {
-  return Strip<Rows>::of([&](int i) INLINED { return a[i] + b[i]; });
-}
-template <int Rows>
-JMMSE_INLINE Strip<Rows> operator-(Strip<Rows> a, Strip<Rows> b) {
-  return Strip<Rows>::of([&](int i) INLINED { return a[i] - b[i]; });
-}
-template <int Rows>
-JMMSE_INLINE Strip<Rows> magnitude(Strip<Rows> a) {
-  return Strip<Rows>::of([&](int i) INLINED { return magnitude(a[i]); });
-}
-template <int Rows>
-JMMSE_INLINE Strip<Rows> without_residue(Strip<Rows> total, Strip<Rows> size, Real tolerance) {
-  return Strip<Rows>::of([&](int i) INLINED { return without_residue(total[i], size[i], tolerance); });
-}
-
-// body(top, bottom, strip) for the rows [begin, end), where `strip` has the type that holds [top, bottom).
-template <class F>
-JMMSE_INLINE void in_strips(int begin, int end, F body) {
-  int first_whole = begin + (end - begin) % kStrip;
-  for (int i = begin; i < first_whole; ++i) body(i, i + 1, Strip<1>());
-  for (int i = first_whole; i < end; i += kStrip) body(i, i + kStrip, Strip<kStrip>());
-}
-
 enum Triangle { kFull, kLeftLower, kRightLower };
 
 // C = A B. The zeros of a lower triangular factor must be stored. With kTidy, sums lose their residue.
 template <Triangle kTriangle = kFull, bool kTidy = false, class Right>
 JMMSE_INLINE void multiply(Matrix A, Right B, Matrix C, Real tolerance = 0) {
   in_strips(0, C.rows, [&](int top, int bottom, auto strip) INLINED {
-    for (int j = 0; j < C.cols; ++j) {
-      int begin = kTriangle == kRightLower ? j : 0, end = kTriangle == kLeftLower ? bottom : A.cols;
-      auto total = strip.at(A(top, begin)) * B(begin, j), size = magnitude(total);
+    auto tile = [&](int left, auto width) INLINED {
+      constexpr int kWidth = decltype(width)::value;
+      int begin = kTriangle == kRightLower ? left : 0, end = kTriangle == kLeftLower ? bottom : A.cols;
+      decltype(strip) totals[kWidth], sizes[kWidth];
+      unrolled<kWidth>([&](int c) INLINED { sizes[c] = magnitude(totals[c] = strip.at(A(top, begin)) * B(begin, left + c)); });
       for (int k = begin + 1; k < end; ++k) {
-        total = total + strip.at(A(top, k)) * B(k, j);
-        if (kTidy) size = size + magnitude(strip.at(A(top, k))) * magnitude(B(k, j));
+        auto a = strip.at(A(top, k));
+        unrolled<kWidth>([&](int c) INLINED {
+          totals[c] = totals[c] + a * B(k, left + c);
+          if (kTidy) sizes[c] = sizes[c] + magnitude(a) * magnitude(B(k, left + c));
+        });
       }
-      (kTidy ? without_residue(total, size, tolerance) : total).store(C(top, j));
-    }
+      unrolled<kWidth>([&](int c) INLINED {
+        (kTidy ? without_residue(totals[c], sizes[c], tolerance) : totals[c]).store(C(top, left + c));
+      });
+    };
+    // Two columns at a time halve the loads, unless that leaves a small triangle no zero to skip.
+    int paired = C.cols > kUnrolledSizes || kTriangle != kRightLower ? C.cols / 2 * 2 : 0;
+    for (int j = 0; j < paired; j += 2) tile(j, Constant<2>());
+    for (int j = paired; j < C.cols; ++j) tile(j, Constant<1>());
   });
 }
 

@@ -31,6 +31,12 @@ JMMSE_INLINE Mask is_in_fast_range(Matrix variances) {
   });
 }
 
+// See tolerance_for in covariances.py.
+JMMSE_INLINE Mask needs_tidying(Factor f) {
+  Real variance = sum(0, f.L.cols, [&](int j) INLINED { return dot(f.L.column(j), f.L.column(j), j); });
+  return (f.has_exact + sum(0, f.L.cols, f.flat) != 0) | (variance > kVague);
+}
+
 // On its first visit to a block it checks and adds up. On the way back it leaves what the smoother needs.
 enum Visit { kFirst, kAgain, kLinking };
 
@@ -38,12 +44,13 @@ template <int N, Visit kVisit, bool kTidy>
 class Covariances {
  public:
   JMMSE_INLINE Covariances(Workspace& w, Arena& arena)
-      : w_(w), s_(w.shape), f_(s_, arena), moved_(arena.take(s_.n, s_.n)), turns_(take_turns(arena, s_.n)) {
+      : w_(w), s_(w.shape), f_(s_, arena), moved_(arena.take(s_.n, s_.n)), turns_(arena, s_.n) {
     shares_ = arena.take(s_.n), sizes_ = arena.take(s_.n), flags_ = arena.take(s_.n), spare_ = arena.take(s_.n, s_.n);
   }
 
   JMMSE_INLINE void run(Block block) {
     f_.copy(w_.factor);
+    clear(flags_);
     totals_ = w_.totals;
     for (int t = 0; t < block.count; ++t) {
       Gains g = w_.gains[t];
@@ -67,7 +74,7 @@ class Covariances {
  private:
   JMMSE_INLINE void set_tolerance(Noise noise) {
     f_.has_exact = larger(f_.has_exact, noise.has_exact);
-    tolerance_ = keep(f_.has_exact + sum(0, s_.n, f_.flat) != 0, Real(w_.limits.zero));
+    tolerance_ = keep(needs_tidying(f_), Real(w_.limits.zero));
   }
 
   JMMSE_INLINE void update(Noise noise, Rows rows, Gains g, Link link) {
@@ -103,13 +110,17 @@ class Covariances {
       require(fault, sweep.length < (kCareful ? infinity() : Float(kFastRange)), kOverflow);
       if (!kTidy) continue;
       totals_.flat_left = totals_.flat_left - keep(sweep.is_flat, Real(1));
-      // What an exact row determines must keep a third of its digits.
-      Real level = keep(sweep.is_flat, Real(1)), terms = sum(0, s_.n, [&](int k) INLINED {
-                                                    return keep((shares_(k) != 0) & (flags_(k) == level), abs2(sizes_(k)));
-                                                  });
-      require(fault, (noise.sd(i) != 0) | (terms * abs2(inverse * w_.limits.u_two_thirds) <= 1), kIllConditioned);
+      require(fault, has_digits(sweep, noise.sd(i) == 0, inverse), kIllConditioned);
     }
     g.update_fault = fault;
+  }
+
+  // Whether the innovation's sd is more than what cancellation left. `flags_` are those from before the row.
+  JMMSE_INLINE Mask has_digits(const Sweep<kTidy>& sweep, Mask is_exact, Real inverse) {
+    Real level = keep(sweep.is_flat, Real(1)), terms = 0;
+    for (int k = 0; k < s_.n; ++k) terms = terms + keep((shares_(k) != 0) & (flags_(k) == level), abs2(sizes_(k)));
+    Mask is_excused = (sweep.is_flat & !is_exact & everywhere(s_.smooth)) | (tolerance_ == 0);
+    return is_excused | (terms * abs2(inverse * w_.limits.u) <= select(is_exact, w_.limits.u_two_thirds, kMaxLeak));
   }
 
   JMMSE_INLINE void check(Gains g) {
@@ -124,6 +135,8 @@ class Covariances {
     }
     require(fault, fits, kOverflow);
     require(fault, leaks_little(totals_.inflation, g, s_.smooth ? kRoundoff : limits.u), kIllConditioned);
+    auto cancels_little = [&](int i) INLINED { return f_.terms(i) * kLeakPerVariance <= g.variances(i); };
+    if (!kCareful) require(fault, all_of(s_.n, cancels_little), kIllConditioned);
     if (s_.dense_process) {
       Mask is_resolved = dot(f_.unresolved, g.information) <= 2 * kMaxSdChange;
       is_resolved = is_resolved & all_of(s_.n, [&](int i) INLINED {
@@ -156,7 +169,9 @@ class Covariances {
     if (kVisit == kFirst) {
       Real fault = transition.fault;
       note(fault, process.fault);
-      if (!kCareful) require(fault, cancels_little(transition, process, g), kIllConditioned);
+      fill(f_.terms, [&](int i, int) INLINED {
+        return process.variances(i) + sum(0, s_.n, [&](int k) INLINED { return abs2(transition.A(i, k)) * g.variances(k); });
+      });
       g.predict_fault = fault;
       if (s_.dense_process) fill(f_.unresolved, process.unresolved);
     }
@@ -168,27 +183,23 @@ class Covariances {
     });
   }
 
-  // Whether the rounding in A L is small beside the predicted variances, as a leak must be.
-  JMMSE_INLINE Mask cancels_little(Transition transition, Spread process, Gains g) {
-    return all_of(s_.n, [&](int i) INLINED {
-      Real terms = sum(0, s_.n, [&](int k) INLINED { return abs2(transition.A(i, k)) * g.variances(k); });
-      Real variance = process.variances(i) + sum(0, s_.n, [&](int k) INLINED { return abs2(moved_(i, k)); });
-      return terms * kLeakPerVariance <= variance;
-    });
-  }
-
   Workspace& w_;
   const Shape& s_;
   Factor f_;
-  Matrix moved_, turns_, shares_, sizes_, flags_, spare_;
+  Matrix moved_;
+  Turns turns_;
+  Matrix shares_, sizes_, flags_, spare_;
   ModelTotals totals_;
   Real tolerance_ = 0;
 };
 
-// Whether anything is flat, or any row is exact, in this block or before it.
+// Whether any step of the block may.
 JMMSE_INLINE bool needs_tidying(Workspace& w, Block block) {
-  Real flags = w.factor.has_exact + sum(0, w.shape.n, w.factor.flat);
-  return any(flags + sum(0, block.count, [&](int t) INLINED { return w.noises[t].has_exact; }) != 0);
+  Mask needs = needs_tidying(w.factor);
+  for (int t = 0; t < block.count; ++t) {
+    needs = needs | (w.noises[t].has_exact != 0) | (sum(0, w.shape.n, w.processes[t].variances) > kVague);
+  }
+  return any(needs);
 }
 
 template <Visit kVisit>

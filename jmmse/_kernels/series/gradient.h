@@ -137,7 +137,7 @@ class SeriesGradient {
 
   JMMSE_INLINE void run(Block block) {
     fill(r_, track_.r);
-    fill(mean_.z, track_.z);
+    fill(mean_.z, track_.z), clear(mean_.x);
     for (int t = block.count - 1; t >= 0; --t) {
       if (s_.is_linked()) mean_.step_back(w_.links[t], w_.history[t]);
       if (block.goes_on(s_, t)) through_transition(t, w_.terms[t]);

@@ -14,7 +14,7 @@ class Inputs {
     Factor& f = w_.factor;
     group_.load(kFlat, f.flat.data);
     fill(f.L, w_.prior.factor);
-    clear(f.unresolved);
+    clear(f.unresolved), fill(f.terms, w_.prior.variances);
     f.has_exact = 0;
     w_.totals = ModelTotals();
     for (int i = 0; i < s_.n; ++i) {
@@ -140,10 +140,10 @@ class Inputs {
 
   JMMSE_OUTLINE void factor(Matrix given, bool was_dense, Status invalid, Spread spread) {
     Arena arena(w_.scratch);
-    Matrix F = arena.take(s_.n, given.rows), turns = take_turns(arena, given.rows), flags = arena.take(given.rows);
+    Matrix F = arena.take(s_.n, given.rows), flags = arena.take(given.rows);
     Mask finite = everywhere(true);
     fill(F, [&](int i, int j) INLINED { return finite = finite & is_finite(given(j, i)), given(j, i); });
-    lower_factor(F, spread.factor, turns, flags, w_.limits.zero);
+    lower_factor(F, spread.factor, Turns(arena, given.rows), flags, w_.limits.zero);
     square_rows(spread.factor, spread.variances);
     for (int i = 0; i < s_.n; ++i) {
       Real rounding = w_.limits.u * spread.variances(i);

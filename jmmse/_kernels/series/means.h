@@ -3,24 +3,31 @@
 
 JMMSE_INLINE Real with_sign_of(Real sign, Real size) { return select(sign < 0, -size, size); }
 
+// How far rounding may move a mean, in standard deviations.
+constexpr Float kShift = kCareful ? kMaxProbe : kMaxProbe / kFastMargin;
+
+// Which status the rounding of the rows gives, if it is too much.
+JMMSE_INLINE Real fault_of_rows(const Totals& totals) {
+  return select(totals.term_sizes <= kOffsetInH * totals.y_sizes, Real(kImpreciseY), Real(kIllConditioned));
+}
+
 // Whether the probes in `columns` are small beside these variances.
 JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Matrix reach, Matrix columns,
                                  Matrix variances) {
-  constexpr Float kShift = kCareful ? kMaxMeanShift : kMaxMeanShift / kFastMargin;
-  Mask rows_hold = everywhere(true), transitions_hold = rows_hold;
+  Mask rows_hold = everywhere(true), carried_holds = rows_hold;
   for (int i = 0; i < columns.rows; ++i) {
     Real allowed = kShift * kShift * variances(i), rounding = w.limits.u * reach(i);
     if (!kCareful) rows_hold = rows_hold & (abs2(columns(i, kOfRows)) <= allowed);
     if (!kCareful) continue;
     Mask is_small = abs2(columns(i, kOfRows)) <= allowed + abs2(kNegligibleRoundings * rounding);
     rows_hold = rows_hold & (is_small | (variances(i) == 0));
-    is_small = abs2(columns(i, kOfTransitions)) <= allowed + abs2(w.limits.u_two_thirds * reach(i));
-    transitions_hold = transitions_hold & (is_small | (variances(i) <= abs2(rounding)));
+    is_small = abs2(columns(i, kCarried)) <= allowed + abs2(w.limits.u_two_thirds * reach(i));
+    carried_holds = carried_holds & (is_small | (variances(i) <= abs2(rounding)));
   }
   if (!kCareful) return keep(!rows_hold, Real(1));
   Real fault = 0, ill = Float(kIllConditioned);
-  note(fault, !rows_hold, select(totals.term_sizes <= kOffsetInH * totals.y_sizes, Real(kImpreciseY), ill));
-  note(fault, !transitions_hold, select(w.totals.prior_is_unresolved != 0, Real(kImpreciseCovariance), ill));
+  note(fault, !rows_hold, fault_of_rows(totals));
+  note(fault, !carried_holds, select(w.totals.prior_is_unresolved != 0, Real(kImpreciseCovariance), ill));
   return fault;
 }
 
@@ -62,7 +69,7 @@ class MeanRecursion {
     Noise noise = w_.noises[t];
     Rows rows = w_.rows[t];
     Matrix given = w_.y.at(t, s_.m), ys = w_.of_rows.column(0), y_sizes = w_.of_rows.column(1), mean = x_.column(0);
-    Mask is_valid = everywhere(true), fits = is_valid, agrees = is_valid;
+    Mask is_valid = everywhere(true), fits = is_valid, agrees = is_valid, is_sharp = is_valid;
     for (int i = 0; i < s_.m; ++i) {
       Real y = keep(noise.observed(i) != 0, given(i)), y_size = magnitude(y);
       if (kCareful) is_valid = is_valid & is_finite(y), fits = fits & w_.limits.fits(y);
@@ -84,27 +91,31 @@ class MeanRecursion {
       take_in(kOfRows, with_sign_of(by_rows, kCareful ? keep(is_noisy, rounding) : rounding) - by_rows);
       Real error = rounding + magnitude(by_rows);
       if (kCareful) {
-        Real by_transitions = dot(h, x_.column(kOfTransitions));
-        take_in(kOfTransitions, -by_transitions);
-        error = error + magnitude(by_transitions);
+        Real carried = dot(h, x_.column(kCarried));
+        take_in(kCarried, keep(!is_noisy, (block.first + t) % 2 ? -rounding : rounding) - carried);
+        error = error + magnitude(carried);
       }
       if (!kFirst) continue;
       add_product(totals_.chi2, g.precision(i) * e, e);
       add_product(totals_.chi2_of_rounding, g.precision(i) * error, error);
+      Mask moves_state = is_noisy & (kCareful ? g.innovation_var(i) > abs2(noise.sd(i)) : is_noisy);
+      is_sharp = is_sharp & !(moves_state & (g.precision(i) * rounding * rounding > kShift * kShift));
       if (!kCareful) continue;
       totals_.y_sizes = totals_.y_sizes + keep(is_noisy, y_size);
       totals_.term_sizes = totals_.term_sizes + keep(is_noisy, terms);
       Real agreement = lesser(w_.limits.zero * (block.first + t + 1), w_.limits.sqrt_u);
       Mask is_redundant = !is_noisy & (g.innovation_var(i) == 0);
       agrees = agrees & !(is_redundant & (magnitude(e) > agreement * (terms + dot(h_size, reach_))));
+      for (int j = 0; j < s_.n; ++j) reach_(j) = larger(keep(!is_noisy, magnitude(gain(j)) * terms), reach_(j));
     }
-    if (!kCareful || !kFirst) return 0;
+    if (!kCareful || !kFirst) return keep(!is_sharp, Real(1));
     for (int j = 0; j < s_.n; ++j) reach_(j) = larger(magnitude(mean(j)), reach_(j));
     fits = fits & w_.limits.fits(totals_.chi2 + track_.totals.chi2);
     Real fault = g.update_fault;
     require(fault, is_valid, kInvalidY);
     require(fault, fits & all_of(s_.n, [&](int j) INLINED { return w_.limits.fits(mean(j)); }), kOverflow);
     require(fault, agrees, kContradictory);
+    note(fault, !is_sharp, fault_of_rows(totals_));
     return fault;
   }
 
@@ -123,7 +134,7 @@ class MeanRecursion {
       }
     }
     for (int j = 0; j < s_.n; ++j) {
-      x_(j, kOfTransitions) = x_(j, kOfTransitions) + with_sign_of(x_(j, kOfTransitions), rounding_(j));
+      x_(j, kCarried) = x_(j, kCarried) + with_sign_of(x_(j, kCarried), rounding_(j));
       if (kCareful) reach_(j) = larger(rounding_(j) * (1 / w_.limits.u), reach_(j));
     }
   }

@@ -48,7 +48,7 @@ class Recursion {
       group_.load(kPriorMean, track.columns.data);
       Real fault = w_.prior.fault;
       for (int i = 0; i < s_.n; ++i) {
-        track.columns(i, kOfTransitions) = square_root(w_.prior.unresolved(i));
+        track.columns(i, kCarried) = square_root(w_.prior.unresolved(i));
         track.reach(i) = magnitude(track.columns(i));
         require(fault, is_finite(track.columns(i)), kInvalidPrior);
       }
@@ -158,14 +158,14 @@ class Recursion {
 
   JMMSE_OUTLINE void finish(int member) {
     Totals totals = w_.tracks[member].totals;
-    Real rounding = totals.chi2_of_rounding, chi2_error = rounding + 2 * square_root(rounding);
+    Real rounding = totals.chi2_of_rounding, chi2_error = 4 * rounding + 2 * square_root(rounding);
     Real log_evidence = log_density(totals.chi2, w_.totals.sds.log(), w_.totals.dof);
     auto has_digit = [](Real value, Real error) INLINED { return error <= larger(magnitude(value) * Float(0.5), 1); };
     Mask evidence_stands = has_digit(log_evidence, chi2_error * Float(0.5));
     Mask chi2_stands = has_digit(totals.chi2, chi2_error);
     if (!kCareful) {
       Mask holds = (totals.status == 0) & (w_.totals.doubt == 0) & evidence_stands & chi2_stands;
-      holds = holds & w_.limits.fits(totals.chi2) & (rounding <= abs2(kMaxMeanShift / kFastMargin) * w_.totals.dof);
+      holds = holds & w_.limits.fits(totals.chi2);
       totals.status = keep(!holds, Real(kPending));
     }
     Mask ok = totals.status == 0;

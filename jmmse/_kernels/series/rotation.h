@@ -5,34 +5,48 @@
 
 constexpr Float kLeastSquare = kUnderflowMargin * Float(kCareful ? 0x1p-1022 : 0x1p-126);
 
+// One rotation for each column. Where either side is flat, the lead has coefficients of its own.
+struct Turns {
+  Matrix cos, sin, lead_keeps, lead_takes, squares, lengths;
+
+  JMMSE_INLINE Turns(Arena& a, int count)
+      : cos(a.take(count)), sin(a.take(count)), lead_keeps(a.take(count)), lead_takes(a.take(count)), squares(a.take(count)), lengths(a.take(count + 1)) {}
+};
+
 // The rotations that give a lead all of the columns' shares in one linear function.
 template <bool kTidy>
 class Sweep {
  public:
-  JMMSE_INLINE Sweep(Matrix turns, Real tolerance) : turns_(turns), tolerance_(tolerance) {}
+  JMMSE_INLINE Sweep(Turns turns, Real tolerance) : t_(turns), tolerance_(tolerance) {}
 
-  // Starts from a finite lead with the share `length`. Updates the flags of the columns.
+  // Starts from a finite lead with the share `first_length`. Updates the flags of the columns.
   template <class Share>
   JMMSE_INLINE void plan(Real first_length, Share share, Matrix flat) {
-    length = first_length;
+    int count = t_.cos.rows;
     is_flat = everywhere(false);
-    Real square = abs2(length);
-    for (int k = turns_.cols - 1; k >= 0; --k) {
+    Real square = abs2(t_.lengths(count) = first_length);
+    for (int k = count - 1; k >= 0; --k) {
       Real p = share(k);
-      Mask turns = !(p * p <= kLeastSquare), column_is_flat = kTidy ? flat(k) != 0 : everywhere(false);
+      Mask turns = !(p * p <= kLeastSquare), column_is_flat = kTidy ? turns & (flat(k) != 0) : everywhere(false);
       // Beside a flat one, a finite one counts for nothing.
-      Mask lead_counts = is_flat | !(column_is_flat & turns), column_counts = turns & (column_is_flat | !is_flat);
-      square = kTidy ? keep(lead_counts, square) + keep(column_counts, p * p) : square + keep(turns, p * p);
-      Real longer = square_root(square), inverse = 1 / longer;
-      turns_(kCos, k) = select(turns, length * inverse, 1);
-      turns_(kSin, k) = keep(turns, p * inverse);
-      length = select(turns, longer, length);
+      Mask lead_counts = is_flat | !column_is_flat, column_counts = turns & (column_is_flat | !is_flat);
+      t_.squares(k) = square = kTidy ? keep(lead_counts, square) + keep(column_counts, p * p) : square + keep(turns, p * p);
+      t_.sin(k) = keep(turns, p);
+      if (!kStripIsVector) t_.lengths(k) = square_root(square), normalize(k);
       if (!kTidy) continue;
-      turns_(kLeadKeeps, k) = keep(lead_counts, turns_(kCos, k));
-      turns_(kLeadTakes, k) = keep(column_counts, turns_(kSin, k));
+      t_.lead_keeps(k) = keep(lead_counts, Real(1)), t_.lead_takes(k) = keep(column_counts, Real(1));
       flat(k) = keep(is_flat | !turns, flat(k));
-      is_flat = is_flat | (column_is_flat & turns);
+      is_flat = is_flat | column_is_flat;
     }
+    // With one lane, loops that carry nothing become vectors.
+    if (kStripIsVector) {
+      independently(count, [&](int k) INLINED { t_.lengths(k) = square_root(t_.squares(k)); });
+      independently(count, [&](int k) INLINED { normalize(k); });
+    }
+    for (int k = 0; kTidy && k < count; ++k) {
+      t_.lead_keeps(k) = t_.lead_keeps(k) * t_.cos(k), t_.lead_takes(k) = t_.lead_takes(k) * t_.sin(k);
+    }
+    length = t_.lengths(0);
   }
 
   // Rotates the rows from `first` on.
@@ -41,36 +55,43 @@ class Sweep {
   // For lower triangular columns and a lead that starts at zero.
   JMMSE_INLINE void apply_to_lower(Matrix lead, Matrix columns) const { rotate<true>(lead, columns, 0); }
 
-  enum Row { kCos, kSin, kLeadKeeps, kLeadTakes, kRows };
-
   Real length;  // the lead's share
   Mask is_flat;
 
  private:
+  // Until now `sin` holds the share.
+  JMMSE_INLINE void normalize(int k) const {
+    Real p = t_.sin(k), inverse = t_.lengths(k) * (1 / t_.squares(k));  // the division need not wait for the root
+    Real cos = t_.lengths(k + 1) * inverse, sin = p * inverse;
+    t_.cos(k) = select(p != 0, cos, 1);
+    t_.sin(k) = keep(p != 0, sin);
+  }
+
   template <bool kLower>
   JMMSE_INLINE void rotate(Matrix lead, Matrix columns, int first) const {
     in_strips(first, columns.rows, [&](int top, int bottom, auto strip) INLINED {
-      auto x = kLower ? strip.of([](int) INLINED { return Real(0); }) : strip.at(lead(top));
+      auto x = kLower ? strip.zero() : strip.at(lead(top));
       for (int k = (kLower ? bottom : columns.cols) - 1; k >= 0; --k) {
         auto w = strip.at(columns(top, k));
-        Real cos = turns_(kCos, k), sin = turns_(kSin, k);
-        tidy_sum(w * cos, x * -sin).store(columns(top, k));
-        x = kTidy ? tidy_sum(x * turns_(kLeadKeeps, k), w * turns_(kLeadTakes, k)) : x * cos + w * sin;
+        Real cos = t_.cos(k), sin = t_.sin(k);
+        // The product with x comes first, so that it is the one that is fused: x is what the next turn waits for.
+        auto kept = x * (kTidy ? t_.lead_keeps(k) : cos), given = x * sin;
+        auto taken = w * (kTidy ? t_.lead_takes(k) : sin), left = w * cos;
+        tidy(left - given, left, given).store(columns(top, k));
+        x = tidy(kept + taken, kept, taken);
       }
       x.store(lead(top));
     });
   }
 
   template <class T>
-  JMMSE_INLINE T tidy_sum(T a, T b) const {
-    return kTidy ? without_residue(a + b, magnitude(a) + magnitude(b), tolerance_) : a + b;
+  JMMSE_INLINE T tidy(T total, T a, T b) const {
+    return kTidy ? without_residue(total, magnitude(a) + magnitude(b), tolerance_) : total;
   }
 
-  Matrix turns_;
+  Turns t_;
   Real tolerance_;
 };
-
-JMMSE_INLINE Matrix take_turns(Arena& arena, int columns) { return arena.take(Sweep<true>::kRows, columns); }
 
 // Makes the lower triangular L the factor of [L, W]. then(j, sweep) follows each pivot.
 template <bool kTidy, class Then>
@@ -85,8 +106,8 @@ JMMSE_INLINE void triangularize(Matrix L, Matrix W, Matrix flat, Sweep<kTidy> sw
 }
 
 // L = the Cholesky factor of W Wᵀ, with a zero column for each zero pivot. W is overwritten, and so is `flags`.
-JMMSE_OUTLINE void lower_factor(Matrix W, Matrix L, Matrix turns, Matrix flags, Real tolerance) {
+JMMSE_OUTLINE void lower_factor(Matrix W, Matrix L, Turns turns, Matrix flags, Real tolerance) {
   clear(L);
   clear(flags);
-  triangularize(L, W, flags, Sweep<kCareful>(turns.columns(W.cols), tolerance), [](int, auto&) INLINED {});
+  triangularize(L, W, flags, Sweep<kCareful>(turns, tolerance), [](int, auto&) INLINED {});
 }

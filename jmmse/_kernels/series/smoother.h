@@ -5,7 +5,7 @@
 template <int N>
 class SmoothedCovariances {
  public:
-  JMMSE_INLINE SmoothedCovariances(Workspace& w, Arena& arena) : w_(w), s_(w.shape), turns_(take_turns(arena, s_.n)) {
+  JMMSE_INLINE SmoothedCovariances(Workspace& w, Arena& arena) : w_(w), s_(w.shape), turns_(arena, s_.n) {
     z_ = arena.take(s_.n, s_.n), product_ = arena.take(s_.n, s_.n), z_variances_ = arena.take(s_.n);
   }
 
@@ -46,7 +46,8 @@ class SmoothedCovariances {
 
   Workspace& w_;
   const Shape& s_;
-  Matrix turns_, z_, product_, z_variances_;
+  Turns turns_;
+  Matrix z_, product_, z_variances_;
 };
 
 // The smoothed mean of one series, and as many of its probes as `z` has columns for.

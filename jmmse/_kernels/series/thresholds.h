@@ -2,7 +2,8 @@
 // the fast path.
 #pragma once
 
-constexpr Float kZeroRoundings = 8;
+constexpr Float kMaxProbe = 0.15;
+constexpr Float kVague = 1e10;
 constexpr Float kUnderflowMargin = 1e9;
 constexpr Float kMaxLeak = 0.01;
 constexpr Float kPivotRoundings = 32;
@@ -13,7 +14,7 @@ constexpr Float kOffsetInH = 8;
 // start and no exact row, and leaves to the careful one every series that it cannot vouch for.
 constexpr bool kCareful = JMMSE_BITS == 64;
 
-// Its variances lie within this factor of 1, so that no product of two leaves the range.
+// The fast path's variances lie within this factor of 1, so that no product of two leaves the range.
 constexpr double kFastRange = 1e16;
 // Without process noise the factor's errors add up, to about 1e-4 after this many steps.
 constexpr int kMaxFastSteps = 1 << 15;
@@ -32,7 +33,7 @@ struct Limits {
     sqrt_u = single ? 0x1p-12 : 1.0536712127723509e-8;
     smallest = single ? 0x1p-126 : 0x1p-1022;
     largest = single ? 0x1.fffffep126 : 0x1.fffffffffffffp1022;  // half of the type's
-    zero = kZeroRoundings * u + kDoubleTwoThirds;
+    zero = kRankRoundings * u + kDoubleTwoThirds;
   }
 
   // False for NaN.

@@ -2,7 +2,7 @@
 #pragma once
 
 // The mean, and beside it the probes of means.py. The fast path adds its two probes up.
-enum TrackColumn { kOfMean, kOfRows, kOfTransitions = kCareful ? 2 : 1, kTrackColumns };
+enum TrackColumn { kOfMean, kOfRows, kCarried = kCareful ? 2 : 1, kTrackColumns };
 
 // A block of one array: a column for each step, or one for all.
 struct Timeline {
@@ -55,13 +55,14 @@ struct Spread {
 // The predicted covariance.
 struct Factor {
   Matrix L, flat, unresolved;
+  Matrix terms;  // on the fast path: each variance, were there no cancellation in it
   Real& has_exact;
 
   JMMSE_INLINE Factor(const Shape& s, Arena& a)
-      : L(a.take(s.n, s.n)), flat(a.take(s.n)), unresolved(a.take(s.n)), has_exact(a.take<Real>()) {}
+      : L(a.take(s.n, s.n)), flat(a.take(s.n)), unresolved(a.take(s.n)), terms(a.take(s.n * !kCareful)), has_exact(a.take<Real>()) {}
 
   JMMSE_INLINE void copy(const Factor& other) const {
-    fill(L, other.L), fill(flat, other.flat), fill(unresolved, other.unresolved);
+    fill(L, other.L), fill(flat, other.flat), fill(unresolved, other.unresolved), fill(terms, other.terms);
     has_exact = other.has_exact;
   }
 };
@@ -164,7 +165,7 @@ struct History {
 template <int N>
 class Scratch {
  public:
-  JMMSE_INLINE static constexpr Count size(int n) { return Count(n + 1) * (3 * n + 16); }
+  JMMSE_INLINE static constexpr Count size(int n) { return Count(n + 1) * (3 * n + 20); }
   JMMSE_INLINE Arena arena(Real* otherwise) { return Arena(N ? local_ : otherwise); }
 
  private:
@@ -231,7 +232,7 @@ struct Workspace {
  private:
   JMMSE_INLINE static int copies(bool varies) { return varies ? kBlock : 1; }
 
-  JMMSE_INLINE static Count factoring_size(const Shape& s) { return Count(s.n + 8) * (s.prior_cols + s.process_cols); }
+  JMMSE_INLINE static Count factoring_size(const Shape& s) { return Count(s.n + 9) * (s.prior_cols + s.process_cols); }
 
   JMMSE_INLINE static Count staging_size(const Shape& s) {
     auto block = [&](Slot slot, Count entries) INLINED { return entries * copies(s.varies(slot)); };

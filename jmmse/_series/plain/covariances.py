@@ -16,6 +16,7 @@ from ..._solver import Status, first_fault
 from ..problem import Series
 from .inputs import Rows, Spread, zero_tolerance
 from .rotation import Columns, finite_columns, lower_factor, product_without_residue, sweep, triangularize, without_residue
+from .thresholds import MAX_LEAK, VAGUE
 
 
 class Gain(NamedTuple):
@@ -36,8 +37,12 @@ class Link(NamedTuple):
 
 
 def tolerance_for(s: Series, columns: Columns, has_exact: Array) -> Array:
-    """Zeros must be exact while anything is flat, and beside exact rows: a residue would pass for a variance."""
-    return jnp.where(has_exact | ~every(~columns.flat), zero_tolerance(s), 0).astype(s.y.dtype)
+    """The share of its terms under which a sum is zero.
+
+    Beside what is flat, vague or exact, the residue of a zero would pass for a variance. Elsewhere it is harmless.
+    """
+    is_vague = ~every(~columns.flat) | (total(jnp.square(columns.matrix)) > VAGUE)
+    return jnp.where(has_exact | is_vague, zero_tolerance(s), 0).astype(s.y.dtype)
 
 
 def with_z(columns: Columns) -> Columns:
@@ -55,9 +60,12 @@ def update(s: Series, columns: Columns, rows: Rows, tolerance: Array) -> tuple[C
         turned, lead = sweep(columns, shares, jnp.zeros_like(columns.matrix[..., :1]), sd, tolerance)
         variance = jnp.where(lead.flat, jnp.inf, jnp.where(observed, lead.share**2, 0))
         inverse = ratio_or_zero(1.0, lead.share)
-        # What an exact row determines must keep a third of its digits.
+        # The innovation's sd must not be what cancellation left. With an exact row it must keep a third of its digits.
+        # A smoother does not need the digits of a diffuse row, which later rows supersede.
         terms = total(jnp.where((shares != 0) & (columns.flat == lead.flat), sizes**2, 0))
-        has_digits = (sd != 0) | (terms * inverse**2 * s.input_roundoff ** (4 / 3) <= 1)
+        allowed = jnp.where(sd == 0, s.input_roundoff ** (2 / 3), MAX_LEAK)
+        has_digits = (terms * (inverse * s.input_roundoff) ** 2 <= allowed) | (lead.flat & (sd != 0) & s.options.smooth)
+        has_digits |= tolerance == 0
         return turned, Gain(
             gain=lead.column * inverse,
             variance=variance,

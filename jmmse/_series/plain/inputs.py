@@ -9,7 +9,7 @@ from ..._base import cholesky, diagonal, diagonal_matrix, every, eye_like, hermi
 from ..._solver import RANK_ROUNDINGS, Status, first_fault, is_symmetric
 from ..problem import Series
 from .rotation import lower_factor
-from .thresholds import PIVOT_ROUNDINGS, ZERO_ROUNDINGS
+from .thresholds import PIVOT_ROUNDINGS
 
 
 class Rows(NamedTuple):
@@ -34,7 +34,7 @@ class Spread(NamedTuple):
 
 def zero_tolerance(s: Series) -> float:
     """The share of its terms under which a sum is zero. The arithmetic's residue can grow, so it gets more room."""
-    return ZERO_ROUNDINGS * s.input_roundoff + roundoff(s.y.dtype) ** (2 / 3)
+    return RANK_ROUNDINGS * s.input_roundoff + roundoff(s.y.dtype) ** (2 / 3)
 
 
 def fits(s: Series, a: Array) -> Array:

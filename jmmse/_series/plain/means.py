@@ -1,9 +1,9 @@
 """The recursion of the mean, and with it the answer to: how far could rounding the inputs move it?
 
 A bound that ignored how a filter forgets would refuse every long series. So two *probes* go through the same
-recursion as the mean, as columns beside it. One is fed the rounding of each noisy row, and the other that of each
-transition. Every rounding gets the sign that makes its probe grow, so a probe is an error that could really occur, and
-is close to the worst.
+recursion as the mean, as columns beside it. One is fed the rounding of each noisy row. The other is fed what the
+state *carries*, and need only hold to a few roundings: that of each transition and each exact row. Every rounding gets
+the sign that makes its probe grow, so a probe is an error that could really occur, and is close to the worst.
 """
 
 from typing import Any, NamedTuple
@@ -12,17 +12,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._base import every, matmul, roundoff
-from ..._solver import MAX_MEAN_SHIFT, Status, first_fault
+from ..._solver import Status, first_fault
 from ..problem import Series
 from .covariances import Gain, row_of
 from .inputs import Rows, decorrelated, fits, zero_tolerance
-from .thresholds import NEGLIGIBLE_ROUNDINGS, OFFSET_IN_H
+from .thresholds import MAX_PROBE, NEGLIGIBLE_ROUNDINGS, OFFSET_IN_H
 
 
 class Track(NamedTuple):
     """One series so far."""
 
-    columns: Array  # (n, 3): the mean, the probe of the rows, and the probe of the transitions
+    columns: Array  # (n, 3): the mean, the probe of the noisy rows, and the probe of what is carried
     reach: Array  # (n, 1), the largest that each coordinate, or the terms that round in it, have been
     chi2: Array
     chi2_of_rounding: Array  # what rounding alone could add up to
@@ -31,7 +31,7 @@ class Track(NamedTuple):
 
 
 def first_track(s: Series, unresolved: Array, zero: Array) -> Track:
-    """The probe of the transitions starts at what a dense prior may hide. `zero` spans the batch."""
+    """The second probe starts at what a dense prior may hide. `zero` spans the batch."""
     mean = s.at("mean") + zero
     columns = jnp.concatenate([mean, jnp.zeros_like(mean), jnp.zeros_like(mean) + jnp.sqrt(unresolved)], -1)
     return Track(columns, jnp.abs(mean), zero, zero, zero, zero)
@@ -44,36 +44,39 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
     # Rounding accumulates in what exact rows have determined, but half of its digits must stand.
     agreement = jnp.minimum(zero_tolerance(s) * (t + 1), u**0.5).astype(y.dtype)
 
-    def one_row(track: Track, row: tuple[Any, Gain]) -> tuple[Track, tuple[Array, Array]]:
+    def one_row(track: Track, row: tuple[Any, Gain]) -> tuple[Track, tuple[Array, ...]]:
         i, (gain, variance, precision, *_) = row
         h, h_size, sd, observed, value, size = row_of((rows.H, rows.H_size, rows.sd, rows.observed, y, y_size), i)
         K, mean = gain[..., : s.n, :], track.columns[..., :1]
-        expected, by_rows, by_transitions = jnp.split(matmul(h, track.columns), 3, -1)
+        expected, by_rows, carried = jnp.split(matmul(h, track.columns), 3, -1)
         e = value - expected
         terms = size + matmul(h_size, jnp.abs(mean + K * e))
         rounding = u * terms + roundoff(y.dtype) * matmul(h_size, jnp.abs(mean))
-        # What an exact row determines need only be right to its rounding.
         noisy = sd != 0
-        fed = _with_sign_of(by_rows, jnp.where(noisy, rounding, 0))
-        innovations = jnp.concatenate([e, fed - by_rows, -by_transitions], -1)
-        error = rounding + jnp.abs(by_rows) + jnp.abs(by_transitions)
+        # Exact rows that all err one way only shift the state, which does no harm. So their signs alternate.
+        fed = _with_sign_of(jnp.where(noisy, by_rows, -(t % 2)), rounding)
+        innovations = jnp.concatenate([e, jnp.where(noisy, fed, 0) - by_rows, jnp.where(noisy, 0, fed) - carried], -1)
+        error = rounding + jnp.abs(by_rows) + jnp.abs(carried)
         contradicts = observed & (variance == 0) & (jnp.abs(e) > agreement * (terms + matmul(h_size, track.reach)))
+        # Where columns of H are collinear, the probe may grow in a direction that no one coordinate shows.
+        is_blurred = noisy & (variance > sd**2) & (precision * rounding**2 > MAX_PROBE**2)
         track = Track(
             columns=track.columns + K * innovations,
-            reach=track.reach,
+            reach=jnp.maximum(track.reach, jnp.where(noisy, 0, jnp.abs(K) * terms)),
             chi2=track.chi2 + precision * e * e,
             chi2_of_rounding=track.chi2_of_rounding + precision * error * error,
             y_sizes=track.y_sizes + jnp.where(noisy, size, 0),
             term_sizes=track.term_sizes + jnp.where(noisy, terms, 0),
         )
-        return track, (gain[..., s.n :, :] * innovations, contradicts)
+        return track, (gain[..., s.n :, :] * innovations, contradicts, is_blurred)
 
-    track, (z_shifts, contradicts) = lax.scan(one_row, track, (jnp.arange(s.m), gains))
+    track, (z_shifts, contradicts, is_blurred) = lax.scan(one_row, track, (jnp.arange(s.m), gains))
     mean = track.columns[..., :1]
     fault = first_fault(
         (~every(jnp.isfinite(given)), Status.INVALID_Y),
         (~(fits(s, given) & fits(s, mean) & fits(s, track.chi2)), Status.OVERFLOW),
         (contradicts.any(0), Status.CONTRADICTORY),
+        (is_blurred.any(0), _fault_of_rows(track)),
     )
     return track._replace(reach=jnp.maximum(track.reach, jnp.abs(mean))), z_shifts.sum(0), fault
 
@@ -83,24 +86,27 @@ def predict(s: Series, track: Track, A: Array, drift: Array) -> Track:
     # A whole number in A is taken to be meant. Otherwise a constant would seem to drift by a rounding at each step.
     A_rounding = jnp.abs(A) * jnp.where(A == jnp.round(A), arithmetic, u + arithmetic).astype(A.dtype)
     rounding = matmul(A_rounding, jnp.abs(track.columns[..., :1])) + u * jnp.abs(drift)
-    mean, by_rows, by_transitions = jnp.split(matmul(A, track.columns), 3, -1)
-    columns = jnp.concatenate([mean + drift, by_rows, by_transitions + _with_sign_of(by_transitions, rounding)], -1)
+    mean, by_rows, carried = jnp.split(matmul(A, track.columns), 3, -1)
+    columns = jnp.concatenate([mean + drift, by_rows, carried + _with_sign_of(carried, rounding)], -1)
     return track._replace(columns=columns, reach=jnp.maximum(track.reach, rounding / u))
 
 
 def rounding_fault(s: Series, track: Track, columns: Array, variances: Array, prior_is_unresolved: Array) -> Array:
     """Whether the probes in `columns` are small beside these variances."""
-    u, allowed = s.input_roundoff, MAX_MEAN_SHIFT**2 * variances
-    _, by_rows, by_transitions = jnp.split(jnp.square(columns), 3, -1)
+    u, allowed = s.input_roundoff, MAX_PROBE**2 * variances
+    _, by_rows, carried = jnp.split(jnp.square(columns), 3, -1)
     rows_hold = (variances == 0) | (by_rows <= allowed + (NEGLIGIBLE_ROUNDINGS * u * track.reach) ** 2)
     # A variance may die away. The mean must then keep two thirds of its digits, until it is as good as known.
     is_known = variances <= (u * track.reach) ** 2
-    transitions_hold = is_known | (by_transitions <= allowed + (u ** (2 / 3) * track.reach) ** 2)
-    y_is_at_fault = track.term_sizes <= OFFSET_IN_H * track.y_sizes
+    carried_holds = is_known | (carried <= allowed + (u ** (2 / 3) * track.reach) ** 2)
     return first_fault(
-        (~every(rows_hold), jnp.where(y_is_at_fault, Status.IMPRECISE_Y, Status.ILL_CONDITIONED)),
-        (~every(transitions_hold), jnp.where(prior_is_unresolved, Status.IMPRECISE_COVARIANCE, Status.ILL_CONDITIONED)),
+        (~every(rows_hold), _fault_of_rows(track)),
+        (~every(carried_holds), jnp.where(prior_is_unresolved, Status.IMPRECISE_COVARIANCE, Status.ILL_CONDITIONED)),
     )
+
+
+def _fault_of_rows(track: Track) -> Array:
+    return jnp.where(track.term_sizes <= OFFSET_IN_H * track.y_sizes, Status.IMPRECISE_Y, Status.ILL_CONDITIONED)
 
 
 def _with_sign_of(sign: Array, size: Array) -> Array:

@@ -80,8 +80,9 @@ def run(s: Series, wanted: Collection[str]) -> Results:
         verdict, smoothed = _smooth(s, last, history, prior_is_unresolved, wanted)
         states |= smoothed
 
+    # Roundings that alternate in sign move an innovation twice as far as the probes do.
     rounding = last.track.chi2_of_rounding
-    chi2, chi2_error = last.track.chi2, rounding + 2 * jnp.sqrt(rounding)
+    chi2, chi2_error = last.track.chi2, 4 * rounding + 2 * jnp.sqrt(rounding)
     results = {name: along_time(a) for name, a in states.items()} | {
         "log_evidence": with_a_digit(log_density(chi2, last.log_sd, last.dof, 0.5), chi2_error / 2),
         "chi2": with_a_digit(chi2, chi2_error),

@@ -3,8 +3,12 @@
 u is the unit roundoff of the inputs.
 """
 
-# Where exact zeros matter, a sum is zero if this many roundings of its terms could make it so.
-ZERO_ROUNDINGS = 8.0
+# A probe may reach this many standard deviations. Status OK promises a half, there are two probes, and each can fall
+# short of the worst case.
+MAX_PROBE = 0.15
+# A variance over this is taken to stand for "unknown", so zeros are kept exact beside it, as beside a flat one. For a
+# state that merely has large units, that changes no more than rounding does.
+VAGUE = 1e10
 # A square within this factor of the arithmetic's smallest number may have lost digits, and counts as zero.
 UNDERFLOW_MARGIN = 1e9
 # The most that rows may learn by their rounding, as a share of the information in a state. Its root bounds the

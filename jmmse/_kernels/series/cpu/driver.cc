@@ -186,8 +186,7 @@ ffi::Future run(ffi::ThreadPool pool, Fields fields, ffi::RemainingArgs args, ff
   }
   // One lane fills its vectors from a matrix's columns, which pays if they are long and the series are few.
   KernelSet kernels = chosen_kernels();
-  bool is_one_lane = count <= s.n / 6 || &kernels.fast == &kernels.one_lane, is_fast = s.stored_single && !is_one_lane;
-  if (count == 1 && getenv("ONE")) is_one_lane = true, is_fast = false;
+  bool is_one_lane = count <= s.n / 8 || &kernels.fast == &kernels.one_lane, is_fast = s.stored_single && !is_one_lane;
   const Kernels& first = is_one_lane ? kernels.one_lane : is_fast ? kernels.fast : kernels.careful;
 
   double work = 1.0 * s.steps * (s.n + s.m + 8) * s.n * (job.models * s.n + count) * (s.goes_back() ? 4 : 1);

@@ -6,12 +6,19 @@
 #include <utility>
 
 #define JMMSE_COMPLEX 0
+#ifdef __AVX512F__
+#define JMMSE_STRIP 8
+#elif defined(__AVX2__)
+#define JMMSE_STRIP 4
+#else
+#define JMMSE_STRIP 2
+#endif
 
 namespace jmmse::series {
 // Nothing here may be visible to the linker, which could pick a copy with the wrong instructions.
 namespace {
 
-constexpr int kLanes = JMMSE_LANES, kUnrolledSizes = JMMSE_UNROLLED_SIZES, kStrip = 4;
+constexpr int kLanes = JMMSE_LANES, kUnrolledSizes = JMMSE_UNROLLED_SIZES;
 constexpr unsigned kAllLanes = (1u << kLanes) - 1;
 
 template <int Count, class F>
@@ -32,6 +39,7 @@ JMMSE_INLINE bool in_lane(Mask where, int) { return where; }
 #include "../../algorithm/scalar.h"
 #include "../../algorithm/thresholds.h"
 #include "../thresholds.h"
+#include "../strips.h"
 #include "../columns.h"
 #include "../rotation.h"
 #include "../workspace.h"

@@ -1,0 +1,302 @@
+"""The filter and the smoother: their values, their failures and their arguments."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import narrow
+from series_reference import random_series
+
+import jmmse
+from jmmse import Diagonal, Factor, Gaussian, Isotropic, Status, kalman_filter, kalman_smoother
+
+WALK = dict(noise=1.0, transition=[[1.0]], process_noise=1.0)
+TREND = dict(noise=2.0, transition=[[1.0, 1.0], [0.0, 1.0]], process_noise=0.1)
+FLAT = Gaussian(np.zeros(2), np.inf)
+
+
+def assert_smoothed(result, series, tolerance=1e-9):
+    states, info = result
+    for got, want in zip((states.mean, states.cov, info.log_evidence, info.chi2), series.smoothed(), strict=True):
+        assert_allclose(got, want, atol=tolerance * max(1, abs(want).max()))
+
+
+def stacked(series):
+    return series[0]._replace(**{k: np.stack([getattr(s, k) for s in series]) for k in series[0]._fields[:-1]})
+
+
+# Values
+
+
+@pytest.mark.parametrize(
+    "implementation, complex_",
+    [("native", False), ("native", True), ("xla", False), pytest.param("xla", True, marks=pytest.mark.slow)],
+)
+def test_every_argument_varies_in_time(implementation, complex_):
+    series = random_series(np.random.default_rng(0), 19, 3, 2, complex_, flat=(1,))
+    states, info = result = series.run(kalman_smoother, implementation=implementation)
+    assert_smoothed(result, series)
+    assert_allclose(states.factor, np.linalg.cholesky(states.cov), atol=1e-9)
+    assert info.residual_dof == series.seen.sum() - 1 and info.step == -1 and 0 < info.p_value < 1
+    filtered, same = series.run(kalman_filter, implementation=implementation)
+    assert_allclose(same.log_evidence, info.log_evidence)
+    mean, cov, *_ = series.until(17).smoothed()
+    assert_allclose(filtered.mean[17], mean[17], atol=1e-9)
+    assert_allclose(filtered.cov[17], cov[17], atol=1e-9)
+
+
+@pytest.mark.parametrize("instructions", ["scalar", "baseline", "avx2", "avx512"])
+@pytest.mark.parametrize("real, tolerance", [(np.float64, 1e-9), (np.float32, 2e-4)])
+def test_each_build_on_a_ragged_batch(instruction_set, instructions, real, tolerance):
+    instruction_set(instructions)
+    rng = np.random.default_rng(1)
+    series = [random_series(rng, 19, 3, 2) for _ in range(19)]
+    batch = stacked(series)
+    states, info = batch._replace(**narrow(dict(zip(batch._fields[:8], batch, strict=False)), real)).run(kalman_smoother)
+    assert states.mean.dtype == real
+    assert_smoothed((states[18], jax.tree.map(lambda a: a[18], info)), series[18], tolerance)
+    assert_allclose(states.mean, batch.run(kalman_smoother)[0].mean, atol=10 * tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n", [1, 2, 4, 5, 9, 15, 32])
+@pytest.mark.parametrize("real, tolerance", [(np.float64, 1e-9), (np.float32, 5e-4)])
+@pytest.mark.parametrize("count", [1, 5])
+def test_every_size(n, real, tolerance, count):
+    series = random_series(np.random.default_rng(n), 17 + n % 3, n, 1 + n % 4)
+    batch = stacked([series] * count)
+    states, info = batch._replace(**narrow(dict(zip(batch._fields[:8], batch, strict=False)), real)).run(kalman_smoother)
+    assert_smoothed(jax.tree.map(lambda a: a[-1], (states, info)), series, tolerance)
+
+
+def test_series_that_share_a_model_get_their_own_answers():
+    rng = np.random.default_rng(2)
+    one = random_series(rng, 19, 3, 2)
+    data = dict(y=rng.normal(size=(150, 1, 19, 2)), mean=rng.normal(size=(150, 1, 3)), A=np.stack([one.A, one.A / 2]))
+    data["y"][7, 0, 5], one.seen[5] = np.nan, True
+    for real, tolerance in (np.float64, 1e-9), (np.float32, 2e-4):
+        batch = one._replace(**narrow(dict(zip(one._fields[:8], one, strict=False)) | data, real))
+        states, info = batch.run(kalman_smoother, check=False)
+        assert states._cov.factor.shape == (1, 2, 19, 3, 3)
+        assert_array_equal(np.argwhere(~info.ok), [[7, 0], [7, 1]])
+        assert np.isnan(states.var[7]).all() and np.isnan(states.mean[7]).all()
+        for i, j in (0, 1), (149, 0):
+            series = one._replace(y=data["y"][i, 0], mean=data["mean"][i, 0], A=data["A"][j])
+            assert_smoothed((states[i, j], jax.tree.map(lambda a, at=(i, j): a[at], info)), series, tolerance)
+
+
+def test_every_form_of_covariance():
+    rng = np.random.default_rng(3)
+    one, v, F = random_series(rng, 19, 3, 3), rng.uniform(1, 2, (19, 3)), rng.normal(size=(3, 4))
+    posterior = jmmse.posterior(Gaussian(np.zeros(3), 1.0), F.T, np.zeros(4), noise=1.0)[0]
+    forms = [
+        (2.0, 2.0, 2 * np.eye(3), 2 * np.eye(3)),
+        (Diagonal(v[0]), Diagonal(v), np.diag(v[0]), v[..., None] * np.eye(3)),
+        (Factor(F[:, :1]), Isotropic(v[:, 0]), F[:, :1] @ F[:, :1].T, v[:, :1, None] * np.eye(3)),
+        (posterior._cov, Factor(F), posterior.cov, F @ F.T),
+    ]
+    for prior, form, P, matrices in forms:
+        series = one._replace(P=P, R=np.broadcast_to(matrices, (19, 3, 3)), Q=np.broadcast_to(matrices, (19, 3, 3)))
+        assert_smoothed(series._replace(P=prior, R=form, Q=form).run(kalman_smoother), series)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda y: sm.tsa.UnobservedComponents(y, "lltrend", seasonal=4, use_exact_diffuse=True),
+        lambda y: sm.tsa.SARIMAX(y, order=(1, 1, 1), seasonal_order=(0, 1, 0, 2), use_exact_diffuse=True),
+    ],
+    ids=["structural", "ARIMA"],
+)
+def test_a_diffuse_start_as_statsmodels_has_it(build):
+    y = np.random.default_rng(4).normal(size=40).cumsum()
+    y[[1, 4, 20, 38, 39]] = np.nan
+    model = build(y)
+    want = model.smooth([0.5, 0.3, 0.7, 0.2][: model.k_params]).smoother_results
+    flat = np.diag(want.initial_diffuse_state_cov) > 0
+    prior = Gaussian(want.initial_state, want.initial_state_cov + np.diag(np.where(flat, np.inf, 0)))
+    Q = model["selection"] @ model["state_cov"] @ model["selection"].T
+    arguments = dict(noise=model["obs_cov"], transition=model["transition"], process_noise=Q, mask=~np.isnan(y[:, None]))
+    smoothed, info = kalman_smoother(prior, model["design"], y[:, None], **arguments)
+    filtered, _ = kalman_filter(prior, model["design"], y[:, None], **arguments)
+    assert_allclose(info.log_evidence, want.llf + flat.sum() * np.log(2 * np.pi) / 2)
+    assert_allclose(smoothed.mean, want.smoothed_state.T, atol=1e-8)
+    assert_allclose(smoothed.cov, np.moveaxis(want.smoothed_state_cov, -1, 0), atol=1e-7)
+    closed = np.isfinite(filtered.var)
+    assert closed[want.nobs_diffuse - 1 :].all() and not closed[want.nobs_diffuse - 2].all()
+    assert_allclose(filtered.mean[closed], want.filtered_state.T[closed], atol=1e-8)
+
+
+def test_what_a_flat_start_leaves_open(implementation):
+    """The first coordinate stays open, and the second is correlated with the third."""
+    prior = Gaussian(np.zeros(3), [[np.inf, 0, 0], [0, 2, 1], [0, 1, 2]])
+    model = dict(noise=2.0, transition=[[1.0, 1, 0], [0, 1, 0], [0, 0, 1]], process_noise=0.0)
+    states, info = kalman_filter(prior, [[0.0, 1, 0]], [[4.0], [1.0]], implementation=implementation, **model)
+    want = [[np.inf, 0, 0], [0, 2 / 3, 1 / 3], [0, 1 / 3, 5 / 3]]
+    assert_allclose(states.cov[1], want)
+    assert_allclose(states[1].marginal([1, 2]).cov, np.array(want)[1:, 1:])
+    assert_allclose(info.log_evidence, Gaussian(np.zeros(2), [[4.0, 2], [2, 4]]).log_prob([4.0, 1.0]))
+
+
+def test_a_filter_goes_on_from_its_last_state():
+    y = np.random.default_rng(5).normal(size=(40, 1)).cumsum(0)
+    whole, info = kalman_filter(FLAT, [[1.0, 0.0]], y, **TREND)
+    first, early = kalman_filter(FLAT, [[1.0, 0.0]], y[:20], **TREND)
+    rest, late = kalman_filter(first[-1].affine(TREND["transition"], noise=0.1), [[1.0, 0.0]], y[20:], **TREND)
+    assert_allclose(rest.mean, whole.mean[20:])
+    assert_allclose(early.log_evidence + late.log_evidence, info.log_evidence)
+
+
+@given(st.integers(0, 2**32 - 1))
+def test_smoothing_never_adds_variance_and_units_do_not_matter(seed):
+    rng = np.random.default_rng(seed)
+    s, units = random_series(rng, 19, 3, 2, flat=(1,)), 10 ** rng.uniform(-6, 6, 3)
+    (smoothed, info), (filtered, _) = s.run(kalman_smoother), s.run(kalman_filter)
+    assert (smoothed.var <= filtered.var * (1 + 1e-9)).all()
+    both = np.outer(units, units)
+    changed = dict(P=s.P * both, Q=s.Q * both, H=s.H / units, A=s.A * np.outer(units, 1 / units))
+    scaled, other = s._replace(mean=s.mean * units, drift=s.drift * units, **changed).run(kalman_smoother)
+    assert_allclose(scaled.mean / units, smoothed.mean, atol=1e-7)
+    assert_allclose(other.log_evidence - np.log(units[1]), info.log_evidence, atol=1e-7)
+
+
+def test_an_exact_row_that_repeats_itself_counts_once(implementation):
+    """Flows between two tanks, whose total is observed exactly at each step."""
+    rng, f = np.random.default_rng(6), np.float32
+    y = np.stack([rng.normal(size=30), np.full(30, 0.7)], -1).astype(f)
+    model = dict(noise=Diagonal(f([1, 0])), transition=f([[0.9, 0.3], [0.1, 0.7]]), implementation=implementation)
+    model |= dict(process_noise=Factor(f([[0.3], [-0.3]])), check=False)
+    once = (np.arange(30)[:, None] == 0) | [True, False]
+    wrong = y + f((np.arange(30) == 11)[:, None] * [0, 0.01])
+    y, mask = np.stack([y, y, wrong]), np.stack([once, once | True, once | True])
+    states, info = kalman_smoother(Gaussian(f([0, 0]), 1.0), f([[1, 0], [0.1, 0.1]]), y, mask=mask, **model)
+    assert info.status.tolist() == [0, 0, Status.CONTRADICTORY] and info.step[2] == 11
+    assert_allclose(states.mean[1], states.mean[0], atol=1e-5)
+    assert_allclose(info.log_evidence[1], info.log_evidence[0], rtol=1e-5)
+    assert info.residual_dof[1] == 31
+
+
+# Failures
+
+
+@pytest.mark.parametrize("real", [np.float32, np.float64])
+@pytest.mark.parametrize("implementation", ["native", pytest.param("xla", marks=pytest.mark.slow)])
+def test_a_bad_value_fails_its_own_series_at_its_own_step(implementation, real):
+    one = random_series(np.random.default_rng(7), 19, 3, 2)
+    one.seen[[3, 17]], one.seen[8] = True, False
+    cases = [
+        ("mean", 0, np.nan, Status.INVALID_PRIOR, 0),
+        ("P", (1, 1), -1, Status.INVALID_PRIOR, 0),
+        ("H", 17, np.inf, Status.INVALID_H, 17),
+        ("y", 3, np.nan, Status.INVALID_Y, 3),
+        ("y", 3, np.finfo(real).max / 4, Status.OVERFLOW, 3),
+        ("R", (3, 0, 1), 50, Status.INVALID_NOISE, 3),
+        ("A", 8, np.nan, Status.INVALID_TRANSITION, 8),
+        ("drift", 16, np.inf, Status.INVALID_TRANSITION, 16),
+        ("Q", (5, 0, 0), -1, Status.INVALID_PROCESS_NOISE, 5),
+        ("Q", (5, 0, 0), np.inf, Status.INVALID_PROCESS_NOISE, 5),
+        *((name, 8, np.nan, Status.OK, -1) for name in ("H", "y", "R")),  # under the mask
+        *((name, 18, np.nan, Status.OK, -1) for name in ("A", "Q", "drift")),  # after the end
+    ]
+    batch = stacked([one] * 19)
+    batch = batch._replace(**narrow(dict(zip(batch._fields[:8], batch, strict=False)), real))
+    for i, (name, where, value, *_) in enumerate(cases):
+        getattr(batch, name)[i][where] = value
+    states, info = batch.run(kalman_smoother, check=False, implementation=implementation)
+    assert list(zip(info.status, info.step, strict=True))[: len(cases)] == [case[3:] for case in cases]
+    assert all(np.isnan(a[~info.ok]).all() for a in (states.mean, states.cov, info.log_evidence))
+    assert_allclose(states.mean[info.ok], np.broadcast_to(one.smoothed()[0], (9, 19, 3)), atol=1e-3)
+
+
+def test_the_message_gives_the_series_and_the_step():
+    y = np.zeros((3, 5, 1))
+    y[1, 4] = np.nan
+    info = jax.jit(lambda y: kalman_filter(Gaussian([0.0], 1.0), [[1.0]], y, **WALK)[1])(y)
+    with pytest.raises(jmmse.EstimationError, match=r"at index 1, has status INVALID_Y at step 4: .* mask="):
+        pickle.loads(pickle.dumps(info)).raise_if_failed()
+    with pytest.raises(jmmse.EstimationError, match="UNDETERMINED at step 0: the prior is flat"):
+        kalman_smoother(FLAT, [[1.0, 0.0]], [[1.0]], **TREND)
+
+
+# Arguments
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        (dict(transition=np.ones((3, 1, 1))), r"transition is time.* 3 where y has 5.*\(3, 1\).*\[\.\.\., None, :, :\]"),
+        (dict(noise=Isotropic(np.ones(3))), r"noise is time.*\[\.\.\., None\]"),
+        (dict(process_noise=Diagonal(np.ones((4, 1)))), "append one more"),
+        (dict(drift=np.ones((3, 1))), r"drift is time.*\[\.\.\., None, :\]"),
+        (dict(y=np.zeros((3, 5))), r"\(\.\.\., T, 1\).*\[\.\.\., None\]"),
+        (dict(y=np.zeros((0, 1))), "at least one step"),
+        (dict(mask=np.ones((3, 5), bool)), r"mask must.*\[\.\.\., None\]"),
+        (dict(transition=1.0), r"np\.eye\(1\)"),
+        (dict(transition=np.ones((1, 1, 5))), "moveaxis"),
+        (dict(H=np.ones((2, 1, 1, 1))), r"do not broadcast: y has \(3,\), H has \(2,\)"),
+        (dict(y=pd.DataFrame(np.zeros((2, 1)), [1, 2]), mask=pd.DataFrame([True, False], [2, 1])), "for the steps"),
+    ],
+)
+def test_a_wrong_shape_gets_its_mend(changes, message):
+    with pytest.raises(ValueError, match=message):
+        kalman_filter(Gaussian([0.0], 1.0), **dict(H=[[1.0]], y=np.zeros((3, 5, 1))) | WALK | changes)
+
+
+def test_gaps_may_be_given_in_three_ways():
+    y, prior = np.array([[1.0], [np.nan], [3.0]]), Gaussian([0.0], np.inf)
+    seen = np.isfinite(y)
+    for data, more in (
+        (pd.DataFrame(y), dict(mask=pd.DataFrame(y).notna())),
+        (np.ma.masked_invalid(y), {}),
+        (y, dict(noise=Diagonal(np.where(seen, 1, np.inf)))),
+    ):
+        assert_allclose(kalman_smoother(prior, [[1]], data, **WALK | more)[0].mean[:, 0], [1.5, 2, 2.5])
+
+
+def test_an_empty_batch(implementation):
+    states, info = kalman_smoother(FLAT, [[1.0, 0.0]], np.zeros((0, 4, 1)), implementation=implementation, **TREND)
+    assert states.cov.shape == (0, 4, 2, 2) and info.ok.shape == (0,)
+
+
+# Transformations
+
+
+def test_vmap_leaves_a_shared_covariance_unmapped():
+    y = np.random.default_rng(8).normal(size=(3, 20, 1))
+
+    def smooth(y):
+        return kalman_smoother(FLAT, [[1.0, 0.0]], y, **TREND)[0]
+
+    mapped = jax.vmap(lambda y: (smooth(y).mean, smooth(y)._cov.factor), out_axes=(0, None))(y)
+    assert_allclose(mapped[0], smooth(y).mean)
+    assert_allclose(mapped[1], smooth(y).factor[0])
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+def test_a_likelihood_keeps_no_history(implementation, gradient):
+    def likelihood(q, y, mask):
+        model = dict(noise=1.0, transition=0.9 * jnp.eye(6), process_noise=q, implementation=implementation)
+        return kalman_filter(Gaussian(jnp.zeros(6), 1.0), jnp.ones((1, 6)), y, mask=mask, **model)[1].log_evidence.sum()
+
+    if gradient and implementation == "xla":
+        pytest.skip("reverse mode through a scan stores each step")
+    y, mask = (jax.ShapeDtypeStruct((100, 5000, 1), dtype) for dtype in (float, bool))
+    compiled = jax.jit(jax.grad(likelihood) if gradient else likelihood).lower(0.1, y, mask).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * y.size
+
+
+@pytest.mark.slow
+def test_an_exported_smoother_takes_any_batch_and_length():
+    def smooth(y):
+        return kalman_smoother(FLAT, [[1.0, 0.0]], y, **TREND)[0].mean
+
+    exported = jax.export.export(jax.jit(smooth))(jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, 1"), float))
+    y = np.random.default_rng(9).normal(size=(3, 20, 1))
+    assert_allclose(exported.call(y), smooth(y))

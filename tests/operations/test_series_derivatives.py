@@ -1,0 +1,166 @@
+"""Derivatives of the filter and the smoother, against JAX's own of the joint Gaussian of all states."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from reference import draw, narrow
+from series_reference import Series, random_series
+
+from jmmse import Diagonal, Factor, Gaussian, Isotropic, kalman_filter, kalman_smoother
+
+slow = pytest.mark.slow
+
+
+def inputs_of(series):
+    return dict(zip(series._fields[:8], series, strict=False))
+
+
+def ours(series, run=kalman_smoother, **options):
+    states, info = series.run(run, **options)
+    return states.mean, states.cov, info.log_evidence, info.chi2
+
+
+def assert_close(got, want, tolerance=1e-7):
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert_allclose(a, b, atol=tolerance * max(1, abs(b).max()))
+
+
+def with_zeros(series):
+    """A known start, a row that is always exact, and a process noise of rank 1."""
+    shock, noisy = series.drift[..., None], np.diag([0.0, 1.0])
+    return series._replace(P=np.diag([0.0, 1, 1]), R=noisy @ series.R @ noisy, Q=shock @ shock.conj().mT)
+
+
+def two_sensors(series):
+    """At first the second row sees no more of the flat start than the first does, but any change in H would."""
+    series.H[0], series.seen[0] = [[1, 0, 0], [2, 0, 0]], True
+    return series._replace(flat=(0, 1))
+
+
+CASES = {
+    "regular": lambda s: s,
+    "singular": with_zeros,
+    "flat": two_sensors,
+    "flat and exact": lambda s: two_sensors(with_zeros(s)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("complex_", [False, pytest.param(True, marks=slow)])
+def test_the_kernels_gradient_in_every_input(case, complex_):
+    series = CASES[case](random_series(np.random.default_rng(0), 18, 3, 2, complex_))
+
+    def gradient(function):
+        def loss(inputs):
+            *_, evidence, chi2 = function(series._replace(**inputs))
+            return evidence + 0.3 * chi2
+
+        return jax.jit(jax.grad(loss))
+
+    inputs = jax.tree.map(lambda a: a + 0j if complex_ else a, inputs_of(series))
+    want, in_kernel = gradient(Series.smoothed)(inputs), gradient(lambda s: ours(s, kalman_filter))
+    assert "while" not in in_kernel.lower(inputs).as_text()
+    assert_close(in_kernel(inputs), want)
+    if case == "regular":
+        assert_close(in_kernel(narrow(inputs, np.float32)), want, 2e-4)
+
+
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[slow] * (case != "flat and exact")) for case in CASES])
+@pytest.mark.parametrize("complex_", [False, pytest.param(True, marks=slow)])
+def test_the_smoother_in_both_modes(case, complex_):
+    rng = np.random.default_rng(1)
+    series = CASES[case](random_series(rng, 5, 3, 2, complex_))
+    inputs = jax.tree.map(lambda a: a + 0j if complex_ else a, inputs_of(series))
+    direction = jax.tree.map(lambda a: draw(rng, *a.shape, complex_=complex_), inputs)
+
+    def derivatives(function):
+        def of_inputs(inputs):
+            return function(series._replace(**inputs))
+
+        loss = jax.grad(lambda inputs: sum(jnp.sin(a.real + 2 * a.imag).sum() for a in of_inputs(inputs)))
+        return jax.jit(lambda inputs: (jax.jvp(of_inputs, (inputs,), (direction,))[1], loss(inputs)))(inputs)
+
+    assert_close(derivatives(ours), derivatives(Series.smoothed))
+
+
+def arima(p, y, implementation=None):
+    A, F = jnp.array([[1, 1, 0], [0, p[0], 1], [0, 0, 0]]), jnp.array([[0], [p[2]], [p[2] * p[1]]])
+    H, P, steps = np.array([[1.0, 1, 0]]), np.diag([0.0, 1, 1]), len(y)
+    each_step = [jnp.broadcast_to(a, (steps, *a.shape)) for a in (H, np.zeros((1, 1)), A, F @ F.T, np.zeros(3))]
+    series = Series(np.zeros(3), P, each_step[0], y, *each_step[1:], np.arange(steps)[:, None] != 3, (0,))
+    return series, dict(noise=0.0, transition=A, process_noise=Factor(F), implementation=implementation)
+
+
+@pytest.mark.parametrize("implementation", ["native", pytest.param("xla", marks=slow)])
+def test_the_hessian_of_an_arima_likelihood(implementation):
+    y, p = np.random.default_rng(2).normal(size=(8, 1)).cumsum(0), np.array([0.6, 0.4, 0.8])
+
+    def evidence(p):
+        series, options = arima(p, y, implementation)
+        return ours(series, kalman_filter, **options)[2]
+
+    assert_close(jax.jit(jax.hessian(evidence))(p), jax.jit(jax.hessian(lambda p: arima(p, y)[0].smoothed()[2]))(p))
+
+
+def test_a_filtered_state_through_its_factor():
+    """A forecast reads the factor, which is singular here."""
+    y, p, row = np.random.default_rng(3).normal(size=(8, 1)).cumsum(0), np.array([0.6, 0.4, 0.8]), np.ones((1, 3))
+
+    def forecast(p):
+        series, options = arima(p, y)
+        state = series.run(kalman_filter, **options)[0][4].affine(row)
+        return state.mean[0] + state.var[0]
+
+    def reference(p):
+        mean, cov, *_ = arima(p, y)[0].until(4).smoothed()
+        return mean[4].sum() + cov[4].sum()
+
+    assert_close(jax.jit(jax.grad(forecast))(p), jax.jit(jax.grad(reference))(p))
+
+
+@slow
+@pytest.mark.parametrize("start", [np.inf, 1e12])
+def test_the_first_states_after_a_vague_start(start):
+    y, model = jnp.array([[3.0], [5.0]]), dict(transition=[[1.0, 1.0], [0.0, 1.0]], process_noise=0.0)
+
+    def variances(r, run):
+        return run(Gaussian(np.zeros(2), start), [[1.0, 0.0]], y, noise=r, **model)[0].var
+
+    assert_allclose(jax.jacfwd(variances)(1e-3, kalman_smoother), [[1, 2], [1, 2]], rtol=1e-6)
+    assert_allclose(jax.jacfwd(variances)(1e-3, kalman_filter)[:, 0], [1, 1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("implementation", ["native", pytest.param("xla", marks=slow)])
+@pytest.mark.parametrize("shares_mask", [False, True])
+def test_a_failed_series_spoils_no_shared_gradient(implementation, shares_mask):
+    rng = np.random.default_rng(4)
+    y, mask = rng.normal(size=(20, 18, 1)), rng.random((1 if shares_mask else 20, 18, 1)) < 0.8
+    y[3], weights = np.nan, np.arange(20) != 3
+    parameters = dict(A=np.array([[0.9, 0.2], [0, 0.5]]), q=np.array([0.1, 0.3]), r=rng.uniform(1, 2, (18,)))
+
+    @jax.jit
+    @jax.grad
+    def gradient(p, y, weights):
+        model = dict(noise=Isotropic(p["r"]), transition=p["A"], process_noise=Diagonal(p["q"]), mask=mask)
+        _, info = kalman_filter(Gaussian(np.zeros(2), 1.0), [[1.0, 0]], y, implementation=implementation, **model)
+        return jnp.where(weights, info.log_evidence, 0).sum()
+
+    chex.assert_trees_all_close(gradient(parameters, y, weights), gradient(parameters, np.nan_to_num(y), weights))
+    assert np.isnan(gradient(parameters, y, weights | True)["q"]).all()
+    each = jax.vmap(gradient, (None, None, 0))(parameters, y, np.eye(20, dtype=bool)[weights])
+    chex.assert_trees_all_close(jax.tree.map(lambda a: a.sum(0), each), gradient(parameters, y, weights))
+
+
+def test_float32_keeps_the_gradient_in_a_vague_prior():
+    """The evidence of a vague start falls by a half for each e-fold of each variance."""
+    y = np.random.default_rng(5).normal(size=(30, 1)).astype(np.float32)
+    model = dict(noise=1.0, transition=np.float32([[1, 1], [0, 1]]), process_noise=0.1)
+
+    def evidence(log_variance):
+        prior = Gaussian(np.zeros(2, np.float32), jnp.exp(log_variance))
+        return kalman_filter(prior, np.float32([[1, 0]]), y, **model)[1].log_evidence
+
+    assert_allclose(jax.vmap(jax.grad(evidence))(np.log(np.float32([1e4, 1e6, 1e8]))), -1, atol=2e-3)
