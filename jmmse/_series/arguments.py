@@ -53,7 +53,9 @@ def checked(
 
     # Each argument's batch axes, of which the last is time, and how many axes follow them.
     axes = {"y": (values.shape[:-1], 1), "H": (matrices.shape[:-2], 2), "transition": (A.shape[:-2], 2)}
-    axes |= {name: (a._batch_shape, a._event_rank) for name, a in dict(noise=noise, process_noise=process_noise).items()}
+    axes |= {
+        name: (a._batch_shape, a._event_rank) for name, a in dict(noise=noise, process_noise=process_noise).items()
+    }
     masks = [a for a in (y_present, None if H_present is None else H_present.all(-1)) if a is not None]
     if mask is not None:
         masks.append(observed := as_mask(mask, "y"))

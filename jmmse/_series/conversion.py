@@ -18,7 +18,6 @@ from .._base import (
     hermitian,
     lower_in_value,
     only_tangent,
-    real_type,
     vanishing,
     with_rank,
 )

@@ -94,11 +94,15 @@ def _of_inputs(s: Series, failed: Results, shapes: dict[str, Any], outputs: Outp
     innovation_var = run(lax.stop_gradient(s), ["innovation_var"])["innovation_var"]
 
     def function(inputs: Results) -> Results:
-        results = plain.differentiable(s.replace(**inputs), innovation_var, ~failed["status"], [o.name for o in outputs])
+        results = plain.differentiable(
+            s.replace(**inputs), innovation_var, ~failed["status"], [o.name for o in outputs]
+        )
         return {o.name: jnp.broadcast_to(results[o.name], o.shape(batch)) for o in outputs}
 
     inputs = {name: getattr(s, name) for name in shapes}
-    return function, {name: jnp.broadcast_to(a, jnp.broadcast_shapes(a.shape, shapes[name])) for name, a in inputs.items()}
+    return function, {
+        name: jnp.broadcast_to(a, jnp.broadcast_shapes(a.shape, shapes[name])) for name, a in inputs.items()
+    }
 
 
 def _has_no_derivative(failed: Results, name: str, result: Array) -> Array:

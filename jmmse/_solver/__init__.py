@@ -1,35 +1,41 @@
 """The batched solve that every operation runs on."""
 
 from .native import default_implementation, is_built, library
-from .plain import (MAX_SD_CHANGE, RANK_ROUNDINGS, is_symmetric, with_a_digit,
+from .plain import (
     AGREEMENT_ROUNDINGS,
     ARITHMETIC_ROUNDINGS,
     IMPLAUSIBLE_CHI2,
     MAX_INFLATION,
     MAX_MEAN_SHIFT,
+    MAX_SD_CHANGE,
+    RANK_ROUNDINGS,
     REGULAR_PIVOT,
     Noise,
     as_innovations,
     can_reduce,
     is_clearly_right,
     is_regular,
+    is_symmetric,
     observed,
     observed_noise,
     split_flat,
     triangularize,
+    with_a_digit,
     with_white_noise,
 )
 from .primitives import PREFER_KERNEL, per_problem, solve, without_observations
 from .problem import OF_MODEL, Form, Problem, Solution, Status, first_fault
 
-__all__ = ["MAX_SD_CHANGE", "RANK_ROUNDINGS", "is_symmetric", "with_a_digit", "library", "is_built",
+__all__ = [
     "AGREEMENT_ROUNDINGS",
     "ARITHMETIC_ROUNDINGS",
     "IMPLAUSIBLE_CHI2",
     "MAX_INFLATION",
     "MAX_MEAN_SHIFT",
+    "MAX_SD_CHANGE",
     "OF_MODEL",
     "PREFER_KERNEL",
+    "RANK_ROUNDINGS",
     "REGULAR_PIVOT",
     "Form",
     "Noise",
@@ -40,14 +46,18 @@ __all__ = ["MAX_SD_CHANGE", "RANK_ROUNDINGS", "is_symmetric", "with_a_digit", "l
     "can_reduce",
     "default_implementation",
     "first_fault",
+    "is_built",
     "is_clearly_right",
     "is_regular",
+    "is_symmetric",
+    "library",
     "observed",
     "observed_noise",
     "per_problem",
     "solve",
     "split_flat",
     "triangularize",
+    "with_a_digit",
     "with_white_noise",
     "without_observations",
 ]

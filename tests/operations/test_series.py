@@ -11,7 +11,6 @@ import statsmodels.api as sm
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import narrow
 from series_reference import random_series
 
 import jmmse
@@ -52,14 +51,13 @@ def test_every_argument_varies_in_time(implementation, complex_):
     assert_allclose(filtered.cov[17], cov[17], atol=1e-9)
 
 
-@pytest.mark.parametrize("instructions", ["scalar", "baseline", "avx2", "avx512"])
+@pytest.mark.parametrize("kernel", ["scalar", "baseline", "avx2", "avx512"], indirect=True)
 @pytest.mark.parametrize("real, tolerance", [(np.float64, 1e-9), (np.float32, 2e-4)])
-def test_each_build_on_a_ragged_batch(instruction_set, instructions, real, tolerance):
-    instruction_set(instructions)
+def test_each_build_on_a_ragged_batch(kernel, real, tolerance):
     rng = np.random.default_rng(1)
     series = [random_series(rng, 19, 3, 2) for _ in range(19)]
     batch = stacked(series)
-    states, info = batch._replace(**narrow(dict(zip(batch._fields[:8], batch, strict=False)), real)).run(kalman_smoother)
+    states, info = batch.narrow(real).run(kalman_smoother)
     assert states.mean.dtype == real
     assert_smoothed((states[18], jax.tree.map(lambda a: a[18], info)), series[18], tolerance)
     assert_allclose(states.mean, batch.run(kalman_smoother)[0].mean, atol=10 * tolerance)
@@ -72,7 +70,7 @@ def test_each_build_on_a_ragged_batch(instruction_set, instructions, real, toler
 def test_every_size(n, real, tolerance, count):
     series = random_series(np.random.default_rng(n), 17 + n % 3, n, 1 + n % 4)
     batch = stacked([series] * count)
-    states, info = batch._replace(**narrow(dict(zip(batch._fields[:8], batch, strict=False)), real)).run(kalman_smoother)
+    states, info = batch.narrow(real).run(kalman_smoother)
     assert_smoothed(jax.tree.map(lambda a: a[-1], (states, info)), series, tolerance)
 
 
@@ -82,7 +80,7 @@ def test_series_that_share_a_model_get_their_own_answers():
     data = dict(y=rng.normal(size=(150, 1, 19, 2)), mean=rng.normal(size=(150, 1, 3)), A=np.stack([one.A, one.A / 2]))
     data["y"][7, 0, 5], one.seen[5] = np.nan, True
     for real, tolerance in (np.float64, 1e-9), (np.float32, 2e-4):
-        batch = one._replace(**narrow(dict(zip(one._fields[:8], one, strict=False)) | data, real))
+        batch = one._replace(**data).narrow(real)
         states, info = batch.run(kalman_smoother, check=False)
         assert states._cov.factor.shape == (1, 2, 19, 3, 3)
         assert_array_equal(np.argwhere(~info.ok), [[7, 0], [7, 1]])
@@ -123,7 +121,9 @@ def test_a_diffuse_start_as_statsmodels_has_it(build):
     flat = np.diag(want.initial_diffuse_state_cov) > 0
     prior = Gaussian(want.initial_state, want.initial_state_cov + np.diag(np.where(flat, np.inf, 0)))
     Q = model["selection"] @ model["state_cov"] @ model["selection"].T
-    arguments = dict(noise=model["obs_cov"], transition=model["transition"], process_noise=Q, mask=~np.isnan(y[:, None]))
+    arguments = dict(
+        noise=model["obs_cov"], transition=model["transition"], process_noise=Q, mask=~np.isnan(y[:, None])
+    )
     smoothed, info = kalman_smoother(prior, model["design"], y[:, None], **arguments)
     filtered, _ = kalman_filter(prior, model["design"], y[:, None], **arguments)
     assert_allclose(info.log_evidence, want.llf + flat.sum() * np.log(2 * np.pi) / 2)
@@ -206,7 +206,7 @@ def test_a_bad_value_fails_its_own_series_at_its_own_step(implementation, real):
         *((name, 18, np.nan, Status.OK, -1) for name in ("A", "Q", "drift")),  # after the end
     ]
     batch = stacked([one] * 19)
-    batch = batch._replace(**narrow(dict(zip(batch._fields[:8], batch, strict=False)), real))
+    batch = batch.narrow(real)
     for i, (name, where, value, *_) in enumerate(cases):
         getattr(batch, name)[i][where] = value
     states, info = batch.run(kalman_smoother, check=False, implementation=implementation)
@@ -231,7 +231,10 @@ def test_the_message_gives_the_series_and_the_step():
 @pytest.mark.parametrize(
     "changes, message",
     [
-        (dict(transition=np.ones((3, 1, 1))), r"transition is time.* 3 where y has 5.*\(3, 1\).*\[\.\.\., None, :, :\]"),
+        (
+            dict(transition=np.ones((3, 1, 1))),
+            r"transition is time.* 3 where y has 5.*\(3, 1\).*\[\.\.\., None, :, :\]",
+        ),
         (dict(noise=Isotropic(np.ones(3))), r"noise is time.*\[\.\.\., None\]"),
         (dict(process_noise=Diagonal(np.ones((4, 1)))), "append one more"),
         (dict(drift=np.ones((3, 1))), r"drift is time.*\[\.\.\., None, :\]"),

@@ -14,10 +14,6 @@ from jmmse import Diagonal, Factor, Gaussian, Isotropic, kalman_filter, kalman_s
 slow = pytest.mark.slow
 
 
-def inputs_of(series):
-    return dict(zip(series._fields[:8], series, strict=False))
-
-
 def ours(series, run=kalman_smoother, **options):
     states, info = series.run(run, **options)
     return states.mean, states.cov, info.log_evidence, info.chi2
@@ -60,7 +56,7 @@ def test_the_kernels_gradient_in_every_input(case, complex_):
 
         return jax.jit(jax.grad(loss))
 
-    inputs = jax.tree.map(lambda a: a + 0j if complex_ else a, inputs_of(series))
+    inputs = jax.tree.map(lambda a: a + 0j if complex_ else a, series.numbers)
     want, in_kernel = gradient(Series.smoothed)(inputs), gradient(lambda s: ours(s, kalman_filter))
     assert "while" not in in_kernel.lower(inputs).as_text()
     assert_close(in_kernel(inputs), want)
@@ -73,7 +69,7 @@ def test_the_kernels_gradient_in_every_input(case, complex_):
 def test_the_smoother_in_both_modes(case, complex_):
     rng = np.random.default_rng(1)
     series = CASES[case](random_series(rng, 5, 3, 2, complex_))
-    inputs = jax.tree.map(lambda a: a + 0j if complex_ else a, inputs_of(series))
+    inputs = jax.tree.map(lambda a: a + 0j if complex_ else a, series.numbers)
     direction = jax.tree.map(lambda a: draw(rng, *a.shape, complex_=complex_), inputs)
 
     def derivatives(function):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 from jax.scipy.linalg import block_diag
-from reference import dagger, draw, random_cov
+from reference import dagger, draw, narrow, random_cov
 
 import jmmse
 
@@ -24,6 +24,13 @@ class Series(NamedTuple):
     drift: Any
     seen: Any
     flat: tuple = ()
+
+    @property
+    def numbers(self):
+        return {name: a for name, a in self._asdict().items() if name not in ("seen", "flat")}
+
+    def narrow(self, real):
+        return self._replace(**narrow(self.numbers, real))
 
     def run(self, function, **options):
         P = jnp.asarray(self.P).at[..., self.flat, self.flat].set(np.inf) if self.flat else self.P

@@ -121,7 +121,8 @@ JMMSE_INLINE void multiply(Matrix A, Right B, Matrix C, Real tolerance = 0) {
       constexpr int kWidth = decltype(width)::value;
       int begin = kTriangle == kRightLower ? left : 0, end = kTriangle == kLeftLower ? bottom : A.cols;
       decltype(strip) totals[kWidth], sizes[kWidth];
-      unrolled<kWidth>([&](int c) INLINED { sizes[c] = magnitude(totals[c] = strip.at(A(top, begin)) * B(begin, left + c)); });
+      unrolled<kWidth>([&](int c)
+                           INLINED { sizes[c] = magnitude(totals[c] = strip.at(A(top, begin)) * B(begin, left + c)); });
       for (int k = begin + 1; k < end; ++k) {
         auto a = strip.at(A(top, k));
         unrolled<kWidth>([&](int c) INLINED {

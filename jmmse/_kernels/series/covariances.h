@@ -139,9 +139,8 @@ class Covariances {
     if (!kCareful) require(fault, all_of(s_.n, cancels_little), kIllConditioned);
     if (s_.dense_process) {
       Mask is_resolved = dot(f_.unresolved, g.information) <= 2 * kMaxSdChange;
-      is_resolved = is_resolved & all_of(s_.n, [&](int i) INLINED {
-                      return f_.unresolved(i) <= 2 * kMaxSdChange * g.variances(i);
-                    });
+      is_resolved = is_resolved &
+                    all_of(s_.n, [&](int i) INLINED { return f_.unresolved(i) <= 2 * kMaxSdChange * g.variances(i); });
       require(fault, is_resolved | (f_.has_exact != 0), kImpreciseCovariance);
     }
     auto is_normal = [&](int i) INLINED {
@@ -170,7 +169,8 @@ class Covariances {
       Real fault = transition.fault;
       note(fault, process.fault);
       fill(f_.terms, [&](int i, int) INLINED {
-        return process.variances(i) + sum(0, s_.n, [&](int k) INLINED { return abs2(transition.A(i, k)) * g.variances(k); });
+        return process.variances(i) +
+               sum(0, s_.n, [&](int k) INLINED { return abs2(transition.A(i, k)) * g.variances(k); });
       });
       g.predict_fault = fault;
       if (s_.dense_process) fill(f_.unresolved, process.unresolved);

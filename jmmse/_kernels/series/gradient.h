@@ -106,7 +106,8 @@ class ModelGradient {
   JMMSE_OUTLINE static void undo_regressions(Noise noise, ModelTerms terms) {
     for (int j = 0; j < terms.H.rows; ++j) undo_regression(noise, [&](int i) -> Real& { return terms.H(j, i); });
     for (int j = 0; j < terms.noise.cols; ++j) undo_regression(noise, terms.noise.column(j));
-    for (int j = 0; j < terms.noise.rows; ++j) undo_regression(noise, [&](int i) -> Real& { return terms.noise(j, i); });
+    for (int j = 0; j < terms.noise.rows; ++j)
+      undo_regression(noise, [&](int i) -> Real& { return terms.noise(j, i); });
   }
 
   Workspace& w_;

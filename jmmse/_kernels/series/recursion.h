@@ -100,7 +100,8 @@ class Recursion {
     Block block(s_, index);
     load_model(block, false);
     w_.factor.copy(w_.saved_factors[index]);
-    s_.is_linked() ? CovariancePass<kLinking>::run(w_, memory_, block) : CovariancePass<kAgain>::run(w_, memory_, block);
+    s_.is_linked() ? CovariancePass<kLinking>::run(w_, memory_, block)
+                   : CovariancePass<kAgain>::run(w_, memory_, block);
     if (s_.is_reverse()) {
       run_pass<ModelGradient>(s_, memory_, block);
     } else {

@@ -10,7 +10,12 @@ struct Turns {
   Matrix cos, sin, lead_keeps, lead_takes, squares, lengths;
 
   JMMSE_INLINE Turns(Arena& a, int count)
-      : cos(a.take(count)), sin(a.take(count)), lead_keeps(a.take(count)), lead_takes(a.take(count)), squares(a.take(count)), lengths(a.take(count + 1)) {}
+      : cos(a.take(count)),
+        sin(a.take(count)),
+        lead_keeps(a.take(count)),
+        lead_takes(a.take(count)),
+        squares(a.take(count)),
+        lengths(a.take(count + 1)) {}
 };
 
 // The rotations that give a lead all of the columns' shares in one linear function.
@@ -30,7 +35,8 @@ class Sweep {
       Mask turns = !(p * p <= kLeastSquare), column_is_flat = kTidy ? turns & (flat(k) != 0) : everywhere(false);
       // Beside a flat one, a finite one counts for nothing.
       Mask lead_counts = is_flat | !column_is_flat, column_counts = turns & (column_is_flat | !is_flat);
-      t_.squares(k) = square = kTidy ? keep(lead_counts, square) + keep(column_counts, p * p) : square + keep(turns, p * p);
+      t_.squares(k) = square =
+          kTidy ? keep(lead_counts, square) + keep(column_counts, p * p) : square + keep(turns, p * p);
       t_.sin(k) = keep(turns, p);
       if (!kStripIsVector) t_.lengths(k) = square_root(square), normalize(k);
       if (!kTidy) continue;

@@ -59,7 +59,11 @@ struct Factor {
   Real& has_exact;
 
   JMMSE_INLINE Factor(const Shape& s, Arena& a)
-      : L(a.take(s.n, s.n)), flat(a.take(s.n)), unresolved(a.take(s.n)), terms(a.take(s.n * !kCareful)), has_exact(a.take<Real>()) {}
+      : L(a.take(s.n, s.n)),
+        flat(a.take(s.n)),
+        unresolved(a.take(s.n)),
+        terms(a.take(s.n * !kCareful)),
+        has_exact(a.take<Real>()) {}
 
   JMMSE_INLINE void copy(const Factor& other) const {
     fill(L, other.L), fill(flat, other.flat), fill(unresolved, other.unresolved), fill(terms, other.terms);

@@ -17,11 +17,9 @@ from jax import Array, lax
 
 from ..._base import (
     Results,
-    beside,
     cholesky,
     diagonal,
     diagonal_matrix,
-    every,
     eye_like,
     finite,
     gram,

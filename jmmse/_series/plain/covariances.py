@@ -15,7 +15,15 @@ from ..._base import diagonal_matrix, every, eye_like, matmul, ratio_or_zero, st
 from ..._solver import Status, first_fault
 from ..problem import Series
 from .inputs import Rows, Spread, zero_tolerance
-from .rotation import Columns, finite_columns, lower_factor, product_without_residue, sweep, triangularize, without_residue
+from .rotation import (
+    Columns,
+    finite_columns,
+    lower_factor,
+    product_without_residue,
+    sweep,
+    triangularize,
+    without_residue,
+)
 from .thresholds import MAX_LEAK, VAGUE
 
 

@@ -78,7 +78,7 @@ def process_spread(s: Series, t: Any) -> Spread:
     Q = s.at("process", t)
     if s.options.factored_process:
         return _of_factor(s, Q, s.options.dense_process, Status.INVALID_PROCESS_NOISE)
-    valid = every((Q >= 0) & (Q < jnp.inf))
+    valid = every((Q >= 0) & (jnp.inf > Q))
     fault = first_fault((~valid, Status.INVALID_PROCESS_NOISE), (~fits(s, Q), Status.OVERFLOW))
     return Spread(diagonal_matrix(jnp.sqrt(Q)), jnp.zeros_like(Q), fault)
 
@@ -86,7 +86,9 @@ def process_spread(s: Series, t: Any) -> Spread:
 def _of_factor(s: Series, F: Array, was_dense: bool, invalid: Status) -> Spread:
     L, variances, u = lower_factor(F, zero_tolerance(s)), norms(F) ** 2, s.input_roundoff
     unresolved = jnp.where(was_dense & (diagonal(L) ** 2 < PIVOT_ROUNDINGS * u * variances), u * variances, 0)
-    return Spread(L, unresolved, first_fault((~every(jnp.isfinite(F)), invalid), (~fits(s, variances), Status.OVERFLOW)))
+    return Spread(
+        L, unresolved, first_fault((~every(jnp.isfinite(F)), invalid), (~fits(s, variances), Status.OVERFLOW))
+    )
 
 
 def _regress_noises(s: Series, R: Array) -> tuple[Array, Array, Array]:

@@ -84,7 +84,7 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
 def predict(s: Series, track: Track, A: Array, drift: Array) -> Track:
     u, arithmetic = s.input_roundoff, roundoff(A.dtype)
     # A whole number in A is taken to be meant. Otherwise a constant would seem to drift by a rounding at each step.
-    A_rounding = jnp.abs(A) * jnp.where(A == jnp.round(A), arithmetic, u + arithmetic).astype(A.dtype)
+    A_rounding = jnp.abs(A) * jnp.where(jnp.round(A) == A, arithmetic, u + arithmetic).astype(A.dtype)
     rounding = matmul(A_rounding, jnp.abs(track.columns[..., :1])) + u * jnp.abs(drift)
     mean, by_rows, carried = jnp.split(matmul(A, track.columns), 3, -1)
     columns = jnp.concatenate([mean + drift, by_rows, carried + _with_sign_of(carried, rounding)], -1)

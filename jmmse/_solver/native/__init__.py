@@ -5,7 +5,7 @@ from .call import solve
 from .choice import default_implementation, is_built, leaves_products_to_xla, takes
 from .reverse import cotangent
 
-__all__ = ["library", "is_built", "cotangent", "default_implementation", "leaves_products_to_xla", "solve", "takes"]
+__all__ = ["cotangent", "default_implementation", "is_built", "leaves_products_to_xla", "library", "solve", "takes"]
 
 # A serialised executable needs the handlers, in a process that never lowers a solve.
 library.load()

@@ -31,8 +31,9 @@ class Group {
 
   // Returns whether any lane has work there.
   JMMSE_INLINE bool go_to(int member) {
- member_ = members_ + member, active_ = member_->active;
- return active_ != 0; }
+    member_ = members_ + member, active_ = member_->active;
+    return active_ != 0;
+  }
   JMMSE_INLINE void go_to_model() { member_ = members_, active_ = member_->active & stores_model_; }
   JMMSE_INLINE void turn_round() { is_going_back_ = true; }
 
