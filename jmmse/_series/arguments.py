@@ -98,7 +98,8 @@ def _check_matrices(name: str, shape: tuple[int, ...], rows: int | None, prior: 
     elif shape[-2:-1] == (n,) and rows is None:
         hint = hint or " Is it transposed?"
     raise ValueError(
-        f"{name} must have shape (..., {rows or 'm'}, {n}), a column for each coordinate of the prior, not {shape}.{hint}"
+        f"{name} must have shape (..., {rows or 'm'}, {n}), a column for each coordinate of the prior, "
+        f"not {shape}.{hint}"
     )
 
 

@@ -115,7 +115,7 @@ def _factor_and_slack(cov: Covariance, n: int, dtype: Any, implementation: str |
     elif cov._form == Form.DENSE:
         F = as_cholesky(lax.stop_gradient(cov), n, dtype, implementation).factor
         slack = only_tangent(hermitian(finite(array)))
-    elif cov._form == Form.TRIANGULAR:
+    elif slack is not None:  # the solver's own form
         F, slack = jnp.tril(array), vanishing(gram, finite(lower_in_value(array))) + slack
     else:
         F, slack = array, vanishing(gram, finite(array))

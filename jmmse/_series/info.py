@@ -41,11 +41,12 @@ class SeriesInfo(Info):
     ('INVALID_Y', 2)
     """
 
-    _fields = ("step", *Info._fields)
+    _fields = ("step", *Info._fields)  # type: ignore[assignment]
     step: Array
 
     def __init__(self, step: Array, *args: Any, **kwargs: Any) -> None:
-        self._set_fields(step, *(getattr(Info(*args, **kwargs), name) for name in Info._fields))
+        info = Info(*args, **kwargs)
+        self._set_fields(step, *(getattr(info, name) for name in Info._fields))
 
     def _raise_with(self, causes: Mapping[Status, str]) -> None:
         super()._raise_with({**_CAUSES, **causes})

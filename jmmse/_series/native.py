@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base import Results, Target, batch_of, in_turns, sum_to
-from .._solver import is_built, library
+from .._solver import MISSING, call_handler, is_built, load_library
 from .problem import DATA, OF_MODEL, Series, describe_output
 
 INPUTS = ("mean", "prior", "flat", "H", "y", "noise", "mask", "transition", "process", "drift")
@@ -89,13 +89,13 @@ def _call(s: Series, given: Results, types: dict[str, Any], target: Target) -> R
     o = s.options
     layout = Layout(o.single, o.smooth, o.dense_noise, o.factored_process, o.dense_prior, o.dense_process)
     fields = (*map(int, layout), *map(SLOTS.index, [*args, *types]))
-    results = library.call("jmmse_series_cpu", list(args.values()), list(types.values()), target.parts, fields=fields)
+    results = call_handler("jmmse_series_cpu", list(args.values()), list(types.values()), target.parts, fields=fields)
     return dict(zip(types, results, strict=True))
 
 
 def _obstacle(s: Series, target: Target) -> str | None:
-    if library.load() is None:
-        return library.MISSING
+    if load_library() is None:
+        return MISSING
     if target.platform != "cpu":
         return "series have a kernel for CPUs only."
     if any(jax.export.is_symbolic_dim(size) for a in jax.tree.leaves(s) for size in a.shape):

@@ -1,6 +1,6 @@
 """The batched solve that every operation runs on."""
 
-from .native import default_implementation, is_built, library
+from .native import MISSING, call_handler, default_implementation, is_built, load_library
 from .plain import (
     AGREEMENT_ROUNDINGS,
     ARITHMETIC_ROUNDINGS,
@@ -33,6 +33,7 @@ __all__ = [
     "MAX_INFLATION",
     "MAX_MEAN_SHIFT",
     "MAX_SD_CHANGE",
+    "MISSING",
     "OF_MODEL",
     "PREFER_KERNEL",
     "RANK_ROUNDINGS",
@@ -43,6 +44,7 @@ __all__ = [
     "Solution",
     "Status",
     "as_innovations",
+    "call_handler",
     "can_reduce",
     "default_implementation",
     "first_fault",
@@ -50,7 +52,7 @@ __all__ = [
     "is_clearly_right",
     "is_regular",
     "is_symmetric",
-    "library",
+    "load_library",
     "observed",
     "observed_noise",
     "per_problem",

@@ -70,7 +70,7 @@ def run(s: Series, wanted: Collection[str]) -> Results:
     process = process_spread(s, 0) if s.process.shape[-2] == 1 else None
     prior_is_unresolved = ~every(prior.unresolved == 0)
 
-    def forwards(f: Filter, t: Array) -> tuple[Filter, tuple[Results, History | None]]:
+    def forwards(f: Filter, t: Array) -> tuple[Filter, tuple[Results, Any]]:
         f, states, history = _filter_step(s, f, t, process or process_spread(s, t), prior_is_unresolved, wanted)
         return f, (states, history)
 
@@ -179,7 +179,7 @@ def _smooth(
 
     verdict = last.verdict.noting(0, first_fault((last.flat_left > 0, Status.UNDETERMINED)))
     identity = jnp.zeros_like(last.columns.matrix) + jnp.eye(s.n, dtype=s.y.dtype)
-    end = jnp.zeros_like(last.track.columns), identity, jnp.zeros_like(last.inflation), verdict
+    end: Any = jnp.zeros_like(last.track.columns), identity, jnp.zeros_like(last.inflation), verdict
     (*_, verdict), states = lax.scan(backwards, end, (jnp.arange(s.steps), history), reverse=True)
     return verdict, states
 

@@ -3,9 +3,22 @@
 from . import library
 from .call import solve
 from .choice import default_implementation, is_built, leaves_products_to_xla, takes
+from .library import MISSING
+from .library import call as call_handler
+from .library import load as load_library
 from .reverse import cotangent
 
-__all__ = ["cotangent", "default_implementation", "is_built", "leaves_products_to_xla", "library", "solve", "takes"]
+__all__ = [
+    "MISSING",
+    "call_handler",
+    "cotangent",
+    "default_implementation",
+    "is_built",
+    "leaves_products_to_xla",
+    "load_library",
+    "solve",
+    "takes",
+]
 
 # A serialised executable needs the handlers, in a process that never lowers a solve.
 library.load()
