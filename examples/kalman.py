@@ -1,7 +1,7 @@
-"""A bank of Kalman filters on the flow of the Nile, with the noise learned by gradient.
+"""Learn, smooth and forecast the fertility rates of some 200 countries, each with variances of its own.
 
-The level walks at random with variance q a year, and is read with noise of variance r. A Kalman
-filter is `posterior` and `affine` in a `lax.scan`; arrays of q and r make it a bank of filters.
+The log of a country's rate is a level that moves by a slope, both of which take random steps, and it is read with
+noise. Nothing is assumed of the first year. The last ten years are held back, to test the forecasts.
 """
 
 import jax
@@ -13,67 +13,70 @@ import statsmodels.api as sm
 
 import jmmse
 
-nile = sm.datasets.nile.load_pandas().data
-years, flow = nile["year"].to_numpy(), nile["volume"].to_numpy()
+table = sm.datasets.fertility.load_pandas().data.set_index("Country Name").loc[:, "1960":"2011"]
+table = table[table.loc[:, :"2001"].count(axis=1) >= 6]  # two readings fix the start, and the rest the variances
+years, y = table.columns.astype(int).to_numpy(), np.log(table.to_numpy())[..., None]
+is_past = years[:, None] <= 2001
+seen, held_back = np.isfinite(y) & is_past, np.isfinite(y) & ~is_past
+
+H, A, unknown = np.array([[1.0, 0.0]]), np.array([[1.0, 1.0], [0.0, 1.0]]), jmmse.Gaussian(np.zeros(2), np.inf)
+LEAST = 1e-7  # a variance: the rates are given to three decimals
+
+
+def run(method, log_variances):
+    """Each row holds a country's three: of a reading, of a step in the level, and of one in the slope."""
+    variances = LEAST + jnp.exp(log_variances)[:, None]  # with a time axis of size 1
+    noise, steps = jmmse.Isotropic(variances[..., 0]), jmmse.Diagonal(variances[..., 1:])
+    return *method(unknown, H, y, noise=noise, transition=A, process_noise=steps, mask=seen), noise
 
 
 @jax.jit
-def kalman(log_variances):
-    """The filtered levels and the log likelihood, for each pair (log r, log q) on the last axis."""
-    r, q = (jmmse.Isotropic(jnp.exp(log_variances[..., i])) for i in range(2))
+def learn(guess):
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.3, 400), b2=0.9)
 
-    def step(level, y):
-        level, info = jmmse.posterior(level, jnp.eye(1), y, noise=r)
-        return level.affine(jnp.eye(1), noise=q), (level, info.log_evidence)
+    def climb(state, _):
+        point, moments = state
+        gradient = jax.grad(lambda point: -run(jmmse.kalman_filter, point)[1].log_evidence.sum())(point)
+        updates, moments = optimizer.update(gradient, moments)
+        return (optax.apply_updates(point, updates), moments), None
 
-    unknown = jmmse.Gaussian([0.0], np.inf).expand(log_variances.shape[:-1])
-    _, (levels, log_evidence) = jax.lax.scan(step, unknown, flow[:, None])
-    return levels, log_evidence.sum(0)
-
-
-def climb(state, _):
-    point, moments = state
-    updates, moments = optimizer.update(jax.grad(lambda p: -kalman(p)[1].sum())(point), moments)
-    return (optax.apply_updates(point, updates), moments), point
+    return jax.lax.scan(climb, (guess, optimizer.init(guess)), length=400)[0][0]
 
 
-# Four filters climb the likelihood from four guesses, and 2,500 more map it.
-guesses = jnp.log(jnp.array([[4e3, 2e2], [5e4, 1e2], [4e4, 2e4], [3e3, 2e4]]))
-optimizer = optax.adam(0.1, b1=0.6, b2=0.99)
-(found, _), paths = jax.lax.scan(climb, (guesses, optimizer.init(guesses)), length=150)
-grid = np.stack(np.meshgrid(np.geomspace(2e3, 7e4, 50), np.geomspace(50, 4e4, 50)), -1)
-surface = kalman(np.log(grid))[1]
-levels, log_likelihood = kalman(found)
-level, (low, high) = levels.mean[:, 0, 0], (bound[:, 0, 0] for bound in levels.interval(0.95))
+found = learn(jnp.full((len(y), 3), np.log(1e-4), np.float32))
+states, info, noise = run(jmmse.kalman_smoother, found)
+readings = states.affine(H, noise=noise)  # the masked years at the end are the forecast
+mean, (low, high) = np.asarray(readings.mean), map(np.asarray, readings.interval(0.95))
 
-reference = sm.tsa.UnobservedComponents(flow, "local level", use_exact_diffuse=True).fit(disp=False, pgtol=1e-9)
-expected = reference.llf_obs[1:].sum()  # under a flat prior the first reading has evidence 1
-gap = abs(level - reference.filtered_state[0]).max()
-print(f"{'':14}{'r':>8}{'q':>8}{'log likelihood':>16}")
-for i, (r, q) in enumerate(np.exp(found)):
-    print(f"from guess {i + 1:<3}{r:8.0f}{q:8.0f}{log_likelihood[i]:16.3f}")
-print(f"{'statsmodels':14}{reference.params[0]:8.0f}{reference.params[1]:8.0f}{expected:16.3f}")
-print(f"largest gap between the filtered levels: {gap:.2f}")
-assert np.allclose(np.exp(found), reference.params, rtol=0.02) and np.allclose(log_likelihood, expected, 0, 0.01)
-assert gap < 1 and surface.max() < expected + 0.01
+error = np.sqrt(np.mean((np.exp(mean) - np.exp(y))[held_back] ** 2))
+last_known = table.loc[:, :"2001"].ffill(axis=1).to_numpy()[:, -1, None, None]
+no_change = np.sqrt(np.mean((last_known - np.exp(y))[held_back] ** 2))
+covered = ((low < y) & (y < high))[held_back].mean()
+print(f"{len(y)} countries, {(~seen & is_past).any((1, 2)).sum()} of them with gaps")
+print(f"forecasts are off by {error:.2f} births per woman (no change: {no_change:.2f}); 95% bands hold {covered:.0%}")
+assert error < no_change
 
-figure, (left, right) = plt.subplots(1, 2, figsize=(12, 4.2), width_ratios=[1.5, 1], layout="constrained")
-left.fill_between(years, low, high, alpha=0.25, linewidth=0, label="95% interval")
-left.plot(years, level, label="filtered level")
-left.plot(years, flow, "k.", markersize=4, label="reading")
-left.set(title="The Nile at Aswan", xlabel="year", ylabel="yearly flow (10⁸ m³)")
-left.legend(frameon=False, ncols=3)
-drops = [-64, -32, -16, -8, -4, -2, -1, 0]
-bands = right.contourf(*grid.T.mT, surface - expected, drops, colors=plt.cm.Blues(np.linspace(0.1, 0.9, 7)))
-right.plot(*np.exp(paths).T.mT, "C1")
-right.plot(*np.exp(guesses).T, "C1o", label="guesses")
-right.plot(*reference.params, "w*", markersize=13, markeredgecolor="k", label="statsmodels")
-right.set(title="Gradient ascent on the likelihood", xscale="log", yscale="log")
-right.set(xlabel="variance of a reading, r", ylabel="variance of a step, q")
-right.minorticks_off()
-right.set_xticks([3e3, 1e4, 3e4], ["3,000", "10,000", "30,000"])
-right.set_yticks([1e2, 1e3, 1e4], ["100", "1,000", "10,000"])
-right.legend(loc="lower left", frameon=False)
-figure.colorbar(bands, label="log likelihood, from its peak")
-figure.savefig("kalman.png", dpi=110)
+SHOWN = ["Ireland", "Korea, Rep.", "Luxembourg", "Greenland", "Singapore", "Seychelles"]
+print(f"{'log likelihood':16}{'jmmse':>9}{'statsmodels':>13}{'at its own fit':>16}")
+figure, axes = plt.subplots(2, 3, figsize=(12, 6), sharex=True, layout="constrained")
+for name, ax in zip(SHOWN, axes.flat, strict=True):
+    i = table.index.get_loc(name)
+    model = sm.tsa.UnobservedComponents(np.where(seen[i], y[i], np.nan), "local linear trend", use_exact_diffuse=True)
+    same = model.smooth(LEAST + np.exp(np.float64(found[i])))
+    own_fit = model.smooth(np.maximum(model.fit(disp=False, method="nm", maxiter=2000).params, LEAST))
+    # statsmodels counts -log(2π) / 2 for each of the two flat coordinates.
+    ours, theirs, best = info.log_evidence[i], same.llf + np.log(2 * np.pi), own_fit.llf + np.log(2 * np.pi)
+    print(f"{name:16}{ours:9.2f}{theirs:13.2f}{best:16.2f}")
+    assert abs(ours - theirs) < 0.02 and ours > best - 0.1
+    assert np.allclose(states.mean[i], same.smoothed_state.T, atol=1e-4)
+    assert np.allclose(states.var[i], np.diagonal(same.smoothed_state_cov), rtol=0.01)
+
+    ax.fill_between(years, np.exp(low[i, :, 0]), np.exp(high[i, :, 0]), alpha=0.25, linewidth=0, label="95% band")
+    ax.plot(years, np.exp(mean[i, :, 0]), label="smoothed, then forecast")
+    ax.plot(years, np.where(seen[i], np.exp(y[i]), np.nan), "k.", markersize=4, label="seen")
+    ax.plot(years, np.where(held_back[i], np.exp(y[i]), np.nan), "C1.", markersize=5, label="held back")
+    ax.set(title=name, ylim=(0.5, 1.25 * np.nanmax(np.exp(y[i])) + 0.5))
+figure.supylabel("births per woman")
+figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+figure.savefig("kalman.png", dpi=100)
 print("saved kalman.png")

@@ -44,7 +44,7 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
     # Rounding accumulates in what exact rows have determined, but half of its digits must stand.
     agreement = jnp.minimum(zero_tolerance(s) * (t + 1), u**0.5).astype(y.dtype)
 
-    def one_row(track: Track, row: tuple[Array, Gain]) -> tuple[Track, tuple[Array, Array, Array]]:
+    def one_row(track: Track, row: tuple[Array, Gain]) -> tuple[Track, Any]:
         i, (gain, variance, precision, *_) = row
         h, h_size, sd, observed, value, size = row_of((rows.H, rows.H_size, rows.sd, rows.observed, y, y_size), i)
         K, mean = gain[..., : s.n, :], track.columns[..., :1]

@@ -70,7 +70,7 @@ def run(s: Series, wanted: Collection[str]) -> Results:
     process = process_spread(s, 0) if s.process.shape[-2] == 1 else None
     prior_is_unresolved = ~every(prior.unresolved == 0)
 
-    def forwards(f: Filter, t: Array) -> tuple[Filter, tuple[Results, Any]]:
+    def forwards(f: Filter, t: Array) -> tuple[Filter, Any]:
         f, states, history = _filter_step(s, f, t, process or process_spread(s, t), prior_is_unresolved, wanted)
         return f, (states, history)
 
