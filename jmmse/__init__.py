@@ -12,6 +12,7 @@ from ._leave_one_out import leave_one_out
 from ._mixture import Mixture
 from ._posterior import posterior
 from ._regress import regress
+from ._series import SeriesInfo, kalman_filter, kalman_smoother
 from ._solver import Status, default_implementation
 from ._student import StudentT
 
@@ -26,6 +27,7 @@ __all__ = [
     "Isotropic",
     "Mixture",
     "Precision",
+    "SeriesInfo",
     "Status",
     "StudentT",
     "Verification",
@@ -33,6 +35,8 @@ __all__ = [
     "default_implementation",
     "estimator",
     "fit",
+    "kalman_filter",
+    "kalman_smoother",
     "leave_one_out",
     "posterior",
     "posterior_cost",

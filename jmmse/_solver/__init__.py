@@ -1,6 +1,6 @@
 """The batched solve that every operation runs on."""
 
-from .native import default_implementation
+from .native import MISSING, call_handler, default_implementation, is_built, load_library
 from .plain import (
     AGREEMENT_ROUNDINGS,
     ARITHMETIC_ROUNDINGS,
@@ -20,6 +20,7 @@ from .plain import (
     observed_noise,
     split_flat,
     triangularize,
+    with_a_digit,
     with_white_noise,
 )
 from .primitives import PREFER_KERNEL, per_problem, solve, without_observations
@@ -32,6 +33,7 @@ __all__ = [
     "MAX_INFLATION",
     "MAX_MEAN_SHIFT",
     "MAX_SD_CHANGE",
+    "MISSING",
     "OF_MODEL",
     "PREFER_KERNEL",
     "RANK_ROUNDINGS",
@@ -42,18 +44,22 @@ __all__ = [
     "Solution",
     "Status",
     "as_innovations",
+    "call_handler",
     "can_reduce",
     "default_implementation",
     "first_fault",
+    "is_built",
     "is_clearly_right",
     "is_regular",
     "is_symmetric",
+    "load_library",
     "observed",
     "observed_noise",
     "per_problem",
     "solve",
     "split_flat",
     "triangularize",
+    "with_a_digit",
     "with_white_noise",
     "without_observations",
 ]

@@ -30,10 +30,11 @@ def load() -> ctypes.CDLL | None:
     library = ctypes.CDLL(str(path))
     library.jmmse_use_instruction_set.restype = ctypes.c_bool
     library.jmmse_team_memory.restype = ctypes.c_int64
+    for target in ("jmmse_cpu", "jmmse_series_cpu"):
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)))
     on_gpu = {"initialize": library.jmmse_cuda_initialize, "execute": library.jmmse_cuda}
-    jax.ffi.register_ffi_target("jmmse_cpu", jax.ffi.pycapsule(library.jmmse_cpu))
     jax.ffi.register_ffi_target("jmmse_cuda", {k: jax.ffi.pycapsule(f) for k, f in on_gpu.items()}, platform="CUDA")
-    for target in ("jmmse_cpu", "jmmse_cuda"):
+    for target in ("jmmse_cpu", "jmmse_series_cpu", "jmmse_cuda"):
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return library
 

@@ -10,6 +10,7 @@ from .orthogonal import is_large, triangularize
 from .paths import solve
 from .reduction import can_reduce, solve_reduced
 from .routines import Products, Routines, SharedModel
+from .rounding import with_a_digit
 from .sides import UNKNOWNS_PER_ROW, is_wide, serves_many
 from .thresholds import (
     AGREEMENT_ROUNDINGS,
@@ -53,6 +54,7 @@ __all__ = [
     "split_flat",
     "tangent",
     "triangularize",
+    "with_a_digit",
     "with_few_rows",
     "with_white_noise",
 ]
