@@ -319,7 +319,9 @@ def _mapped_parts(g: Gaussian, A: Array, b: Array | None, noise: Covariance | No
     return mean, *(g._cov._through(A) if isinstance(g._cov, Precision) else (A, g._cov))
 
 
-def lazy_affine(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None, implementation: str | None = None) -> Gaussian:
+def lazy_affine(
+    g: Gaussian, A: Array, b: Array | None, noise: Covariance | None, implementation: str | None = None
+) -> Gaussian:
     """`Gaussian.affine` for uncorrelated noise, with the covariance kept in parts."""
     mean, A, inner = _mapped_parts(g, A, b, noise)
     variances = jnp.zeros((1, 1), real_type(A.dtype)) if noise is None else noise._operands(A.dtype)[0]

@@ -9,8 +9,8 @@ from .inputs import Noise, is_regular, is_symmetric, observed, observed_noise, s
 from .orthogonal import is_large, triangularize
 from .paths import solve
 from .reduction import can_reduce, solve_reduced
-from .routines import Products, Routines, SharedModel
 from .rounding import with_a_digit
+from .routines import Products, Routines, SharedModel
 from .sides import UNKNOWNS_PER_ROW, is_wide, serves_many
 from .thresholds import (
     AGREEMENT_ROUNDINGS,

@@ -55,7 +55,7 @@ def solve(p: Problem, wanted: Collection[str], target: Target, first: Solver, me
         model_pending = sum_to(status == Pending.MODEL, (*p.model_batch, 1, 1)) > 0
         shared = OF_MODEL if p.batch != p.model_batch else ()
         merged = {k: jnp.where(model_pending if k in shared else status < 0, others[k], a) for k, a in results.items()}
-        return merged, jnp.bool(False)
+        return merged, ~state[1]
 
     # A loop of one turn or none, since a `cond` would copy every result.
     return lax.while_loop(lambda state: state[1], mended, (results, (status < 0).any()))[0]
