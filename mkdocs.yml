@@ -7,6 +7,7 @@ nav:
   - index.md
   - guide.md
   - regression.md
+  - series.md
   - recipes.md
   - examples.md
   - theory.md

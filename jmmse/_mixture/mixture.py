@@ -195,7 +195,7 @@ class Mixture(Pytree):
         return _sample(self, key, as_shape(shape))
 
     def expand(self, batch_shape: Any) -> "Mixture":
-        """The same mixtures over `batch_shape`, laid out as a posterior is: the first carry of a ``lax.scan``.
+        """The same mixtures, stored once for each problem of `batch_shape`: the first carry of a ``lax.scan``.
 
         >>> jmmse.Mixture([0.0, 0.0], jmmse.Gaussian([[0.0], [1.0]], 1.0)).expand(3).log_weights.shape
         (3, 2)

@@ -33,7 +33,7 @@ class Rounding {
 
   // The status that rounding gives the model.
   JMMSE_OUTLINE Real of_model() {
-    // A row's terms vary by this much across the posterior, and rounding tilts it by u times that.
+    // A row's terms vary by this much across the posterior, and rounding changes it by u times that.
     each(0, m, [&](int i) INLINED {
       row_spread(i) = sum(0, n, [&](int j) INLINED { return magnitude(r.H(i, j)) * r.sd(j); });
       row_prior_spread(i) = prior.size_of(r.H, i);

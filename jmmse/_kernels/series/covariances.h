@@ -65,7 +65,7 @@ class Covariances {
         predict(w_.transitions[t], w_.processes[t], g, link);
       else if (kVisit == kLinking)
         fill(link.G, link.E), clear(link.E);
-      if (!kCareful && kVisit == kFirst) totals_.doubt = totals_.doubt + g.update_fault + g.predict_fault;
+      if (!kCareful && kVisit == kFirst) totals_.retry = totals_.retry + g.update_fault + g.predict_fault;
     }
     w_.factor.copy(f_);
     if (kVisit == kFirst) w_.totals = totals_;

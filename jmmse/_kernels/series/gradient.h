@@ -41,7 +41,7 @@ class ModelGradient {
       through_rows(t, w_.terms[t]);
     }
     fill(w_.curvature, N_);
-    if (!kCareful) require(w_.totals.doubt, holds_, kIllConditioned);
+    if (!kCareful) require(w_.totals.retry, holds_, kIllConditioned);
   }
 
  private:

@@ -22,7 +22,7 @@ class Inputs {
       w_.totals.flat_left = w_.totals.flat_left + f.flat(i);
       w_.totals.prior_is_unresolved = w_.totals.prior_is_unresolved + w_.prior.unresolved(i);
     }
-    if (!kCareful) w_.totals.doubt = w_.totals.flat_left + w_.prior.fault + Real(s_.steps > kMaxFastSteps);
+    if (!kCareful) w_.totals.retry = w_.totals.flat_left + w_.prior.fault + Real(s_.steps > kMaxFastSteps);
   }
 
   // What is constant is prepared only with the `first` block.

@@ -30,7 +30,7 @@ class Recursion {
   }
 
  private:
-  JMMSE_INLINE bool is_worth_it() const { return kCareful || any(w_.totals.doubt == 0); }
+  JMMSE_INLINE bool is_worth_it() const { return kCareful || any(w_.totals.retry == 0); }
 
   template <class F>
   JMMSE_INLINE void for_each_member(F body) {
@@ -140,7 +140,7 @@ class Recursion {
     fill(bar.column(0), [&](int i, int) INLINED { return weights.of_data * r(i); });
     group_.store(kPriorMeanBar, bar.data);
     if (!kCareful && s_.has(kPriorBar)) {
-      require(w_.totals.doubt, resolves(w_.prior.variances, w_.peak_curvature), kIllConditioned);
+      require(w_.totals.retry, resolves(w_.prior.variances, w_.peak_curvature), kIllConditioned);
     }
   }
 
@@ -165,7 +165,7 @@ class Recursion {
     Mask evidence_stands = has_digit(log_evidence, chi2_error * Float(0.5));
     Mask chi2_stands = has_digit(totals.chi2, chi2_error);
     if (!kCareful) {
-      Mask holds = (totals.status == 0) & (w_.totals.doubt == 0) & evidence_stands & chi2_stands;
+      Mask holds = (totals.status == 0) & (w_.totals.retry == 0) & evidence_stands & chi2_stands;
       holds = holds & w_.limits.fits(totals.chi2);
       totals.status = keep(!holds, Real(kPending));
     }

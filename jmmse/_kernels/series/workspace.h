@@ -75,7 +75,7 @@ struct ModelTotals {
   LogProduct sds;
   Real dof = 0, flat_left = 0, inflation = 0;
   Real prior_is_unresolved = 0;
-  Real doubt = 0;  // on the fast path, a fault
+  Real retry = 0;  // not 0 if the fast path leaves the series to the careful one
 };
 
 // What the covariances leave of one step for the means. See covariances.py.

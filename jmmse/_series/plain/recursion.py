@@ -187,7 +187,7 @@ def _smooth(
 def _inflation(information: Array, variances: Array) -> Array:
     """How far the terms of a step's rows vary, beside their innovations, squared.
 
-    Rounding tilts a row by u times its terms, so it *leaks* u² times this about directions that it should not see.
+    Rounding changes a row by u times its terms, so it *leaks* u² times this about directions that it should not see.
     """
     return total(information * finite(variances))
 

@@ -8,7 +8,7 @@ With K the gain, J = I - KH, λ = S⁻¹(y - Hμ), β = Hᴴλ, θ the posterior
 Each entry of δy, δH and a factor's change is bounded by u times the entry. Those of δP and δR are bounded by u times
 their two standard deviations, which for a diagonal matrix is harmless. The prior mean's own rounding is allowed.
 
-One term of second order matters. Rounding tilts each row of H, and a tilted row *leaks* information about a
+One term of second order matters. Rounding turns each row of H a little, and it then *leaks* information about a
 direction that it should not see.
 
 A coordinate that exact rows determine has no standard deviation to measure against. It must keep a third of its digits,
@@ -66,7 +66,7 @@ class Rounding:
         self.spread = jnp.where(flat, 0, prior_spread(self.prior, p.prior_form))
         sd, u = response.sd, self.u
 
-        # A row's terms vary by this much across the posterior, and rounding tilts it by u times that.
+        # A row's terms vary by this much across the posterior, and rounding changes it by u times that.
         self.row_spread = matmul(self.H, sd)
         noisy_tilt, exact_tilt = self._through_rows(u * self.row_spread)
         leak = total(response.precision * (u * self.row_spread) ** 2)
