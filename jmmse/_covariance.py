@@ -225,8 +225,9 @@ class Cholesky(Covariance):
 
     def _variances(self, k: int) -> Array:
         flat, F, slack = self._parts(k, for_reading=True)
-        variances = abs2(finite(F)).sum(-1, keepdims=True) + vanishing(diagonal, slack)
-        return jnp.where(flat, jnp.inf, jnp.where(jnp.isfinite(F).all(-1, keepdims=True), variances, jnp.nan))
+        variances = abs2(jax.lax.stop_gradient(F)).sum(-1, keepdims=True)
+        change = vanishing(lambda F, slack: abs2(finite(F)).sum(-1, keepdims=True) + diagonal(slack), F, slack)
+        return jnp.where(flat, jnp.inf, jnp.where(jnp.isfinite(variances), variances + change, jnp.nan))
 
     def _matrix(self, k: int) -> Array:
         flat, F, slack = self._parts(k, for_reading=True)

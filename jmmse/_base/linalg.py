@@ -16,8 +16,8 @@ from .unstable import may_be_sharded, over_batch
 
 # Up to this size a few fused passes over the batch beat a library call per matrix.
 SMALL = 4
-# On a CPU a loop of passes does so too, for a result with up to this many entries.
-FEW_ENTRIES = 64
+# On a CPU so does a loop that runs along the batch, up to this size and from this many matrices.
+MEDIUM, LONG_BATCH = 32, 64
 
 # Before 0.12, two batched LAPACK calls side by side can deadlock XLA's CPU thread pool.
 LAPACK_CAN_HANG = jax.__version_info__ < (0, 12)
@@ -74,7 +74,7 @@ def cholesky(a: Array, unrolled: bool = False) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _cholesky(a: Array, unrolled: bool) -> Array:
     by_columns = partial(_cholesky_by_columns, unroll=unrolled)
-    return _by_size(by_columns, partial(lax.linalg.cholesky, symmetrize_input=False), a)
+    return _by_size(by_columns, _cholesky_along_batch, partial(lax.linalg.cholesky, symmetrize_input=False), a)
 
 
 @_cholesky.defjvp
@@ -132,7 +132,8 @@ def _solve(T: Array, b: Array, lower: bool, unrolled: bool) -> Array:
         loop = partial(_solve_by_rows, lower=lower, unroll=unrolled)
         library = partial(jax.scipy.linalg.solve_triangular, lower=lower)
         # For a shared T the library folds the batch into b's columns, which gathers one that is sharded.
-        return _by_size(loop, loop if T.shape[:-2] != b.shape[:-2] and may_be_sharded(b) else library, T, b)
+        large = loop if T.shape[:-2] != b.shape[:-2] and may_be_sharded(b) else library
+        return _by_size(loop, partial(_solve_along_batch, lower=lower), large, T, b)
 
     # Adding zeros gives b the result's shape, type and sharding.
     b = b + jnp.zeros_like(total(T))
@@ -144,14 +145,19 @@ def _solve(T: Array, b: Array, lower: bool, unrolled: bool) -> Array:
     )
 
 
-def _by_size(loop: Callable[..., Array], library: Callable[..., Array], *args: Array) -> Array:
-    if args[0].shape[-1] == 0:
+def _by_size(
+    small: Callable[..., Array], along_batch: Callable[..., Array], library: Callable[..., Array], *args: Array
+) -> Array:
+    *batch, n, _ = args[0].shape
+    if n == 0:
         return args[-1]
-    if args[0].shape[-1] <= SMALL:
-        return loop(*args)
-    is_batched = any(size != 1 for size in args[0].shape[:-2])
-    loop_on_cpu = is_batched and (LAPACK_CAN_HANG or math.prod(args[-1].shape[-2:]) <= FEW_ENTRIES)
-    return lax.platform_dependent(*args, cpu=loop, default=library) if loop_on_cpu else library(*args)
+    if n <= SMALL:
+        return small(*args)
+    count = math.prod(batch)
+    is_long = jax.export.is_symbolic_dim(count) or count >= LONG_BATCH
+    if count != 1 and (LAPACK_CAN_HANG or (is_long and n <= MEDIUM)):
+        return lax.platform_dependent(*args, cpu=along_batch, default=library)
+    return library(*args)
 
 
 def _repeat(count: int, step: Callable[[Any, Array], Array], start: Array, unroll: bool) -> Array:
@@ -190,6 +196,39 @@ def _solve_by_rows(T: Array, b: Array, lower: bool, unroll: bool = False) -> Arr
         return jnp.where(index == j, x, jnp.where(index > j if lower else index < j, b - column * x, b))
 
     return _repeat(n, step, b, unroll)
+
+
+def _cholesky_along_batch(a: Array) -> Array:
+    """Column by column, with the batch as the last axis, so that each step is a long run of SIMD arithmetic."""
+    columns = jnp.moveaxis(a, (-1, -2), (0, 1))
+    index = jnp.expand_dims(jnp.arange(len(columns)), range(1, a.ndim - 1))
+
+    def step(j: Array, columns: Array) -> Array:
+        rest = _less_earlier(columns, j, lambda k: jnp.conj(_line(_line(columns, k, 0), j, 1)))
+        pivot = jnp.sqrt(_line(rest, j, 1).real)
+        column = jnp.where(index > j, rest * (1 / pivot), jnp.where(index == j, pivot, 0))
+        return lax.dynamic_update_index_in_dim(columns, column, j, 0)
+
+    return jnp.moveaxis(lax.fori_loop(0, len(columns), step, columns), (0, 1), (-1, -2))
+
+
+def _solve_along_batch(T: Array, b: Array, lower: bool) -> Array:
+    """Row by row, likewise."""
+    order = slice(None) if lower else slice(None, None, -1)
+    T, rows = (jnp.moveaxis(a, (-2, -1), (0, 1)) for a in (T[..., order, order], b[..., order, :]))
+
+    def step(j: Array, rows: Array) -> Array:
+        def entry(k: Array) -> Array:
+            return _line(_line(T, j, 0), k, 1)
+
+        return lax.dynamic_update_index_in_dim(rows, _less_earlier(rows, j, entry) * (1 / entry(j)), j, 0)
+
+    return jnp.moveaxis(lax.fori_loop(0, len(rows), step, rows), (0, 1), (-2, -1))[..., order, :]
+
+
+def _less_earlier(lines: Array, j: Array, multiple: Callable[[Array], Array]) -> Array:
+    """Line j, less `multiple(k)` times each line k before it."""
+    return lax.fori_loop(0, j, lambda k, rest: rest - multiple(k) * _line(lines, k, 0), _line(lines, j, 0))
 
 
 def eigh(a: Array) -> tuple[Array, Array]:

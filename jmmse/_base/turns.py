@@ -13,7 +13,7 @@ from .arrays import batch_of
 from .operation import Results, Target
 
 # A slice's temporaries take about this much: enough to hide the loop, and little enough to stay in a large cache.
-TURN_BYTES = 2**25
+TURN_BYTES = 2**23
 # Flagged problems are gathered into rounds of this share of the batch, so that a few cost only their own time.
 ROUNDS, MIN_ROUND = 128, 64
 

@@ -107,8 +107,9 @@ inline Job read_job(Fields fields, ffi::RemainingArgs args, ffi::RemainingRets r
   job.models = job.repeats = job.slices = job.abreast = 1;
   for (bool of_models : {false, true}) {
     for (int axis = batch.rank - 1; axis >= 0; --axis) {
-      bool model_differs = !job.shape.shared;
-      for (Slot slot : {kPrior, kH, kNoise, kMask, kMap, kAdded, kWeights, kPredicted, kProjection, kBasis, kLengths})
+      // In a routine, a mask belongs to the data.
+      bool model_differs = !job.shape.shared || (!job.shape.has(kProduct) && layouts[kMask].spans(axis));
+      for (Slot slot : {kPrior, kH, kNoise, kMap, kAdded, kWeights, kPredicted, kProjection, kBasis, kLengths})
         model_differs |= layouts[slot].spans(axis);
       if (!batch.spans(axis) || model_differs != of_models) continue;
       (of_models ? job.models : job.repeats) *= batch.sizes[axis];

@@ -102,7 +102,7 @@ enum Slot {
   kYBar,
   kNoiseBar,
   kReverseStatus,  // which problems are pending in reverse mode, where the status is an input
-  // Those of routines.h. The last four are results.
+  // Those of routines.h. The last six are results.
   kInformation,
   kWeights,
   kPredicted,
@@ -113,6 +113,8 @@ enum Slot {
   kSignal,
   kExplained,
   kOffset,
+  kProjected,
+  kResidual,
   kSlots,
 };
 

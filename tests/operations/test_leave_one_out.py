@@ -88,7 +88,6 @@ def test_a_row_that_alone_determines_a_direction_is_flat_in_any_basis(real, nois
     assert np.isfinite(left_out.log_prob(y)).all()
 
 
-@pytest.mark.xfail(strict=True, reason="a shared model is judged in float64, but applied in float32")
 def test_a_row_of_high_leverage_in_a_shared_float32_model():
     rng = np.random.default_rng(4)
     H = np.float32(np.c_[np.ones(200), np.r_[1, 1e-6 * draw(rng, 199)], draw(rng, 200)])

@@ -5,7 +5,7 @@
 class FewRows {
  public:
   JMMSE_INLINE FewRows(Shape shape, Arena& arena)
-      : n(shape.n), m(shape.m), model(shape, arena), store(model, arena), bound(model, arena) {
+      : n(shape.n), m(shape.m), model(shape, arena, !shape.has(kCov)), store(model, arena), bound(model, arena) {
     gains = arena.take(m, n);
     innovation_scale = arena.take<Real>(m);
     a = arena.take(n);

@@ -4,10 +4,11 @@
 // A model as it is loaded: the prior's factor, and H whitened in place.
 class Whitened {
  public:
-  JMMSE_INLINE Whitened(Shape shape, Arena& arena) : n(shape.n), m(shape.m), in(shape, arena) {
+  // `in_place` makes L of a triangular prior where that was loaded, which leaves no spare square.
+  JMMSE_INLINE Whitened(Shape shape, Arena& arena, bool in_place = false) : n(shape.n), m(shape.m), in(shape, arena) {
     weight = arena.take<Real>(m);
     predicted = arena.take(shape.shared ? m : 0);
-    L = arena.take_private(n, n);
+    L = in_place && shape.prior_form == kTriangular ? in.prior : arena.take_private(n, n);
     penalty = arena.take_private<Real>(n);
     prior_var = arena.take_private<Real>(n);
     column_square = arena.take_private<Real>(n);

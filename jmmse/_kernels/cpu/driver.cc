@@ -9,6 +9,7 @@
 
 #include "../call.h"
 #include "kernels.h"
+#include "pages.h"
 
 namespace jmmse {
 
@@ -182,6 +183,7 @@ ffi::Future solve(ffi::ThreadPool pool, Fields fields, ffi::RemainingArgs args, 
   Job job = read_job(fields, args, results);
   Count problems = job.models * job.repeats;
   if (problems == 0) return ready(ffi::Error::Success());
+  advise_huge_pages(results);
   const Array& earlier = job.arrays[kEarlierStatus];
   if (earlier.data) memcpy(job.arrays[kStatus].data, earlier.data, earlier.bytes);
   const Kernels& kernels = kernels_for(fields[kBits], fields[kComplex], problems > 1);
@@ -189,6 +191,7 @@ ffi::Future solve(ffi::ThreadPool pool, Fields fields, ffi::RemainingArgs args, 
 
   const Shape& s = job.shape;
   double per_problem = 50 + 5.0 * s.n * (s.m + s.n), per_model = 1.0 * s.n * s.n * (s.m + s.n);
+  if (s.has(kProjection)) per_problem = 50 + (4.0 + s.prior_cols) * (s.m + s.n), per_model = 0;
   if (s.noise_form == kDense) per_problem += 1.0 * s.m * s.m, per_model += 1.0 * s.m * s.m * (s.m / 6 + s.n);
   double work = (problems * per_problem + job.models * per_model) / kernels.lanes * (s.is_reverse() ? 4 : 1);
   Count threads = work < 2 * kWorkPerThread ? 1 : std::clamp<double>(pool.num_threads(), 1, work / kWorkPerThread);

@@ -54,7 +54,24 @@ class Group {
 
   // From an array of another type than Float.
   template <class Stored>
-  __attribute__((noinline)) void load_as(Slot slot, Matrix<Real> a) {
+  JMMSE_INLINE void load_as(Slot slot, Matrix<Real> a) {
+    load_converted<Stored>(slot, a);
+  }
+
+  template <class Stored>
+  JMMSE_INLINE void store_as(Slot slot, Matrix<Real> a) {
+    store_converted<Stored>(slot, a);
+  }
+
+  // Loads on a CPU are complete when they return.
+  JMMSE_INLINE void wait() {}
+
+ private:
+  static constexpr int kChunk = 64;
+
+  // A call takes a matrix by reference, since copying one that was just put together stalls the processor.
+  template <class Stored>
+  __attribute__((noinline)) void load_converted(Slot slot, const Matrix<Real>& a) {
     Float numbers[kLanes][kChunk];
     Spaced converted{reinterpret_cast<char*>(numbers), sizeof numbers[0]};
     with_places(slot, [&](const auto& places) INLINED {
@@ -73,7 +90,7 @@ class Group {
   }
 
   template <class Stored>
-  __attribute__((noinline)) void store_as(Slot slot, Matrix<Real> a) {
+  __attribute__((noinline)) void store_converted(Slot slot, const Matrix<Real>& a) {
     with_places(slot, [&](const auto& places) INLINED {
       if (a.rows * a.cols == 1 && active_ == kAllLanes && places.step == sizeof(Stored)) {
         Stored numbers[kLanes];
@@ -89,12 +106,6 @@ class Group {
       });
     });
   }
-
-  // Loads on a CPU are complete when they return.
-  JMMSE_INLINE void wait() {}
-
- private:
-  static constexpr int kChunk = 64;
 
   // Moves to each item's next problem, and returns whether there is such a step.
   bool go_to_step(Count step) {
@@ -150,10 +161,11 @@ class Group {
 
   // run(skip, count, data) for runs of up to `most` numbers that are neighbours both in `a` and in its array.
   template <class F>
-  JMMSE_INLINE static void in_runs(Matrix<Real> a, int most, F run) {
-    if (a.stride == a.cols) a = {a.data, 1, a.rows * a.cols, 0};
-    for (int i = 0; i < a.rows; ++i) {
-      for (int j = 0; j < a.cols; j += most) run(Count(i) * a.cols + j, smaller(most, a.cols - j), &a(i, j));
+  JMMSE_INLINE static void in_runs(const Matrix<Real>& a, int most, F run) {
+    bool is_packed = a.stride == a.cols;
+    int rows = is_packed ? 1 : a.rows, cols = is_packed ? a.rows * a.cols : a.cols;
+    for (int i = 0; i < rows; ++i) {
+      for (int j = 0; j < cols; j += most) run(Count(i) * cols + j, smaller(most, cols - j), &a(i, j));
     }
   }
 
@@ -167,13 +179,38 @@ class Group {
     use(places);
   }
 
-  __attribute__((noinline)) void transfer(Slot slot, bool storing, Matrix<Real> a) {
+  __attribute__((noinline)) void transfer(Slot slot, bool storing, const Matrix<Real>& a) {
     const char* end = job_.arrays[slot].data + job_.arrays[slot].bytes;
+    bool is_lower = a.cols > kLanes && a.stride != a.cols && holds_triangle(slot, storing);
     with_places(slot, [&](const auto& places) INLINED {
       in_runs(a, 1 << 30, [&](Count skip, int count, Real* data) INLINED {
-        storing ? write_lanes(places, active_, skip, count, data) : read_lanes(places, end, skip, count, data);
+        int used = is_lower ? lower_part(skip / a.cols, count) : count;
+        storing ? write_lanes(places, active_, skip, used, data) : read_lanes(places, end, skip, used, data);
+        if (used == count) return;
+        for (int j = used; !storing && j < count; ++j) data[j] = 0;
+        for (int lane = 0; storing && lane < kLanes; ++lane) {
+          if (active_ >> lane & 1) write_zeros(reinterpret_cast<Float*>(places[lane]) + skip + used, count - used);
+        }
       });
     });
+  }
+
+  // Above the diagonal of a large factor there are only zeros, which need no transposing.
+  JMMSE_INLINE bool holds_triangle(Slot slot, bool storing) const {
+    const Shape& s = job_.shape;
+    return storing ? slot == kPosteriorFactor : slot == kPrior && s.prior_form == kTriangular && !s.has(kMap);
+  }
+
+  // How many of the `count` numbers in a row reach to its diagonal, in whole vectors, or all if few are left.
+  JMMSE_INLINE static int lower_part(int row, int count) {
+    int used = ((row + 1) * (1 + JMMSE_COMPLEX) + kLanes - 1) / kLanes * kLanes;
+    return used + kLanes <= count ? used : count;
+  }
+
+  // At least a vector of them.
+  JMMSE_INLINE static void write_zeros(Float* to, int count) {
+    Real zero = 0;
+    for (int j = 0; j < count; j += kLanes) memcpy(to + smaller(j, count - kLanes), &zero, sizeof zero);
   }
 
   const Job& job_;

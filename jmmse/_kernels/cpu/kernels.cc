@@ -98,7 +98,8 @@ Count workspace(const Shape& shape, Path path, bool in_registers) {
     if (path == kCarefulPath) return measure<Careful>(shape, false);
     if (path == kCarefulReversePath) return measure<CarefulReverse>(shape, false);
   }
-  if (path == kRoutinePath) return shape.shared ? measure<Products>(shape, false) : measure<InverseRoot>(shape, false);
+  if (path == kRoutinePath && shape.has(kInformation)) return measure<InverseRoot>(shape, false);
+  if (path == kRoutinePath) return shape.has(kY) ? measure<Products>(shape, false) : measure<MaskedSums>(shape, false);
   if (path == kFewRowsPath || path == kWideFewRowsPath) return measure<FewRows>(shape, false);
   return shape.is_reverse() ? measure<FastReverse>(shape, false) : measure<Fast>(shape, in_registers);
 }
@@ -126,8 +127,9 @@ bool run(const Job& job, Path path, const Count* items, int count, void* memory,
     if (path == kCarefulPath) return run_method<Careful>(job.shape, group, memory), false;
     if (path == kCarefulReversePath) return run_method<CarefulReverse>(job.shape, group, memory), false;
   }
-  if (path == kRoutinePath && job.shape.shared) return run_method<Products>(job.shape, group, memory);
-  if (path == kRoutinePath) return run_method<InverseRoot>(job.shape, group, memory);
+  if (path == kRoutinePath && job.shape.has(kInformation)) return run_method<InverseRoot>(job.shape, group, memory);
+  if (path == kRoutinePath && job.shape.has(kY)) return run_method<Products>(job.shape, group, memory);
+  if (path == kRoutinePath) return run_method<MaskedSums>(job.shape, group, memory);
   if (path == kFewRowsPath || path == kWideFewRowsPath) return run_method<FewRows>(job.shape, group, memory);
   return job.shape.is_reverse() ? run_method<FastReverse>(job.shape, group, memory)
                                 : run_fast(job.shape, group, memory);

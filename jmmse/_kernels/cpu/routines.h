@@ -1,89 +1,99 @@
-// Two steps of the fast path that plain JAX hands to the kernel, because XLA runs them slowly. See routines.py.
+// Steps of the fast path that plain JAX hands to the kernel, because XLA runs them slowly. See routines.py.
 #pragma once
 
-// The products of one model with its data. Every lane has the same model, so its matrices are read where they lie.
+// A matrix that every lane has. It is read where it lies, in the caller's layout.
+struct Shared {
+  const Float* data;
+  Count cols;
+
+  JMMSE_INLINE Scalar operator()(int i, int j = 0) const {
+#if JMMSE_COMPLEX
+    return Scalar(data[2 * (i * cols + j)], data[2 * (i * cols + j) + 1]);
+#else
+    return data[i * cols + j];
+#endif
+  }
+};
+
+// Enough separate sums to hide the latency of each.
+constexpr int kSums = JMMSE_COMPLEX ? 4 : 8;
+
+// result = a x.
+JMMSE_OUTLINE void times(Shared a, const Matrix<Scalar>& vector, const Matrix<Scalar>& product) {
+  Matrix<Scalar> x = vector, result = product;
+  auto entry = [&](int i, int) INLINED { return x.data[i]; };
+  if (x.rows == 0) fill(result, [](int, int) INLINED { return Scalar(0); });
+  in_blocks(x.rows, [&](int begin, int end) INLINED {
+    auto add = [&](int i, int, Scalar sum) INLINED { result.data[i] = begin ? result.data[i] + sum : sum; };
+    int top = 0, rows = result.rows;
+    for (; rows - top > kSums / 2; top += kSums) tile<kSums, 1>(top, 0, rows, 1, begin, end, a, entry, add);
+    if (top < rows) tile<kSums / 2, 1>(top, 0, rows, 1, begin, end, a, entry, add);
+  });
+}
+
+// The products of one model with its data, each of which may have a mask of its own.
 class Products {
  public:
   JMMSE_INLINE Products(Shape shape, Arena& arena) : n(shape.n), m(shape.m), k(shape.prior_cols), shape(shape) {
-    residual = arena.take(m);
-    projected = arena.take(k);
+    b = arena.take(m);
+    predicted = arena.take(m);
+    fitted = arena.take(shape.has(kResidual) ? m : 0);
+    mask = arena.take<Real>(shape.has(kMask) ? m : 0);
+    t = arena.take(k);
     prior_mean = arena.take(n);
-    mean = arena.take(n);
+    shift = arena.take(n);
     number = arena.take<Real>(1);
   }
 
   JMMSE_INLINE bool run(Group& group) {
     Count step = 0;
     do {
-      if (step == 0 || !shape.has(kPredicted)) group.load(kPriorMean, prior_mean);
-      group.load(kY, residual);
+      if (step == 0 || !shape.has(kPredicted)) predict(group);
+      group.load(kY, b);
+      if (shape.has(kMask)) group.load_as<unsigned char>(kMask, mask);
       store_number(group, kSignal, subtract_prediction(group));
-      times(Shared{group.model_array(kProjection), m}, k, residual, projected);
-      store_number(group, kExplained, long_sum(k, [&](int j) INLINED { return abs2(projected(j)); }));
-      shape.has(kBasis) ? store_mean(group) : group.store(kProduct, projected);
+      times(Shared{group.model_array(kProjection), m}, b, t);
+      store_number(group, kExplained, long_sum(k, [&](int j) INLINED { return abs2(t.data[j]); }));
+      group.store(shape.has(kBasis) ? kProjected : kProduct, t);
+      if (!shape.has(kBasis)) continue;
+      times(Shared{group.model_array(kBasis), k}, t, shift);
+      if (shape.has(kResidual)) store_residual(group);
+      store_mean(group);
     } while (group.go_to_next_work(step));
     return false;
   }
 
  private:
-  // A matrix in the caller's layout, with each entry spread over the lanes.
-  struct Shared {
-    const Float* data;
-    Count cols;
-
-    JMMSE_INLINE Scalar operator()(int i, int j = 0) const {
-#if JMMSE_COMPLEX
-      return Scalar(data[2 * (i * cols + j)], data[2 * (i * cols + j) + 1]);
-#else
-      return data[i * cols + j];
-#endif
-    }
-  };
-
-  // Enough separate sums to hide the latency of each.
-  static constexpr int kSums = JMMSE_COMPLEX ? 4 : 8;
-
-  // result = a x.
-  JMMSE_OUTLINE static void times(Shared a, int rows, Matrix<Scalar> x, Matrix<Scalar> result) {
-    auto entry = [&](int i, int) INLINED { return x.data[i]; };
-    if (x.rows == 0) fill(result, [](int, int) INLINED { return Scalar(0); });
-    in_blocks(x.rows, [&](int begin, int end) INLINED {
-      auto add = [&](int i, int, Scalar sum) INLINED { result.data[i] = begin ? result.data[i] + sum : sum; };
-      int top = 0;
-      for (; rows - top > kSums / 2; top += kSums) tile<kSums, 1>(top, 0, rows, 1, begin, end, a, entry, add);
-      if (top < rows) tile<kSums / 2, 1>(top, 0, rows, 1, begin, end, a, entry, add);
-    });
+  JMMSE_INLINE void predict(Group& group) {
+    group.load(kPriorMean, prior_mean);
+    if (shape.has(kPredicted)) return fill(predicted, Shared{group.model_array(kPredicted), 1});
+    times(Shared{group.model_array(kH), n}, prior_mean, predicted);
   }
 
-  // Makes y the weighted residual at the prior mean, and returns its squared length.
+  // Makes y the weighted residual b at the prior mean, and returns its squared length.
   JMMSE_INLINE Real subtract_prediction(const Group& group) {
     const Float* weights = group.model_array(kWeights);
-    auto weigh = [&](int i, Scalar predicted) INLINED {
-      return abs2(residual.data[i] = weights[i] == 0 ? Scalar(0) : (residual.data[i] - predicted) * Real(weights[i]));
-    };
-    if (shape.has(kPredicted)) {
-      Shared predicted{group.model_array(kPredicted), 1};
-      return long_sum(m, [&](int i) INLINED { return weigh(i, predicted(i)); });
-    }
-    Real total = 0;
-    in_blocks(m, [&](int begin, int end) INLINED {
-      Real part = 0;
-      for (int top = begin; top < end; top += kSums) {
-        tile<kSums, 1>(
-            top, 0, end, 1, 0, n, Shared{group.model_array(kH), n},
-            [&](int j, int) INLINED { return prior_mean.data[j]; },
-            [&](int i, int, Scalar predicted) INLINED { part = part + weigh(i, predicted); });
-      }
-      total = total + part;
-    });
-    return total;
+    Scalar *y = b.data, *expected = predicted.data;
+    auto weighted = [&](int i)
+                        INLINED { return weights[i] == 0 ? Scalar(0) : (y[i] - expected[i]) * Real(weights[i]); };
+    if (!shape.has(kMask)) return long_sum(m, [&](int i) INLINED { return abs2(y[i] = weighted(i)); });
+    return long_sum(m, [&](int i) INLINED { return abs2(y[i] = keep(mask.data[i] != 0, weighted(i))); });
+  }
+
+  JMMSE_INLINE void store_residual(Group& group) {
+    const Float* weights = group.model_array(kWeights);
+    times(Shared{group.model_array(kH), n}, shift, fitted);
+    Mask usable =
+        is_finite(long_sum(m, [&](int i) INLINED { return abs2(b(i) = b(i) - fitted(i) * Real(weights[i])); }));
+    if (any(!usable)) fill(b, [&](int i, int) INLINED { return keep(usable, b(i)); });
+    group.store(kResidual, b);
   }
 
   JMMSE_INLINE void store_mean(Group& group) {
     const Float* lengths = group.model_array(kLengths);
-    times(Shared{group.model_array(kBasis), k}, n, projected, mean);
+    Matrix<Scalar> mean = shift;
     Real offset = sum(0, n, [&](int j) INLINED {
-      mean.data[j] = mean.data[j] + prior_mean.data[j];
+      mean.data[j] = shift.data[j] + prior_mean.data[j];
       return (magnitude(mean.data[j]) + magnitude(prior_mean.data[j])) * lengths[j];
     });
     group.store(kProduct, mean);
@@ -97,8 +107,32 @@ class Products {
 
   const int n, m, k;
   const Shape shape;
-  Matrix<Scalar> residual, projected, prior_mean, mean;
-  Matrix<Real> number;
+  Matrix<Scalar> b, predicted, fitted, t, prior_mean, shift;
+  Matrix<Real> mask, number;
+};
+
+// The sums of a shared matrix's rows over the entries that each problem's mask keeps.
+class MaskedSums {
+ public:
+  JMMSE_INLINE MaskedSums(Shape shape, Arena& arena)
+      : mask(arena.take<Real>(shape.m)), kept(arena.take(shape.m)), sums(arena.take(shape.prior_cols)) {
+    if (!JMMSE_COMPLEX) kept.data = reinterpret_cast<Scalar*>(mask.data);
+  }
+
+  JMMSE_INLINE bool run(Group& group) {
+    Count step = 0;
+    do {
+      group.load_as<unsigned char>(kMask, mask);
+      if (JMMSE_COMPLEX) fill(kept, [&](int i, int) INLINED { return Scalar(mask(i)); });
+      times(Shared{group.model_array(kProjection), mask.rows}, kept, sums);
+      group.store(kProduct, sums);
+    } while (group.go_to_next_work(step));
+    return false;
+  }
+
+ private:
+  Matrix<Real> mask;
+  Matrix<Scalar> kept, sums;
 };
 
 // The lower triangular T with T Tᴴ M = I.

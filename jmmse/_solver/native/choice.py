@@ -8,7 +8,7 @@ from collections.abc import Collection
 import jax
 
 from ..._base import Target, batch_of
-from ..plain import UNKNOWNS_PER_ROW, is_large, is_rescaled, is_wide, serves_many
+from ..plain import UNKNOWNS_PER_ROW, has_noise_level, is_large, is_rescaled, is_reweighted, is_wide, serves_many
 from ..problem import EXTRAS, Form, Problem
 from . import cuda, library
 
@@ -52,7 +52,9 @@ def leaves_products_to_xla(p: Problem, wanted: Collection[str], target: Target, 
         return False
     if not reverse and n > LARGE_N and has_few_rows(p, wanted) and "factor" in wanted and not serves_many(p):
         return False
-    if is_large(p) or (is_rescaled(p, wanted) and m * n >= LARGE_PRODUCT and not (reverse and "factor" in wanted)):
+    is_masked = has_noise_level(p) and is_reweighted(p, wanted) and not reverse
+    is_varied = (is_rescaled(p, wanted) or is_masked) and not (reverse and "factor" in wanted)
+    if is_large(p) or (is_varied and m * n >= LARGE_PRODUCT):
         return True
     if models < LANES and (n > LARGE_N or (p.noise_form == Form.DENSE and m > LARGE_DENSE_NOISE)):
         return True

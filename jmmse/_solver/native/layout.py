@@ -17,7 +17,7 @@ SLOTS = (
     *("prior_mean_bar", "prior_bar", "slack_bar", "H_bar", "y_bar", "noise_bar"),
     "reverse_status",
     *("information", "weights", "predicted", "projection", "basis", "lengths"),
-    *("product", "signal", "explained", "offset"),
+    *("product", "signal", "explained", "offset", "projected", "residual"),
 )
 
 

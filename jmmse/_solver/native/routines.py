@@ -1,4 +1,4 @@
-"""The kernel's versions of two steps of the fast path, for the CPU."""
+"""The kernel's versions of some steps of the fast path, for the CPU."""
 
 import math
 from typing import Any
@@ -20,23 +20,35 @@ class KernelRoutines(Routines):
         super().__init__(target.has_float64)
         self.target, self.differentiated = target, differentiated
 
-    def products(self, model: SharedModel, mean: Array, y: Array) -> Products:
-        if self.differentiated:
-            return super().products(model, mean, y)
+    def products(
+        self, model: SharedModel, mean: Array, y: Array, rows: Any = None, with_residual: bool = False
+    ) -> Products:
+        if self.differentiated or (rows is not None and rows.dtype != bool):
+            return super().products(model, mean, y, rows, with_residual)
         (m, n), k = model.H.shape[-2:], model.projection.shape[-2]
         of_model = {"weights": model.weights, "projection": model.projection}
         if model.basis is not None:
             of_model |= {"basis": model.basis, "lengths": model.lengths}
         models = batch_of([model.H, *of_model.values()])
         mean_is_shared = jnp.broadcast_shapes(models, mean.shape[:-2]) == models
-        of_model |= {"predicted": matmul(model.H, mean)} if mean_is_shared else {"H": model.H}
-        args = operands(of_model | {"prior_mean": mean, "y": y})
-        batch, number = batch_of(args.values()), real_type(y.dtype)
-        shapes: dict[str, Any] = {"product": ((*batch, k if model.basis is None else n, 1), y.dtype)}
-        for name in ("signal", "explained", *["offset"] * (model.basis is not None)):
-            shapes[name] = (*batch, 1, 1), number
+        of_model |= {"predicted": matmul(model.H, mean)} if mean_is_shared else {}
+        of_model |= {"H": model.H} if with_residual or not mean_is_shared else {}
+        args = operands(of_model | {"prior_mean": mean, "y": y} | ({} if rows is None else {"mask": rows}))
+
+        columns = {"product": k if model.basis is None else n} | ({"projected": k, "residual": m} if with_residual else {})
+        numbers = ["signal", "explained"] + ["offset"] * (model.basis is not None)
+        batch = batch_of(args.values())
+        shapes = {name: ((*batch, size, 1), y.dtype) for name, size in columns.items()}
+        shapes |= {name: ((*batch, 1, 1), real_type(y.dtype)) for name in numbers}
         results = self._call(args, shapes, y, n=n, m=m, prior_cols=k, shared=1)
-        return Products(results["product"], results["signal"], results["explained"], results.get("offset"))
+        return Products(results.pop("product"), **results)
+
+    def weighted_sums(self, terms: Array, rows: Array) -> Array:
+        if self.differentiated or rows.dtype != bool:
+            return super().weighted_sums(terms, rows)
+        (count, m), args = terms.shape[-2:], operands({"projection": terms, "mask": rows})
+        shapes = {"product": ((*batch_of(args.values()), count, 1), terms.dtype)}
+        return self._call(args, shapes, terms, m=m, prior_cols=count, shared=1)["product"]
 
     def _inverse_root(self, M: Array) -> Array:
         if math.prod(M.shape[:-2]) < LANES or not M.size:

@@ -1,10 +1,11 @@
 """The solve in plain JAX: the definition, which runs on any device."""
 
 from .derivatives import tangent
-from .designs import is_rescaled, with_few_rows
+from .designs import has_noise_level, is_rescaled, is_reweighted, with_few_rows
 from .fast import is_clearly_right
 from .fast import solve as fast_solve
 from .innovations import as_innovations
+from .fast_derivatives import has_closed_form, linearise
 from .inputs import Noise, is_regular, is_symmetric, observed, observed_noise, split_flat, with_white_noise
 from .orthogonal import is_large, triangularize
 from .paths import solve
@@ -24,6 +25,10 @@ from .thresholds import (
 )
 
 __all__ = [
+    "has_noise_level",
+    "is_reweighted",
+    "has_closed_form",
+    "linearise",
     "AGREEMENT_ROUNDINGS",
     "ARITHMETIC_ROUNDINGS",
     "IMPLAUSIBLE_CHI2",

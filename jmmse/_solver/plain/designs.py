@@ -14,6 +14,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ..._base import (
@@ -69,27 +70,31 @@ class Variations(NamedTuple):
     """A batch of models, as their reference and their weights."""
 
     reference: Problem
-    row_weights: Array  # w, (1, 1) if all rows have the same, and otherwise (m, 1) with 0 where y is not observed
+    # w is the product of two. The second is None, a mask, or weights with 0 where y is not observed.
+    level: Array  # (1, 1)
+    rows: Any  # (m, 1)
     prior_weight: Array  # v, (1, 1)
 
     @classmethod
     def of(cls, p: Problem, wanted: Collection[str]) -> "Variations":
-        reference, real = p, real_type(p.H.dtype)
-        row_weights = prior_weight = jnp.ones((1, 1), real)
+        reference, rows = p, None
+        level = prior_weight = jnp.ones((1, 1), real_type(p.H.dtype))
         if not is_rescaled(p, wanted):
-            typical = _typical(p.noise, _design_batch(p))
-            reference = p.replace(H=finite(p.H), noise=typical, mask=None)
-            row_weights = jnp.where(observed(p), typical / jnp.where(observed(p), p.noise, 1), 0)
+            reference, rows = p.replace(H=finite(p.H), noise=_typical(p.noise, _design_batch(p)), mask=None), p.mask
+            if has_noise_level(p):
+                level = reference.noise / p.noise
+            else:
+                rows = jnp.where(observed(p), reference.noise / jnp.where(observed(p), p.noise, 1), 0)
         elif has_noise_level(p):
             reference = p.replace(noise=_typical(p.noise, _design_batch(p, p.mask)))
-            row_weights = reference.noise / p.noise
+            level = reference.noise / p.noise
         if has_prior_scale(p):
             design = _design_batch(p)
             flat = sum_to(p.prior != jnp.inf, (*design, 1, 1)) == 0
             typical = _typical(p.prior, design)
             reference = reference.replace(prior=jnp.where(flat, jnp.inf, typical))
             prior_weight = typical / jnp.where(flat, typical, p.prior)
-        return cls(reference, row_weights, prior_weight)
+        return cls(reference, level, rows, prior_weight)
 
     def moving(self, p: Problem, moving: Collection[str]) -> set[str]:
         """Of the inputs that move, those that move the reference."""
@@ -109,7 +114,8 @@ class VariedSide(NamedTuple):
     """M = (U Uᴴ)⁻¹ for each model, in the precision of the inputs. U is lower triangular, or only its diagonal."""
 
     side: Any  # the reference's
-    data_weights: Array  # of the data's part of M
+    data_weights: Array  # of the data's part of M, apart from each row's own
+    rows: Any  # those
     prior_weight: Array
     U: Array
     is_diagonal: bool
@@ -129,7 +135,7 @@ class VariedSide(NamedTuple):
         moving: Collection[str],
         routines: Routines,
     ) -> "VariedSide":
-        w, v, basis_is_stale = varied.row_weights, varied.prior_weight, bool(varied.moving(p, moving))
+        w, v, basis_is_stale = varied.level, varied.prior_weight, bool(varied.moving(p, moving))
         # The basis stays where it is. A first-order term makes up for that in the mean, but not in the covariance.
         needs_all_of_M = "factor" in wanted or (basis_is_stale and {"cov", "var"} & set(wanted))
         is_diagonal = is_rescaled(p, wanted) and not needs_all_of_M
@@ -146,8 +152,9 @@ class VariedSide(NamedTuple):
             if basis_is_stale:
                 coupling = only_tangent(jnp.where(jnp.eye(pivots.shape[-2], dtype=bool), 0, of_data))
         else:
-            M = data_weights * of_data if w.shape[-2] == 1 else _weighted_gram(_projection(side, p)[0], data_weights)
-            M += other_weight * of_other
+            if varied.rows is not None:
+                of_data = _weighted_gram(_projection(side, p)[0], varied.rows, routines)
+            M = data_weights * of_data + other_weight * of_other
             U = routines.inverse_root(M)
             sizes, pivots = diagonal(M), 1 / diagonal(U) ** 2
             inflation = (sizes * abs2(U).sum(-1, keepdims=True)).max(-2, keepdims=True)
@@ -156,7 +163,7 @@ class VariedSide(NamedTuple):
         is_accurate &= side.is_accurate & (inflation <= MAX_INFLATION)
 
         log_sd = lax.stop_gradient(side.log_sd) + total(jnp.log(pivots)) / 2 + _change_in_noise(p, varied, model, side)
-        result = cls(side, data_weights, v, U, is_diagonal, coupling, log_sd, inflation, is_accurate)
+        result = cls(side, data_weights, varied.rows, v, U, is_diagonal, coupling, log_sd, inflation, is_accurate)
         return result._replace(is_accurate=is_accurate & result._keeps_digits(p, wanted, moving))
 
     @property
@@ -201,13 +208,14 @@ class VariedSide(NamedTuple):
         holds = every(self.var() < in_range(p)[0])
         if "factor" in wanted:
             holds &= is_regular(self.root) if moving else every(jnp.triu(self.side.root, 1) == 0)
-        if "noise" in moving:
+        if moving:  # as in `leaves_residuals`
             Q = _projection(self.side, p)[0]
             if self.is_diagonal:
                 leverage = matmul(abs2(Q), self.U**2)
             else:
                 leverage = matmul(_pairs(Q), gram(self.U).mT.reshape(*self.U.shape[:-2], -1, 1)).real
-            holds &= every(self.data_weights * leverage <= 1 - 1 / MAX_INFLATION)
+            weights = self.data_weights if self.rows is None else self.data_weights * self.rows
+            holds &= every(weights * leverage <= 1 - 1 / MAX_INFLATION)
         return holds
 
 
@@ -221,35 +229,44 @@ def _pairs(Q: Array) -> Array:
     return (jnp.conj(Q)[..., :, None] * Q[..., None, :]).reshape(*Q.shape[:-2], m, n * n)
 
 
-def _weighted_gram(Q: Array, w: Array) -> Array:
-    """Qᴴ diag(w) Q for all the w at once, as one product."""
-    sums = matmul(_pairs(Q).mT, w.astype(Q.dtype))
-    return sums.reshape(*sums.shape[:-2], Q.shape[-1], Q.shape[-1])
+def _weighted_gram(Q: Array, rows: Array, routines: Routines) -> Array:
+    """Qᴴ diag(rows) Q for all the problems at once, as one product for the lower triangles."""
+    n = Q.shape[-1]
+    i, j = np.tril_indices(n)
+    sums = routines.weighted_sums((jnp.conj(Q[..., i]) * Q[..., j]).mT, rows)[..., 0]
+    place = np.empty((n, n), np.int32)
+    place[i, j] = place[j, i] = range(len(i))
+    return jnp.where(np.tri(n, dtype=bool), sums[..., place], jnp.conj(sums[..., place]))
 
 
 def _change_in_noise(p: Problem, varied: Variations, model: Whitened, side: Side) -> Array:
-    """By how much log det N exceeds the reference's, less any of that which is in M."""
-    if varied.row_weights.shape[-2] == 1:
-        rows = total(model.noise.observed) - (0 if isinstance(side, UnknownsSide) else p.H.shape[-2])
-        return -rows * jnp.log(varied.row_weights) / 2
+    """By how much log det N exceeds the reference's, less any of that which is in M. `model` is each one's own."""
+    if varied.rows is None:
+        rows = model.rows - (0 if isinstance(side, UnknownsSide) else p.H.shape[-2])
+        return -rows * jnp.log(varied.level) / 2
+    if has_noise_level(p):
+        return model.rows * jnp.log(p.noise) / 2 - model.noise.log_sd
     logs = jnp.log(jnp.where((p.noise > 0) & (p.noise < jnp.inf), p.noise, 1))
     return total(jnp.where(observed(p), logs, 0)) / 2 - model.noise.log_sd
 
 
-def as_each_model(p: Problem, varied: Variations, model: Whitened) -> Whitened:
-    """The reference's `model`, with what the checks need to know of each variation."""
-    w, v, noise = *lax.stop_gradient((varied.row_weights, varied.prior_weight)), model.noise
+def as_each_model(p: Problem, varied: Variations, model: Whitened, routines: Routines) -> Whitened:
+    """The reference's `model`, with what the checks and the evidence need to know of each variation."""
+    w, rows, v = lax.stop_gradient((varied.level, varied.rows, varied.prior_weight))
     largest, smallest = in_range(p)
     lengths, spread = narrow_like((model.column_lengths, model.spread), p.H)
-    lengths, spread = lengths * jnp.sqrt(w.max(-2, keepdims=True)), spread * lax.rsqrt(v)
-    usable = model.usable & (v > 0) & every(jnp.maximum(lengths, spread) ** 2 < largest)
+    heaviest = w if rows is None or has_noise_level(p) else rows.max(-2, keepdims=True)
+    lengths, spread = lengths * jnp.sqrt(heaviest), spread * lax.rsqrt(v)
+    usable, count = model.usable & (v > 0) & every(jnp.maximum(lengths, spread) ** 2 < largest), model.rows
     if varied.reference.noise is not p.noise:
         holds = (p.noise > smallest) & (p.noise < largest)
-        if not is_rescaled(p, ()):
-            noise = noise._replace(observed=observed(p))
-            holds = ~noise.observed | (holds & jnp.isfinite(p.H).all(-1, keepdims=True))
-        usable &= every(holds)
-    return model._replace(noise=noise, column_lengths=lengths, spread=spread, usable=usable)
+        usable &= every(holds if has_noise_level(p) else holds | ~observed(p))
+    if rows is not None:
+        is_invalid = ~jnp.isfinite(p.H).all(-1, keepdims=True)
+        terms = jnp.concatenate([jnp.ones_like(is_invalid), is_invalid], -1).mT.astype(w.dtype)
+        count, invalid = jnp.split(routines.weighted_sums(terms, p.mask if has_noise_level(p) else observed(p)), 2, -2)
+        usable &= invalid == 0
+    return model._replace(rows=count, column_lengths=lengths, spread=spread, usable=usable)
 
 
 def apply_varied(
@@ -258,22 +275,15 @@ def apply_varied(
     """With the data's weights w, t = Qᴴ diag(w) b, and the mean is μ + V M⁻¹t."""
     side, w, v = varied.side, varied.data_weights, varied.prior_weight
     Q, V = side.projection()
-    H, noise = narrow_like((model.H, model.noise), p.H)
-    shared = model.for_products(Q, p) if w.shape[-2] == 1 else None
-
-    def residual_at(theta: Array) -> Array:
-        return noise.whiten(noise.masked(p.y - matmul(H, theta)))
+    noise, shared = narrow_like(model.noise, p.H), model.for_products(Q, p)
 
     def misfit(theta: Array) -> Array:
-        if shared is None or noise.factor is not None:
-            return total(w * abs2(residual_at(theta)))
-        return w * routines.misfit(shared, theta, p.y)
+        if noise.factor is not None:
+            return w * total(abs2(noise.whiten(noise.masked(p.y - matmul(shared.H, theta)))))
+        return w * routines.misfit(shared, theta, p.y, varied.rows)
 
-    if shared is None:
-        t, signal = matmul(adjoint(narrow_like(Q, p.H)), w * residual_at(p.mean)), misfit(p.mean)
-    else:
-        products = routines.products(shared, p.mean, p.y)
-        t, signal = w * products.result, w * products.signal if noise.factor is None else misfit(p.mean)
+    products = routines.products(shared, p.mean, p.y, varied.rows)
+    t, signal = w * products.result, w * products.signal if noise.factor is None else misfit(p.mean)
     z = varied.solve(t)
     mean, explained = p.mean + matmul(narrow_like(V, p.H), z), total((jnp.conj(t) * z).real)
     if not isinstance(side, UnknownsSide):

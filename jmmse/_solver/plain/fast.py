@@ -2,11 +2,11 @@
 
 It has four stages, which fast.h has too. `load` whitens the model. `factor` does all the work that does not depend on
 the data, on the side of the unknowns or on that of the observations. `apply` gives the mean and χ² of each set of
-data. `store` forms the outputs that are wanted. JAX differentiates these stages as they stand.
+data. `store` forms the outputs that are wanted.
 """
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,32 +44,48 @@ from .sides import (
 from .thresholds import FAST_MARGIN, MAX_MEAN_SHIFT, MAX_SD_CHANGE
 
 
+class Stages(NamedTuple):
+    """What the first three stages give."""
+
+    model: Whitened
+    side: Side | VariedSide
+    fitted: Fitted
+    status: Array
+
+
 def solve(p: Problem, wanted: Collection[str], routines: Routines, moving: Collection[str] = ()) -> Results:
     """The `wanted` fields of the Solution, and a status that is OK or `Pending`.
 
     `moving` names the inputs in which it is being differentiated: a problem is then accepted only if that is
     accurate too.
     """
-    if is_rescaled(p, wanted) or is_reweighted(p, wanted):
-        return _solve_variations(p, wanted, routines, moving)
+    is_varied = is_rescaled(p, wanted) or is_reweighted(p, wanted)
+    model, side, fitted, status = (_stages_of_variations if is_varied else stages)(p, wanted, routines, moving)
+    return store(p, model, side, fitted, wanted) | {"status": status}
+
+
+def stages(p: Problem, wanted: Collection[str], routines: Routines, moving: Collection[str]) -> Stages:
     many = serves_many(p)
     of_model = p.in_double() if many and routines.has_float64 else p
     model = load(of_model)
     side = factor(of_model, model, wanted, moving, routines)
+    if isinstance(side, UnknownsSide) and ("multiplier" in wanted or moving):
+        # The residuals have the precision of the data, whatever the model's.
+        side = side._replace(is_accurate=side.is_accurate & side.leaves_residuals(model.noise, p.headroom))
     fitted = apply_to_many(p, model, side, wanted, routines) if many else apply(p, model, side)
-    return store(p, model, side, fitted, wanted) | {"status": _vouch(p, of_model, model, side, fitted)}
+    return Stages(model, side, fitted, _vouch(p, of_model, model, side, fitted))
 
 
-def _solve_variations(p: Problem, wanted: Collection[str], routines: Routines, moving: Collection[str]) -> Results:
-    """The same stages for models that share H: see designs.py."""
+def _stages_of_variations(p: Problem, wanted: Collection[str], routines: Routines, moving: Collection[str]) -> Stages:
+    """For models that share H: see designs.py."""
     varied = Variations.of(p, wanted)
     reference = varied.reference.in_double() if routines.has_float64 else varied.reference
     model = load(reference)
     side = factor(reference, model, wanted, varied.moving(p, moving) | {"y"} if moving else (), routines)
+    model = as_each_model(p, varied, model, routines)
     each_side = VariedSide.of(p, varied, model, side, wanted, moving, routines)
-    model = as_each_model(p, varied, model)
     fitted = apply_varied(p, model, each_side, wanted, routines)
-    return store(p, model, each_side, fitted, wanted) | {"status": _vouch(p, reference, model, each_side, fitted)}
+    return Stages(model, each_side, fitted, _vouch(p, reference, model, each_side, fitted))
 
 
 def factor(p: Problem, model: Whitened, wanted: Collection[str], moving: Collection[str], routines: Routines) -> Side:
@@ -81,8 +97,7 @@ def factor(p: Problem, model: Whitened, wanted: Collection[str], moving: Collect
 
 def apply(p: Problem, model: Whitened, side: Side) -> Fitted:
     b = model.noise.whiten(model.noise.masked(p.y) - matmul(model.H, p.mean))
-    shift, chi2, residual = side.update(b)
-    return Fitted(p.mean + shift, chi2, residual)
+    return side.update(p.mean, b)
 
 
 def apply_to_many(p: Problem, model: Whitened, side: Side, wanted: Collection[str], routines: Routines) -> Fitted:
@@ -92,27 +107,29 @@ def apply_to_many(p: Problem, model: Whitened, side: Side, wanted: Collection[st
     """
     Q, V = side.projection()
     shared = model.for_products(Q, p, basis=V, lengths=model.column_lengths)
-    mean, signal, explained, offset = routines.products(shared, p.mean, p.y)
-    t = routines.products(shared._replace(basis=None), p.mean, p.y).result  # only where it is used
+    is_white, is_least_squares = model.noise.factor is None, isinstance(side, UnknownsSide)
+    with_residual = "multiplier" in wanted or (is_least_squares and not is_white)
+    mean, signal, explained, offset, t, residual = routines.products(shared, p.mean, p.y, None, with_residual)
     if isinstance(side, ObservationsSide):
-        return Fitted(mean, explained, matmul(narrow_like(Q, t), t) if "multiplier" in wanted else None, offset)
+        return Fitted(mean, explained, matmul(narrow_like(Q, t), t) if with_residual else None, offset)
 
-    noise = narrow_like(model.noise, p.H)
-    residual = noise.whiten(noise.masked(p.y - matmul(shared.H, mean)))
+    T, penalty = narrow_like((side.T, side.penalty), p.H)
+    z = matmul(T, t) if with_residual else None
+    if not is_white:
+        residual = narrow_like(model.noise, p.H).whiten(residual)
+        chi2 = jnp.where(jnp.isfinite(signal), total(abs2(residual)) + total(penalty * abs2(z)), jnp.nan)
+        return Fitted(mean, chi2, residual, offset, z=z)
 
     def from_residuals() -> Array:
         t = routines.products(shared._replace(basis=None), p.mean, p.y).result
-        misfit = routines.misfit(shared, mean, p.y) if noise.factor is None else total(abs2(residual))
-        return misfit + total(abs2(matmul(narrow_like(side.penalty * side.T, t), t)))
+        return routines.misfit(shared, mean, p.y) + total(penalty * abs2(matmul(T, t)))
 
-    if noise.factor is not None:
-        return Fitted(mean, from_residuals(), residual, offset)
-    return Fitted(mean, least_squares_chi2(signal, explained, from_residuals, p, wanted), residual, offset)
+    return Fitted(mean, least_squares_chi2(signal, explained, from_residuals, p, wanted), residual, offset, z=z)
 
 
 def store(p: Problem, model: Whitened, side: Any, fitted: Fitted, wanted: Collection[str]) -> Results:
     real = real_type(p.H.dtype)
-    dof = (total(model.noise.observed) - total(model.flat)).astype(real)
+    dof = (model.rows - total(model.flat)).astype(real)
     log_sd = (model.noise.log_sd + side.log_sd).astype(real)
     outputs = {
         "mean": lambda: fitted.mean,

@@ -26,7 +26,9 @@ class Products(NamedTuple):
     result: Array  # the mean, or t
     signal: Array  # |b|²
     explained: Array  # |t|²
-    offset: Any  # Σ lengths (|mean| + |μ|)
+    offset: Any = None  # Σ lengths (|mean| + |μ|)
+    projected: Any = None  # t, beside the mean
+    residual: Any = None  # weights (y - H mean), or 0 if its squared length is not finite
 
 
 class Routines:
@@ -35,20 +37,34 @@ class Routines:
     def __init__(self, has_float64: bool) -> None:
         self.has_float64 = has_float64
 
-    def products(self, model: SharedModel, mean: Array, y: Array) -> Products:
+    def products(
+        self, model: SharedModel, mean: Array, y: Array, rows: Any = None, with_residual: bool = False
+    ) -> Products:
+        """`rows`, (m, 1), are each problem's own mask, or its own weights for the squares of b."""
         y = jnp.where(model.weights != 0, y, 0) if model.is_masked else y
         # The weights go into the small matrices, so that y is used as it lies.
-        projection = model.projection * model.weights.mT
-        t = matmul(projection, y) - matmul(matmul(projection, model.H), mean)
-        signal = total(abs2(model.weights * (y - matmul(model.H, mean))))
+        projection, innovation = model.projection * model.weights.mT, y - matmul(model.H, mean)
+        if rows is None:
+            t = matmul(projection, y) - matmul(matmul(projection, model.H), mean)
+            signal = total(abs2(model.weights * innovation))
+        else:
+            innovation = jnp.where(rows != 0, innovation, 0)
+            t, signal = matmul(projection, rows * innovation), total(rows * abs2(model.weights * innovation))
         if model.basis is None:
-            return Products(t, signal, total(abs2(t)), None)
-        result = mean + matmul(model.basis, t)
-        return Products(result, signal, total(abs2(t)), offset_of(model.lengths, result, mean))
+            return Products(t, signal, total(abs2(t)))
+        shift, residual = matmul(model.basis, t), None
+        if with_residual:
+            residual = model.weights * (innovation - matmul(model.H, shift))
+            residual = jnp.where(jnp.isfinite(total(abs2(residual))), residual, 0)
+        return Products(mean + shift, signal, total(abs2(t)), offset_of(model.lengths, mean + shift, mean), t, residual)
 
-    def misfit(self, model: SharedModel, theta: Array, y: Array) -> Array:
+    def misfit(self, model: SharedModel, theta: Array, y: Array, rows: Any = None) -> Array:
         """The squared length of the weighted residual at θ."""
-        return self.products(model._replace(projection=model.projection[..., :0, :], basis=None), theta, y).signal
+        return self.products(model._replace(projection=model.projection[..., :0, :], basis=None), theta, y, rows).signal
+
+    def weighted_sums(self, terms: Array, rows: Array) -> Array:
+        """`terms` (c, m), which problems share, summed under each one's own mask or weights."""
+        return matmul(terms, rows.astype(terms.dtype))
 
     def inverse_root(self, M: Array) -> Array:
         """The lower triangular T with T Tᴴ M = I, which is not finite unless M is positive definite."""

@@ -61,7 +61,7 @@ def serves_many(p: Problem) -> bool:
 def is_wide(p: Problem) -> bool:
     """Whether the observations are the smaller side, by enough to make up for what it cannot do."""
     m, n = p.H.shape[-2:]
-    return 0 < 2 * m <= (min(n, p.prior.shape[-1]) if p.prior_form == Form.FACTOR else n)
+    return 0 < 3 * m <= 2 * (min(n, p.prior.shape[-1]) if p.prior_form == Form.FACTOR else n)
 
 
 class Fitted(NamedTuple):
@@ -72,12 +72,14 @@ class Fitted(NamedTuple):
     residual: Any  # (m, 1), whitened, if it was needed
     offset: Any = None  # as in `Products`, if they have it
     error: Any = 0.0  # by how many roundings of a standard deviation a solve without refinement may miss the mean
+    z: Any = None  # on the side of the unknowns
 
 
 class Whitened(NamedTuple):
     """A model as it is loaded."""
 
     noise: Noise
+    rows: Array  # how many are observed
     H: Array  # (m, n), 0 where y is not observed
     white_H: Array  # N⁻¹H
     column_lengths: Array  # (n, 1), of H over the noise's standard deviations
@@ -105,7 +107,7 @@ def load(p: Problem) -> Whitened:
     usable = (
         noise.valid & every((sd**2 > smallest) & (sd**2 < largest)) & every(jnp.maximum(lengths, spread) ** 2 < largest)
     )
-    return Whitened(noise, H, noise.whiten(H), lengths, flat, prior, spread, usable, p.headroom)
+    return Whitened(noise, total(noise.observed), H, noise.whiten(H), lengths, flat, prior, spread, usable, p.headroom)
 
 
 class UnknownsSide(NamedTuple):
@@ -139,14 +141,18 @@ class UnknownsSide(NamedTuple):
         inflation = (diagonal(information) + penalty) * abs2(T).sum(-1, keepdims=True)
         is_accurate &= every(inflation <= MAX_INFLATION * p.headroom) & every(norms(root) ** 2 < in_range(p)[0])
         side = cls(L, penalty, A, T, root, -total(jnp.log(diagonal(T))), is_accurate)
-        if {"precision", "multiplier"} & set(wanted) or moving:  # 1 - leverage must not be mostly rounding
-            is_accurate &= every(side.precision(model.noise) * MAX_INFLATION * p.headroom >= model.noise.precision())
+        if "precision" in wanted:
+            is_accurate &= side.leaves_residuals(model.noise, p.headroom)
         if "factor" in wanted and moving:
             is_accurate &= is_regular(root)
         return side._replace(is_accurate=is_accurate)
 
-    def update(self, b: Array) -> tuple[Array, Array, Array]:
-        """Lz, χ² and the residual b - Az, with one step of refinement."""
+    def leaves_residuals(self, noise: Noise, headroom: float) -> Array:
+        """Whether each row's 1 - leverage, and with it its residual, is more than rounding."""
+        return every(self.precision(noise) * MAX_INFLATION * headroom >= noise.precision())
+
+    def update(self, mean: Array, b: Array) -> Fitted:
+        """With one step of refinement."""
 
         def newton_step(gradient: Array) -> Array:
             return matmul(self.T, matmul(adjoint(self.T), gradient))
@@ -154,7 +160,7 @@ class UnknownsSide(NamedTuple):
         z = newton_step(matmul(adjoint(self.A), b))
         z += newton_step(matmul(adjoint(self.A), b - matmul(self.A, z)) - self.penalty * z)
         residual = b - matmul(self.A, z)
-        return self._times_L(z), total(abs2(residual)) + total(self.penalty * abs2(z)), residual
+        return Fitted(mean + self._times_L(z), total(abs2(residual)) + total(self.penalty * abs2(z)), residual, z=z)
 
     def projection(self) -> tuple[Array, Array]:
         """Q and V, with Lz = V Qᴴb."""
@@ -243,11 +249,11 @@ class ObservationsSide(NamedTuple):
             is_accurate &= every(prior_var <= MAX_INFLATION * p.headroom * side.var())
         return side._replace(is_accurate=is_accurate)
 
-    def update(self, b: Array) -> tuple[Array, Array, Array]:
-        """Lz, χ² and the residual b - Az, which is (I + AAᴴ)⁻¹b."""
+    def update(self, mean: Array, b: Array) -> Fitted:
+        """The residual b - Az is (I + AAᴴ)⁻¹b."""
         t = matmul(adjoint(self.T), b)
         residual = matmul(self.T, t)
-        return self._pulled_by(residual), total(abs2(t)), residual
+        return Fitted(mean + self._pulled_by(residual), total(abs2(t)), residual)
 
     def projection(self) -> tuple[Array, Array]:
         """Q and V, with Lz = V Qᴴb."""

@@ -68,9 +68,8 @@ def lower_tangent(args: Any, outputs: Outputs, target: Target, _: str | None) ->
         results = careful_tangent(widen(args) if target.has_float64 else args, outputs)
         return {o.name: conformed(results[o.name], o, batch) for o in outputs}
 
-    function, primals = _fast_path(
-        p, at, {name: a.shape for name, a in moving.items()}, outputs, batch, _routines(target, False)
-    )
+    shapes = {name: a.shape for name, a in moving.items()}
+    function, primals = _fast_path(p, at, shapes, outputs, batch, target, has_kernel=False)
     moving = {name: jnp.broadcast_to(a, primals[name].shape) for name, a in moving.items()}
     _, results, accepted = jax.jvp(function, (primals,), (moving,), has_aux=True)
     return lax.cond(accepted, lambda: _nan_where_failed(at, results), carefully)
@@ -92,7 +91,7 @@ def lower_cotangent(args: Any, outputs: Outputs, target: Target, options: tuple[
 
     if in_kernel and not native.leaves_products_to_xla(p, set(cotangents), target, reverse=True):
         return for_any_problem()
-    function, primals = _fast_path(p, at, shapes, given, batch, _routines(target, in_kernel, differentiated=True))
+    function, primals = _fast_path(p, at, shapes, given, batch, target, in_kernel)
     _, pull_back, accepted = jax.vjp(function, primals, has_aux=True)
     results = _pulled_back(lambda cotangents: pull_back(cotangents)[0], at, cotangents)
     return lax.cond(accepted, lambda: results, for_any_problem)
@@ -126,26 +125,36 @@ def _linear(p: Problem, at: Solution, moving: Results, outputs: Outputs, batch: 
 
 
 def _fast_path(
-    p: Problem, at: Solution, shapes: dict[str, Any], outputs: Outputs, batch: tuple[int, ...], routines: plain.Routines
+    p: Problem, at: Solution, shapes: dict[str, Any], outputs: Outputs, batch: tuple[int, ...], target: Target, has_kernel: bool
 ) -> tuple[Callable[[Results], tuple[Results, Array]], Results]:
-    """The fast path as a function of the inputs that `shapes` names, and their values.
+    """A function with the fast path's derivatives in the inputs that `shapes` names, and the point at which it has them.
 
-    The function also says whether it accepts every problem. One that failed on its data is given harmless data.
+    The function also says whether it accepts every problem that has not failed.
     """
     wanted = {o.name for o in outputs}
     wanted |= {"factor"} if "slack" in wanted else set()
 
-    def function(values: Results) -> tuple[Results, Array]:
-        moved = p.replace(**{"slack": None} | values)
-        data = {name: getattr(moved, name) for name in ("mean", "y")}
-        moved = moved.replace(**{name: jnp.where(_failed(at, a), 0, finite(a)) for name, a in data.items()})
-        results = plain.fast_solve(moved, wanted, routines, set(values))
-        return {o.name: conformed(results[o.name], o, batch) for o in outputs}, (results["status"] == 0).all()
-
     def spanning(name: str) -> Array:
         return jnp.broadcast_to(getattr(p, name), jnp.broadcast_shapes(getattr(p, name).shape, shapes[name]))
 
-    return function, {name: spanning(name) for name in shapes}
+    def as_outputs(results: Results) -> Results:
+        return {o.name: conformed(results[o.name], o, batch) for o in outputs}
+
+    primals = {name: spanning(name) for name in shapes}
+    if plain.has_closed_form(p.replace(**{"slack": None} | primals), wanted):
+        routines, fixed = _routines(target, has_kernel), _spanning_slack(p).replace(slack=None)
+        linear, accepted = plain.linearise(fixed, wanted, routines, at.status != 0)
+        return lambda changes: (as_outputs(linear(changes)), accepted), jax.tree.map(jnp.zeros_like, primals)
+
+    def stages(values: Results) -> tuple[Results, Array]:
+        moved = p.replace(**{"slack": None} | values)
+        data = {name: getattr(moved, name) for name in ("mean", "y")}
+        harmless = {name: jnp.where(_failed(at, a), 0, finite(a)) for name, a in data.items()}
+        routines = _routines(target, has_kernel, differentiated=True)
+        results = plain.fast_solve(moved.replace(**harmless), wanted, routines, set(values))
+        return as_outputs(results), (results["status"] == 0).all()
+
+    return stages, primals
 
 
 def _pulled_back(pull_back: Callable[[Results], Results], at: Solution, cotangents: Results) -> Results:

@@ -124,7 +124,7 @@ def test_each_failure_is_named_and_disturbs_no_neighbour(kernel):
     bad.r[11, 0] = 1e-38
     want, got = (model.posterior(implementation="native", check=False) for model in (good, bad))
     failed = np.isin(np.arange(21), range(1, 12))
-    assert got[1].status.tolist() == [*Status, *[Status.OK] * 9]
+    assert got[1].status.tolist() == [*range(Status.UNDERFLOW + 1), *[Status.OK] * 9]
     for a, b in zip(map(np.asarray, outputs(got)), map(np.asarray, outputs(want)), strict=True):
         assert np.isnan(a[failed]).all()
         assert_array_equal(a[~failed], b[~failed])

@@ -12,7 +12,7 @@ from jmmse._solver.native import choice, library
 
 def test_the_default_warns_and_solves_and_native_is_refused(monkeypatch):
     monkeypatch.setattr(library, "load", lambda: None)
-    monkeypatch.setattr(choice, "_is_built", choice._is_built.__wrapped__)
+    monkeypatch.setattr(choice, "is_built", choice.is_built.__wrapped__)
     model = Model.random(0, 23, 1, 1)  # a batch that nothing has compiled yet
     assert jmmse.default_implementation() == "xla"
     with pytest.warns(UserWarning, match="plain JAX"):

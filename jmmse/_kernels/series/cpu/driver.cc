@@ -6,6 +6,7 @@
 
 #include "../../call.h"
 #include "../../cpu/kernels.h"
+#include "../../cpu/pages.h"
 #include "kernels.h"
 
 namespace jmmse::series {
@@ -177,6 +178,7 @@ struct SharedWork {
 
 ffi::Future run(ffi::ThreadPool pool, Fields fields, ffi::RemainingArgs args, ffi::RemainingRets results) {
   Job job = read_job(fields, args, results);
+  advise_huge_pages(results);
   const Shape& s = job.shape;
   Count count = job.models * job.repeats;
   if (count == 0) {
