@@ -16,8 +16,8 @@ from .unstable import may_be_sharded, over_batch
 
 # Up to this size a few fused passes over the batch beat a library call per matrix.
 SMALL = 4
-# On a CPU so does a loop that runs along the batch, up to this size and from this many matrices.
-MEDIUM, LONG_BATCH = 32, 64
+# On a CPU so does a loop that runs along the batch, up to these sizes and from this many matrices.
+MEDIUM_FACTOR, MEDIUM_SOLVE, LONG_BATCH = 24, 8, 64
 
 # Before 0.12, two batched LAPACK calls side by side can deadlock XLA's CPU thread pool.
 LAPACK_CAN_HANG = jax.__version_info__ < (0, 12)
@@ -51,6 +51,13 @@ def matmul(a: Array, b: Array) -> Array:
         # With a shared matrix on the left, XLA would transpose the whole batch.
         return jnp.matmul(b.mT, a.mT, precision=lax.Precision.HIGHEST).mT
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def linear_matmul(a: Array, b: Array) -> Array:
+    """`matmul` in a map that JAX will transpose. XLA's CPU back end is 100 times slower on tiny transposed operands."""
+    if max(*a.shape[-2:], b.shape[-1]) > SMALL or min(a.shape[-2], b.shape[-1]) == 1:
+        return matmul(a, b)
+    return (a[..., None] * b[..., None, :, :]).sum(-2)
 
 
 def gram(a: Array) -> Array:
@@ -151,13 +158,12 @@ def _by_size(
     *batch, n, _ = args[0].shape
     if n == 0:
         return args[-1]
-    if n <= SMALL:
-        return small(*args)
-    count = math.prod(batch)
+    count, elsewhere = math.prod(batch), small if n <= SMALL else library
     is_long = jax.export.is_symbolic_dim(count) or count >= LONG_BATCH
-    if count != 1 and (LAPACK_CAN_HANG or (is_long and n <= MEDIUM)):
-        return lax.platform_dependent(*args, cpu=along_batch, default=library)
-    return library(*args)
+    is_quicker = is_long and n <= (MEDIUM_FACTOR if len(args) == 1 else MEDIUM_SOLVE)
+    if is_quicker or (LAPACK_CAN_HANG and count != 1 and n > SMALL):
+        return lax.platform_dependent(*args, cpu=along_batch, default=elsewhere)
+    return elsewhere(*args)
 
 
 def _repeat(count: int, step: Callable[[Any, Array], Array], start: Array, unroll: bool) -> Array:
@@ -261,6 +267,20 @@ def _each_matrix(library: Callable[[Array], Any], a: Array) -> tuple[Array, ...]
 def norms(a: Array) -> Array:
     """The length of each row."""
     return jnp.sqrt(abs2(a).sum(-1, keepdims=True))
+
+
+def column_norms(a: Array) -> Array:
+    """The length of each column, as a column. XLA sums a few short ones several times faster as a product."""
+    if a.shape[-1] > SMALL:
+        return jnp.sqrt(abs2(a).sum(-2))[..., None]
+    return jnp.sqrt(matmul(jnp.ones_like(a[..., :1].real).mT, abs2(a))).mT
+
+
+def row_squares(a: Array) -> Array:
+    """The squared length of each row, likewise."""
+    if a.shape[-1] > SMALL:
+        return abs2(a).sum(-1, keepdims=True)
+    return matmul(abs2(a), jnp.ones_like(a[..., :1, :].real).mT)
 
 
 def stack(top: Array, bottom: Array) -> Array:

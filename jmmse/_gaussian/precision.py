@@ -85,14 +85,15 @@ class Precision(Covariance):
     # The rest is for a matrix or a factor, which is all that a Gaussian keeps as a Precision.
 
     def _factored(self) -> Cholesky:
-        """In the solver's own form. That is NaN if a flat direction is no coordinate."""
+        """In the solver's own form, which is no valid prior if a flat direction is no coordinate."""
         return self._as_mapped()._factored()
 
     def _variances(self, k: int) -> Array:
         return self._as_mapped()._variances(k)
 
     def _matrix(self, k: int) -> Array:
-        return self._factored()._matrix(k)
+        factored = self._factored()
+        return jnp.where(every(factored.factor != -jnp.inf), factored._matrix(k), jnp.nan)
 
     def _draw(self, key: Array, mean: Array) -> Array:
         return self._as_mapped(mean.dtype)._draw(key, mean)

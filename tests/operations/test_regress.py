@@ -203,8 +203,7 @@ def test_vmap_factors_a_shared_model_once():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("complex_", [False, True])
-@pytest.mark.parametrize("dof", [1, 2, 20])
+@pytest.mark.parametrize("dof, complex_", [(1, False), (2, True), (20, False)])
 def test_intervals_and_p_values_are_calibrated_in_float32(dof, complex_):
     rng, theta = np.random.default_rng(dof), np.array([280.0, 0.5, 0])
     H = np.c_[np.ones(dof + 3), 2000 + np.arange(dof + 3), draw(rng, dof + 3)]

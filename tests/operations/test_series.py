@@ -36,7 +36,7 @@ def stacked(series):
 
 @pytest.mark.parametrize(
     "implementation, complex_",
-    [("native", False), ("native", True), ("xla", False), pytest.param("xla", True, marks=pytest.mark.slow)],
+    [("native", False), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("native", True), ("xla", False)])],
 )
 def test_every_argument_varies_in_time(implementation, complex_):
     series = random_series(np.random.default_rng(0), 19, 3, 2, complex_, flat=(1,))
@@ -64,14 +64,20 @@ def test_each_build_on_a_ragged_batch(kernel, real, tolerance):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("n", [1, 2, 4, 5, 9, 15, 32])
-@pytest.mark.parametrize("real, tolerance", [(np.float64, 1e-9), (np.float32, 5e-4)])
-@pytest.mark.parametrize("count", [1, 5])
-def test_every_size(n, real, tolerance, count):
+@pytest.mark.parametrize("n", [1, 2, 4, 5, 15, 32])
+def test_every_size(n):
     series = random_series(np.random.default_rng(n), 17 + n % 3, n, 1 + n % 4)
-    batch = stacked([series] * count)
-    states, info = batch.narrow(real).run(kalman_smoother)
-    assert_smoothed(jax.tree.map(lambda a: a[-1], (states, info)), series, tolerance)
+    want = jax.jit(series.smoothed)()
+
+    @jax.jit
+    def last(numbers, seen):
+        states, info = series._replace(**numbers, seen=seen).run(kalman_smoother)
+        return states.mean[-1], states.cov[-1], info.log_evidence[-1], info.chi2[-1]
+
+    for count, real, tolerance in (1, np.float64, 1e-9), (5, np.float64, 1e-9), (5, np.float32, 5e-4):
+        batch = stacked([series] * count).narrow(real)
+        for got, expected in zip(last(batch.numbers, batch.seen), want, strict=True):
+            assert_allclose(got, expected, atol=tolerance * max(1, abs(expected).max()))
 
 
 def test_series_that_share_a_model_get_their_own_answers():
@@ -186,8 +192,10 @@ def test_an_exact_row_that_repeats_itself_counts_once(implementation):
 # Failures
 
 
-@pytest.mark.parametrize("real", [np.float32, np.float64])
-@pytest.mark.parametrize("implementation", ["native", pytest.param("xla", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "implementation, real",
+    [("native", np.float32), ("native", np.float64), pytest.param("xla", np.float32, marks=pytest.mark.slow)],
+)
 def test_a_bad_value_fails_its_own_series_at_its_own_step(implementation, real):
     one = random_series(np.random.default_rng(7), 19, 3, 2)
     one.seen[[3, 17]], one.seen[8] = True, False

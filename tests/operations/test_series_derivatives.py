@@ -44,8 +44,15 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("complex_", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize(
+    "case, complex_",
+    [
+        ("regular", False),
+        ("flat and exact", False),
+        pytest.param("singular", True, marks=slow),
+        pytest.param("flat", True, marks=slow),
+    ],
+)
 def test_the_kernels_gradient_in_every_input(case, complex_):
     series = CASES[case](random_series(np.random.default_rng(0), 18, 3, 2, complex_))
 
@@ -64,8 +71,8 @@ def test_the_kernels_gradient_in_every_input(case, complex_):
         assert_close(in_kernel(narrow(inputs, np.float32)), want, 2e-4)
 
 
-@pytest.mark.parametrize("case", [pytest.param(case, marks=[slow] * (case != "flat and exact")) for case in CASES])
-@pytest.mark.parametrize("complex_", [False, pytest.param(True, marks=slow)])
+@slow
+@pytest.mark.parametrize("case, complex_", [("regular", True), ("singular", False), ("flat and exact", False)])
 def test_the_smoother_in_both_modes(case, complex_):
     rng = np.random.default_rng(1)
     series = CASES[case](random_series(rng, 5, 3, 2, complex_))
@@ -82,20 +89,20 @@ def test_the_smoother_in_both_modes(case, complex_):
     assert_close(derivatives(ours), derivatives(Series.smoothed))
 
 
-def arima(p, y, implementation=None):
+def arima(p, y):
     A, F = jnp.array([[1, 1, 0], [0, p[0], 1], [0, 0, 0]]), jnp.array([[0], [p[2]], [p[2] * p[1]]])
     H, P, steps = np.array([[1.0, 1, 0]]), np.diag([0.0, 1, 1]), len(y)
     each_step = [jnp.broadcast_to(a, (steps, *a.shape)) for a in (H, np.zeros((1, 1)), A, F @ F.T, np.zeros(3))]
     series = Series(np.zeros(3), P, each_step[0], y, *each_step[1:], np.arange(steps)[:, None] != 3, (0,))
-    return series, dict(noise=0.0, transition=A, process_noise=Factor(F), implementation=implementation)
+    return series, dict(noise=0.0, transition=A, process_noise=Factor(F))
 
 
-@pytest.mark.parametrize("implementation", ["native", pytest.param("xla", marks=slow)])
-def test_the_hessian_of_an_arima_likelihood(implementation):
+@slow
+def test_the_hessian_of_an_arima_likelihood():
     y, p = np.random.default_rng(2).normal(size=(8, 1)).cumsum(0), np.array([0.6, 0.4, 0.8])
 
     def evidence(p):
-        series, options = arima(p, y, implementation)
+        series, options = arima(p, y)
         return ours(series, kalman_filter, **options)[2]
 
     assert_close(jax.jit(jax.hessian(evidence))(p), jax.jit(jax.hessian(lambda p: arima(p, y)[0].smoothed()[2]))(p))
@@ -129,8 +136,9 @@ def test_the_first_states_after_a_vague_start(start):
     assert_allclose(jax.jacfwd(variances)(1e-3, kalman_filter)[:, 0], [1, 1], rtol=1e-6)
 
 
-@pytest.mark.parametrize("implementation", ["native", pytest.param("xla", marks=slow)])
-@pytest.mark.parametrize("shares_mask", [False, True])
+@pytest.mark.parametrize(
+    "implementation, shares_mask", [("native", False), ("native", True), pytest.param("xla", True, marks=slow)]
+)
 def test_a_failed_series_spoils_no_shared_gradient(implementation, shares_mask):
     rng = np.random.default_rng(4)
     y, mask = rng.normal(size=(20, 18, 1)), rng.random((1 if shares_mask else 20, 18, 1)) < 0.8

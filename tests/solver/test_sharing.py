@@ -10,29 +10,28 @@ from reference import Case, Model, assert_answer, draw, errors, narrow, precise
 import jmmse
 from jmmse import Diagonal, Gaussian, Isotropic, Status
 
-slow = pytest.mark.slow
 LEVELS = dict(noise="isotropic", batch=(37,), shared="H prior mean")
+# Each with what is read of it, which decides the route that the solver takes.
 CASES = [
     # One model
-    Case(9, 70, "float32", batch=(37,), models=(), shared="mean"),
-    pytest.param(Case(40, 16, "complex64", "low rank", "dense", batch=(3, 37), models=(3, 1)), marks=slow),
+    (Case(9, 70, "float32", batch=(37,), models=(), shared="mean"), "mean factor"),
+    (Case(40, 16, "complex64", "low rank", "dense", batch=(3, 37), models=(3, 1)), "variances factor"),
     # One H, and a noise level or a prior scale each
-    Case(9, 70, "float32", **LEVELS),
-    pytest.param(Case(9, 70, "complex128", "low rank", **LEVELS), marks=slow),
-    pytest.param(Case(40, 16, "complex128", "factor", **LEVELS), marks=slow),
-    Case(40, 16, "float32", "isotropic", "isotropic", batch=(37,), shared="H"),
-    pytest.param(
-        Case(9, 70, "float64", "isotropic", "dense", batch=(2, 37), models=(37,), shared="H noise"), marks=slow
-    ),
+    (Case(9, 70, "float32", **LEVELS), "variances mean factor"),
+    (Case(9, 70, "complex128", "low rank", **LEVELS), "mean covariance"),
+    (Case(40, 16, "complex128", "factor", **LEVELS), "variances factor"),
+    (Case(40, 16, "float32", "isotropic", "isotropic", batch=(37,), shared="H"), "mean covariance"),
+    (Case(9, 70, "float64", "isotropic", "dense", batch=(2, 37), models=(37,), shared="H noise"), "mean variances"),
     # One H, and masks or weights each
-    Case(3, 11, "float32", batch=(37,), masked=True, shared="H prior noise"),
-    pytest.param(Case(6, 11, "complex128", "isotropic", batch=(37,), masked=True, exact=True, shared="H"), marks=slow),
+    (Case(9, 70, "complex64", masked=True, **LEVELS), "mean factor"),
+    (Case(3, 11, "float32", batch=(37,), masked=True, shared="H prior noise"), "variances mean"),
+    (Case(6, 11, "complex128", "isotropic", batch=(37,), masked=True, exact=True, shared="H"), "covariance"),
     # Few rows
-    pytest.param(Case(35, 2, "complex64", "cholesky", batch=(5,), masked=True), marks=slow),
-    Case(35, 2, "float32", "diagonal", batch=(5,)),
+    (Case(35, 2, "complex64", "cholesky", batch=(5,), masked=True), "factor mean"),
+    (Case(35, 2, "float32", "diagonal", batch=(5,)), "mean variances factor"),
 ]
 READERS = {
-    "mean and evidence": lambda mean, cov, var, factor, evidence: (mean, evidence),
+    "mean": lambda mean, cov, var, factor, evidence: (mean, evidence),
     "variances": lambda mean, cov, var, factor, evidence: (mean, var),
     "covariance": lambda mean, cov, var, factor, evidence: (cov,),
     "factor": lambda mean, cov, var, factor, evidence: (factor @ factor.conj().mT, jnp.triu(factor, 1), evidence),
@@ -40,8 +39,6 @@ READERS = {
 
 
 def contenders(case, reader, implementation):
-    """What is read decides which route the solver takes."""
-
     def ours(inputs):
         post, info = case.posterior(inputs, implementation=implementation)
         return READERS[reader](post.mean, post.cov, post.var, post.factor, info.log_evidence)
@@ -61,20 +58,26 @@ def assert_close(got, want, case):
 
 
 def implementation_for(case):
-    """The kernel keeps masks to itself."""
-    return "xla" if case.masked else None
+    """The kernel keeps small problems with masks to itself."""
+    return "xla" if case.masked and case.m < 70 else None
 
 
-@pytest.mark.parametrize("reader", [pytest.param(r, marks=[slow] * (r == "covariance")) for r in READERS])
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize(
+    "case, reader",
+    [
+        pytest.param(case, reader, marks=[pytest.mark.slow] * (i > 0 or "complex128" in case))
+        for case, readers in CASES
+        for i, reader in enumerate(readers.split())
+    ],
+    ids=str,
+)
 def test_values(case, reader):
     ours, textbook = contenders(case, reader, implementation_for(case))
     assert_close(jax.jit(ours)(case.inputs()), jax.jit(textbook)(case.inputs()), case)
 
 
-@slow
-@pytest.mark.parametrize("reader", ["mean and evidence", "variances"])
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("case, reader", [(case, readers.split()[0]) for case, readers in CASES], ids=str)
 def test_gradients(case, reader):
     def gradient(function):
         return jax.jit(jax.grad(lambda inputs: sum((abs(a - 0.3) ** 2).sum() for a in function(inputs))))(case.inputs())
@@ -126,3 +129,15 @@ def test_few_rows_on_a_vague_prior_with_a_flat_coordinate_or_none(implementation
     prior = Gaussian(model.mean, Diagonal(np.float32(variances)))
     result = jmmse.posterior(prior, model.H, model.y, noise=Diagonal(model.r), implementation=implementation)
     assert_answer(result, precise(model), 1e-3)
+
+
+def test_the_gradient_in_a_precise_row_of_a_shared_float32_model():
+    rng = np.random.default_rng(0)
+    H, noise = np.float32(draw(rng, 200, 3)), np.float32(np.r_[1e-8, np.ones(199)])
+    y = np.float32(draw(rng, 40, 3) @ H.T + draw(rng, 40, 200) * np.sqrt(noise))
+
+    def evidence(y):
+        return jmmse.posterior(Gaussian(np.zeros(3, "f"), 1.0), H, y, noise=Diagonal(noise))[1].log_evidence.sum()
+
+    S = np.float64(H) @ H.T + np.diag(noise)
+    assert_allclose(jax.jit(jax.grad(evidence))(y), -np.linalg.solve(S, y.T).T, atol=1e-2)

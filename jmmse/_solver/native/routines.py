@@ -35,7 +35,9 @@ class KernelRoutines(Routines):
         of_model |= {"H": model.H} if with_residual or not mean_is_shared else {}
         args = operands(of_model | {"prior_mean": mean, "y": y} | ({} if rows is None else {"mask": rows}))
 
-        columns = {"product": k if model.basis is None else n} | ({"projected": k, "residual": m} if with_residual else {})
+        columns = {"product": k if model.basis is None else n} | (
+            {"projected": k, "residual": m} if with_residual else {}
+        )
         numbers = ["signal", "explained"] + ["offset"] * (model.basis is not None)
         batch = batch_of(args.values())
         shapes = {name: ((*batch, size, 1), y.dtype) for name, size in columns.items()}

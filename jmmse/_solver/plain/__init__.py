@@ -4,8 +4,8 @@ from .derivatives import tangent
 from .designs import has_noise_level, is_rescaled, is_reweighted, with_few_rows
 from .fast import is_clearly_right
 from .fast import solve as fast_solve
-from .innovations import as_innovations
 from .fast_derivatives import has_closed_form, linearise
+from .innovations import as_innovations
 from .inputs import Noise, is_regular, is_symmetric, observed, observed_noise, split_flat, with_white_noise
 from .orthogonal import is_large, triangularize
 from .paths import solve
@@ -25,10 +25,6 @@ from .thresholds import (
 )
 
 __all__ = [
-    "has_noise_level",
-    "is_reweighted",
-    "has_closed_form",
-    "linearise",
     "AGREEMENT_ROUNDINGS",
     "ARITHMETIC_ROUNDINGS",
     "IMPLAUSIBLE_CHI2",
@@ -45,12 +41,16 @@ __all__ = [
     "as_innovations",
     "can_reduce",
     "fast_solve",
+    "has_closed_form",
+    "has_noise_level",
     "is_clearly_right",
     "is_large",
     "is_regular",
     "is_rescaled",
+    "is_reweighted",
     "is_symmetric",
     "is_wide",
+    "linearise",
     "observed",
     "observed_noise",
     "serves_many",

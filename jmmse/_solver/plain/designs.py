@@ -29,6 +29,7 @@ from ..._base import (
     narrow_like,
     only_tangent,
     real_type,
+    row_squares,
     sum_to,
     total,
 )
@@ -157,7 +158,7 @@ class VariedSide(NamedTuple):
             M = data_weights * of_data + other_weight * of_other
             U = routines.inverse_root(M)
             sizes, pivots = diagonal(M), 1 / diagonal(U) ** 2
-            inflation = (sizes * abs2(U).sum(-1, keepdims=True)).max(-2, keepdims=True)
+            inflation = (sizes * row_squares(U)).max(-2, keepdims=True)
         # The basis is right to a rounding of the largest entry, in the reference's arithmetic.
         is_accurate = every(sizes * (MAX_INFLATION * model.headroom) >= sizes.max(-2, keepdims=True))
         is_accurate &= side.is_accurate & (inflation <= MAX_INFLATION)
@@ -177,7 +178,7 @@ class VariedSide(NamedTuple):
 
     def var(self) -> Array:
         if not self.is_diagonal:
-            return self._from_gram(abs2(self.root).sum(-1, keepdims=True), "prior_var")
+            return self._from_gram(row_squares(self.root), "prior_var")
         squares = narrow_like(abs2(self.side.projection()[1]), self.U)
         return self._from_gram(matmul(squares, self.U**2 / self.prior_weight), "prior_var")
 

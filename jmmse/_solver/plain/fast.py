@@ -96,7 +96,7 @@ def factor(p: Problem, model: Whitened, wanted: Collection[str], moving: Collect
 
 
 def apply(p: Problem, model: Whitened, side: Side) -> Fitted:
-    b = model.noise.whiten(model.noise.masked(p.y) - matmul(model.H, p.mean))
+    b = model.noise.whiten(model.noise.masked(p.y)) - matmul(model.white_H, p.mean)
     return side.update(p.mean, b)
 
 

@@ -30,12 +30,12 @@ from ..._base import (
     gram,
     hermitian,
     lower_half,
-    matmul,
     narrow_like,
     ratio_or_zero,
     solve_lower,
     total,
 )
+from ..._base import linear_matmul as matmul
 from ..problem import EXTRAS, Form, Problem
 from . import fast
 from .designs import has_noise_level, is_rescaled, is_reweighted
@@ -108,7 +108,9 @@ def _whitened(p: Problem, model: Whitened, side: UnknownsSide, changes: Results)
     if "prior" in changes:
         dP = jnp.where(model.flat, 0, narrow_like(changes["prior"], wide))
         is_factor = p.prior_form in (Form.FACTOR, Form.TRIANGULAR)
-        parts.append(2 * matmul(matmul(Z, dP), adjoint(matmul(Z, finite(model.prior)))) if is_factor else _within(Z, dP))
+        parts.append(
+            2 * matmul(matmul(Z, dP), adjoint(matmul(Z, finite(model.prior)))) if is_factor else _within(Z, dP)
+        )
     if "slack" in changes:
         parts.append(_within(Z, narrow_like(changes["slack"], wide)))
     if parts:

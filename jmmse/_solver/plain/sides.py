@@ -18,6 +18,7 @@ from ..._base import (
     adjoint,
     as_factor_of,
     cholesky,
+    column_norms,
     diagonal,
     diagonal_matrix,
     every,
@@ -31,6 +32,7 @@ from ..._base import (
     over_batch,
     ratio_or_zero,
     roundoff,
+    row_squares,
     solve_lower,
     total,
 )
@@ -102,7 +104,7 @@ def load(p: Problem) -> Whitened:
     noise, (flat, prior) = Noise.of(p), split_prior(p)
     H = noise.masked(p.H)
     sd, fixed_H, fixed_prior = lax.stop_gradient((noise.sd, H, prior))
-    lengths, spread = norms((fixed_H / sd).mT), jnp.where(flat, 0, prior_spread(fixed_prior, p.prior_form))
+    lengths, spread = column_norms(fixed_H * (1 / sd)), jnp.where(flat, 0, prior_spread(fixed_prior, p.prior_form))
     largest, smallest = in_range(p)
     usable = (
         noise.valid & every((sd**2 > smallest) & (sd**2 < largest)) & every(jnp.maximum(lengths, spread) ** 2 < largest)
@@ -138,8 +140,8 @@ class UnknownsSide(NamedTuple):
             kept, diagonal_matrix(L) if is_diagonal else L, 0
         )
 
-        inflation = (diagonal(information) + penalty) * abs2(T).sum(-1, keepdims=True)
-        is_accurate &= every(inflation <= MAX_INFLATION * p.headroom) & every(norms(root) ** 2 < in_range(p)[0])
+        inflation = (diagonal(information) + penalty) * row_squares(T)
+        is_accurate &= every(inflation <= MAX_INFLATION * p.headroom) & every(row_squares(root) < in_range(p)[0])
         side = cls(L, penalty, A, T, root, -total(jnp.log(diagonal(T))), is_accurate)
         if "precision" in wanted:
             is_accurate &= side.leaves_residuals(model.noise, p.headroom)
@@ -170,7 +172,7 @@ class UnknownsSide(NamedTuple):
         return gram(self.root)
 
     def var(self) -> Array:
-        return abs2(self.root).sum(-1, keepdims=True)
+        return row_squares(self.root)
 
     def precision(self, noise: Noise) -> Array:
         return noise.precision() - abs2(noise.unwhiten(self.projection()[0])).sum(-1, keepdims=True)
@@ -184,7 +186,7 @@ class UnknownsSide(NamedTuple):
 
     def amplification(self, p: Problem, model: Whitened, noise_gain: Array, sd: Array | None = None) -> Array:
         """By how many roundings those of H and of the prior may change a standard deviation."""
-        through_H = noise_gain * total(model.column_lengths * (norms(self.root) if sd is None else sd))
+        through_H = noise_gain * total(model.column_lengths * (jnp.sqrt(self.var()) if sd is None else sd))
         if p.prior_form == Form.DIAGONAL:
             return through_H
         inflation = inflation_by_data(model, noise_gain)
@@ -227,15 +229,15 @@ class ObservationsSide(NamedTuple):
             cross, prior_var, prior_cov = adjoint(matmul(H, hermitian(P))), diagonal(P), lambda: hermitian(P)
         elif p.slack is None:
             L, cross = P, adjoint(matmul(H, P))
-            prior_var, prior_cov = abs2(P).sum(-1, keepdims=True), lambda: gram(P)
+            prior_var, prior_cov = row_squares(P), lambda: gram(P)
         else:
             slack = hermitian(p.slack)
             cross = adjoint(matmul(matmul(H, P), adjoint(P)) + matmul(H, slack))
-            prior_var, prior_cov = abs2(P).sum(-1, keepdims=True) + diagonal(slack), lambda: gram(P) + slack
+            prior_var, prior_cov = row_squares(P) + diagonal(slack), lambda: gram(P) + slack
         signal = hermitian(matmul(H if L is None else adjoint(cross), cross))
         T = routines.inverse_root(signal + eye_like(signal))
 
-        inflation = (diagonal(signal) + 1) * abs2(T).sum(-1, keepdims=True)
+        inflation = (diagonal(signal) + 1) * row_squares(T)
         is_accurate &= every(inflation <= MAX_INFLATION * p.headroom)
         log_sd = -total(jnp.log(diagonal(T)))
         root = None

@@ -125,7 +125,13 @@ def _linear(p: Problem, at: Solution, moving: Results, outputs: Outputs, batch: 
 
 
 def _fast_path(
-    p: Problem, at: Solution, shapes: dict[str, Any], outputs: Outputs, batch: tuple[int, ...], target: Target, has_kernel: bool
+    p: Problem,
+    at: Solution,
+    shapes: dict[str, Any],
+    outputs: Outputs,
+    batch: tuple[int, ...],
+    target: Target,
+    has_kernel: bool,
 ) -> tuple[Callable[[Results], tuple[Results, Array]], Results]:
     """A function with the fast path's derivatives in the inputs that `shapes` names, and the point at which it has them.
 

@@ -15,6 +15,7 @@ from reference import Case, Model, assert_gradient, directions, narrow, outputs,
 
 import jmmse
 from jmmse import Diagonal, Gaussian
+from jmmse._solver.primitives import lowering
 
 
 def loss(case, inputs, implementation=None):
@@ -73,6 +74,22 @@ def test_forward_mode(case):
     _, got = jax.jit(lambda *args: jax.jvp(lambda a: outputs(case.posterior(a)), *args))((inputs,), (direction,))
     for i in range(3):
         assert_close(got[i], slope(lambda t: case.answer(moved(inputs, direction, t))[i]), 1e-6)  # noqa: B023
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(3, 5, "complex128", "dense", "dense", batch=(4,), masked=True),
+        Case(3, 5, "float64", "diagonal", "isotropic", batch=(4,), masked=True),
+        Case(3, 5, "complex128", "factor", "diagonal", batch=(2, 9), models=(2, 1)),
+        Case(5, 6, "float64", "cholesky", batch=(4,)),
+        Case(3, 5, "float64", "isotropic", "dense", batch=(9,), models=()),
+    ],
+    ids=str,
+)
+def test_ordinary_problems_need_no_careful_derivative(case, monkeypatch):
+    monkeypatch.setattr(lowering, "careful_tangent", lambda _, outputs: {o.name: jnp.array(np.nan) for o in outputs})
+    test_forward_mode(case)
 
 
 def chained(model, implementation=None):
