@@ -243,6 +243,16 @@ def eigh(a: Array) -> tuple[Array, Array]:
     return values[..., None], vectors
 
 
+def qr_triangle(a: Array) -> Array:
+    """The R of a = QR."""
+    return _each_matrix(lambda a: (jnp.linalg.qr(a, "r"),), a)[0]
+
+
+def pivoted_qr(a: Array) -> tuple[Array, ...]:
+    """Q, R and the order of the columns."""
+    return _each_matrix(partial(lax.linalg.qr, pivoting=True, full_matrices=False), a)
+
+
 def right_singular(a: Array) -> tuple[Array, Array]:
     """For each of the columns of `a`, a singular value and a right singular vector."""
     missing = max(a.shape[-1] - a.shape[-2], 0)
@@ -259,7 +269,9 @@ def _each_matrix(library: Callable[[Array], Any], a: Array) -> tuple[Array, ...]
     def at_once(a: Array) -> tuple[Array, ...]:
         return tuple(library(a))
 
-    if not LAPACK_CAN_HANG or may_be_sharded(a):  # a loop over a sharded batch would gather it
+    if (
+        not LAPACK_CAN_HANG or math.prod(a.shape[:-2]) == 1 or may_be_sharded(a)
+    ):  # a loop over a sharded batch would gather it
         return at_once(a)
     return lax.platform_dependent(a, cpu=in_a_loop, default=at_once)
 

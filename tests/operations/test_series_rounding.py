@@ -25,21 +25,26 @@ def run_batch(run, cases, real, implementation):
 @pytest.mark.parametrize("count", [40, pytest.param(400, marks=pytest.mark.slow)])
 def test_an_answer_in_float32_is_right_for_the_numbers_that_were_meant(count):
     cases = [hard_series(np.random.default_rng(seed)) for seed in range(count)]
-    # Exact rows are taken at their word, so what is meant by a series that has any is what float32 holds of it.
-    cases = [case if case[4].all() else jax.tree.map(as_held, case) for case in cases]
-    answers = [precise(*case) for case in cases]
+    # Exact rows are taken at their word, so a series that has any may also be right for what float32 holds of it.
+    readings = [[case] if case[4].all() else [case, jax.tree.map(as_held, case)] for case in cases]
+    answers = [[precise(*case) for case in each] for each in readings]
+
+    def is_right(got_mean, got_sd, case, mean, var):
+        # The reference takes the last bit of a float64 for information, and exact rows need only be nearly right.
+        sd = np.sqrt(var)
+        judged = np.isfinite(got_sd) & (sd > 1e-5 * abs(mean) * (case[4][0] == 0) + 1e-15)
+        carried = 2**-23 * abs(mean) * (case[0] != 0)  # from the prior mean
+        close = (abs(got_mean - mean) <= 0.5 * sd + carried) & np.isclose(got_sd, sd, rtol=0.1, atol=0)
+        return close[judged].all(), judged.sum()
+
     for which, run in enumerate([kalman_filter, kalman_smoother]):
         states, info = run_batch(run, cases, f32, "native")
-        got_mean, got_sd, compared = np.asarray(states.mean), np.asarray(states.std), 0
+        means, sds, compared = np.asarray(states.mean), np.asarray(states.std), 0
         for i in np.flatnonzero(info.ok):
-            mean, sd = answers[i][which][0], np.sqrt(answers[i][which][1])
-            # The reference takes the last bit of a float64 for information, and exact rows need only be nearly right.
-            judged = np.isfinite(got_sd[i]) & (sd > 1e-5 * abs(mean) * (cases[i][4][0] == 0) + 1e-15)
-            carried = 2**-23 * abs(mean) * (cases[i][0] != 0)  # from the prior mean
-            assert (abs(got_mean[i] - mean) <= 0.5 * sd + carried)[judged].all(), i
-            assert_allclose(got_sd[i][judged], sd[judged], rtol=0.1, err_msg=str(i))
-            compared += judged.sum()
-        assert compared > 0.6 * got_mean.size
+            right, judged = max(is_right(means[i], sds[i], cases[i], *answer[which]) for answer in answers[i])
+            assert right, i
+            compared += judged
+        assert compared > 0.6 * means.size
 
 
 @pytest.mark.slow

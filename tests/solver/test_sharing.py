@@ -43,11 +43,11 @@ def contenders(case, reader, implementation):
         post, info = case.posterior(inputs, implementation=implementation)
         return READERS[reader](post.mean, post.cov, post.var, post.factor, info.log_evidence)
 
-    def textbook(inputs):
-        mean, cov, evidence = case.answer(inputs, jnp)
+    def textbook(inputs, xp=jnp):
+        mean, cov, evidence = case.answer(inputs, xp)
         if reader == "factor":
-            return cov, jnp.zeros_like(cov), evidence
-        return READERS[reader](mean, cov, jnp.diagonal(cov, 0, -2, -1).real, None, evidence)
+            return cov, xp.zeros_like(cov), evidence
+        return READERS[reader](mean, cov, xp.diagonal(cov, 0, -2, -1).real, None, evidence)
 
     return ours, textbook
 
@@ -73,7 +73,7 @@ def implementation_for(case):
 )
 def test_values(case, reader):
     ours, textbook = contenders(case, reader, implementation_for(case))
-    assert_close(jax.jit(ours)(case.inputs()), jax.jit(textbook)(case.inputs()), case)
+    assert_close(jax.jit(ours)(case.inputs()), textbook(case.inputs(), np), case)
 
 
 @pytest.mark.slow

@@ -57,7 +57,8 @@ def gain_form(mean, P, H, y, R, xp=np):
     S_inverse, e = xp.linalg.inv(S), y[..., None] - H @ mean[..., None]
     K = P @ dagger(H) @ S_inverse
     power = 1 if xp.iscomplexobj(S) or xp.iscomplexobj(e) else 0.5
-    exponent = (dagger(e) @ S_inverse @ e)[..., 0, 0].real + xp.linalg.slogdet(S * np.pi / power)[1]
+    # Of the inverse, since two LAPACK calls side by side can deadlock JAX 0.10.2.
+    exponent = (dagger(e) @ S_inverse @ e)[..., 0, 0].real - xp.linalg.slogdet(S_inverse * power / np.pi)[1]
     return mean + (K @ e)[..., 0], P - K @ H @ P, -power * exponent
 
 

@@ -82,12 +82,14 @@ class Elimination {
  private:
   JMMSE_INLINE void find_column_units(Matrix<Scalar> H, const Innovations& prior) {
     each(0, n, [&](int j) INLINED { reach(j) = largest(0, m, [&](int i) INLINED { return magnitude(H(i, j)); }); });
-    auto effect = [&](int j) INLINED { return reach(j) * select(prior.is_flat(j), infinity(), prior.spread(j)); };
+    Real least = largest(0, n, prior.spread) * kMinSpreadShare;
+    auto spread = [&](int j) INLINED { return keep(prior.spread(j) > 0, larger(prior.spread(j), least)); };
+    auto effect = [&](int j) INLINED { return reach(j) * select(prior.is_flat(j), infinity(), spread(j)); };
     Real cap = infinity();
     loop(0, n, [&](int j) INLINED { cap = select((effect(j) > 0) & (effect(j) < cap), effect(j), cap); });
     cap = cap * kMaxUnitRatio;
     each(0, n, [&](int j) INLINED {
-      Real own = select(prior.spread(j) > 0, prior.spread(j), 1 / select(reach(j) > 0, reach(j), 1));
+      Real own = select(prior.spread(j) > 0, spread(j), 1 / select(reach(j) > 0, reach(j), 1));
       given_unit(j) = unit(j) = select(effect(j) > cap, cap / reach(j), own);
     });
   }

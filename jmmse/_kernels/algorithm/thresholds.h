@@ -12,6 +12,7 @@ constexpr Float kAgreementRoundings = 4;
 constexpr Float kAgreementSds = 4;
 constexpr Float kArithmeticRoundings = 16;
 constexpr Float kMaxUnitRatio = 100;
+constexpr Float kMinSpreadShare = 1e-8;
 
 constexpr Float kMaxMeanShift = 0.25;
 constexpr Float kMaxSdChange = 0.05;

@@ -130,18 +130,19 @@ def sensitivity(p: Problem, status: Array) -> Sensitivity:
     variance = jnp.where(model.sd > 0, model.sd**2, 1) + only_tangent(stack(noise, diagonal(Sigma)))
     sd = jnp.where(model.sd > 0, jnp.sqrt(variance), 0)
 
-    def equations(unknowns: tuple[Array, Array]) -> tuple[Array, Array]:
-        (of_y, of_prior), theta = jnp.split(unknowns[0], [m], -2), unknowns[1]
+    # Both sides are one array each, since JAX 0.10.2 cannot transpose a solve of several of which only some move.
+    def equations(unknowns: Array) -> Array:
+        of_y, of_prior, theta = jnp.split(unknowns, [m, m + n], -2)
         d = stack(noise * of_y + matmul(H, theta), matmul(Sigma, of_prior) + matmul(Z, theta))
-        return d, matmul(adjoint(H), of_y) + matmul(adjoint(Z), of_prior)
+        return stack(d, matmul(adjoint(H), of_y) + matmul(adjoint(Z), of_prior))
 
-    def solve(d: Array, pull: Array) -> tuple[Array, Array]:
-        return lax.custom_linear_solve(
-            equations,
-            (over_batch(d, [model.root]), over_batch(pull, [model.root, d])),
-            solve=lambda _, b: model.solve(*b),
-            transpose_solve=lambda _, b: jax.tree.map(jnp.conj, model.solve(*map(jnp.conj, b))),
-        )
+    def by_exchange(_: Any, b: Array) -> Array:
+        return stack(*model.solve(*jnp.split(b, [m + n], -2)))
+
+    def solve(d: Array, pull: Array) -> list[Array]:
+        b = over_batch(stack(d, pull), [model.root])
+        x = lax.custom_linear_solve(equations, b, by_exchange, lambda _, b: jnp.conj(by_exchange(_, jnp.conj(b))))
+        return jnp.split(x, [m + n], -2)
 
     mean, y = (jnp.where(status == 0, a, 0) for a in (p.mean, jnp.where(rows, p.y, 0)))
     multiplier, shift = solve(stack(y - matmul(H, mean), jnp.zeros_like(mean)), jnp.zeros((n, 1), dtype))

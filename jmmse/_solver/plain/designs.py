@@ -22,12 +22,14 @@ from ..._base import (
     adjoint,
     batch_of,
     diagonal,
+    eigh,
     every,
     finite,
     gram,
     matmul,
     narrow_like,
     only_tangent,
+    qr_triangle,
     real_type,
     row_squares,
     sum_to,
@@ -142,7 +144,7 @@ class VariedSide(NamedTuple):
         is_diagonal = is_rescaled(p, wanted) and not needs_all_of_M
         side = side.in_basis(lax.stop_gradient(side.T))
         if is_diagonal:
-            side = side.in_basis(matmul(side.T, jnp.linalg.eigh(finite(side.parts()[1]))[1]))
+            side = side.in_basis(matmul(side.T, eigh(finite(side.parts()[1]))[1]))
         of_data, of_other = narrow_like(side.parts(), p.H)
         data_weights, other_weight = (w / v, 1.0) if isinstance(side, UnknownsSide) else (1 / v, 1 / w)
 
@@ -301,7 +303,7 @@ def with_few_rows(p: Problem) -> Problem:
     """Rescaled models with no data, and H reduced to at most n rows that give the same posterior covariance."""
     wide = p.in_double()
     model = load(wide.replace(noise=jnp.ones((1, 1), wide.noise.dtype)) if has_noise_level(p) else wide)
-    R = narrow_like(jnp.linalg.qr(finite(model.white_H), "r"), p.H)
+    R = narrow_like(qr_triangle(finite(model.white_H)), p.H)
     noise = p.noise if has_noise_level(p) else jnp.ones_like(p.noise[..., :1, :1].real)
     blank = p.without_data().replace(H=R, noise=noise, noise_form=Form.DIAGONAL, mask=None, only_evidence=True)
     return blank.replace(y=blank.y[..., : R.shape[-2], :])

@@ -17,6 +17,7 @@ from ..._base import (
     norms,
     over_batch,
     pick,
+    pivoted_qr,
     ratio_or_zero,
     roundoff,
     solve_adjoint,
@@ -25,7 +26,7 @@ from ..._base import (
 )
 from .innovations import Innovations
 from .orthogonal import by_library_if_large
-from .thresholds import AGREEMENT_ROUNDINGS, ARITHMETIC_ROUNDINGS, MAX_UNIT_RATIO, RANK_ROUNDINGS
+from .thresholds import AGREEMENT_ROUNDINGS, ARITHMETIC_ROUNDINGS, MAX_UNIT_RATIO, MIN_SPREAD_SHARE, RANK_ROUNDINGS
 
 
 class Eliminated(NamedTuple):
@@ -144,7 +145,7 @@ def _by_pivoted_qr(rows: _Rows, u: float) -> Eliminated:
     def independent() -> Array:
         """Which exact rows are further from those before them than rounding could put them."""
         weighted = jnp.where(exact, X * rows.strength, 0)
-        _, R, order = lax.linalg.qr(adjoint(weighted), pivoting=True, full_matrices=False)
+        _, R, order = pivoted_qr(adjoint(weighted))
         share = AGREEMENT_ROUNDINGS * max(RANK_ROUNDINGS * u, ARITHMETIC_ROUNDINGS * roundoff(X.dtype))
         R = R[..., :n]
         return _at_steps(order[..., :n], jnp.abs(diagonal(R)) > share * norms(R.mT), k, False)
@@ -154,7 +155,7 @@ def _by_pivoted_qr(rows: _Rows, u: float) -> Eliminated:
     # However little of a new exact row is left, it is more than all of a noisy one.
     noisy *= ratio_or_zero(u**2, (noisy * norms(X)).max(-2, keepdims=True))
     weight = jnp.where(is_new, rows.strength, noisy)
-    Q, R, order = lax.linalg.qr(adjoint(X * weight), pivoting=True, full_matrices=False)
+    Q, R, order = pivoted_qr(adjoint(X * weight))
     lower = ratio_or_zero(adjoint(R[..., :n]), jnp.take_along_axis(weight, order[..., :n, None], -2))
     basis = adjoint(solve_adjoint(lower, adjoint(Q)))
 
@@ -188,6 +189,7 @@ def _column_units(H: Array, spread: Array) -> Array:
     They are capped. The data may narrow a vague coordinate, and a tiny entry in its column would be a poor pivot.
     """
     reach = jnp.abs(H).max(-2, keepdims=True, initial=0)
+    spread = jnp.where(spread > 0, jnp.maximum(spread, MIN_SPREAD_SHARE * finite(spread).max(-1, keepdims=True)), 0)
     effect = reach * spread
     cap = MAX_UNIT_RATIO * jnp.where(effect > 0, effect, jnp.inf).min(-1, keepdims=True)
     unit = jnp.where((spread > 0) & (spread < jnp.inf), spread, 1 / jnp.where(reach > 0, reach, 1))

@@ -114,7 +114,7 @@ def apply_to_many(p: Problem, model: Whitened, side: Side, wanted: Collection[st
         return Fitted(mean, explained, matmul(narrow_like(Q, t), t) if with_residual else None, offset)
 
     T, penalty = narrow_like((side.T, side.penalty), p.H)
-    z = matmul(T, t) if with_residual else None
+    z: Any = matmul(T, t) if with_residual else None
     if not is_white:
         residual = narrow_like(model.noise, p.H).whiten(residual)
         chi2 = jnp.where(jnp.isfinite(signal), total(abs2(residual)) + total(penalty * abs2(z)), jnp.nan)

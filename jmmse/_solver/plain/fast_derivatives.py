@@ -53,7 +53,7 @@ def has_closed_form(p: Problem, wanted: Collection[str]) -> bool:
 def linearise(
     p: Problem, wanted: Collection[str], routines: Routines, failed: Array
 ) -> tuple[Callable[[Results], Results], Array]:
-    """The map from changes in some inputs to those in the results, and whether it holds for all that have not failed."""
+    """The map from changes in inputs to those in results, and whether it holds for all that have not failed."""
     # Any change may need L⁻¹, so the prior is tested as if it moved.
     stages = fast.stages(p, {"multiplier", *wanted} - {"chi2", "log_evidence"}, routines, {"prior"})
     model, side, fitted = stages.model, stages.side, stages.fitted

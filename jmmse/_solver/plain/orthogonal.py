@@ -16,6 +16,8 @@ from ..._base import (
     matmul,
     norms,
     pick,
+    pivoted_qr,
+    qr_triangle,
     ratio_or_zero,
     roundoff,
     solve_lower,
@@ -121,14 +123,14 @@ def _square(L: Array) -> Array:
 def _triangularize_by_qr(F: Array) -> Array:
     """The column under a pivot that rounding leaves near zero need not be small."""
     order = jnp.argsort(norms(F) == 0, -2)  # rows of zeros go last, so that their columns stay zero
-    lower = adjoint(jnp.linalg.qr(adjoint(jnp.take_along_axis(_square(F), order, -2)), "r"))
+    lower = adjoint(qr_triangle(adjoint(jnp.take_along_axis(_square(F), order, -2))))
     lower *= jnp.where(diagonal(lower) < 0, -1, 1).astype(lower.real.dtype).mT
     back = jnp.argsort(order, -2)
     return jnp.take_along_axis(jnp.take_along_axis(lower, back, -2), back.mT, -1)
 
 
 def _transform_by_qr(L: Array) -> tuple[Array, Array, Array]:
-    Q, R, order = lax.linalg.qr(adjoint(_square(finite(L))), pivoting=True, full_matrices=False)
+    Q, R, order = pivoted_qr(adjoint(_square(finite(L))))
     lower, back = adjoint(R), jnp.argsort(order[..., None], -2)
     pivots = diagonal(lower)
     pivots = jnp.where(jnp.abs(pivots) > ARITHMETIC_ROUNDINGS * roundoff(L.dtype) * norms(lower), pivots, 0)

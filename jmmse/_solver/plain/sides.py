@@ -21,6 +21,7 @@ from ..._base import (
     column_norms,
     diagonal,
     diagonal_matrix,
+    eigh,
     every,
     eye_like,
     finite,
@@ -378,8 +379,8 @@ def _any_root(p: Problem, model: Whitened, L: Array, is_accurate: Array) -> tupl
     def from_eigenvectors() -> tuple[Array, Array]:
         P = hermitian(model.prior)
         sd = jnp.sqrt(diagonal(P))
-        values, vectors = jnp.linalg.eigh(finite(ratio_or_zero(ratio_or_zero(P, sd), sd.mT)))
-        root = sd * vectors * jnp.sqrt(jnp.maximum(values, 0))[..., None, :]
+        values, vectors = eigh(finite(ratio_or_zero(ratio_or_zero(P, sd), sd.mT)))
+        root = sd * vectors * jnp.sqrt(jnp.maximum(values, 0)).mT
         holds = every(~model.flat) & _is_semidefinite(model.prior, p)
         return jnp.where(is_accurate, L, root), is_accurate | holds
 

@@ -133,7 +133,7 @@ def _fast_path(
     target: Target,
     has_kernel: bool,
 ) -> tuple[Callable[[Results], tuple[Results, Array]], Results]:
-    """A function with the fast path's derivatives in the inputs that `shapes` names, and the point at which it has them.
+    """A function with the fast path's derivatives in the inputs that `shapes` names, and where it has them.
 
     The function also says whether it accepts every problem that has not failed.
     """

@@ -121,6 +121,19 @@ def test_second_derivatives_of_an_arima_likelihood():
     assert_allclose(got, want, rtol=1e-6)
 
 
+def test_a_coordinate_whose_spread_is_the_residue_of_a_zero(implementation):
+    """As the level of an ARIMA model is, after it has been seen exactly."""
+    F = np.array([[1e-32, 0, 0], [0.1, 1, 0], [0, 0.3, 0.02]]) * (1 + 0.1 * draw(np.random.default_rng(0), 50, N, N))
+    H, P = np.array([[1.0, 1, 0]]), F @ F.mT
+
+    def total(mean):
+        prior = Gaussian(mean, Factor(F))
+        return jmmse.posterior(prior, H, np.ones(1), noise=0.0, implementation=implementation)[0].mean.sum()
+
+    want = (np.eye(N) - P @ H.T @ H / (H @ P @ H.T)).sum(-2)
+    assert_allclose(jax.jit(jax.grad(total))(np.ones((50, N))), want, atol=1e-7)
+
+
 def test_the_gradient_in_a_regular_gaussians_own_leaves_is_true():
     start = Gaussian([0.0, 0.0], [[2.0, 0.5], [0.5, 1.0]]).expand(())
     direction = jax.tree.map(lambda a: np.arange(1.0, a.size + 1).reshape(a.shape), start)
