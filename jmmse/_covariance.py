@@ -18,6 +18,7 @@ from ._base import (
     float_type,
     gram,
     hermitian,
+    keeping_rule,
     lower_in_value,
     product,
     real_type,
@@ -270,4 +271,5 @@ def _route_derivative_jvp(primals: tuple[Array, Array], tangents: tuple[Array, A
     n = primals[0].shape[-1]
     regular = is_regular(jnp.tril(lax.stop_gradient(primals[0])), 2 * REGULAR_PIVOT)
     counts = jnp.tri(n, dtype=bool) | ~regular
-    return _route_derivative(*primals), (jnp.where(counts, tangents[0], 0), jnp.where(regular, 0, tangents[1]))
+    values = keeping_rule(_route_derivative, *primals)
+    return values, (jnp.where(counts, tangents[0], 0), jnp.where(regular, 0, tangents[1]))

@@ -54,7 +54,7 @@ from .modes import jit, with_promotion
 from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
 from .pytree import Labels, Pytree, publish
 from .turns import in_turns, where_flagged
-from .unstable import call_in_parts, is_traced, on_every_device, over_batch, vary_together
+from .unstable import call_in_parts, is_traced, keeping_rule, on_every_device, over_batch, vary_together
 from .widening import in_float64, jvp_in_float64, narrow_like, widen
 
 __all__ = [
@@ -94,6 +94,7 @@ __all__ = [
     "is_traced",
     "jit",
     "jvp_in_float64",
+    "keeping_rule",
     "linear_matmul",
     "log_density",
     "lower_half",

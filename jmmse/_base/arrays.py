@@ -13,6 +13,7 @@ from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
 from .modes import with_promotion
+from .unstable import keeping_rule
 
 
 def roundoff(dtype: DTypeLike) -> float:
@@ -118,4 +119,4 @@ def vanishing(function: Callable[..., Array], *args: Array) -> Array:
 @vanishing.defjvp
 @with_promotion
 def _vanishing_jvp(function: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return vanishing(function, *primals), jax.jvp(function, primals, tangents)[1]
+    return keeping_rule(partial(vanishing, function), *primals), jax.jvp(function, primals, tangents)[1]

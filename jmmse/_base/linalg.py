@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from .arrays import abs2, every, finite, roundoff, total
 from .modes import with_promotion
-from .unstable import may_be_sharded, over_batch
+from .unstable import keeping_rule, may_be_sharded, over_batch
 
 # Up to this size a few fused passes over the batch beat a library call per matrix.
 SMALL = 4
@@ -108,7 +108,7 @@ def as_factor_of(F: Array, P: Array) -> Array:
 @as_factor_of.defjvp
 @with_promotion
 def _as_factor_of_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    F = as_factor_of(*primals)
+    F = keeping_rule(as_factor_of, *primals)
     # Under a few roundings of its row, a pivot is the residue of a zero.
     null = ~(jnp.abs(diagonal(F)) > 8 * roundoff(F.dtype) * norms(finite(lax.stop_gradient(F))))
     G = jnp.where(null.mT, diagonal_matrix(null), finite(F))
@@ -121,7 +121,7 @@ def lower_in_value(a: Array) -> Array:
     return jnp.tril(a)
 
 
-lower_in_value.defjvps(lambda tangent, *_: tangent)
+lower_in_value.defjvp(lambda primals, tangents: (keeping_rule(lower_in_value, *primals), tangents[0]))
 
 
 def solve_lower(G: Array, b: Array, unrolled: bool = False) -> Array:

@@ -131,6 +131,38 @@ def _devices(context: Any) -> int:
     return math.prod(size for name, size in context.mesh.shape.items() if name not in context.manual_axes)
 
 
+# Before 0.12, the reverse mode of a scan forgets each custom_jvp in its body, so a second derivative would miss it.
+SCAN_DROPS_RULES = jax.__version_info__ < (0, 12)
+
+
+def keeping_rule(function: Callable[..., Any], *args: Array) -> Any:
+    """`function(*args)`, for the value in a custom_jvp's own rule, where its body has other derivatives than that."""
+    if not SCAN_DROPS_RULES:
+        return function(*args)
+    values, tree = jax.tree.flatten(function(*args))
+
+    def one(i: int) -> Array:
+        return _kept.bind(values[i], *args, function=lambda *a: jax.tree.leaves(function(*a))[i], outputs=(0,))[0]
+
+    return jax.tree.unflatten(tree, map(one, range(len(values))))
+
+
+def _kept_jvp(primals: Any, tangents: Any, *, function: Any, **_: Any) -> tuple[list[Array], list[Array]]:
+    args = tuple(primals[1:])
+    changes = tuple(jnp.zeros_like(a) if t is None else t for a, t in zip(args, tangents[1:], strict=True))
+    value, change = jax.jvp(function, args, changes)
+    return [value], [change]
+
+
+def _kept_batch(arrays: Any, axes: Any, *, function: Any, **_: Any) -> tuple[list[Array], list[int]]:
+    return [keeping_rule(jax.vmap(function, tuple(axes[1:])), *arrays[1:])], [0]
+
+
+# Gives its first argument, with the derivatives of `function` of the others.
+_kept = new_primitive("jmmse_kept", lambda value, *_, **__: [value], lambda *_, **__: lambda a, *_: [a], _kept_batch)
+set_jvp(_kept, _kept_jvp)
+
+
 # Sharding. Arrays have two event axes, which are never sharded.
 
 

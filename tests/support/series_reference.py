@@ -141,7 +141,7 @@ def hard_series(rng, steps=20):
     x, y = mean + rng.normal(size=3) * (variances > 0), np.zeros((steps, 2))
     for t in range(steps):
         y[t], x = H[t] @ x + np.sqrt(r) * rng.normal(size=2), A @ x + F @ rng.normal(size=3)
-    units = sometimes(0.3, 10 ** rng.uniform(-4, 4, 3), np.ones(3))
+    units = sometimes(0.3, 2 ** np.round(rng.uniform(-13, 13, 3)), np.ones(3))  # which round nothing
     seen = rng.random((steps, 2)) < [rng.uniform(0.5, 1), sometimes(0.5, 0, 0.8)]
     scaled = A * (units[:, None] / units), F * units[:, None]
     return mean * units, variances * units**2, H / units, y, r, *scaled, seen
