@@ -20,7 +20,7 @@ def _float64():
         yield
 
 
-@pytest.fixture(params=["xla", "native"])
+@pytest.fixture(params=[pytest.param("xla", marks=pytest.mark.slow), "native"])
 def implementation(request):
     return request.param
 

@@ -84,7 +84,8 @@ def test_values_are_the_same_in_every_mode(operation):
     chex.assert_trees_all_equal(*found.values(), operation(0.5))
 
 
-@pytest.mark.parametrize("operation", [chain, *(pytest.param(f, marks=pytest.mark.slow) for f in OPERATIONS[1:-1])])
+@pytest.mark.slow
+@pytest.mark.parametrize("operation", OPERATIONS[:-1])
 def test_gradients_are_right_in_every_mode(operation):
     loss = summed(operation)
     slope = (loss(0.5 + 1e-6) - loss(0.5 - 1e-6)) / 2e-6

@@ -153,6 +153,7 @@ def test_a_trend_under_a_joint_of_any_form(form):
     assert_array_equal(result[1].residual_dof, 1)
 
 
+@pytest.mark.slow
 def test_a_trend_beside_failures_with_gradients():
     (mean, C, values), F = mixed_batch(), np.c_[np.ones(5), np.arange(5.0) ** 2]
 

@@ -106,6 +106,7 @@ def sabotaged(p, implementation, extras=()):
     return s._replace(mean=mean, factor=scale * s.factor, cov=scale**2 * s.cov, log_evidence=log_evidence)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [[1.0], [0.4, 0.6]], ids=["gaussian", "mixture"])
 def test_a_sabotaged_solver_is_caught(monkeypatch, weights):
     """The faults are compiled in, so no other test may use these shapes."""
@@ -159,6 +160,7 @@ def test_strict_promotion_and_no_jit(operation):
     assert_allclose(result, 0.75 if operation is jmmse.posterior_cost else -1.0)
 
 
+@pytest.mark.slow
 def test_cost_and_its_derivatives_with_complex_data_dense_noise_a_factor_and_a_mask():
     rng = np.random.default_rng(4)
     F, H, y, u = (draw(rng, *shape, complex_=True) for shape in [(3, 2), (4, 3), (5, 4), (3,)])

@@ -62,6 +62,7 @@ def hard_wide_models():
     return narrow((v, H, y, r), np.float32)
 
 
+@pytest.mark.slow
 def test_a_wide_estimator_is_right_in_float32_on_hard_models():
     v, H, y, r = hard_wide_models()
 
@@ -89,6 +90,7 @@ def test_a_wide_estimator_builds_no_square_matrix():
     assert "2048x5x" in program and "2048x2048" not in program
 
 
+@pytest.mark.slow
 def test_a_wide_estimator_has_its_derivatives_at_zero_variances():
     rng = np.random.default_rng(2)
     v, y, theta = np.pad(rng.uniform(1, 2, 3), (0, WIDE - 3)), draw(rng, 2), draw(rng, WIDE)

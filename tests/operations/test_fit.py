@@ -50,6 +50,7 @@ def assert_fit(fitted, want, tolerance):
     assert_allclose(fitted.noise, noise, rtol=tolerance)
 
 
+@pytest.mark.slow
 @hypothesis.given(strategies.integers(0, 2**30), strategies.integers(0, N), strategies.sampled_from([1e-3, 1.0, 10.0]))
 def test_float32_matches_the_closed_form_at_any_rank(seed, rank, sd):
     H, y = narrow(sample(seed, rank, sd=sd), np.float32)
@@ -240,6 +241,7 @@ def test_a_trial_that_the_solver_refuses_is_only_a_rejected_step(monkeypatch):
         assert_allclose(fitted.noise, noise, rtol=1e-2, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_large_batch_that_shares_its_design():
     rng = np.random.default_rng(0)
     H = rng.normal(size=(M, N))

@@ -99,6 +99,7 @@ def test_a_row_of_high_leverage_in_a_shared_float32_model():
     assert_array_less(abs(left_out.mean[:, 0] - mean), 0.1 * np.sqrt(var))
 
 
+@pytest.mark.slow
 def test_gradients_beside_a_failure_in_a_shared_model():
     rng = np.random.default_rng(5)
     H, y = draw(rng, 4, 2), np.array([draw(rng, 4), [np.nan, 0, 0, 0]])

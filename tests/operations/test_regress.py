@@ -147,6 +147,7 @@ def mixed_batch():
     return H, y, mask
 
 
+@pytest.mark.slow
 def test_failures_cost_the_others_nothing():
     H, y, mask = mixed_batch()
     result = jmmse.regress(H, y, mask=mask, check=False)

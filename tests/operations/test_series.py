@@ -80,6 +80,7 @@ def test_every_size(n):
             assert_allclose(got, expected, atol=tolerance * max(1, abs(expected).max()))
 
 
+@pytest.mark.slow
 def test_series_that_share_a_model_get_their_own_answers():
     rng = np.random.default_rng(2)
     one = random_series(rng, 19, 3, 2)
@@ -96,6 +97,7 @@ def test_series_that_share_a_model_get_their_own_answers():
             assert_smoothed((states[i, j], jax.tree.map(lambda a, at=(i, j): a[at], info)), series, tolerance)
 
 
+@pytest.mark.slow
 def test_every_form_of_covariance():
     rng = np.random.default_rng(3)
     one, v, F = random_series(rng, 19, 3, 3), rng.uniform(1, 2, (19, 3)), rng.normal(size=(3, 4))

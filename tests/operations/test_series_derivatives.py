@@ -108,6 +108,7 @@ def test_the_hessian_of_an_arima_likelihood():
     assert_close(jax.jit(jax.hessian(evidence))(p), jax.jit(jax.hessian(lambda p: arima(p, y)[0].smoothed()[2]))(p))
 
 
+@pytest.mark.slow
 def test_a_filtered_state_through_its_factor():
     """A forecast reads the factor, which is singular here."""
     y, p, row = np.random.default_rng(3).normal(size=(8, 1)).cumsum(0), np.array([0.6, 0.4, 0.8]), np.ones((1, 3))

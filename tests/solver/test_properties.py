@@ -1,6 +1,7 @@
 """Seeded searches over designs, scales, masks and types, against 150 digits."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal, assert_array_less
@@ -107,6 +108,7 @@ def test_units_do_not_matter(case, seed):
     assert_array_less(errors(solve(scaled, mask), answer), tolerance(model))
 
 
+@pytest.mark.slow
 def test_xla_is_right_or_not_ok_too():
     def solver(model, mask):
         model = narrow(model, np.float32)

@@ -135,6 +135,7 @@ def test_a_known_coordinate_does_not_poison_the_gradient_of_std():
     assert_allclose(jax.grad(lambda s: Gaussian([0.0, 0.0], Diagonal(s * jnp.array([0, 4]))).std.sum())(1.0), 1)
 
 
+@pytest.mark.slow
 @given(st.sampled_from([1, -2, (1, 2), (..., 0), (None, slice(1, None)), [1, 0], ([0, 1], [2, 0]), []]))
 def test_indexing_follows_numpy(index):
     mean, v = np.arange(12.0).reshape(2, 3, 2), np.arange(1.0, 4)
@@ -199,6 +200,7 @@ def test_what_is_no_covariance_has_no_spread(cov):
     assert np.isnan(g.marginal([1]).var)
 
 
+@pytest.mark.slow
 def test_a_prediction_at_many_points_is_the_same_distribution():
     A, b, q, x = draw(RNG, 7, 3), draw(RNG, 7), RNG.uniform(0.5, 2, 7), draw(RNG, 7)
     g = Gaussian(MEAN, P).affine(A, b, noise=Diagonal(q))

@@ -106,6 +106,7 @@ def test_draws_have_the_moments(cov):
     assert_allclose(np.einsum("sbi,sbj->bij", draws, draws) / 1e5, mixture.cov, atol=0.04)
 
 
+@pytest.mark.slow
 def test_draws_have_a_derivative_and_only_the_chosen_component_counts():
     covs = np.array([COVS[0], np.diag([1, np.inf]), np.full((2, 2), np.nan)])
 
@@ -151,6 +152,7 @@ def test_the_density_of_a_spike_outweighs_a_slab_as_in_the_evidence():
     assert_allclose(mixture.log_prob(np.array([0, 2, np.nan])[:, None, None]), want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cov", [COVS, 0.0], ids=["Gaussians", "points"])
 def test_maps_marginals_and_indices_keep_the_moments(cov):
     mixture, A, b = Mixture(draw(RNG, 4, 3), Gaussian(MEANS, cov)), draw(RNG, 2, 1, 3, 2), draw(RNG, 4, 3)

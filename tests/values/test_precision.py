@@ -86,6 +86,7 @@ def test_a_rounded_matrix_gives_only_what_it_resolves():
     assert_answer(result, tuple(map(np.array, zip(*want, strict=True))), 0.02)
 
 
+@pytest.mark.slow
 def test_a_strong_penalty_is_rounded_about_its_mean():
     W, y = 5432.1 * np.diff(np.eye(60), 2, axis=1), 288 + np.sin(np.arange(60) / 20)
     means = np.repeat([[0.0], [288.0]], 60, 1)
@@ -134,6 +135,7 @@ def test_a_regular_precision_is_its_covariance_in_every_method(form):
     chex.assert_trees_all_equal(pickle.loads(pickle.dumps(precision)), precision)
 
 
+@pytest.mark.slow
 def test_a_singular_prior_is_proper_in_what_it_penalises():
     W = np.pad(D.T, [(0, 1), (0, 1)]) + np.diag([0] * 6 + [2])[:, 2:]  # and one more coordinate, of variance 1 / 4
     g, x = Gaussian(np.zeros(7), Precision(Factor(W))), np.r_[MEAN, 1]

@@ -53,6 +53,7 @@ def test_the_coordinates_of_a_draw_share_their_scale():
     assert min(stats.kstest(ratios[:, i], stats.f(2, dof).cdf).pvalue for i, dof in enumerate([3, 9])) > 0.01
 
 
+@pytest.mark.slow
 def test_maps_indices_and_pickles():
     student, A = StudentT(MEAN, COV, dof=5, noise_scale=np.arange(1.0, 5)), draw(RNG, 3, 1, 1, 2)
     mapped = student.affine(A, [1.0], noise=2.0)

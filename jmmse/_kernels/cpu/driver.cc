@@ -20,7 +20,7 @@ namespace jmmse {
   }
 JMMSE_DECLARE(scalar);
 JMMSE_DECLARE(baseline);
-#ifdef __x86_64__
+#ifdef JMMSE_AVX
 JMMSE_DECLARE(avx2);
 JMMSE_DECLARE(avx512);
 #endif
@@ -37,7 +37,7 @@ struct InstructionSet {
 const InstructionSet kInstructionSets[] = {
     {"scalar", true, JMMSE_BY_TYPE(scalar)},
     {"baseline", true, JMMSE_BY_TYPE(baseline)},
-#ifdef __x86_64__
+#ifdef JMMSE_AVX
     {"avx2", __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), JMMSE_BY_TYPE(avx2)},
     {"avx512",
      __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&

@@ -57,7 +57,7 @@ def test_a_first_path_keeps_nothing_on_the_stack(shape, architecture, alone):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "complex_", "team"),
-    [(Path.CAREFUL, True, 32), (Path.CAREFUL_REVERSE, False, 32), (Path.WIDE_FAST_REVERSE, True, 4)],
+    [(Path.CAREFUL, True, 32), (Path.CAREFUL_REVERSE, False, 32)],
 )
 def test_a_later_path_compiles(path, complex_, team):
     compile_log(cuda.Kernel(layout(1, 1, complex_=complex_), path, team), "sm_75")

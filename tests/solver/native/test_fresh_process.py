@@ -6,12 +6,14 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental.serialize_executable import serialize
 from numpy.testing import assert_allclose
 from reference import Model, narrow
 
 SCRIPT = """
 import pathlib, pickle, sys
+import pytest
 import jmmse, numpy
 from jax.experimental.serialize_executable import deserialize_and_load
 
@@ -21,6 +23,7 @@ numpy.save(folder / "mean.npy", deserialize_and_load(*program)(*arrays))
 """
 
 
+@pytest.mark.slow
 def test_a_serialised_executable_runs(tmp_path):
     model = narrow(Model.random(0, 3, 2, 3), np.float32)
     solve = jax.jit(lambda *arrays: Model(*arrays).posterior(implementation="native")[0].mean)

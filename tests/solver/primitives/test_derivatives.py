@@ -48,6 +48,7 @@ def test_reverse_mode_in_every_form(dtype, prior, noise):
     assert_gradient(case, case.inputs(), jax.jit(jax.grad(functools.partial(loss, case)))(case.inputs()), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case, implementation",
     [
@@ -139,6 +140,7 @@ def test_gradient_under_transformations(way, edge):
     assert_close(WAYS[way](model), TEXTBOOK(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "solve, complex_, outer", [(at_once, True, jax.jacfwd), (chained, False, jax.jacrev)], ids=["at once", "scan"]
 )
@@ -264,6 +266,7 @@ for _ in range(4):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="only older JAX deadlocks on batched LAPACK calls")
 def test_a_large_gradient_does_not_hang():
     """In its own process, because a deadlock cannot be interrupted."""

@@ -15,6 +15,7 @@ def any_batch(model):
     return jax.export.symbolic_args_specs(tuple(model), "b, ...")
 
 
+@pytest.mark.slow
 def test_xla_takes_any_batch_size():
     exported = jax.export.export(solver("xla"))(*any_batch(Model.random(0, 2, n=2, m=3)))
     for size in (1, 70):
@@ -23,6 +24,7 @@ def test_xla_takes_any_batch_size():
         chex.assert_trees_all_close(exported.call(*model), model.answer(), atol=1e-10)
 
 
+@pytest.mark.slow
 def test_the_default_exports_a_shared_model_with_its_failures():
     model = Model.random(1, 5, n=2, m=3)
     shared = Model(*(a[0] for a in model))
@@ -46,6 +48,7 @@ def test_native_refuses_a_symbolic_batch():
         jax.export.export(solver("native"))(*any_batch(Model.random(4, 2, n=2, m=3)))
 
 
+@pytest.mark.slow
 def test_a_gradient_in_float32_takes_any_batch_size():
     """Its lowering computes in float64 while the program has that off."""
     model = narrow(Model.random(3, 9, n=2, m=3), np.float32)

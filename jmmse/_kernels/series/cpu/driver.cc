@@ -15,7 +15,7 @@ namespace jmmse::series {
 #define JMMSE_SET(name) \
   { series_##name##_32, series_##name##_64, series_##name##_one }
 JMMSE_DECLARE(baseline);
-#ifdef __x86_64__
+#ifdef JMMSE_AVX
 JMMSE_DECLARE(avx2);
 JMMSE_DECLARE(avx512);
 #endif
@@ -29,7 +29,7 @@ struct KernelSet {
 // Narrowest first.
 const KernelSet kKernelSets[] = {
     JMMSE_SET(baseline),
-#ifdef __x86_64__
+#ifdef JMMSE_AVX
     JMMSE_SET(avx2),
     JMMSE_SET(avx512),
 #endif
