@@ -31,6 +31,13 @@ def stacked(series):
     return series[0]._replace(**{k: np.stack([getattr(s, k) for s in series]) for k in series[0]._fields[:-1]})
 
 
+@jax.jit
+def slope_in_y(batch):
+    return jax.grad(lambda y: batch._replace(y=y, flat=()).run(kalman_filter)[1].log_evidence.sum())(batch.y).sum(
+        (1, 2)
+    )
+
+
 # Values
 
 
@@ -61,6 +68,9 @@ def test_each_build_on_a_ragged_batch(kernel, real, tolerance):
     assert states.mean.dtype == real
     assert_smoothed((states[18], jax.tree.map(lambda a: a[18], info)), series[18], tolerance)
     assert_allclose(states.mean, batch.run(kalman_smoother)[0].mean, atol=10 * tolerance)
+    # The evidence is quadratic in y, so a central difference is exact.
+    ahead, behind = (batch._replace(y=batch.y + step).run(kalman_smoother)[1].log_evidence for step in (1, -1))
+    assert_allclose(slope_in_y(batch.narrow(real)), (ahead - behind) / 2, atol=100 * tolerance)
 
 
 @pytest.mark.slow

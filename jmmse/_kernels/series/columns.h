@@ -11,7 +11,10 @@ struct Matrix {
   JMMSE_INLINE Matrix columns(int count) const { return {data, rows, count, stride}; }
 };
 
-// Hands out memory. With null for that it only measures.
+// In place of memory, for an Arena that only measures. Null would not do, since records hold references.
+Real nowhere[1];
+
+// Hands out memory.
 class Arena {
  public:
   JMMSE_INLINE explicit Arena(Real* memory) : memory_(memory) {}
@@ -41,7 +44,7 @@ template <class Record>
 class Records {
  public:
   JMMSE_INLINE Records(const Shape& shape, Arena& arena, Count count) : shape_(shape) {
-    Arena measure(nullptr);
+    Arena measure(nowhere);
     Record one(shape, measure);
     size_ = measure.used();
     data_ = arena.reserve(size_ * count);

@@ -16,7 +16,7 @@
 
 class Recursion {
  public:
-  JMMSE_INLINE static Count workspace_size(const Shape& shape) { return Workspace(shape, nullptr).arena.used(); }
+  JMMSE_INLINE static Count workspace_size(const Shape& shape) { return Workspace(shape, nowhere).arena.used(); }
 
   JMMSE_INLINE Recursion(const Shape& shape, Real* memory, Group& group)
       : s_(shape), memory_(memory), w_(shape, memory), group_(group) {}

@@ -30,7 +30,7 @@ VALUES = [
     Case(4, 6, "complex128", "diagonal", batch=(7, 21), models=(7, 1), masked=True, exact=True),
     Case(8, 4, "float64", "low rank", batch=(5, 19), models=(19,)),
     Case(2, 3, "float32", batch=(3, 1031), models=(3, 1), exact=True),
-    Case(13, 3, "float32", "cholesky", masked=True, exact=True),
+    Case(37, 3, "float32", "cholesky", masked=True, exact=True),
     Case(18, 4, "complex128", "low rank", "dense", batch=(5, 7), models=(5, 1)),
 ]
 GRADIENTS = [
@@ -103,6 +103,12 @@ def hard_problems(complex_):
     model.r[2::4, 1] = 1e-10
     model = narrow(model, np.float32)
     return model, tuple(map(np.array, zip(*map(by_least_squares, *narrow(model, np.float64)), strict=True)))
+
+
+@pytest.mark.parametrize("kernel", ["scalar", "baseline", "avx2", "avx512"], indirect=True)
+def test_the_steps_that_plain_jax_hands_to_a_cpu_kernel(kernel):
+    test_values(kernel, Case(9, 67, "float32", noise="isotropic", batch=(37,), masked=True, shared="H prior mean"))
+    test_gradients(kernel, Case(9, 67, "float64", batch=(37,), models=()))
 
 
 @pytest.mark.parametrize("complex_", [False, True])
