@@ -43,7 +43,8 @@ from ._info import Info, raise_if_known
 from ._mixture import Mixture, mixture_posterior
 from ._observations import Observations, check_data
 from ._penalty import block_diagonal, pose
-from ._solver import MAX_MEAN_SHIFT, OF_MODEL, Form, Problem, Solution, Status, first_fault, observed, solve
+from ._schur import OrderedJoint, schur_complement
+from ._solver import MAX_MEAN_SHIFT, OF_MODEL, Form, Problem, Solution, Status, first_fault, is_large, observed, solve
 
 _CAUSES = {
     Status.INVALID_PRIOR: "joint holds NaN or inf, or its covariance has a negative variance or is not symmetric and "
@@ -201,7 +202,11 @@ def _condition(
         return _joint_as_prior(problem, wide._cov, split, others, implementation)
 
     if p.prior_form == Form.DENSE and p.noise_form == Form.DIAGONAL:
-        s = _with_fallback(p, split, _joint_as_noise(p, split, trend, exact, implementation), exact, as_prior)
+        if is_large(p) and trend is None and len(index):
+            quick = _by_schur_complement(p, jnp.concatenate([index, split.rest]))
+        else:
+            quick = _joint_as_noise(p, split, trend, exact, implementation)
+        s = _with_fallback(p, split, quick, exact, as_prior)
     else:
         s = as_prior(p.mask)
     info = Info._from_solution(s)
@@ -279,6 +284,11 @@ def _with_fallback(
 
     quick = quick._replace(cov=None, var=None)
     return lax.cond(anywhere(~settled), mend, lambda: quick)
+
+
+def _by_schur_complement(p: Problem, order: Array) -> Solution:
+    cov = take(take(p.prior, order, -2), order, -1)
+    return schur_complement(OrderedJoint(take(p.mean, order, -2), cov, p.y, p.noise, observed(p)))
 
 
 def _joint_as_noise(

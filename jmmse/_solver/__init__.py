@@ -4,6 +4,7 @@ from .native import MISSING, call_handler, default_implementation, is_built, loa
 from .plain import (
     AGREEMENT_ROUNDINGS,
     ARITHMETIC_ROUNDINGS,
+    FAST_MARGIN,
     IMPLAUSIBLE_CHI2,
     MAX_INFLATION,
     MAX_MEAN_SHIFT,
@@ -14,6 +15,7 @@ from .plain import (
     as_innovations,
     can_reduce,
     is_clearly_right,
+    is_large,
     is_regular,
     is_symmetric,
     observed,
@@ -29,6 +31,7 @@ from .problem import OF_MODEL, Form, Problem, Solution, Status, first_fault
 __all__ = [
     "AGREEMENT_ROUNDINGS",
     "ARITHMETIC_ROUNDINGS",
+    "FAST_MARGIN",
     "IMPLAUSIBLE_CHI2",
     "MAX_INFLATION",
     "MAX_MEAN_SHIFT",
@@ -50,6 +53,7 @@ __all__ = [
     "first_fault",
     "is_built",
     "is_clearly_right",
+    "is_large",
     "is_regular",
     "is_symmetric",
     "load_library",

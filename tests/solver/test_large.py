@@ -1,5 +1,6 @@
 """Large hard problems, whose careful path runs on LAPACK."""
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -54,3 +55,31 @@ def test_a_vague_prior_and_coordinates_that_are_seen_exactly(real):
     assert_array_equal(result[0].var[np.array([5, 77, 300])], 0)
     _, info = jmmse.posterior(Gaussian(np.zeros(N, real), np.inf), H, y, noise=Diagonal(r), check=False)
     assert info.status == Status.UNDETERMINED
+
+
+def test_kriging_from_many_sites_with_gaps_a_failure_and_a_gradient():
+    rng, n, k = np.random.default_rng(0), N, 250
+    sites, order = rng.random((n, 2)), rng.permutation(n)
+    C = np.exp(-5 * np.linalg.norm(sites[:, None] - sites, axis=-1))
+    mask, values = rng.random(k) < 0.9, rng.normal(size=(3, k))
+    values[2, mask.argmax()] = np.nan
+    x, z = order[:k][mask], np.sort(order[k:])
+
+    def textbook(noise):
+        S = C[np.ix_(x, x)] + noise * np.eye(len(x))
+        K, e = np.linalg.solve(S, C[np.ix_(x, z)]).T, values[:2, mask] - 1
+        evidence = -((e * np.linalg.solve(S, e.T).T).sum(-1) + np.linalg.slogdet(2 * np.pi * S)[1]) / 2
+        return 1 + e @ K.T, C[np.ix_(z, z)] - K @ C[np.ix_(x, z)], evidence
+
+    def loss(noise):
+        joint = jmmse.Gaussian(np.ones(n, "f"), np.float32(C))
+        rest, info = jmmse.condition(joint, order[:k], np.float32(values), noise=noise, mask=mask)
+        results = rest.mean[:2], rest[0].cov, info.log_evidence[:2]
+        return sum(a.sum() for a in results), (results, info.status)
+
+    slope, (results, status) = jax.jit(jax.grad(loss, has_aux=True))(np.float32(0.1))
+    assert status.tolist() == [0, 0, jmmse.Status.INVALID_Y]
+    for got, want in zip(results, textbook(0.1), strict=True):
+        assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+    ahead, behind = (sum(a.sum() for a in textbook(0.1 + step)) for step in (1e-6, -1e-6))
+    assert_allclose(slope, (ahead - behind) / 2e-6, rtol=1e-3)

@@ -16,6 +16,7 @@ from .sides import UNKNOWNS_PER_ROW, is_wide, serves_many
 from .thresholds import (
     AGREEMENT_ROUNDINGS,
     ARITHMETIC_ROUNDINGS,
+    FAST_MARGIN,
     IMPLAUSIBLE_CHI2,
     MAX_INFLATION,
     MAX_MEAN_SHIFT,
@@ -27,6 +28,7 @@ from .thresholds import (
 __all__ = [
     "AGREEMENT_ROUNDINGS",
     "ARITHMETIC_ROUNDINGS",
+    "FAST_MARGIN",
     "IMPLAUSIBLE_CHI2",
     "MAX_INFLATION",
     "MAX_MEAN_SHIFT",
