@@ -226,4 +226,7 @@ def _through_whitening(p: Problem, at: Solution, dp: Problem, wanted: Collection
 
 
 def _jvp(function: Any, p: Problem, dp: Problem) -> tuple[Any, Any]:
-    return jax.jvp(lambda q: function(q.replace(mask=p.mask)), (p.replace(mask=None),), (dp.replace(mask=None),))
+    """Under ``vmap`` a tangent may have more entries than its input, or fewer."""
+    both = p.replace(mask=None), dp.replace(mask=None)
+    primal, change = (jax.tree.map(lambda *pair, i=i: jnp.broadcast_arrays(*pair)[i], *both) for i in (0, 1))
+    return jax.jvp(lambda q: function(q.replace(mask=p.mask)), (primal,), (change,))

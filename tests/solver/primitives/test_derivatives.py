@@ -93,6 +93,21 @@ def test_ordinary_problems_need_no_careful_derivative(case, monkeypatch):
     test_forward_mode(case)
 
 
+@pytest.mark.slow
+def test_a_jacobian_by_forward_mode_with_dense_noise_and_a_singular_prior():
+    case = Case(4, 3, "float64", "low rank", "dense", batch=(2,))
+    inputs = case.inputs()
+    inputs["prior"][0] = 0
+
+    def jacobian(answer):
+        def moved(s):
+            return answer(inputs | {"noise": s[0] * inputs["noise"], "H": s[1] + inputs["H"]})
+
+        return jax.jit(jax.jacfwd(moved))(np.ones(2))
+
+    assert_close(jacobian(lambda a: outputs(case.posterior(a))), jacobian(lambda a: case.answer(a, jnp)))
+
+
 def chained(model, implementation=None):
     """The outputs after a scan over the rows."""
 
