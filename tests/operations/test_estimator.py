@@ -143,3 +143,30 @@ def test_bad_data_raise_or_give_nan_as_the_estimator_was_told():
 def test_exact_rows_that_repeat_must_agree_whatever_their_number(m):
     est = jmmse.estimator(Gaussian([0.0], 1.0), np.ones((m, 1)), noise=0.0, check=False)
     assert_allclose(est([np.full(m, 3.0), np.arange(m)]), [[3], [np.nan]])
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_very_wide_hard_model_needs_no_square_matrix():
+    rng, n = np.random.default_rng(0), 600
+    H, y, r = rng.normal(size=(4, n)), rng.normal(size=4), np.array([0.0, 1, 1, 2])
+    H[2] = H[1]
+    inputs = rng.normal(size=n), rng.uniform(0.5, 2, n), H, y
+
+    def ours(mean, variances, H, y):
+        prior, noise = jmmse.Gaussian(mean, jmmse.Diagonal(variances)), jmmse.Diagonal(r)
+        est, (post, info) = jmmse.estimator(prior, H, noise=noise), jmmse.posterior(prior, H, y, noise=noise)
+        return est.gain, est.error_var, post.mean, info.log_evidence
+
+    def textbook(mean, variances, H, y):
+        S = (H * variances) @ H.T + np.diag(r)
+        K = variances[:, None] * H.T @ jnp.linalg.inv(S)
+        evidence = jax.scipy.stats.multivariate_normal.logpdf(y, H @ mean, S)
+        return K, variances * (1 - (K * H.T).sum(-1)), mean + K @ (y - H @ mean), evidence
+
+    def gradient(f):
+        return jax.jit(jax.grad(lambda inputs: sum(jnp.sin(1 + 9 * a).sum() for a in f(*inputs))))
+
+    program = gradient(ours).lower(inputs).compile()
+    assert program.memory_analysis().temp_size_in_bytes < n * n * 8
+    for got, want in zip(program(inputs), gradient(textbook)(inputs), strict=True):
+        assert_allclose(got, want, atol=1e-7 * abs(want).max())

@@ -8,10 +8,15 @@ H_rest √v z = T (Q z), for standard normal z and orthonormal rows Q, so the m 
 
 The third term is m more coordinates, which are known. From the posterior N(a, C) of Q z, that of z is
 N(Qᴴa, I - QᴴQ + Qᴴ C Q).
+
+A first derivative holds Q fixed. The part of the change in H_rest √v that lies across Q leaves the covariance S of y as
+it is, and adds its adjoint times S⁻¹ to the gain of z.
 """
 
 from collections.abc import Callable, Collection
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -25,6 +30,7 @@ from ..._base import (
     every,
     finite,
     matmul,
+    only_tangent,
     operands,
     over_batch,
     stack,
@@ -33,29 +39,30 @@ from ..problem import Form, Problem
 from .inputs import Noise
 from .orthogonal import orthogonalize
 
+Solver = Callable[[Problem, Collection[str]], Results]
+
 # Up to this many coordinates, a square matrix costs less than avoiding it.
 MAX_SQUARE = 32
+# Likewise for derivatives, since only the square matrices give one in a prior variance of 0.
+MAX_SQUARE_DERIVATIVE = 128
 
 
-def can_reduce(p: Problem, wanted: Collection[str]) -> bool:
+def can_reduce(p: Problem, wanted: Collection[str], differentiated: bool = False) -> bool:
     m, n = p.H.shape[-2:]
-    return (
-        p.prior_form == Form.DIAGONAL and m > 0 and n > max(MAX_SQUARE, 4 * m) and not {"factor", "cov"} & set(wanted)
-    )
+    is_wide = m > 0 and n > max(MAX_SQUARE_DERIVATIVE if differentiated else MAX_SQUARE, 4 * m)
+    return p.prior_form == Form.DIAGONAL and is_wide and not {"factor", "cov"} & set(wanted)
 
 
-def solve_reduced(
-    p: Problem, wanted: Collection[str], solver: Callable[[Problem, Collection[str]], Results]
-) -> Results:
+def solve_reduced(p: Problem, wanted: Collection[str], solver: Solver, differentiated: bool = False) -> Results:
     """`solver` takes the small problem."""
     (m, n), noise = p.H.shape[-2:], Noise.of(p)
     H, variances = noise.masked(p.H), p.prior * jnp.ones((n, 1), p.prior.dtype)
-    leading = _leading(finite(H), variances, noise)
+    leading = _leading(*lax.stop_gradient((finite(H), variances, noise)))
     is_rest = ~_scatter(jnp.zeros_like(variances, bool), leading, jnp.ones_like(leading, bool))
-    rest_sd = jnp.where(is_rest, jnp.sqrt(variances), 0)
+    rest_sd = jnp.where(is_rest, jnp.sqrt(jnp.where(is_rest, variances, 1)), 0)
     # A flat coordinate among the rest means too many among the leading ones. Other bad values reach T, and fail there.
     rest = H * jnp.where(rest_sd == jnp.inf, 0, rest_sd).mT
-    Q = orthogonalize(finite(rest)).directions
+    Q = orthogonalize(lax.stop_gradient(finite(rest))).directions
     ones, identity = jnp.ones((m, 1), variances.dtype), jnp.eye(m, dtype=H.dtype)
     offset = matmul(finite(H), jnp.where(is_rest, p.mean, 0))
     small = p.replace(
@@ -65,9 +72,19 @@ def solve_reduced(
     )
     results = solver(operands(small), set(wanted) - {"var"} | ({"cov"} if "var" in wanted else set()))
 
+    # In value these three are 0.
+    across: dict[str, Any] = dict.fromkeys(("mean", "gain", "var"), 0.0)
+    if differentiated:
+        moved = only_tangent(finite(rest))
+        inverse = _inverse_of_S(lax.stop_gradient(operands(small)), solver)
+        gain = matmul(adjoint(moved - matmul(matmul(moved, adjoint(Q)), Q)), inverse)
+        innovation = finite(noise.masked(p.y) - matmul(H, p.mean))
+        shrinkage = 2 * (gain * finite(rest).mT).real.sum(-1, keepdims=True)
+        across = {"mean": matmul(gain, innovation), "gain": gain, "var": -shrinkage}
+
     def spread_out(name: str, base: Array | float) -> Array:
-        a = results[name]
-        return _scatter(base + rest_sd * matmul(adjoint(Q), a[..., 2 * m : 3 * m, :]), leading, a[..., : 2 * m, :])
+        of_leading, of_rest = results[name][..., : 2 * m, :], results[name][..., 2 * m : 3 * m, :]
+        return _scatter(base + rest_sd * (matmul(adjoint(Q), of_rest) + across[name]), leading, of_leading)
 
     results |= {name: spread_out(name, base) for name, base in (("mean", p.mean), ("gain", 0.0)) if name in wanted}
     if "var" in wanted:
@@ -75,8 +92,17 @@ def solve_reduced(
         change = (matmul(adjoint(Q), cov[..., 2 * m : 3 * m, 2 * m : 3 * m] - identity) * Q.mT).real.sum(
             -1, keepdims=True
         )
-        results["var"] = _scatter(variances * (1 + change), leading, diagonal(cov)[..., : 2 * m, :])
+        results["var"] = _scatter(
+            jnp.where(is_rest, variances, 0) * (1 + change + across["var"]), leading, diagonal(cov)[..., : 2 * m, :]
+        )
     return results
+
+
+def _inverse_of_S(p: Problem, solver: Solver) -> Array:
+    """From the multipliers of the m unit vectors as data."""
+    m, each = p.H.shape[-2], jax.tree.map(lambda a: a[None], p.without_data())
+    units = jnp.eye(m, dtype=p.H.dtype).reshape(m, *[1] * len(p.batch), m, 1)
+    return jnp.moveaxis(solver(each.replace(y=units, only_evidence=True), {"multiplier"})["multiplier"][..., 0], 0, -1)
 
 
 def _leading(H: Array, variances: Array, noise: Noise) -> Array:

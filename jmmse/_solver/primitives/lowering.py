@@ -16,6 +16,8 @@ from ..problem import EXTRAS, Problem, Solution, describe_output
 INPUTS = ("mean", "prior", "slack", "H", "y", "noise")
 # An `implementation` for code that seldom runs, and should be quick to compile: the kernel alone, if it is a default.
 PREFER_KERNEL = "prefer kernel"
+# The solve as JAX sees it, with its derivatives.
+Solve = Callable[[Problem, str | None, Collection[str]], Solution]
 
 
 def lower_solve(p: Problem, outputs: Outputs, target: Target, implementation: str | None) -> Results:
@@ -60,11 +62,14 @@ def _routines(target: Target, has_kernel: bool, differentiated: bool = False) ->
     return plain.Routines(target.has_float64)
 
 
-def lower_tangent(args: Any, outputs: Outputs, target: Target, _: str | None) -> Results:
+def lower_tangent(args: Any, outputs: Outputs, target: Target, implementation: str | None, solve: Solve) -> Results:
     (p, at), moving = args
     batch = batch_of(jax.tree.leaves(args))
 
     def carefully() -> Results:
+        if plain.can_reduce(p, [o.name for o in outputs], differentiated=True):
+            reduced = _reduced(p, at, outputs, batch, target, implementation, solve)
+            return _nan_where_failed(at, jax.jvp(reduced, (_spanning(p, shapes),), (moving,))[1])
         results = careful_tangent(widen(args) if target.has_float64 else args, outputs)
         return {o.name: conformed(results[o.name], o, batch) for o in outputs}
 
@@ -75,21 +80,28 @@ def lower_tangent(args: Any, outputs: Outputs, target: Target, _: str | None) ->
     return lax.cond(accepted, lambda: _nan_where_failed(at, results), carefully)
 
 
-def lower_cotangent(args: Any, outputs: Outputs, target: Target, options: tuple[str | None, Outputs]) -> Results:
+def lower_cotangent(
+    args: Any, outputs: Outputs, target: Target, options: tuple[str | None, Outputs], solve: Solve
+) -> Results:
     (p, at, cotangents), (implementation, given) = args, options
     batch = batch_of(jax.tree.leaves(args))
     shapes = {o.name: o.shape(batch) for o in outputs}
     cotangents = {o.name: conformed(cotangents[o.name], o, batch) for o in given}
     in_kernel = not EXTRAS & cotangents.keys() and native.takes(p, target, implementation)
 
+    reduces = plain.can_reduce(p, cotangents, differentiated=True)
+
     def for_any_problem() -> Results:
+        if reduces:
+            _, pull_back = jax.vjp(_reduced(p, at, given, batch, target, implementation, solve), _spanning(p, shapes))
+            return _pulled_back(lambda cotangents: pull_back(cotangents)[0], at, cotangents)
         if in_kernel:
             return native.cotangent(_spanning_slack(p), at, cotangents, shapes, target)
         wide = widen(args) if target.has_float64 else args
         results = CarefulCotangent(given)(wide, outputs)
         return {o.name: conformed(results[o.name], o, batch) for o in outputs}
 
-    if in_kernel and not native.leaves_products_to_xla(p, set(cotangents), target, reverse=True):
+    if in_kernel and not reduces and not native.leaves_products_to_xla(p, set(cotangents), target, reverse=True):
         return for_any_problem()
     function, primals = _fast_path(p, at, shapes, given, batch, target, in_kernel)
     _, pull_back, accepted = jax.vjp(function, primals, has_aux=True)
@@ -140,27 +152,54 @@ def _fast_path(
     wanted = {o.name for o in outputs}
     wanted |= {"factor"} if "slack" in wanted else set()
 
-    def spanning(name: str) -> Array:
-        return jnp.broadcast_to(getattr(p, name), jnp.broadcast_shapes(getattr(p, name).shape, shapes[name]))
-
     def as_outputs(results: Results) -> Results:
         return {o.name: conformed(results[o.name], o, batch) for o in outputs}
 
-    primals = {name: spanning(name) for name in shapes}
+    primals = _spanning(p, shapes)
     if plain.has_closed_form(p.replace(**{"slack": None} | primals), wanted):
         routines, fixed = _routines(target, has_kernel), _spanning_slack(p).replace(slack=None)
         linear, accepted = plain.linearise(fixed, wanted, routines, at.status != 0)
         return lambda changes: (as_outputs(linear(changes)), accepted), jax.tree.map(jnp.zeros_like, primals)
 
     def stages(values: Results) -> tuple[Results, Array]:
-        moved = p.replace(**{"slack": None} | values)
-        data = {name: getattr(moved, name) for name in ("mean", "y")}
-        harmless = {name: jnp.where(_failed(at, a), 0, finite(a)) for name, a in data.items()}
         routines = _routines(target, has_kernel, differentiated=True)
-        results = plain.fast_solve(moved.replace(**harmless), wanted, routines, set(values))
+        results = plain.fast_solve(_moved(p, at, values), wanted, routines, set(values))
         return as_outputs(results), (results["status"] == 0).all()
 
     return stages, primals
+
+
+def _reduced(
+    p: Problem, at: Solution, outputs: Outputs, batch: Any, target: Target, implementation: str | None, solve: Solve
+) -> Callable[[Results], Results]:
+    """The outputs as a function of some inputs, whose derivatives need no n x n matrix."""
+
+    def solver(small: Problem, wanted: Collection[str]) -> Results:
+        results = solve(small, implementation or PREFER_KERNEL, wanted)
+        # What a failed problem holds must not reach an input that others share.
+        return {name: finite(getattr(results, name)) for name in wanted}
+
+    def function(values: Results) -> Results:
+        moved = _moved(p, at, values)
+        results = plain.solve_reduced(
+            moved.in_double() if target.has_float64 else moved, [o.name for o in outputs], solver, True
+        )
+        return {o.name: conformed(results[o.name], o, batch) for o in outputs}
+
+    return function
+
+
+def _spanning(p: Problem, shapes: dict[str, Any]) -> Results:
+    """The inputs that `shapes` names, broadcast against those."""
+    inputs = {name: getattr(p, name) for name in shapes}
+    return {name: jnp.broadcast_to(a, jnp.broadcast_shapes(a.shape, shapes[name])) for name, a in inputs.items()}
+
+
+def _moved(p: Problem, at: Solution, values: Results) -> Problem:
+    """`p` with these inputs, and harmless data for each problem that failed."""
+    moved = p.replace(**{"slack": None} | values)
+    data = {name: getattr(moved, name) for name in ("mean", "y")}
+    return moved.replace(**{name: jnp.where(_failed(at, a), 0, finite(a)) for name, a in data.items()})
 
 
 def _pulled_back(pull_back: Callable[[Results], Results], at: Solution, cotangents: Results) -> Results:

@@ -1,6 +1,7 @@
 """The solve as JAX sees it: its value, its tangent and its cotangent, each in terms of the next."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import jax
@@ -69,8 +70,8 @@ def _cotangent_jvp(args: Any, tangents: Any, outputs: Outputs, options: Any) -> 
 
 
 _solve = Operation("solve", lower_solve, lambda mapped: () if any(mapped.model) else OF_MODEL)
-_tangent = Operation("tangent", lower_tangent)
-_cotangent = Operation("cotangent", lower_cotangent)
+_tangent = Operation("tangent", partial(lower_tangent, solve=solve))
+_cotangent = Operation("cotangent", partial(lower_cotangent, solve=solve))
 _solve.defjvp(_solve_jvp)
 _tangent.defjvp(_tangent_jvp)
 _tangent.deftranspose(_tangent_transpose)
