@@ -232,3 +232,15 @@ def test_many_exact_rows_with_repeats_on_a_prior_of_low_rank(implementation):
     prior, noise = Gaussian(np.zeros(100, "f"), jmmse.Factor(np.float32(F))), jmmse.Diagonal(np.float32(r))
     result = jmmse.posterior(prior, np.float32(H), np.float32(y), noise=noise, implementation=implementation)
     assert errors(result, gain_form(np.zeros(100), F @ F.T, H[3:], y[3:], np.diag(r[3:])))[:2].max() < 1e-3
+
+
+@pytest.mark.slow
+def test_a_small_entry_of_nearly_dependent_exact_rows_is_not_taken_for_zero():
+    rng, count, n, m = np.random.default_rng(0), 60, 10, 8
+    H = rng.normal(size=(count, m, 1)) * rng.normal(size=(count, 1, n)) + 1e-4 * rng.normal(size=(count, m, n))
+    H, sd = np.float32(H), np.float32(10 ** rng.uniform(0, 3, (count, n)))
+    prior = jmmse.Gaussian(np.zeros(n, "f"), jmmse.Diagonal(sd**2))
+    post, info = jmmse.posterior(prior, H, np.zeros(m, "f"), noise=0.0, check=False)
+    null = np.linalg.svd(np.float64(H) * sd[:, None])[2][:, m:]
+    assert info.ok.mean() > 0.5
+    assert_allclose(post.std[info.ok], (sd * np.linalg.norm(null, axis=1))[info.ok], rtol=1e-4)

@@ -32,7 +32,7 @@ class Elimination {
     LogProduct pivots;
     determined = everywhere(true);
     for (int j = 0; j < n; ++j) {
-      if (has_exact) clear_residue(j, sd);
+      if (has_exact) clear_residue(j, sd, in.given);
       Choice row = choose_row(j, sd);
       pick_row(row.index, B, ratio);
       Real column = choose(j, n, [&](int c) INLINED { return magnitude(ratio(c)) * unit(c); }).index;
@@ -116,7 +116,8 @@ class Elimination {
   }
 
   // Sets to 0 the entries of exact rows, in the columns from j on, that rounding could explain.
-  JMMSE_INLINE void clear_residue(int j, Matrix<Real> sd) {
+  JMMSE_INLINE void clear_residue(int j, Matrix<Real> sd, Given given) {
+    Float arithmetic_share = given.headroom() == 1 ? 1 : kArithmeticRoundings / given.headroom();
     Matrix<Real> column_length = reach;  // which is no longer in use
     each(j, n, [&](int c) INLINED {
       column_length(c) = square_root(sum(0, n, [&](int i) INLINED { return abs2(basis(i, c)) / abs2(given_unit(i)); }));
@@ -128,7 +129,7 @@ class Elimination {
       auto is_residue = [&](int c) INLINED { return (sd(i) == 0) & (magnitude(B(i, c)) <= uncertainty(i, c)); };
       loop(j, n, [&](int c) INLINED { uncertainty(i, c) = lesser(spread * column_length(c), uncertainty(i, c)); });
       Mask is_spent = largest(j, n, size) <= largest(j, n, [&](int c) INLINED { return keep(is_residue(c), size(c)); });
-      Real harmless = i < m || j == 0 ? row_uncertainty(i) : Real(0);
+      Real harmless = row_uncertainty(i) * (i < m ? arithmetic_share : j == 0);
       loop(j, n,
            [&](int c) INLINED { B(i, c) = keep(!(is_residue(c) & (is_spent | (size(c) <= harmless))), B(i, c)); });
     });

@@ -72,6 +72,7 @@ def _by_gauss_jordan(rows: _Rows, u: float) -> Eliminated:
     (X, exact, unit, strength, prior), (k, n) = rows, rows.X.shape[-2:]
     given_uncertainty = _uncertainty(X, prior, u)
     row_uncertainty, is_observation = norms(given_uncertainty * unit), jnp.arange(k)[:, None] < k - n
+    arithmetic_share = min(1, ARITHMETIC_ROUNDINGS * roundoff(X.dtype) / u)
 
     def without_residue(j: int, t: _Tableau) -> _Tableau:
         """With 0 for the entries of exact rows that rounding could explain."""
@@ -79,10 +80,10 @@ def _by_gauss_jordan(rows: _Rows, u: float) -> Eliminated:
         spread = jnp.sqrt(row_uncertainty**2 + matmul(abs2(t.B), t.pivot_uncertainty.mT**2))
         uncertainty = jnp.fmin(t.uncertainty, spread * norms((t.basis / unit.mT).mT).mT)
         is_residue = exact & (jnp.abs(t.B) <= uncertainty)
-        # In a row that still counts, an entry may be small by chance, so no more than its rounding is cleared.
+        # In a row that still counts, an entry may be small by chance. Only the arithmetic's residue is cleared from it.
         size = jnp.where(t.column_step < 0, jnp.abs(t.B) * unit, 0)
         is_spent = size.max(-1, keepdims=True) <= jnp.where(is_residue, size, 0).max(-1, keepdims=True)
-        is_harmless = size <= jnp.where(is_observation | (j == 0), row_uncertainty, 0)
+        is_harmless = size <= row_uncertainty * jnp.where(is_observation, arithmetic_share, j == 0).astype(size.dtype)
         return t._replace(B=jnp.where(is_residue & (is_spent | is_harmless), 0, t.B), uncertainty=uncertainty)
 
     def choose_pivot(t: _Tableau) -> tuple[Array, Array, Array]:
