@@ -23,7 +23,8 @@ import jmmse
 
 VARIANCES, START = np.array([0.1, 1.0]), 10.0  # of the process and of the noise; of the first state
 CHECKED, TOLERANCE = 3, 5e-3
-ONE_BY_ONE = 20  # series, for a library that takes one at a time
+# The slowest libraries are timed on this many series, if they take a batch, and if they take one at a time.
+FEW, ONE_BY_ONE = 200, 20
 
 
 class Job(NamedTuple):
@@ -211,8 +212,8 @@ LIBRARIES = {
     "jmmse": Library(own),
     "jmmse, float64": Library(partial(own, dtype=np.float64), float64=True),
     "dynamax": Library(dynamax),
-    "cuthbert": Library(cuthbert),
-    "simdkalman": Library(simdkalman, np.asarray),
+    "cuthbert": Library(cuthbert, lambda y: jnp.asarray(y[:FEW])),
+    "simdkalman": Library(simdkalman, lambda y: y[:FEW]),
     "statsmodels": Library(statsmodels, lambda y: y[:ONE_BY_ONE]),
 }
 

@@ -20,7 +20,8 @@ def cast(a: Any, dtype: DTypeLike, copy: bool = False) -> Any:
     if not isinstance(a, np.ndarray):
         narrows = jnp.issubdtype(a.dtype, jnp.inexact) and jnp.finfo(a.dtype).bits > jnp.finfo(dtype).bits
         return (_saturate(a, dtype, jnp) if narrows else a).astype(dtype)
-    if a.dtype == dtype and not copy:
+    # NumPy copies several times faster than XLA would, since it asks for huge pages.
+    if a.dtype == dtype and not copy and not (a.flags.c_contiguous and a.ctypes.data % ALIGNMENT):
         return a
     result = _aligned_empty(a.shape, dtype)
     try:
