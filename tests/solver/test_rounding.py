@@ -206,7 +206,7 @@ def test_an_answer_is_right_for_the_numbers_that_were_meant(implementation):
 @pytest.mark.slow
 def test_plain_jax_is_as_accurate_with_the_optimiser_on():
     """The suite compiles without it, to save time. Fusion and fused multiply-adds change the rounding."""
-    cases = ["tests/solver/test_hard_problems.py", "-k", "test_regime and xla and float32"]
+    cases = ["tests/solver/test_hard_problems.py", "-m", "", "-k", "test_regime and xla and float32"]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *cases]
     root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     run = subprocess.run(
