@@ -53,7 +53,7 @@ from .linalg import (
 from .modes import jit, with_promotion
 from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
 from .pytree import Labels, Pytree, publish
-from .turns import in_turns, where_flagged
+from .turns import can_gather, in_rounds, in_turns, where_flagged
 from .unstable import call_in_parts, is_traced, keeping_rule, on_every_device, over_batch, vary_together
 from .widening import in_float64, jvp_in_float64, narrow_like, widen
 
@@ -73,6 +73,7 @@ __all__ = [
     "batch_of",
     "beside",
     "call_in_parts",
+    "can_gather",
     "cholesky",
     "cholesky_tangent",
     "column_norms",
@@ -90,6 +91,7 @@ __all__ = [
     "gram",
     "hermitian",
     "in_float64",
+    "in_rounds",
     "in_turns",
     "is_traced",
     "jit",

@@ -60,22 +60,28 @@ def where_flagged(
     def for_all() -> Results:
         return {name: jnp.where(flags, a.astype(kept[name].dtype), kept[name]) for name, a in function(args).items()}
 
-    if not target.is_one_device or math.prod(batch) <= MIN_ROUND:
-        return lax.cond(flags.any(), for_all, lambda: kept)
+    gathers = can_gather(batch, target)
+    return lax.cond(flags.any(), partial(in_rounds, function, args, flags, kept) if gathers else for_all, lambda: kept)
+
+
+def can_gather(batch: tuple[int, ...], target: Target) -> bool:
+    """Whether `in_rounds` takes this batch, and is worth it."""
+    return target.is_one_device and math.prod(batch) > MIN_ROUND
+
+
+def in_rounds(function: Callable[[Any], Results], args: Any, flags: jax.Array, kept: Results) -> Results:
+    """`where_flagged`, which runs `function` on the flagged problems alone."""
+    batch = batch_of(kept.values())
     size, flags = math.prod(batch), jnp.broadcast_to(flags[..., 0, 0], batch).ravel()
     width = max(MIN_ROUND, size // ROUNDS)
+    order = jnp.nonzero(flags, size=size + width, fill_value=flags.argmax())[0]
 
-    def in_rounds() -> Results:
-        order = jnp.nonzero(flags, size=size + width, fill_value=flags.argmax())[0]
+    def one_round(turn: jax.Array, results: Results) -> Results:
+        where = jnp.unravel_index(lax.dynamic_slice_in_dim(order, turn * width, width), batch)
+        found = function(jax.tree.map(partial(_gathered, where), args))
+        return {name: a.at[where].set(found[name].astype(a.dtype)) for name, a in results.items()}
 
-        def one_round(turn: jax.Array, results: Results) -> Results:
-            where = jnp.unravel_index(lax.dynamic_slice_in_dim(order, turn * width, width), batch)
-            found = function(jax.tree.map(partial(_gathered, where), args))
-            return {name: a.at[where].set(found[name].astype(a.dtype)) for name, a in results.items()}
-
-        return lax.fori_loop(0, -(-flags.sum() // width), one_round, kept)
-
-    return lax.cond(flags.any(), in_rounds, lambda: kept)
+    return lax.fori_loop(0, -(-flags.sum() // width), one_round, kept)
 
 
 def _gathered(where: tuple[jax.Array, ...], a: jax.Array) -> jax.Array:

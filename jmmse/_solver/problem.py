@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._base import Output, batch_of, beside, product, real_type, roundoff, widen
+from .._base import Output, Results, batch_of, beside, conformed, product, real_type, roundoff, widen
 
 
 class Status(enum.IntEnum):
@@ -164,6 +164,11 @@ def describe_output(name: str, p: Problem) -> Output:
     is_real = name in ("var", "precision", "log_evidence", "chi2", "dof")
     kind = jnp.int32 if name == "status" else real_type(dtype) if is_real else dtype
     return Output.over(name, p.model_batch if name in OF_MODEL else p.batch, event, kind)
+
+
+def as_solution_of(p: Problem, results: Results) -> Results:
+    """`results` with the shapes and the types of the Solution of `p`."""
+    return {name: conformed(a, describe_output(name, p), p.batch) for name, a in results.items()}
 
 
 def first_fault(*checks: tuple[Array, int | Array]) -> Array:

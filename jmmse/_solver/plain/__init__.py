@@ -5,6 +5,7 @@ from .designs import has_noise_level, is_rescaled, is_reweighted, with_few_rows
 from .fast import is_clearly_right
 from .fast import solve as fast_solve
 from .fast_derivatives import has_closed_form, linearise
+from .gain_form import solve as solve_by_gain
 from .innovations import as_innovations
 from .inputs import Noise, is_regular, is_symmetric, observed, observed_noise, split_flat, with_white_noise
 from .orthogonal import is_large, triangularize
@@ -57,6 +58,7 @@ __all__ = [
     "observed_noise",
     "serves_many",
     "solve",
+    "solve_by_gain",
     "solve_reduced",
     "split_flat",
     "tangent",

@@ -55,12 +55,11 @@ def solve(p: Problem, wanted: Collection[str]) -> Results:
     rounding_status, chi2_error, evidence_error = rounding.of_data(pull)
     power, log_sd = density_power(p.H.dtype), model.log_sd + (0 if noise.factor is None else noise.log_sd)
     log_evidence = log_density(fit.chi2, log_sd, model.dof, power)
-    y = noise.masked(p.y)
     faults: list[tuple[Array, int | Array]] = [
         (model_status != 0, model_status),
         (~every(jnp.isfinite(p.mean)), Status.INVALID_PRIOR),
-        (~every(jnp.isfinite(y)), Status.INVALID_Y),
-        (~(_fits(p, fit.mean) & _fits(p, fit.chi2) & _fits(p, y) & _fits(p, p.mean)), Status.OVERFLOW),
+        (~every(jnp.isfinite(noise.masked(p.y))), Status.INVALID_Y),
+        (~is_in_range(p, noise, pull), Status.OVERFLOW),
         (~fit.consistent, Status.CONTRADICTORY),
     ]
     if not p.only_evidence:
@@ -71,26 +70,41 @@ def solve(p: Problem, wanted: Collection[str]) -> Results:
             faults.append((~_survives_whitening(white, gain, fit.mean, response.sd), Status.ILL_CONDITIONED))
     status = first_fault(*faults)
 
-    results = {
-        "mean": fit.mean,
-        "log_evidence": with_a_digit(log_evidence, power * evidence_error),
-        "chi2": with_a_digit(fit.chi2, chi2_error),
-        "dof": model.dof,
-        "multiplier": pull.multiplier,
-        "var": response.sd**2,
-        "cov": gram(model.root),
-        "gain": response.gain,
-        "precision": response.precision,
-    }
-    if "factor" in wanted:
-        results["factor"] = triangularize(model.root)
+    chi2, log_evidence = with_a_digit(fit.chi2, chi2_error), with_a_digit(log_evidence, power * evidence_error)
+    results = report(wanted, response, pull, model.root, model.dof, chi2, log_evidence)
     # The results of a model that others share do not depend on how one problem's data fared.
     of_model = status if p.batch == p.model_batch else model_status
     return {"status": status} | {
-        name: jnp.where((of_model if name in OF_MODEL else status) == 0, results[name], jnp.nan)
-        for name in wanted
-        if name != "status"
+        name: jnp.where((of_model if name in OF_MODEL else status) == 0, a, jnp.nan) for name, a in results.items()
     }
+
+
+def report(
+    wanted: Collection[str], response: Response, pull: Pull, root: Array, dof: Array, chi2: Array, log_evidence: Array
+) -> Results:
+    """The store stage. `root` is any factor of the posterior covariance."""
+    outputs = {
+        "mean": lambda: pull.mean,
+        "log_evidence": lambda: log_evidence,
+        "chi2": lambda: chi2,
+        "dof": lambda: dof,
+        "multiplier": lambda: pull.multiplier,
+        "factor": lambda: triangularize(root),
+        "var": lambda: response.sd**2,
+        "cov": lambda: gram(root),
+        "gain": lambda: response.gain,
+        "precision": lambda: response.precision,
+    }
+    return {name: outputs[name]() for name in wanted if name != "status"}
+
+
+def is_in_range(p: Problem, noise: Noise, pull: Pull) -> Array:
+    """Whether the inputs' type holds the data, and what comes of them."""
+    return _fits(p, pull.mean) & _fits(p, pull.chi2) & _fits(p, noise.masked(p.y)) & _fits(p, p.mean)
+
+
+def is_implausible(chi2: Array, dof: Array) -> Array:
+    return chi2 > 2 * dof + IMPLAUSIBLE_CHI2
 
 
 def _responses(model: Exchanged) -> tuple[Array, Array]:
@@ -174,7 +188,7 @@ def _belies_singularity(p: Problem, model: Exchanged, fit: Estimate, chi2_error:
     """
     prior, of_prior = model.prior, fit.multiplier[..., p.H.shape[-2] :, :]
     null_pull = total(jnp.where(prior.sd == 0, matmul(jnp.abs(prior.Z), finite(prior.spread)) * jnp.abs(of_prior), 0))
-    return (fit.chi2 - chi2_error > 2 * model.dof + IMPLAUSIBLE_CHI2) & (p.input_roundoff * null_pull**2 > fit.chi2)
+    return is_implausible(fit.chi2 - chi2_error, model.dof) & (p.input_roundoff * null_pull**2 > fit.chi2)
 
 
 def _survives_whitening(white: Problem, gain: Array, mean: Array, sd: Array) -> Array:

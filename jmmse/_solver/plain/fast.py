@@ -16,7 +16,6 @@ from ..._base import (
     Results,
     abs2,
     adjoint,
-    conformed,
     density_power,
     log_density,
     matmul,
@@ -25,7 +24,7 @@ from ..._base import (
     roundoff,
     total,
 )
-from ..problem import Form, Pending, Problem, describe_output, first_fault
+from ..problem import Form, Pending, Problem, as_solution_of, first_fault
 from .designs import Variations, VariedSide, apply_varied, as_each_model, is_rescaled, is_reweighted
 from .routines import Routines, offset_of
 from .sides import (
@@ -144,7 +143,7 @@ def store(p: Problem, model: Whitened, side: Any, fitted: Fitted, wanted: Collec
         "gain": lambda: matmul(side.projection()[1], adjoint(model.noise.unwhiten(side.projection()[0]))),
         "precision": lambda: side.precision(model.noise),
     }
-    return {name: conformed(outputs[name](), describe_output(name, p), p.batch) for name in wanted if name != "status"}
+    return as_solution_of(p, {name: outputs[name]() for name in wanted if name != "status"})
 
 
 def _vouch(p: Problem, of_model: Problem, model: Whitened, side: Side | VariedSide, fitted: Fitted) -> Array:

@@ -128,7 +128,7 @@ class UnknownsSide(NamedTuple):
     def of(
         cls, p: Problem, model: Whitened, wanted: Collection[str], moving: Collection[str], routines: Routines
     ) -> "UnknownsSide":
-        L, is_accurate = _prior_root(p, model, "factor" in wanted, moving)
+        L, is_accurate = prior_root(p, model.flat, model.prior, "factor" in wanted, moving)
         if p.prior_form == Form.DENSE and serves_many(p) and not moving and p.H.shape[-1] > SMALL:
             L, is_accurate = _any_root(p, model, L, is_accurate)
         is_diagonal = p.prior_form == Form.DIAGONAL
@@ -243,7 +243,7 @@ class ObservationsSide(NamedTuple):
         log_sd = -total(jnp.log(diagonal(T)))
         root = None
         if "factor" in wanted:
-            root, is_definite = _prior_root(p, model, True, ())
+            root, is_definite = prior_root(p, model.flat, model.prior, True, ())
             root = update_row_by_row(diagonal_matrix(root) if p.prior_form == Form.DIAGONAL else root, H)
             # The factor's errors are roundings of the prior's spread, however far the data narrow it.
             is_accurate &= is_definite & (norms((model.column_lengths * model.spread).mT) <= MAX_INFLATION * p.headroom)
@@ -338,9 +338,9 @@ def in_range(p: Problem) -> tuple[float, float]:
     return float(p.limits.max) / RANGE_MARGIN, float(p.limits.tiny) * RANGE_MARGIN
 
 
-def _prior_root(p: Problem, model: Whitened, triangular: bool, moving: Collection[str]) -> tuple[Array, Array]:
+def prior_root(p: Problem, flat: Array, prior: Array, triangular: bool, moving: Collection[str]) -> tuple[Array, Array]:
     """L, and whether it is accurate. If the prior moves, so must its derivative be, which a zero pivot's is not."""
-    prior, (n, columns) = model.prior, model.prior.shape[-2:]
+    n, columns = prior.shape[-2:]
     moves = bool({"prior", "slack"} & set(moving))
     if p.prior_form == Form.DIAGONAL:
         return jnp.sqrt(prior), every(prior > 0 if moves else prior >= 0)
@@ -350,7 +350,7 @@ def _prior_root(p: Problem, model: Whitened, triangular: bool, moving: Collectio
         return prior, jnp.bool(True)
     P = hermitian(prior) if p.prior_form == Form.DENSE else gram(prior)
     if p.slack is not None:
-        P += jnp.where(model.flat | model.flat.mT, 0, hermitian(p.slack))
+        P += jnp.where(flat | flat.mT, 0, hermitian(p.slack))
     if p.prior_form == Form.TRIANGULAR:
         return as_factor_of(jnp.tril(prior), P), is_regular(lax.stop_gradient(prior), REGULAR_PIVOT / p.headroom)
     L, is_accurate = cholesky(P, unrolled=True), every(diagonal(P) > in_range(p)[1])

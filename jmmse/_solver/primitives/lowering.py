@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from ..._base import Outputs, Results, Target, batch_of, conformed, every, finite, sum_to, widen
 from .. import native, plain
-from ..problem import EXTRAS, Problem, Solution, describe_output
+from ..problem import EXTRAS, Problem, Solution, as_solution_of
 
 INPUTS = ("mean", "prior", "slack", "H", "y", "noise")
 # An `implementation` for code that seldom runs, and should be quick to compile: the kernel alone, if it is a default.
@@ -28,15 +28,21 @@ def lower_solve(p: Problem, outputs: Outputs, target: Target, implementation: st
 def _values(p: Problem, wanted: Collection[str], target: Target, implementation: str | None) -> Results:
     def in_fewer_coordinates(p: Problem, wanted: Collection[str], _: Array) -> Results:
         solver = partial(_values, target=target, implementation=implementation or PREFER_KERNEL)
-        results = plain.solve_reduced(p.in_double() if target.has_float64 else p, wanted, solver)
-        return {name: conformed(a, describe_output(name, p), p.batch) for name, a in results.items()}
+        return as_solution_of(p, plain.solve_reduced(p.in_double() if target.has_float64 else p, wanted, solver))
 
     def in_kernel(p: Problem, wanted: Collection[str], status: Array) -> Results:
         return native.solve(p, wanted, target, status)
 
+    def by_gain(p: Problem, wanted: Collection[str], _: Array) -> Results:
+        def first(p: Problem, wanted: Collection[str]) -> Results:
+            return as_solution_of(p, plain.solve_by_gain(p.in_double(), wanted))
+
+        return plain.solve(p, wanted, target, first, in_double if is_single else None)
+
     def in_double(p: Problem, wanted: Collection[str], _: Array) -> Results:
-        results = plain.solve(p.in_double(), wanted, target, fast_path)
-        return {name: conformed(a, describe_output(name, p), p.batch) for name, a in results.items()}
+        # The gain form has had its turn, and only the side that gives a factor takes flat coordinates.
+        wanted = {*wanted, "factor"} if plain.is_wide(p) else wanted
+        return as_solution_of(p, plain.solve(p.in_double(), wanted, target, fast_path))
 
     def fast_path(p: Problem, wanted: Collection[str]) -> Results:
         if not (in_kernel_too and "factor" in wanted and plain.is_rescaled(p, wanted)):
@@ -44,7 +50,7 @@ def _values(p: Problem, wanted: Collection[str], target: Target, implementation:
         factor = native.solve(plain.with_few_rows(p), {"factor"}, target)["factor"]
         return plain.fast_solve(p, set(wanted) - {"factor"}, routines) | {"factor": factor}
 
-    reduces = plain.can_reduce(p, wanted)
+    reduces, is_single = plain.can_reduce(p, wanted), p.H.real.dtype == jnp.float32
     in_kernel_too = native.takes(p, target, None if reduces and implementation == "native" else implementation)
     routines = _routines(target, in_kernel_too)
     if reduces:
@@ -52,7 +58,8 @@ def _values(p: Problem, wanted: Collection[str], target: Target, implementation:
     if in_kernel_too and (implementation == PREFER_KERNEL or not native.leaves_products_to_xla(p, wanted, target)):
         return native.solve(p, wanted, target)
     if plain.is_large(p) and target.has_float64:
-        return plain.solve(p, wanted, target, fast_path, in_double if p.H.real.dtype == jnp.float32 else None)
+        m, n = p.H.shape[-2:]
+        return plain.solve(p, wanted, target, fast_path, by_gain if 0 < m <= n else in_double if is_single else None)
     return plain.solve(p, wanted, target, fast_path, in_kernel if in_kernel_too else None)
 
 

@@ -1,0 +1,59 @@
+"""The second try of large problems. Nothing in it depends on their size, so small ones test it quickly."""
+
+import jax
+import numpy as np
+import pytest
+import regimes
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import draw, gain_form, narrow, precise
+
+from jmmse._solver import Form, Problem, plain
+
+WANTED = "mean", "cov", "log_evidence"
+
+
+@jax.jit
+def solve(p):
+    return plain.solve_by_gain(p.in_double(), WANTED)
+
+
+def by_gain(mean, prior, H, y, r, form=Form.DENSE):
+    results = solve(Problem(mean[..., None], prior, None, H, y[..., None], r[..., None], None, form, Form.DIAGONAL))
+    return results["status"][..., 0, 0] == 0, results["mean"][..., 0], results["cov"], results["log_evidence"][..., 0, 0]
+
+
+@pytest.mark.parametrize(
+    "name", ["prior variance 1e12, 2 rows", "two rows of noise 1e-10", "two exact rows", "nearly collinear precise rows"]
+)
+def test_it_takes_what_the_fast_path_cannot(name):
+    model = regimes.problems(name, 16)
+    (accepted, *got), (mean, cov, log_evidence) = by_gain(*model), precise(model)
+    sd = np.sqrt(np.diagonal(cov, 0, -2, -1))
+    assert accepted.all()
+    assert_allclose((got[0] - mean) / sd, 0, atol=1e-5)
+    assert_allclose((got[1] - cov) / sd[:, None] / sd[..., None], 0, atol=1e-5)
+    assert_allclose(got[2], log_evidence, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["prior variance 1e12, 8 rows", "flat prior", "two flat coordinates, 3 rows"])
+def test_it_leaves_what_it_would_get_wrong(name):
+    assert not by_gain(*regimes.problems(name, 16))[0].any()
+
+
+def test_pinned_coordinates_are_exact_and_repeated_exact_rows_are_left():
+    rng = np.random.default_rng(0)
+    H, y, r = draw(rng, 3, 3, 5), draw(rng, 3, 3), np.tile([0, 0, 0.5], (3, 1))
+    H[0, 0], H[1, 0] = [0, 4, 0, 0, 0], 0.3 * H[1, 1]
+    H[2, 0] = [1, 1, 0, 0, 0]  # which leaves the vague coordinate 1e-15 of its spread
+    variances = np.ones((3, 5))
+    variances[0, 1] = variances[2, 1] = 1e30
+    H[[0, 2], 1:, 1] = 0
+    mean, variances, H, y, r = narrow((np.zeros((3, 5)), variances, H, y, r), np.float32)
+    accepted, got, cov, _ = by_gain(mean, variances[..., None], H, y, r, Form.DIAGONAL)
+    assert accepted.tolist() == [True, False, False]
+    assert got[0, 1] == y[0, 0] / 4
+    assert_array_equal(cov[0, 1], 0)
+    free = np.array([0, 2, 3, 4])
+    want = gain_form(np.zeros(4), np.eye(4), H[0, 1:][:, free], y[0, 1:], np.diag(r[0, 1:]))
+    assert_allclose(got[0, free], want[0], atol=1e-7)
+    assert_allclose(cov[0][np.ix_(free, free)], want[1], atol=1e-7)
