@@ -1,8 +1,8 @@
 """A batch taken in parts: in slices, so that temporaries stay small, or only where there is work to do."""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .arrays import batch_of
-from .operation import Results, Target
+from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
 
 # A slice's temporaries take about this much: enough to hide the loop, and little enough to stay in a large cache.
 TURN_BYTES = 2**23
@@ -18,13 +18,15 @@ TURN_BYTES = 2**23
 ROUNDS, MIN_ROUND = 128, 64
 
 
-def in_turns(function: Callable[[Any], Results], args: Any, bytes_each: int, target: Target) -> Results:
+def in_turns(function: Callable[[Any], Results], args: Any, bytes_each: int, target: Target, whole: int = 0) -> Results:
     """`function(args)`, on slices of the longest batch axis. A result that does not span that axis is summed over them.
 
     Args:
         bytes_each: The temporaries of one problem.
+        whole: How many of the last batch axes belong to one problem, and are never sliced.
     """
     batch = batch_of(jax.tree.leaves(args))
+    batch = batch[: len(batch) - whole]
     if not target.is_one_device or math.prod(batch) * bytes_each <= TURN_BYTES or max(batch, default=1) < 4:
         return function(args)
     axis = batch.index(max(batch))
@@ -44,6 +46,8 @@ def in_turns(function: Callable[[Any], Results], args: Any, bytes_each: int, tar
 
     totals = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(function, args))
     turns, rest = divmod(batch[axis], width)
+    if all(a.shape[axis] != 1 for a in totals.values()):  # the last slice may overlap, and needs no code of its own
+        turns, rest = turns + bool(rest), 0
     if rest == 1:
         turns, rest = turns - 1, rest + width
     totals = lax.fori_loop(0, turns, lambda turn, totals: add_slice(totals, turn * width, width), totals)
@@ -90,3 +94,39 @@ def _gathered(where: tuple[jax.Array, ...], a: jax.Array) -> jax.Array:
     return (
         a.reshape(1, *a.shape[-2:]) if shared else a[tuple(i * (k > 1) for i, k in zip(where, a.shape, strict=False))]
     )
+
+
+# Flags, and the value that stands where they are set.
+Case = tuple[jax.Array, jax.Array]
+
+
+def replace_seldom(usual: jax.Array, *cases: Case) -> jax.Array:
+    """`usual` with the value of each case in turn where it holds. If none does, `usual` is neither read nor copied."""
+    usual, cases = operands((usual, cases))
+    return _replace((usual, cases), (Output.like("replaced", usual),))["replaced"]
+
+
+def _replaced(usual: jax.Array, cases: Sequence[Case]) -> jax.Array:
+    return reduce(lambda a, case: jnp.where(case[0], case[1], a), cases, usual)
+
+
+def _lower_replace(args: Any, outputs: Outputs, *_: Any) -> Results:
+    usual, cases = conformed(args[0], outputs[0], batch_of(jax.tree.leaves(args))), args[1]
+    needed = jnp.stack([flags.any() for flags, _ in cases]).any()
+    # A loop of one turn or none, since a `cond` would copy.
+    state = lax.while_loop(
+        lambda state: state[1], lambda state: (_replaced(state[0], cases), ~state[1]), (usual, needed)
+    )
+    return {"replaced": state[0]}
+
+
+def _replace_jvp(args: Any, tangents: Any, outputs: Outputs, _: None) -> tuple[Results, Results]:
+    def or_zero(tangent: jax.Array | None, a: jax.Array) -> jax.Array:
+        return jnp.zeros_like(a) if tangent is None else tangent
+
+    cases = [(flags, or_zero(change, value)) for (flags, value), (_, change) in zip(args[1], tangents[1], strict=True)]
+    return _replace(args, outputs), {"replaced": _replaced(or_zero(tangents[0], args[0]), cases)}
+
+
+_replace = Operation("replace_seldom", _lower_replace)
+_replace.defjvp(_replace_jvp)

@@ -254,13 +254,13 @@ def _on_a_mesh(avals: Sequence[Any]) -> Any:
 
 
 def call_in_parts(
-    handler: str, args: Sequence[Array], results: Sequence[Any], divided: int, **attributes: Any
+    handler: str, args: Sequence[Array], results: Sequence[Any], divided: int, reused: int = 0, **attributes: Any
 ) -> list[Array]:
     """Like ``jax.ffi.ffi_call``, but each device runs the handler on its part of the first `divided` axes.
 
-    `results` are pairs of a shape and a type.
+    `results` are pairs of a shape and a type. The first `reused` of them are the first arguments, changed in place.
     """
-    return _call.bind(*args, handler=handler, results=tuple(results), divided=divided, **attributes)
+    return _call.bind(*args, handler=handler, results=tuple(results), divided=divided, reused=reused, **attributes)
 
 
 def _call_types(first: Any, *_: Any, results: Any, **__: Any) -> list[Any]:
@@ -268,13 +268,16 @@ def _call_types(first: Any, *_: Any, results: Any, **__: Any) -> list[Any]:
     return [first.update(shape=shape, dtype=dtype, weak_type=False, sharding=unsharded) for shape, dtype in results]
 
 
-def _lower_call(ctx: Any, *operands: Any, handler: str, results: Any, divided: int, **attributes: Any) -> Any:
+def _lower_call(
+    ctx: Any, *operands: Any, handler: str, results: Any, divided: int, reused: int, **attributes: Any
+) -> Any:
     # jax.ffi.ffi_call cannot attach these two, without which a sharded batch is gathered.
     partitioning = {
         "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(divided)}),
         "sdy.sharding_rule": _sharding_rule(ctx.avals_in, ctx.avals_out, divided),
     }
-    lower = jax.ffi.ffi_lowering(handler, extra_attributes=partitioning)
+    aliases = {index: index for index in range(reused)}
+    lower = jax.ffi.ffi_lowering(handler, extra_attributes=partitioning, operand_output_aliases=aliases)
     attributes = {name: np.array(a, np.int32) if isinstance(a, tuple) else a for name, a in attributes.items()}
     return lower(ctx, *operands, **attributes)
 

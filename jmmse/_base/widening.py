@@ -15,6 +15,7 @@ from .turns import in_turns
 
 # Takes the arguments, with two event axes each, and gives at least the outputs that are asked for.
 Function = Callable[[Any, Outputs], Results]
+Turns = tuple[int, int]  # `bytes_each` and `whole`
 
 
 def widen(tree: Any) -> Any:
@@ -36,21 +37,21 @@ def narrow_like(tree: Any, like: Array) -> Any:
     return jax.tree.map(one, tree)
 
 
-def in_float64(function: Function, args: Any, outputs: Outputs, bytes_each: int = 0) -> Results:
+def in_float64(function: Function, args: Any, outputs: Outputs, bytes_each: int = 0, whole: int = 0) -> Results:
     """`function` of the widened `args`, rounded to the types of `outputs`. A device with no float64 keeps the types.
 
-    `function` is static: make it once, and give it every array through `args`. If it needs
-    `bytes_each` of temporaries for a problem, a large batch is taken `in_turns`, and every output must span it.
+    `function` is static: make it once, and give it every array through `args`. If it needs `bytes_each` of temporaries
+    for a problem, a large batch is taken `in_turns`, but for its last `whole` axes, and every output must span it.
     """
-    return _value(operands(args), outputs, (function, bytes_each))
+    return _value(operands(args), outputs, (function, (bytes_each, whole)))
 
 
-def jvp_in_float64(function: Function, args: Any, tangents: Any, outputs: Outputs, bytes_each: int = 0) -> Results:
+def jvp_in_float64(function: Function, args: Any, tangents: Any, outputs: Outputs, turns: Turns = (0, 0)) -> Results:
     """The tangents of `in_float64`, given those of `args` with None for zero. JAX can transpose this."""
     tree: Any = jax.tree.structure(args)
     moving = {index: tangent for index, tangent in enumerate(tree.flatten_up_to(tangents)) if tangent is not None}
     wanted = tuple(o for o in outputs if _is_inexact(o))
-    return _tangent((args, moving), wanted, (function, bytes_each)) if wanted else {}
+    return _tangent((args, moving), wanted, (function, turns)) if wanted else {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,17 +105,17 @@ def _is_inexact(a: Any) -> bool:
     return jnp.issubdtype(a.dtype, jnp.inexact)
 
 
-Options = tuple[Function, int]  # with the bytes of temporaries for each problem
+Options = tuple[Function, Turns]
 
 
 def _lower(args: Any, outputs: Outputs, target: Target, options: Options) -> Results:
-    function, bytes_each = options
+    function, (bytes_each, whole) = options
 
     def run(args: Any) -> Results:
         results = function(widen(args) if target.has_float64 else args, outputs)
         return {o.name: conformed(results[o.name], o, batch_of(jax.tree.leaves(args))) for o in outputs}
 
-    return in_turns(run, args, bytes_each, target)
+    return in_turns(run, args, bytes_each, target, whole)
 
 
 def _of_tangent(options: Options) -> Options:

@@ -103,12 +103,13 @@ inline Job read_job(Fields fields, ffi::RemainingArgs args, ffi::RemainingRets r
     job.arrays[slot].bytes = buffer.size_bytes();
   }
 
-  const BatchLayout& batch = layouts[job.shape.has(kProduct) ? kProduct : job.shape.progress()];
+  Slot spanning = job.shape.has(kSignal) ? kSignal : job.shape.is_routine() ? kProduct : job.shape.progress();
+  const BatchLayout& batch = layouts[spanning];
   job.models = job.repeats = job.slices = job.abreast = 1;
   for (bool of_models : {false, true}) {
     for (int axis = batch.rank - 1; axis >= 0; --axis) {
       // In a routine, a mask belongs to the data.
-      bool model_differs = !job.shape.shared || (!job.shape.has(kProduct) && layouts[kMask].spans(axis));
+      bool model_differs = !job.shape.shared || (!job.shape.is_routine() && layouts[kMask].spans(axis));
       for (Slot slot : {kPrior, kH, kNoise, kMap, kAdded, kWeights, kPredicted, kProjection, kBasis, kLengths})
         model_differs |= layouts[slot].spans(axis);
       if (!batch.spans(axis) || model_differs != of_models) continue;

@@ -133,6 +133,7 @@ struct Shape {
 
   JMMSE_INLINE constexpr bool has(Slot slot) const { return slots >> slot & 1; }
   JMMSE_INLINE constexpr bool is_reverse() const { return has(kReverseStatus); }
+  JMMSE_INLINE constexpr bool is_routine() const { return has(kProjection) || has(kInformation); }
   JMMSE_INLINE constexpr bool has_factor_prior() const { return prior_form == kFactor || prior_form == kTriangular; }
   // Where each problem's progress through the paths is kept.
   JMMSE_INLINE constexpr Slot progress() const { return is_reverse() ? kReverseStatus : kStatus; }

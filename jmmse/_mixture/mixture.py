@@ -234,10 +234,12 @@ def _weighted_sum(weights: Array, values: Array) -> Array:
     """(..., 1, K) times (..., K, d)."""
 
     def around_unusual_values() -> Array:
-        result = matmul(weights, finite(values))
-        for unusual, mark in ((values == jnp.inf, jnp.inf), (jnp.isnan(values) | (values == -jnp.inf), jnp.nan)):
-            result = jnp.where(matmul(weights, unusual.astype(weights.dtype)) > 0, mark, result)
-        return result
+        def add_component(k: Array, result: Array) -> Array:
+            weight, value = lax.dynamic_slice_in_dim(weights, k, 1, -1), lax.dynamic_slice_in_dim(values, k, 1, -2)
+            unusual = jnp.where(value == jnp.inf, jnp.inf, jnp.nan).astype(value.dtype)
+            return result + jnp.where(jnp.isfinite(value), weight * value, jnp.where(weight > 0, unusual, 0))
+
+        return lax.fori_loop(0, weights.shape[-1], add_component, jnp.zeros_like(plain))
 
     plain = matmul(weights, values)
     return lax.cond(anywhere(~jnp.isfinite(plain)), around_unusual_values, lambda: plain)[..., 0, :]

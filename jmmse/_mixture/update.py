@@ -24,6 +24,7 @@ from .._base import (
     pick,
     ratio_or_zero,
     real_type,
+    replace_seldom,
     total,
     with_rank,
 )
@@ -36,6 +37,9 @@ from .._solver import MAX_INFLATION, PREFER_KERNEL, Form, Noise, Problem, Soluti
 from .mixture import Mixture
 from .points import reweight_points
 from .weights import MAX_WEIGHT_ERROR, Reweighted, is_live, narrowest, reweight
+
+# The temporaries of `_Relative`, for each row and each coordinate of each component.
+BYTES_PER_ENTRY = 32
 
 
 @partial(jit, static_argnames="implementation")
@@ -90,7 +94,8 @@ def _reweight_gaussians(
 
     def corrections() -> tuple[Array, Array]:
         outputs = tuple(Output.like(name, relative[..., None, None]) for name in ("relative", "error"))
-        exact = in_float64(_Relative(implementation), (fixed, best[..., None], constant), outputs)
+        bytes_each = BYTES_PER_ENTRY * sum(p.H.shape[-2:]) * relative.shape[-1]
+        exact = in_float64(_Relative(implementation), (fixed, best[..., None], constant), outputs, bytes_each, whole=1)
         correction = exact["relative"][..., 0, 0] - lax.stop_gradient(relative)
         return jnp.where(doubtful, finite(correction), 0), jnp.where(doubtful, finite(exact["error"][..., 0, 0]), 0)
 
@@ -120,7 +125,7 @@ class _Relative:
 
 def _updated(each: Solution, p: Problem, failed: Array) -> Gaussian:
     """The updated components. One that is ruled out stays a valid Gaussian, at its prior mean."""
-    mean = jnp.where(failed, jnp.nan, jnp.where(each.status == 0, each.mean, p.mean))
+    mean = replace_seldom(each.mean, (each.status != 0, p.mean), (failed, jnp.full((1, 1), jnp.nan, p.mean.dtype)))
     factor = finite(each.factor)
     if factor.shape[:-2] == mean.shape[:-2]:
         factor = jnp.where(failed, jnp.nan, factor)

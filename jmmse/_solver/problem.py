@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._base import Output, Results, batch_of, beside, conformed, product, real_type, roundoff, widen
+from .._base import Output, Results, batch_of, beside, conformed, product, real_type, roundoff, sum_to, widen
 
 
 class Status(enum.IntEnum):
@@ -177,6 +177,11 @@ def first_fault(*checks: tuple[Array, int | Array]) -> Array:
     for failed, code in reversed(checks):
         status = jnp.where(failed, jnp.int32(code), status)
     return status
+
+
+def status_of_models(p: Problem, status: Array) -> Array:
+    """From that of each problem: `Pending.MODEL`, or else OK."""
+    return first_fault((sum_to(status == Pending.MODEL, (*p.model_batch, 1, 1)) > 0, Pending.MODEL))
 
 
 def multiplied_out(p: Problem) -> Problem:

@@ -19,11 +19,17 @@ def solve(p):
 
 def by_gain(mean, prior, H, y, r, form=Form.DENSE):
     results = solve(Problem(mean[..., None], prior, None, H, y[..., None], r[..., None], None, form, Form.DIAGONAL))
-    return results["status"][..., 0, 0] == 0, results["mean"][..., 0], results["cov"], results["log_evidence"][..., 0, 0]
+    return (
+        results["status"][..., 0, 0] == 0,
+        results["mean"][..., 0],
+        results["cov"],
+        results["log_evidence"][..., 0, 0],
+    )
 
 
 @pytest.mark.parametrize(
-    "name", ["prior variance 1e12, 2 rows", "two rows of noise 1e-10", "two exact rows", "nearly collinear precise rows"]
+    "name",
+    ["prior variance 1e12, 2 rows", "two rows of noise 1e-10", "two exact rows", "nearly collinear precise rows"],
 )
 def test_it_takes_what_the_fast_path_cannot(name):
     model = regimes.problems(name, 16)

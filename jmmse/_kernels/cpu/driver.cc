@@ -116,7 +116,7 @@ bool has_few_rows(const Shape& s) {
 
 // The paths that a problem takes in turn, until one settles it.
 std::vector<Path> paths_for(const Shape& s) {
-  if (s.has(kProduct)) return {kRoutinePath};
+  if (s.is_routine()) return {kRoutinePath};
   if (s.is_reverse() && s.stored_single) return {kFastReversePath, kWideFastReversePath, kCarefulReversePath};
   if (s.is_reverse()) return {kFastReversePath, kCarefulReversePath};
   std::vector<Path> paths;
@@ -179,13 +179,20 @@ ffi::Future ready(ffi::Error error) {
   return future;
 }
 
+// Starts from the earlier status, and returns whether that leaves any problem pending.
+bool resume(const Job& job) {
+  const Array& earlier = job.arrays[kEarlierStatus];
+  memcpy(job.arrays[kStatus].data, earlier.data, earlier.bytes);
+  const int* status = reinterpret_cast<const int*>(earlier.data);
+  return std::any_of(status, status + earlier.bytes / sizeof(int), [](int code) { return code < 0; });
+}
+
 ffi::Future solve(ffi::ThreadPool pool, Fields fields, ffi::RemainingArgs args, ffi::RemainingRets results) {
   Job job = read_job(fields, args, results);
   Count problems = job.models * job.repeats;
   if (problems == 0) return ready(ffi::Error::Success());
+  if (job.shape.has(kEarlierStatus) && !resume(job)) return ready(ffi::Error::Success());
   advise_huge_pages(results);
-  const Array& earlier = job.arrays[kEarlierStatus];
-  if (earlier.data) memcpy(job.arrays[kStatus].data, earlier.data, earlier.bytes);
   const Kernels& kernels = kernels_for(fields[kBits], fields[kComplex], problems > 1);
   KernelPair pair{kernels, kernels_for(64, fields[kComplex], problems > 1)};
 

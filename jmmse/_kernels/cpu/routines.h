@@ -13,20 +13,32 @@ struct Shared {
     return data[i * cols + j];
 #endif
   }
+
+  JMMSE_INLINE bool is_lower_triangular(int rows) const {
+    constexpr int kParts = 1 + JMMSE_COMPLEX;
+    for (int i = 0; i < rows; ++i) {
+      int nonzero = 0;
+      for (Count j = (i + 1) * kParts; j < cols * kParts; ++j) nonzero |= data[i * cols * kParts + j] != 0;
+      if (nonzero) return false;
+    }
+    return true;
+  }
 };
 
 // Enough separate sums to hide the latency of each.
 constexpr int kSums = JMMSE_COMPLEX ? 4 : 8;
 
 // result = a x.
-JMMSE_OUTLINE void times(Shared a, const Matrix<Scalar>& vector, const Matrix<Scalar>& product) {
+JMMSE_OUTLINE void times(Shared a, const Matrix<Scalar>& vector, const Matrix<Scalar>& product, bool is_lower = false) {
   Matrix<Scalar> x = vector, result = product;
   auto entry = [&](int i, int) INLINED { return x.data[i]; };
   if (x.rows == 0) fill(result, [](int, int) INLINED { return Scalar(0); });
   in_blocks(x.rows, [&](int begin, int end) INLINED {
     auto add = [&](int i, int, Scalar sum) INLINED { result.data[i] = begin ? result.data[i] + sum : sum; };
     int top = 0, rows = result.rows;
-    for (; rows - top > kSums / 2; top += kSums) tile<kSums, 1>(top, 0, rows, 1, begin, end, a, entry, add);
+    for (; rows - top > kSums / 2; top += kSums) {
+      tile<kSums, 1>(top, 0, rows, 1, begin, is_lower ? smaller(end, top + kSums) : end, a, entry, add);
+    }
     if (top < rows) tile<kSums / 2, 1>(top, 0, rows, 1, begin, end, a, entry, add);
   });
 }
@@ -47,6 +59,8 @@ class Products {
 
   JMMSE_INLINE bool run(Group& group) {
     Count step = 0;
+    Shared basis{group.model_array(kBasis), k};
+    bool is_lower = shape.has(kBasis) && basis.is_lower_triangular(n);
     do {
       if (step == 0 || !shape.has(kPredicted)) predict(group);
       group.load(kY, b);
@@ -56,7 +70,7 @@ class Products {
       store_number(group, kExplained, long_sum(k, [&](int j) INLINED { return abs2(t.data[j]); }));
       group.store(shape.has(kBasis) ? kProjected : kProduct, t);
       if (!shape.has(kBasis)) continue;
-      times(Shared{group.model_array(kBasis), k}, t, shift);
+      times(basis, t, shift, is_lower);
       if (shape.has(kResidual)) store_residual(group);
       store_mean(group);
     } while (group.go_to_next_work(step));

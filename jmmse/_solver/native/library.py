@@ -42,7 +42,7 @@ def load() -> ctypes.CDLL | None:
 def call(
     handler: str, args: Sequence[Array], results: Sequence[Any], parts: Sequence[int], **attributes: Any
 ) -> list[Array]:
-    """Run a handler. `results` are shapes and types, and all arrays have the same batch rank.
+    """Run a handler. `results` and `attributes` are as in `call_in_parts`, and all arrays have the same batch rank.
 
     Each batch axis may be divided among devices into up to its number of `parts`. XLA divides every array
     of a call alike, and would leave a shared one on the first device only. So the parts become leading

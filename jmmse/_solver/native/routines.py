@@ -23,8 +23,26 @@ class KernelRoutines(Routines):
     def products(
         self, model: SharedModel, mean: Array, y: Array, rows: Any = None, with_residual: bool = False
     ) -> Products:
-        if self.differentiated or (rows is not None and rows.dtype != bool):
+        if not self._takes(rows):
             return super().products(model, mean, y, rows, with_residual)
+        (m, n), k = model.H.shape[-2:], model.projection.shape[-2]
+        columns = {"product": k if model.basis is None else n}
+        results = self._apply(
+            model, mean, y, rows, columns | ({"projected": k, "residual": m} if with_residual else {})
+        )
+        return Products(results.pop("product"), **results)
+
+    def squared_lengths(self, model: SharedModel, mean: Array, y: Array, rows: Any = None) -> tuple[Array, Array]:
+        if not self._takes(rows):
+            return super().squared_lengths(model, mean, y, rows)
+        results = self._apply(model._replace(basis=None), mean, y, rows, {})
+        return results["signal"], results["explained"]
+
+    def _takes(self, rows: Any) -> bool:
+        return not self.differentiated and (rows is None or rows.dtype == bool)
+
+    def _apply(self, model: SharedModel, mean: Array, y: Array, rows: Any, columns: dict[str, int]) -> Results:
+        """The `Products` that are numbers, and the `columns` of these lengths."""
         (m, n), k = model.H.shape[-2:], model.projection.shape[-2]
         of_model = {"weights": model.weights, "projection": model.projection}
         if model.basis is not None:
@@ -32,21 +50,17 @@ class KernelRoutines(Routines):
         models = batch_of([model.H, *of_model.values()])
         mean_is_shared = jnp.broadcast_shapes(models, mean.shape[:-2]) == models
         of_model |= {"predicted": matmul(model.H, mean)} if mean_is_shared else {}
-        of_model |= {"H": model.H} if with_residual or not mean_is_shared else {}
+        of_model |= {"H": model.H} if "residual" in columns or not mean_is_shared else {}
         args = operands(of_model | {"prior_mean": mean, "y": y} | ({} if rows is None else {"mask": rows}))
 
-        columns = {"product": k if model.basis is None else n} | (
-            {"projected": k, "residual": m} if with_residual else {}
-        )
         numbers = ["signal", "explained"] + ["offset"] * (model.basis is not None)
         batch = batch_of(args.values())
         shapes = {name: ((*batch, size, 1), y.dtype) for name, size in columns.items()}
         shapes |= {name: ((*batch, 1, 1), real_type(y.dtype)) for name in numbers}
-        results = self._call(args, shapes, y, n=n, m=m, prior_cols=k, shared=1)
-        return Products(results.pop("product"), **results)
+        return self._call(args, shapes, y, n=n, m=m, prior_cols=k, shared=1)
 
     def weighted_sums(self, terms: Array, rows: Array) -> Array:
-        if self.differentiated or rows.dtype != bool:
+        if not self._takes(rows):
             return super().weighted_sums(terms, rows)
         (count, m), args = terms.shape[-2:], operands({"projection": terms, "mask": rows})
         shapes = {"product": ((*batch_of(args.values()), count, 1), terms.dtype)}
@@ -62,7 +76,7 @@ class KernelRoutines(Routines):
         fields = dict.fromkeys(Layout._fields[:-1], 0) | sizes
         fields |= {"bits": bits, "input_bits": bits, "complex": int(jnp.iscomplexobj(like))}
         layout = Layout(**fields, slots=tuple(map(SLOTS.index, [*args, *shapes])))
-        batch = shapes["product"][0][:-2]
+        batch = jnp.broadcast_shapes(*(shape[:-2] for shape, _ in shapes.values()))
         parts = [count if size != 1 else 1 for count, size in zip(self.target.parts, batch, strict=True)]
         results = library.call("jmmse_cpu", list(args.values()), list(shapes.values()), parts, fields=layout.fields)
         return dict(zip(shapes, results, strict=True))

@@ -120,8 +120,8 @@ def apply_to_many(p: Problem, model: Whitened, side: Side, wanted: Collection[st
         return Fitted(mean, chi2, residual, offset, z=z)
 
     def from_residuals() -> Array:
-        t = routines.products(shared._replace(basis=None), p.mean, p.y).result
-        return routines.misfit(shared, mean, p.y) + total(penalty * abs2(matmul(T, t)))
+        to_z = shared._replace(projection=matmul(penalty * T, shared.projection))
+        return routines.misfit(shared, mean, p.y) + routines.squared_lengths(to_z, p.mean, p.y)[1]
 
     return Fitted(mean, least_squares_chi2(signal, explained, from_residuals, p, wanted), residual, offset, z=z)
 

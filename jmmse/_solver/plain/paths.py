@@ -5,50 +5,59 @@ from collections.abc import Callable, Collection
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import Results, Target, can_gather, in_rounds, sum_to
-from ..problem import OF_MODEL, Form, Pending, Problem, as_solution_of, multiplied_out
+from ..._base import Results, Target, can_gather, in_rounds
+from ..problem import OF_MODEL, Form, Pending, Problem, as_solution_of, multiplied_out, status_of_models
 from . import careful
 from .orthogonal import is_large
 from .sides import is_wide, serves_many
 
 Solver = Callable[[Problem, Collection[str]], Results]
-# Takes problems, the wanted fields and each problem's status, and gives at least the results of those that are pending.
-Mend = Callable[[Problem, Collection[str], Array], Results]
+# Takes problems, the wanted fields and the results so far, which hold the status. It gives at least the results of the
+# problems that are pending.
+Mend = Callable[[Problem, Collection[str], Results], Results]
 
 
-def solve(p: Problem, wanted: Collection[str], target: Target, first: Solver, mend: Mend | None = None) -> Results:
-    """The `wanted` fields of the Solution and the status. `first` is the fast path. By default `careful` mends."""
+def solve(
+    p: Problem, wanted: Collection[str], target: Target, first: Solver, mend: Mend | None = None, in_place: bool = False
+) -> Results:
+    """The `wanted` fields of the Solution and the status. `first` is the fast path. By default `careful` mends.
 
-    def carefully(p: Problem, wanted: Collection[str], status: Array) -> Results:
+    A mend that works `in_place` keeps the other problems' results, and is quick if none is pending.
+    """
+
+    def carefully(p: Problem, wanted: Collection[str], earlier: Results) -> Results:
         def solver(p: Problem) -> Results:
             return as_solution_of(p, careful.solve(p.in_double() if target.has_float64 else p, wanted))
 
         if p.batch != p.model_batch or not can_gather(p.batch, target):
             return solver(p)
-        return in_rounds(solver, p, status < 0, as_solution_of(p, dict.fromkeys([*wanted, "status"], jnp.zeros(()))))
+        blank = as_solution_of(p, dict.fromkeys([*wanted, "status"], jnp.zeros(())))
+        return in_rounds(solver, p, earlier["status"] < 0, blank)
 
     p, mend = multiplied_out(p), mend or carefully
 
     def factor_alone() -> Array:
         blank = p.without_data()
-        return mend(blank, {"factor"}, jnp.full((*blank.batch, 1, 1), Pending.MODEL, jnp.int32))["factor"]
+        return mend(blank, {"factor"}, as_solution_of(blank, {"status": jnp.int32(Pending.MODEL)}))["factor"]
 
     shares_factor = "factor" in wanted and serves_many(p)
     if shares_factor and _is_cheaper_without_factor(p):
-        return solve(p, set(wanted) - {"factor"}, target, first, mend) | {"factor": factor_alone()}
+        return solve(p, set(wanted) - {"factor"}, target, first, mend, in_place) | {"factor": factor_alone()}
 
     results = first(p, wanted)
     status = results["status"] = jnp.broadcast_to(results["status"], (*p.batch, 1, 1))
     if shares_factor and p.prior_form == Form.DENSE:  # the fast path's factor of a singular one is not triangular
         root = results["factor"]
         results["factor"] = lax.cond((jnp.abs(jnp.triu(root, 1)) > 0).any(), factor_alone, lambda: root)
+    if in_place:
+        return mend(p, wanted, results)
 
     def mended(state: tuple[Results, Array]) -> tuple[Results, Array]:
         results = state[0]
         # Tied to the state, so that no compiler moves the work out of the loop.
         problems, status = lax.optimization_barrier((p, results["status"]))
-        others = mend(problems, wanted, status)
-        model_pending = sum_to(status == Pending.MODEL, (*p.model_batch, 1, 1)) > 0
+        others = mend(problems, wanted, {"status": status})
+        model_pending = status_of_models(p, status) < 0
         shared = OF_MODEL if p.batch != p.model_batch else ()
         merged = {k: jnp.where(model_pending if k in shared else status < 0, others[k], a) for k, a in results.items()}
         return merged, ~state[1]

@@ -58,9 +58,14 @@ class Routines:
             residual = jnp.where(jnp.isfinite(total(abs2(residual))), residual, 0)
         return Products(mean + shift, signal, total(abs2(t)), offset_of(model.lengths, mean + shift, mean), t, residual)
 
+    def squared_lengths(self, model: SharedModel, mean: Array, y: Array, rows: Any = None) -> tuple[Array, Array]:
+        """|b|² and |t|² alone, for which t need not be stored."""
+        products = self.products(model._replace(basis=None), mean, y, rows)
+        return products.signal, products.explained
+
     def misfit(self, model: SharedModel, theta: Array, y: Array, rows: Any = None) -> Array:
         """The squared length of the weighted residual at θ."""
-        return self.products(model._replace(projection=model.projection[..., :0, :], basis=None), theta, y, rows).signal
+        return self.squared_lengths(model._replace(projection=model.projection[..., :0, :]), theta, y, rows)[0]
 
     def weighted_sums(self, terms: Array, rows: Array) -> Array:
         """`terms` (c, m), which problems share, summed under each one's own mask or weights."""

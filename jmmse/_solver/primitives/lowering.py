@@ -26,20 +26,20 @@ def lower_solve(p: Problem, outputs: Outputs, target: Target, implementation: st
 
 
 def _values(p: Problem, wanted: Collection[str], target: Target, implementation: str | None) -> Results:
-    def in_fewer_coordinates(p: Problem, wanted: Collection[str], _: Array) -> Results:
+    def in_fewer_coordinates(p: Problem, wanted: Collection[str], _: Results) -> Results:
         solver = partial(_values, target=target, implementation=implementation or PREFER_KERNEL)
         return as_solution_of(p, plain.solve_reduced(p.in_double() if target.has_float64 else p, wanted, solver))
 
-    def in_kernel(p: Problem, wanted: Collection[str], status: Array) -> Results:
-        return native.solve(p, wanted, target, status)
+    def in_kernel(p: Problem, wanted: Collection[str], earlier: Results) -> Results:
+        return native.solve(p, wanted, target, earlier)
 
-    def by_gain(p: Problem, wanted: Collection[str], _: Array) -> Results:
+    def by_gain(p: Problem, wanted: Collection[str], _: Results) -> Results:
         def first(p: Problem, wanted: Collection[str]) -> Results:
             return as_solution_of(p, plain.solve_by_gain(p.in_double(), wanted))
 
         return plain.solve(p, wanted, target, first, in_double if is_single else None)
 
-    def in_double(p: Problem, wanted: Collection[str], _: Array) -> Results:
+    def in_double(p: Problem, wanted: Collection[str], _: Results) -> Results:
         # The gain form has had its turn, and only the side that gives a factor takes flat coordinates.
         wanted = {*wanted, "factor"} if plain.is_wide(p) else wanted
         return as_solution_of(p, plain.solve(p.in_double(), wanted, target, fast_path))
@@ -60,7 +60,7 @@ def _values(p: Problem, wanted: Collection[str], target: Target, implementation:
     if plain.is_large(p) and target.has_float64:
         m, n = p.H.shape[-2:]
         return plain.solve(p, wanted, target, fast_path, by_gain if 0 < m <= n else in_double if is_single else None)
-    return plain.solve(p, wanted, target, fast_path, in_kernel if in_kernel_too else None)
+    return plain.solve(p, wanted, target, fast_path, in_kernel if in_kernel_too else None, in_place=in_kernel_too)
 
 
 def _routines(target: Target, has_kernel: bool, differentiated: bool = False) -> plain.Routines:
