@@ -55,7 +55,7 @@ from .operation import Operation, Output, Outputs, Results, Target, conformed, o
 from .pytree import Labels, Pytree, publish
 from .turns import can_gather, in_rounds, in_turns, replace_seldom, where_flagged
 from .unstable import call_in_parts, is_traced, keeping_rule, on_every_device, over_batch, vary_together
-from .widening import in_float64, jvp_in_float64, narrow_like, widen
+from .widening import in_float64, jvp_in_float64, lower_in_float64, narrow_like, widen
 
 __all__ = [
     "SMALL",
@@ -100,6 +100,7 @@ __all__ = [
     "linear_matmul",
     "log_density",
     "lower_half",
+    "lower_in_float64",
     "lower_in_value",
     "matmul",
     "narrow_like",

@@ -17,7 +17,7 @@ from .unstable import keeping_rule, may_be_sharded, over_batch
 # Up to this size a few fused passes over the batch beat a library call per matrix.
 SMALL = 4
 # On a CPU so does a loop that runs along the batch, up to these sizes and from this many matrices.
-MEDIUM_FACTOR, MEDIUM_SOLVE, LONG_BATCH = 24, 8, 64
+MEDIUM_FACTOR, MEDIUM_SOLVE, LONG_BATCH = 32, 8, 64
 
 # Before 0.12, two batched LAPACK calls side by side can deadlock XLA's CPU thread pool.
 LAPACK_CAN_HANG = jax.__version_info__ < (0, 12)
@@ -37,8 +37,11 @@ def eye_like(a: Array) -> Array:
 
 
 def diagonal(a: Array) -> Array:
-    """The real part of the diagonal, as a column."""
-    return jnp.where(jnp.eye(a.shape[-1], dtype=bool), a.real, 0).sum(-1, keepdims=True)
+    """The real part of the diagonal, as a column. A strided slice reads it alone, but XLA fuses a short one badly."""
+    n = a.shape[-1]
+    if n <= SMALL:
+        return jnp.where(jnp.eye(n, dtype=bool), a.real, 0).sum(-1, keepdims=True)
+    return lax.slice_in_dim(a.real.reshape(*a.shape[:-2], n * n), 0, n * n, n + 1, -1)[..., None]
 
 
 def diagonal_matrix(column: Array) -> Array:

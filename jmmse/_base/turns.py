@@ -19,7 +19,10 @@ ROUNDS, MIN_ROUND = 128, 64
 
 
 def in_turns(function: Callable[[Any], Results], args: Any, bytes_each: int, target: Target, whole: int = 0) -> Results:
-    """`function(args)`, on slices of the longest batch axis. A result that does not span that axis is summed over them.
+    """`function(args)`, on slices of the longest batch axis.
+
+    A result that does not span that axis is summed over them. The function must then be a pullback, with its
+    cotangents last in `args`.
 
     Args:
         bytes_each: The temporaries of one problem.
@@ -30,28 +33,31 @@ def in_turns(function: Callable[[Any], Results], args: Any, bytes_each: int, tar
     if not target.is_one_device or math.prod(batch) * bytes_each <= TURN_BYTES or max(batch, default=1) < 4:
         return function(args)
     axis = batch.index(max(batch))
-    width = max(2, TURN_BYTES * batch[axis] // (math.prod(batch) * bytes_each))  # a width of 1 would look shared
+    least_turns = -(-math.prod(batch) * bytes_each // TURN_BYTES)
+    width = max(2, -(-batch[axis] // least_turns))  # a width of 1 would look shared
+    turns, rank = -(-batch[axis] // width), len(batch) + whole + 2
+    totals = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(function, args))
+    is_summed = {name: a.shape[axis] == 1 for name, a in totals.items()}
 
-    def add_slice(totals: Results, start: Any, width: int) -> Results:
-        def part(a: jax.Array) -> jax.Array:
-            return a if a.shape[axis] == 1 else lax.dynamic_slice_in_dim(a, start, width, axis)
-
-        results = function(jax.tree.map(part, args))
+    def add_slice(turn: jax.Array, totals: Results) -> Results:
+        # Slices go from the end, and the first overlaps the next. Its cotangents are 0 there, so that they count once.
+        end = (turns - turn) * width
+        start = jnp.minimum(end, batch[axis]) - width
+        part = jax.tree.map(
+            lambda a: a if a.shape[axis] == 1 else lax.dynamic_slice_in_dim(a, start, width, axis), args
+        )
+        if any(is_summed.values()):
+            is_own = jnp.expand_dims(start + jnp.arange(width) >= end - width, range(1, rank - axis))
+            part = *part[:-1], {name: jnp.where(is_own, a, 0) for name, a in part[-1].items()}
+        results = function(part)
         return {
             name: a + results[name]
-            if a.shape[axis] == 1
+            if is_summed[name]
             else lax.dynamic_update_slice_in_dim(a, results[name], start, axis)
             for name, a in totals.items()
         }
 
-    totals = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(function, args))
-    turns, rest = divmod(batch[axis], width)
-    if all(a.shape[axis] != 1 for a in totals.values()):  # the last slice may overlap, and needs no code of its own
-        turns, rest = turns + bool(rest), 0
-    if rest == 1:
-        turns, rest = turns - 1, rest + width
-    totals = lax.fori_loop(0, turns, lambda turn, totals: add_slice(totals, turn * width, width), totals)
-    return add_slice(totals, turns * width, rest) if rest else totals
+    return lax.fori_loop(0, turns, add_slice, totals)
 
 
 def where_flagged(
@@ -78,7 +84,9 @@ def in_rounds(function: Callable[[Any], Results], args: Any, flags: jax.Array, k
     batch = batch_of(kept.values())
     size, flags = math.prod(batch), jnp.broadcast_to(flags[..., 0, 0], batch).ravel()
     width = max(MIN_ROUND, size // ROUNDS)
-    order = jnp.nonzero(flags, size=size + width, fill_value=flags.argmax())[0]
+    # The flagged problems first, then the first of them again. `jnp.nonzero` takes longer to compile.
+    places = jnp.where(flags, jnp.cumsum(flags) - 1, size + width)
+    order = jnp.full(size + width, flags.argmax()).at[places].set(jnp.arange(size), mode="drop")
 
     def one_round(turn: jax.Array, results: Results) -> Results:
         where = jnp.unravel_index(lax.dynamic_slice_in_dim(order, turn * width, width), batch)

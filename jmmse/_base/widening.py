@@ -108,7 +108,8 @@ def _is_inexact(a: Any) -> bool:
 Options = tuple[Function, Turns]
 
 
-def _lower(args: Any, outputs: Outputs, target: Target, options: Options) -> Results:
+def lower_in_float64(args: Any, outputs: Outputs, target: Target, options: Options) -> Results:
+    """`in_float64` within a lowering."""
     function, (bytes_each, whole) = options
 
     def run(args: Any) -> Results:
@@ -131,9 +132,9 @@ def _tangent_transpose(args: Any, cotangents: Results, wanted: Outputs, options:
     return _value((args, cotangents), wanted, (_Cotangent(options[0], given), options[1]))
 
 
-_value = Operation("in_float64", _lower)
+_value = Operation("in_float64", lower_in_float64)
 _tangent = Operation(
-    "tangent_in_float64", lambda both, outputs, target, o: _lower(both, outputs, target, _of_tangent(o))
+    "tangent_in_float64", lambda both, outputs, target, o: lower_in_float64(both, outputs, target, _of_tangent(o))
 )
 _value.defjvp(_value_jvp)
 _tangent.defjvp(lambda both, tangents, outputs, options: _value_jvp(both, tangents, outputs, _of_tangent(options)))

@@ -32,6 +32,7 @@ from ..._base import (
     lower_half,
     narrow_like,
     ratio_or_zero,
+    row_squares,
     solve_lower,
     total,
 )
@@ -121,6 +122,8 @@ def _whitened(p: Problem, model: Whitened, side: UnknownsSide, changes: Results)
 def _tangents(p: Problem, rows: Array, side: UnknownsSide, data: Data, d: Change) -> Results:
     (Q, F), T, (theta, z, r) = side.projection(), side.T, data
 
+    is_shared = serves_many(p)
+
     def narrow(a: Array) -> Array:
         return narrow_like(a, p.H)
 
@@ -146,11 +149,11 @@ def _tangents(p: Problem, rows: Array, side: UnknownsSide, data: Data, d: Change
         log_det += d.level * (rows - total(abs2(Q)))
     if d.noise is not None:
         weighted = _times(d.noise, Q)
-        shift -= matmul(narrow(adjoint(weighted)), r)
+        shift -= matmul(narrow(adjoint(weighted)), r) if is_shared else matmul(adjoint(Q), _times(d.noise, r))
         spread += matmul(adjoint(Q), weighted)
         if d.noise.shape[-1] == 1:
             chi2 -= matmul(narrow(d.noise.real.mT), abs2(r))
-            log_det += total(d.noise.real * (1 - abs2(Q).sum(-1, keepdims=True)))
+            log_det += total(d.noise.real * (1 - row_squares(Q)))
         else:
             chi2 -= _inner(r, matmul(narrow(d.noise), r))
             log_det += total(diagonal(d.noise)) - _inner(Q, weighted)

@@ -45,11 +45,7 @@ def split_flat(cov: Array, form: Form, k: int) -> tuple[Array, Array]:
     if form == Form.DIAGONAL:
         flat = (cov == jnp.inf) & jnp.ones((k, 1), bool)
         return flat, jnp.where(flat, 1, cov)
-    # This runs in every step of a filter. A strided slice reads the diagonal alone, but XLA fuses a short one badly.
-    if k <= SMALL:
-        flat = ((cov == jnp.inf) & jnp.eye(k, dtype=bool)).any(-1, keepdims=True)
-    else:
-        flat = cov.reshape(*cov.shape[:-2], k * k)[..., :: k + 1, None] == jnp.inf
+    flat = diagonal(cov) == jnp.inf
     return flat, jnp.where(flat | flat.mT, eye_like(cov), cov)
 
 

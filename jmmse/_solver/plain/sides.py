@@ -161,9 +161,13 @@ class UnknownsSide(NamedTuple):
             return matmul(self.T, matmul(adjoint(self.T), gradient))
 
         z = newton_step(matmul(adjoint(self.A), b))
-        z += newton_step(matmul(adjoint(self.A), b - matmul(self.A, z)) - self.penalty * z)
         residual = b - matmul(self.A, z)
-        return Fitted(mean + self._times_L(z), total(abs2(residual)) + total(self.penalty * abs2(z)), residual, z=z)
+        gradient = matmul(adjoint(self.A), residual) - self.penalty * z
+        step = newton_step(gradient)
+        # The step lowers the cost by this much, so χ² needs no second residual.
+        chi2 = total(abs2(residual)) + total(self.penalty * abs2(z) - (jnp.conj(step) * gradient).real)
+        z, residual = z + step, residual - matmul(self.A, step)
+        return Fitted(mean + self._times_L(z), jnp.abs(chi2), residual, z=z)
 
     def projection(self) -> tuple[Array, Array]:
         """Q and V, with Lz = V Qᴴb."""

@@ -9,13 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import Outputs, Results, Target, batch_of, conformed, every, finite, sum_to, widen
+from ..._base import Outputs, Results, Target, batch_of, conformed, every, finite, lower_in_float64, sum_to
 from .. import native, plain
-from ..problem import EXTRAS, Problem, Solution, as_solution_of
+from ..problem import EXTRAS, Form, Problem, Solution, as_solution_of
 
 INPUTS = ("mean", "prior", "slack", "H", "y", "noise")
 # An `implementation` for code that seldom runs, and should be quick to compile: the kernel alone, if it is a default.
 PREFER_KERNEL = "prefer kernel"
+# The temporaries of a careful derivative, for each entry of a model's stacked rows.
+CAREFUL_BYTES = 160
 # The solve as JAX sees it, with its derivatives.
 Solve = Callable[[Problem, str | None, Collection[str]], Solution]
 
@@ -77,8 +79,7 @@ def lower_tangent(args: Any, outputs: Outputs, target: Target, implementation: s
         if plain.can_reduce(p, [o.name for o in outputs], differentiated=True):
             reduced = _reduced(p, at, outputs, batch, target, implementation, solve)
             return _nan_where_failed(at, jax.jvp(reduced, (_spanning(p, shapes),), (moving,))[1])
-        results = careful_tangent(widen(args) if target.has_float64 else args, outputs)
-        return {o.name: conformed(results[o.name], o, batch) for o in outputs}
+        return _widened_in_turns(careful_tangent, args, outputs, target)
 
     shapes = {name: a.shape for name, a in moving.items()}
     function, primals = _fast_path(p, at, shapes, outputs, batch, target, has_kernel=False)
@@ -104,9 +105,7 @@ def lower_cotangent(
             return _pulled_back(lambda cotangents: pull_back(cotangents)[0], at, cotangents)
         if in_kernel:
             return native.cotangent(_spanning_slack(p), at, cotangents, shapes, target)
-        wide = widen(args) if target.has_float64 else args
-        results = CarefulCotangent(given)(wide, outputs)
-        return {o.name: conformed(results[o.name], o, batch) for o in outputs}
+        return _widened_in_turns(CarefulCotangent(given), (p, at, cotangents), outputs, target)
 
     if in_kernel and not reduces and not native.leaves_products_to_xla(p, set(cotangents), target, reverse=True):
         return for_any_problem()
@@ -114,6 +113,14 @@ def lower_cotangent(
     _, pull_back, accepted = jax.vjp(function, primals, has_aux=True)
     results = _pulled_back(lambda cotangents: pull_back(cotangents)[0], at, cotangents)
     return lax.cond(accepted, lambda: results, for_any_problem)
+
+
+def _widened_in_turns(rule: Callable[[Any, Outputs], Results], args: Any, outputs: Outputs, target: Target) -> Results:
+    """The memory of a branch is planned whether it runs or not, so a careful rule takes a few models at a time."""
+    p = jax.tree.leaves(args, lambda node: isinstance(node, Problem))[0]
+    (m, n), own_models = p.H.shape[-2:], p.model_batch == batch_of(jax.tree.leaves(args))
+    entries = (m + n) * (n + m * (p.noise_form == Form.DENSE))
+    return lower_in_float64(args, outputs, target, (rule, (own_models * CAREFUL_BYTES * entries, 0)))
 
 
 def careful_tangent(args: Any, outputs: Outputs) -> Results:
