@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -14,6 +14,9 @@ from jax.typing import DTypeLike
 
 from .modes import with_promotion
 from .unstable import keeping_rule
+
+# A sum of up to this many terms is written out. XLA then fuses it, where a reduction would be a slow call of its own.
+SHORT_SUM = 8
 
 
 def roundoff(dtype: DTypeLike) -> float:
@@ -54,9 +57,16 @@ def sum_to(a: Array, shape: tuple[int, ...]) -> Array:
     return a.sum([axis for axis, size in enumerate(shape) if size == 1 and a.shape[axis] != 1], keepdims=True)
 
 
+def sum_along(a: Array, axis: int) -> Array:
+    """The sum along one axis, which is kept."""
+    if not (jnp.issubdtype(a.dtype, jnp.inexact) and 1 < a.shape[axis] <= SHORT_SUM):
+        return a.sum(axis, keepdims=True)
+    return reduce(lax.add, (lax.index_in_dim(a, k, a.ndim + axis) for k in range(a.shape[axis])))
+
+
 def total(a: Array) -> Array:
     """The sum over both event axes, which are kept."""
-    return a.sum((-2, -1), keepdims=True)
+    return sum_along(a, -2) if a.shape[-1] == 1 else a.sum((-2, -1), keepdims=True)
 
 
 def every(a: Array) -> Array:

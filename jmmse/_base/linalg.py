@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import Array, lax
 
-from .arrays import abs2, every, finite, roundoff, total
+from .arrays import abs2, every, finite, roundoff, sum_along, total
 from .modes import with_promotion
 from .unstable import keeping_rule, may_be_sharded, over_batch
 
@@ -37,10 +37,8 @@ def eye_like(a: Array) -> Array:
 
 
 def diagonal(a: Array) -> Array:
-    """The real part of the diagonal, as a column. A strided slice reads it alone, but XLA fuses a short one badly."""
+    """The real part of the diagonal, as a column. Unlike a gather, a strided slice fuses and shards."""
     n = a.shape[-1]
-    if n <= SMALL:
-        return jnp.where(jnp.eye(n, dtype=bool), a.real, 0).sum(-1, keepdims=True)
     return lax.slice_in_dim(a.real.reshape(*a.shape[:-2], n * n), 0, n * n, n + 1, -1)[..., None]
 
 
@@ -281,21 +279,17 @@ def _each_matrix(library: Callable[[Array], Any], a: Array) -> tuple[Array, ...]
 
 def norms(a: Array) -> Array:
     """The length of each row."""
-    return jnp.sqrt(abs2(a).sum(-1, keepdims=True))
+    return jnp.sqrt(row_squares(a))
 
 
 def column_norms(a: Array) -> Array:
-    """The length of each column, as a column. XLA sums a few short ones several times faster as a product."""
-    if a.shape[-1] > SMALL:
-        return jnp.sqrt(abs2(a).sum(-2))[..., None]
-    return jnp.sqrt(matmul(jnp.ones_like(a[..., :1].real).mT, abs2(a))).mT
+    """The length of each column, as a column."""
+    return jnp.sqrt(sum_along(abs2(a), -2)).mT
 
 
 def row_squares(a: Array) -> Array:
-    """The squared length of each row, likewise."""
-    if a.shape[-1] > SMALL:
-        return abs2(a).sum(-1, keepdims=True)
-    return matmul(abs2(a), jnp.ones_like(a[..., :1, :].real).mT)
+    """The squared length of each row."""
+    return sum_along(abs2(a), -1)
 
 
 def stack(top: Array, bottom: Array) -> Array:
