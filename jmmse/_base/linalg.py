@@ -216,7 +216,9 @@ def _cholesky_along_batch(a: Array) -> Array:
         column = jnp.where(index > j, rest * (1 / pivot), jnp.where(index == j, pivot, 0))
         return lax.dynamic_update_index_in_dim(columns, column, j, 0)
 
-    return jnp.moveaxis(lax.fori_loop(0, len(columns), step, columns), (0, 1), (-1, -2))
+    G = jnp.moveaxis(lax.fori_loop(0, len(columns), step, columns), (0, 1), (-1, -2))
+    # Without this, XLA transposes again for each reader, in a layout of its own.
+    return lax.optimization_barrier(G.reshape(*a.shape[:-2], len(columns) ** 2)).reshape(a.shape)
 
 
 def _solve_along_batch(T: Array, b: Array, lower: bool) -> Array:
@@ -234,8 +236,15 @@ def _solve_along_batch(T: Array, b: Array, lower: bool) -> Array:
 
 
 def _less_earlier(lines: Array, j: Array, multiple: Callable[[Array], Array]) -> Array:
-    """Line j, less `multiple(k)` times each line k before it."""
-    return lax.fori_loop(0, j, lambda k, rest: rest - multiple(k) * _line(lines, k, 0), _line(lines, j, 0))
+    """Line j, less `multiple(k)` times each line k before it. Long lines are bound by memory, and go several a pass."""
+    at_once = max(1, len(lines) // 8)
+
+    def subtract(turn: Array, rest: Array) -> Array:
+        for k in (turn * at_once + i for i in range(at_once)):
+            rest -= jnp.where(k < j, multiple(k) * _line(lines, k, 0), 0)
+        return rest
+
+    return lax.fori_loop(0, -(-j // at_once), subtract, _line(lines, j, 0))
 
 
 def eigh(a: Array) -> tuple[Array, Array]:
