@@ -61,9 +61,13 @@ def linear_matmul(a: Array, b: Array) -> Array:
     return (a[..., None] * b[..., None, :, :]).sum(-2)
 
 
+@jax.custom_jvp
 def gram(a: Array) -> Array:
-    """a aᴴ, exactly Hermitian."""
+    """a aᴴ, exactly Hermitian. Its derivative takes one product, not two."""
     return hermitian(matmul(a, adjoint(a)))
+
+
+gram.defjvps(with_promotion(lambda change, _, a: 2 * hermitian(matmul(change, adjoint(a)))))
 
 
 def lower_half(a: Array) -> Array:

@@ -239,12 +239,12 @@ class ObservationsSide(NamedTuple):
             slack = hermitian(p.slack)
             cross = adjoint(matmul(matmul(H, P), adjoint(P)) + matmul(H, slack))
             prior_var, prior_cov = row_squares(P) + diagonal(slack), lambda: gram(P) + slack
-        signal = hermitian(matmul(H if L is None else adjoint(cross), cross))
+        signal = hermitian(matmul(H, cross)) if L is None else gram(adjoint(cross))
         T = routines.inverse_root(signal + eye_like(signal))
 
         inflation = (diagonal(signal) + 1) * row_squares(T)
         is_accurate &= every(inflation <= MAX_INFLATION * p.headroom)
-        log_sd = -total(jnp.log(diagonal(T)))
+        log_sd = _log_sd(lax.stop_gradient(T), signal)
         root = None
         if "factor" in wanted:
             root, is_definite = prior_root(p, model.flat, model.prior, True, ())
@@ -258,9 +258,8 @@ class ObservationsSide(NamedTuple):
 
     def update(self, mean: Array, b: Array) -> Fitted:
         """The residual b - Az is (I + AAᴴ)⁻¹b."""
-        t = matmul(adjoint(self.T), b)
-        residual = matmul(self.T, t)
-        return Fitted(mean + self._pulled_by(residual), total(abs2(t)), residual)
+        residual, chi2 = _residual_and_chi2(lax.stop_gradient(self.T), self.signal, b)
+        return Fitted(mean + self._pulled_by(residual), chi2, residual)
 
     def projection(self) -> tuple[Array, Array]:
         """Q and V, with Lz = V Qᴴb."""
@@ -296,6 +295,31 @@ class ObservationsSide(NamedTuple):
 
 
 Side = UnknownsSide | ObservationsSide
+
+
+# These two are computed from T, but take their first derivatives from the signal AAᴴ. Those of T cost three products.
+
+
+@jax.custom_jvp
+def _log_sd(T: Array, signal: Array) -> Array:
+    return -total(jnp.log(diagonal(T)))
+
+
+_log_sd.defjvps(None, lambda change, _, T, signal: total((matmul(T, adjoint(T)).mT * change).real) / 2)
+
+
+@jax.custom_jvp
+def _residual_and_chi2(T: Array, signal: Array, b: Array) -> tuple[Array, Array]:
+    t = matmul(adjoint(T), b)
+    return matmul(T, t), total(abs2(t))
+
+
+@_residual_and_chi2.defjvp
+def _residual_and_chi2_jvp(primals: Any, tangents: Any) -> Any:
+    T, (_, d_signal, db), (residual, chi2) = primals[0], tangents, _residual_and_chi2(*primals)
+    misfit = db - matmul(d_signal, residual)
+    d_chi2 = total((jnp.conj(residual) * (db + misfit)).real)
+    return (residual, chi2), (matmul(T, matmul(adjoint(T), misfit)), d_chi2)
 
 
 def least_squares_chi2(
