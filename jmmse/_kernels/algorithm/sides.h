@@ -81,9 +81,21 @@ class Whitened {
       return team_all(n, [&](int j) INLINED { return prior_var(j) >= 0; });
     }
     if (form == kTriangular) {
-      fill(L, [&](int i, int j)
-                  INLINED { return j > i ? Scalar(0) : select(flat(i) | flat(j), identity(i, j), in.prior(i, j)); });
-      each(0, n, [&](int i) INLINED { prior_var(i) = row_square(L.columns(0, i + 1), i) * penalty(i); });
+      in_strips(n, [&](int top, auto count) INLINED {
+        constexpr int kRows = decltype(count)::value;
+        Real square[kRows] = {};
+        loop(0, top + kRows, [&](int j) INLINED {
+          unrolled<kRows>([&](int r) INLINED {
+            int i = top + r;
+            L(i, j) = j > i ? Scalar(0) : select(flat(i) | flat(j), identity(i, j), in.prior(i, j));
+            square[r] = square[r] + abs2(L(i, j));
+          });
+        });
+        unrolled<kRows>([&](int r) INLINED {
+          loop(top + kRows, n, [&](int j) INLINED { L(top + r, j) = Scalar(0); });
+          prior_var(top + r) = square[r] * penalty(top + r);
+        });
+      });
       return everywhere(true);
     }
     Mask sound = everywhere(true);

@@ -23,6 +23,10 @@ class Group {
   }
 
   void go_to_model() {
+    // Where the posterior's factor replaces the prior's, a later path needs that of a problem that is still pending.
+    if (job_.arrays[kPosteriorFactor].data == job_.arrays[kPrior].data) {
+      active_ &= lanes_where([&](int lane) { return job_.progress(problems_[lane]) >= 0; });
+    }
     if (!job_.shape.shared) return;
     in_a_row_ = false;
     go_to_step(0);

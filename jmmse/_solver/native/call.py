@@ -7,6 +7,7 @@ from typing import Any
 from ..._base import Results, Target
 from ..problem import OF_MODEL, Problem, describe_output, status_of_models
 from . import cuda, library
+from .choice import replaces_prior
 from .layout import Layout, input_slot, output_slot
 
 
@@ -36,9 +37,11 @@ def run(p: Problem, given: dict[str, Any], shapes: dict[str, Any], target: Targe
     inputs = {
         input_slot(name): getattr(p, name) for name in ("mean", "prior", "H", "y", "noise", "mask", "map", "added")
     }
-    reused = {slot: given[slot] for slot in shapes if slot in given}
-    args = reused | {slot: a for slot, a in (inputs | given).items() if a is not None}
-    shapes = {slot: shapes[slot] for slot in reused} | shapes
+    args = {slot: a for slot, a in (inputs | given).items() if a is not None}
+    reused = {slot: slot for slot in shapes if slot in given}  # of each such result, the argument
+    if "posterior_factor" in shapes and not given and replaces_prior(p, target):
+        reused["posterior_factor"] = "prior"
+    args, shapes = {slot: args[slot] for slot in reused.values()} | args, {slot: shapes[slot] for slot in reused} | shapes
     layout = Layout.of(p, [*args, *shapes])
     attributes = cuda.attributes(layout, target.exporting) if target.platform == "cuda" else {}
     name, results = f"jmmse_{target.platform}", list(shapes.values())

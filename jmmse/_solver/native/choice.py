@@ -19,6 +19,8 @@ MAX_ENTRIES = 2**29  # and indexes a matrix with an int
 LARGE_N, LARGE_DENSE_NOISE, LANES = 48, 64, 8
 # From this many entries in H, XLA's matrix products apply a model to its data faster than the kernel does.
 LARGE_PRODUCT = 512
+# From this size malloc gives fresh pages, and a copy into those takes many times as long.
+FRESH_BYTES = 2**25
 
 
 def default_implementation() -> str:
@@ -68,6 +70,17 @@ def has_few_rows(p: Problem, wanted: Collection[str]) -> bool:
     """Whether the kernel updates the prior's factor row by row, and has that factor without n³ work."""
     m, n = p.H.shape[-2:]
     return p.prior_form in (Form.DIAGONAL, Form.TRIANGULAR) and m * UNKNOWNS_PER_ROW <= n and not EXTRAS & set(wanted)
+
+
+def replaces_prior(p: Problem, target: Target) -> bool:
+    """Whether the posterior's factor takes the memory of the prior's.
+
+    With few rows, moving the factor is most of the work. A scan then has no carry to copy, and the writes find it in
+    the cache. If the prior is still needed, XLA copies it first, which costs about what that saves.
+    """
+    is_own = p.prior_form == Form.TRIANGULAR and p.map is None and p.prior.shape[:-2] == p.batch
+    is_small = p.prior.size * p.prior.dtype.itemsize < FRESH_BYTES
+    return target.platform == "cpu" and is_own and is_small and p.H.size > 0 and has_few_rows(p, ())
 
 
 def _obstacle(p: Problem, target: Target) -> str | None:
