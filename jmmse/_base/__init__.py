@@ -22,6 +22,7 @@ from .arrays import (
     with_rank,
 )
 from .display import describe
+from .failures import nan_where_failed, own_failures, pull_back_around_failures, spanning
 from .linalg import (
     SMALL,
     adjoint,
@@ -103,16 +104,19 @@ __all__ = [
     "lower_in_float64",
     "lower_in_value",
     "matmul",
+    "nan_where_failed",
     "narrow_like",
     "norms",
     "on_every_device",
     "only_tangent",
     "operands",
     "over_batch",
+    "own_failures",
     "pick",
     "pivoted_qr",
     "product",
     "publish",
+    "pull_back_around_failures",
     "qr_triangle",
     "ratio_or_zero",
     "real_type",
@@ -123,6 +127,7 @@ __all__ = [
     "safe_sqrt",
     "solve_adjoint",
     "solve_lower",
+    "spanning",
     "stack",
     "sum_to",
     "total",

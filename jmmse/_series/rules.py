@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from .._base import (
     Operation,
@@ -15,11 +15,11 @@ from .._base import (
     Results,
     Target,
     batch_of,
-    every,
-    finite,
     jvp_in_float64,
+    nan_where_failed,
     operands,
-    sum_to,
+    pull_back_around_failures,
+    spanning,
     widen,
 )
 from . import native, plain
@@ -49,7 +49,7 @@ def _value_jvp(s: Series, ds: Series, outputs: Outputs, _: None) -> tuple[Result
     wanted = tuple(o for o in outputs if o.name in changing)
     if not (moving and wanted):
         return values, {}
-    failed = {"status": values["status"] != 0} | {name: jnp.isnan(values[name]) for name in OF_EVIDENCE & values.keys()}
+    failed = {name: jnp.isnan(a) if name in OF_EVIDENCE else values["status"] != 0 for name, a in values.items()}
     return values, _tangent(((s, failed), moving), wanted)
 
 
@@ -59,8 +59,7 @@ def _tangents(args: Any, outputs: Outputs) -> Results:
     batch = batch_of(jax.tree.leaves(args))
     function, primals = _of_inputs(s, failed, {name: a.shape for name, a in moving.items()}, outputs, batch)
     moving = {name: jnp.broadcast_to(a, primals[name].shape) for name, a in moving.items()}
-    results = jax.jvp(function, (primals,), (moving,))[1]
-    return {name: jnp.where(_has_no_derivative(failed, name, a), jnp.nan, a) for name, a in results.items()}
+    return nan_where_failed(jax.jvp(function, (primals,), (moving,))[1], failed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,18 +74,14 @@ class _Cotangents:
         batch = batch_of(jax.tree.leaves(args))
         shapes = {o.name: o.shape(batch) for o in outputs}
         cotangents = {o.name: jnp.broadcast_to(cotangents[o.name], o.shape(batch)) for o in self.given}
-        # A loss that leaves a failed series out gives it a cotangent of 0, or NaN if it uses `where`. Any other asks
-        # for a derivative that does not exist, and gets NaN.
-        asked = jnp.zeros_like(failed["status"])
-        for name, a in cotangents.items():
-            asked |= _has_no_derivative(failed, name, a) & ~every(finite(a) == 0)
-            cotangents[name] = jnp.where(_has_no_derivative(failed, name, a), 0, a)
-        if self.kernel:
-            results = native.cotangents(s, failed["status"], cotangents, shapes, self.kernel)
-        else:
+
+        def pull_back(cotangents: Results) -> Results:
+            if self.kernel:
+                return native.cotangents(s, failed["status"], cotangents, shapes, self.kernel)
             function, primals = _of_inputs(s, failed, shapes, self.given, batch)
-            results = jax.vjp(function, primals)[1](cotangents)[0]
-        return {name: jnp.where(sum_to(asked, (*a.shape[:-2], 1, 1)), jnp.nan, a) for name, a in results.items()}
+            return jax.vjp(function, primals)[1](cotangents)[0]
+
+        return pull_back_around_failures(pull_back, cotangents, failed)
 
 
 def _of_inputs(s: Series, failed: Results, shapes: dict[str, Any], outputs: Outputs, batch: Any) -> tuple[Any, Results]:
@@ -99,16 +94,7 @@ def _of_inputs(s: Series, failed: Results, shapes: dict[str, Any], outputs: Outp
         )
         return {o.name: jnp.broadcast_to(results[o.name], o.shape(batch)) for o in outputs}
 
-    inputs = {name: getattr(s, name) for name in shapes}
-    return function, {
-        name: jnp.broadcast_to(a, jnp.broadcast_shapes(a.shape, shapes[name])) for name, a in inputs.items()
-    }
-
-
-def _has_no_derivative(failed: Results, name: str, result: Array) -> Array:
-    """Which series have none of this result, or False if it belongs to models that several share."""
-    which = failed.get(name, failed["status"])
-    return which if batch_of([result, which]) == result.shape[:-2] else jnp.bool(False)
+    return function, spanning(s, shapes)
 
 
 def _lower_cotangent(args: Any, outputs: Outputs, target: Target, given: Outputs) -> Results:

@@ -13,9 +13,6 @@ namespace jmmse {
 // Nothing here may be visible to the linker, which could pick a copy with the wrong instructions.
 namespace {
 
-constexpr int kLanes = JMMSE_LANES;
-constexpr unsigned kAllLanes = (1u << kLanes) - 1;
-
 // The sums of a tile must fit in the vector registers, of which AVX-512 and Arm have 32.
 #if defined(__AVX512F__) || defined(__aarch64__)
 constexpr int kTile = JMMSE_COMPLEX ? 2 : 4;
@@ -59,22 +56,8 @@ JMMSE_INLINE T throughout_team(T holds) {
   return holds;
 }
 
-template <int Count, class F>
-JMMSE_INLINE void unrolled(F body) {
-#pragma GCC unroll 16
-  for (int i = 0; i < Count; ++i) body(i);
-}
-
 // clang-format off
-#include "../algorithm/precision.h"
-#if JMMSE_LANES == 1
-#include "../algorithm/one_lane.h"
-JMMSE_INLINE bool any(Mask where) { return where; }
-JMMSE_INLINE bool in_lane(Mask where, int) { return where; }
-#else
-#include "vector_lanes.h"
-#endif
-#include "../algorithm/scalar.h"
+#include "lanes.h"
 #include "../algorithm/matrix.h"
 #include "transpose.h"
 #include "group.h"

@@ -91,9 +91,11 @@ struct Spaced {
   char* first;
   Count step;
   JMMSE_INLINE char* operator[](int lane) const { return first + lane * step; }
-  // The hardware does not foresee the next group through so many short runs.
+  // The hardware does not foresee the next group through so many short runs. Long ones it does, and to fetch them a
+  // whole group ahead would only crowd the cache.
+  static constexpr Count kLongRun = 8192;
   JMMSE_INLINE void prefetch_next(const void* at) const {
-    __builtin_prefetch(static_cast<const char*>(at) + kLanes * step, 0, 2);
+    if (step <= kLongRun) __builtin_prefetch(static_cast<const char*>(at) + kLanes * step, 0, 2);
   }
 };
 

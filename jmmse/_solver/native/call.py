@@ -41,7 +41,10 @@ def run(p: Problem, given: dict[str, Any], shapes: dict[str, Any], target: Targe
     reused = {slot: slot for slot in shapes if slot in given}  # of each such result, the argument
     if "posterior_factor" in shapes and not given and replaces_prior(p, target):
         reused["posterior_factor"] = "prior"
-    args, shapes = {slot: args[slot] for slot in reused.values()} | args, {slot: shapes[slot] for slot in reused} | shapes
+    args, shapes = (
+        {slot: args[slot] for slot in reused.values()} | args,
+        {slot: shapes[slot] for slot in reused} | shapes,
+    )
     layout = Layout.of(p, [*args, *shapes])
     attributes = cuda.attributes(layout, target.exporting) if target.platform == "cuda" else {}
     name, results = f"jmmse_{target.platform}", list(shapes.values())

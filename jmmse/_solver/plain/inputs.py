@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._base import (
-    SMALL,
     abs2,
     cholesky,
     diagonal,

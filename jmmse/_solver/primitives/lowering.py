@@ -9,7 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import Outputs, Results, Target, batch_of, conformed, every, finite, lower_in_float64, sum_to
+from ..._base import (
+    Outputs,
+    Results,
+    Target,
+    batch_of,
+    conformed,
+    finite,
+    lower_in_float64,
+    nan_where_failed,
+    own_failures,
+    pull_back_around_failures,
+    spanning,
+)
 from .. import native, plain
 from ..problem import EXTRAS, Form, Problem, Solution, as_solution_of
 
@@ -78,14 +90,14 @@ def lower_tangent(args: Any, outputs: Outputs, target: Target, implementation: s
     def carefully() -> Results:
         if plain.can_reduce(p, [o.name for o in outputs], differentiated=True):
             reduced = _reduced(p, at, outputs, batch, target, implementation, solve)
-            return _nan_where_failed(at, jax.jvp(reduced, (_spanning(p, shapes),), (moving,))[1])
+            return nan_where_failed(jax.jvp(reduced, (spanning(p, shapes),), (moving,))[1], _failed(at))
         return _widened_in_turns(careful_tangent, args, outputs, target)
 
     shapes = {name: a.shape for name, a in moving.items()}
     function, primals = _fast_path(p, at, shapes, outputs, batch, target, has_kernel=False)
     moving = {name: jnp.broadcast_to(a, primals[name].shape) for name, a in moving.items()}
     _, results, accepted = jax.jvp(function, (primals,), (moving,), has_aux=True)
-    return lax.cond(accepted, lambda: _nan_where_failed(at, results), carefully)
+    return lax.cond(accepted, lambda: nan_where_failed(results, _failed(at)), carefully)
 
 
 def lower_cotangent(
@@ -101,8 +113,8 @@ def lower_cotangent(
 
     def for_any_problem() -> Results:
         if reduces:
-            _, pull_back = jax.vjp(_reduced(p, at, given, batch, target, implementation, solve), _spanning(p, shapes))
-            return _pulled_back(lambda cotangents: pull_back(cotangents)[0], at, cotangents)
+            _, pull_back = jax.vjp(_reduced(p, at, given, batch, target, implementation, solve), spanning(p, shapes))
+            return pull_back_around_failures(lambda cotangents: pull_back(cotangents)[0], cotangents, _failed(at))
         if in_kernel:
             return native.cotangent(_spanning_slack(p), at, cotangents, shapes, target)
         return _widened_in_turns(CarefulCotangent(given), (p, at, cotangents), outputs, target)
@@ -111,7 +123,7 @@ def lower_cotangent(
         return for_any_problem()
     function, primals = _fast_path(p, at, shapes, given, batch, target, in_kernel)
     _, pull_back, accepted = jax.vjp(function, primals, has_aux=True)
-    results = _pulled_back(lambda cotangents: pull_back(cotangents)[0], at, cotangents)
+    results = pull_back_around_failures(lambda cotangents: pull_back(cotangents)[0], cotangents, _failed(at))
     return lax.cond(accepted, lambda: results, for_any_problem)
 
 
@@ -126,7 +138,7 @@ def _widened_in_turns(rule: Callable[[Any, Outputs], Results], args: Any, output
 def careful_tangent(args: Any, outputs: Outputs) -> Results:
     """For any problem, as a function that JAX can differentiate again."""
     (p, at), moving = args
-    return _nan_where_failed(at, _linear(p, at, moving, outputs, batch_of(jax.tree.leaves(args))))
+    return nan_where_failed(_linear(p, at, moving, outputs, batch_of(jax.tree.leaves(args))), _failed(at))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,7 +153,7 @@ class CarefulCotangent:
         cotangents = {o.name: jnp.broadcast_to(cotangents[o.name], o.shape(batch)) for o in self.given}
         zeros = {o.name: jnp.zeros_like(getattr(p, o.name), shape=o.shape(batch)) for o in outputs}
         _, pull_back = jax.vjp(lambda moving: _linear(p, at, moving, self.given, batch), zeros)
-        return _pulled_back(lambda cotangents: pull_back(cotangents)[0], at, cotangents)
+        return pull_back_around_failures(lambda cotangents: pull_back(cotangents)[0], cotangents, _failed(at))
 
 
 def _linear(p: Problem, at: Solution, moving: Results, outputs: Outputs, batch: tuple[int, ...]) -> Results:
@@ -169,7 +181,7 @@ def _fast_path(
     def as_outputs(results: Results) -> Results:
         return {o.name: conformed(results[o.name], o, batch) for o in outputs}
 
-    primals = _spanning(p, shapes)
+    primals = spanning(p, shapes)
     if plain.has_closed_form(p.replace(**{"slack": None} | primals), wanted):
         routines, fixed = _routines(target, has_kernel), _spanning_slack(p).replace(slack=None)
         linear, accepted = plain.linearise(fixed, wanted, routines, at.status != 0)
@@ -203,38 +215,16 @@ def _reduced(
     return function
 
 
-def _spanning(p: Problem, shapes: dict[str, Any]) -> Results:
-    """The inputs that `shapes` names, broadcast against those."""
-    inputs = {name: getattr(p, name) for name in shapes}
-    return {name: jnp.broadcast_to(a, jnp.broadcast_shapes(a.shape, shapes[name])) for name, a in inputs.items()}
-
-
 def _moved(p: Problem, at: Solution, values: Results) -> Problem:
     """`p` with these inputs, and harmless data for each problem that failed."""
     moved = p.replace(**{"slack": None} | values)
     data = {name: getattr(moved, name) for name in ("mean", "y")}
-    return moved.replace(**{name: jnp.where(_failed(at, a), 0, finite(a)) for name, a in data.items()})
+    return moved.replace(**{name: jnp.where(own_failures(at.status != 0, a), 0, finite(a)) for name, a in data.items()})
 
 
-def _pulled_back(pull_back: Callable[[Results], Results], at: Solution, cotangents: Results) -> Results:
-    """A loss that leaves a failed problem out gives it a cotangent of 0, or NaN if it uses `where`.
-
-    Any other asks for a derivative that does not exist, and gets NaN.
-    """
-    asked = jnp.zeros_like(at.status, bool)
-    for a in cotangents.values():
-        asked |= _failed(at, a) & ~every(finite(a) == 0)
-    results = pull_back({name: jnp.where(_failed(at, a), 0, a) for name, a in cotangents.items()})
-    return {name: jnp.where(sum_to(asked, (*a.shape[:-2], 1, 1)), jnp.nan, a) for name, a in results.items()}
-
-
-def _nan_where_failed(at: Solution, tangents: Results) -> Results:
-    return {name: jnp.where(_failed(at, a), jnp.nan, a) for name, a in tangents.items()}
-
-
-def _failed(at: Solution, a: Array) -> Array:
-    """Which problems failed, or none if `a` belongs to models that several share."""
-    return at.status != 0 if batch_of([a, at.status]) == a.shape[:-2] else jnp.bool(False)
+def _failed(at: Solution) -> Results:
+    """A problem that failed has a derivative of none of its results."""
+    return dict.fromkeys(Solution._fields, at.status != 0)
 
 
 def _spanning_slack(p: Problem) -> Problem:

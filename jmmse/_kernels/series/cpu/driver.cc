@@ -1,12 +1,10 @@
 // The FFI handler of the Kalman filter and the smoother: picks the kernels and spreads the series over XLA's threads.
-#include <atomic>
-#include <memory>
-#include <new>
 #include <vector>
 
 #include "../../call.h"
 #include "../../cpu/kernels.h"
 #include "../../cpu/pages.h"
+#include "../../cpu/threads.h"
 #include "kernels.h"
 
 namespace jmmse::series {
@@ -49,10 +47,6 @@ enum Field { kGivenSingle, kSmooth, kDenseNoise, kFactoredProcess, kDensePrior, 
 
 // More series to a lane would save little on their covariances, and would not fit the cache.
 constexpr Count kMaxBundle = 64;
-// Waking a thread takes about as long as this many multiply-adds.
-constexpr double kWorkPerThread = 1e5;
-
-Count divide_up(Count a, Count b) { return (a + b - 1) / b; }
 
 // Batch axes are read from the buffers, since a device may hold only a part of each. Those along which only the data
 // differ go innermost, so that a model's series are numbered in a row.
@@ -105,75 +99,25 @@ void make_bundles(Job& job, Count lanes, Count threads) {
   job.shape.bundle = divide_up(job.repeats, job.slices);
 }
 
-// One kernel, with its memory and the items that wait until they fill a group of its lanes.
-class Queue {
- public:
-  Queue(const Job& job, const Kernels& kernels, bool retry, Queue* next)
-      : job_(job), kernels_(kernels), retry_(retry), next_(next) {}
+// One kernel, as threads.h takes it.
+struct Stage {
+  const Kernels* kernels;
+  bool is_retry;
 
-  void add(Count item) {
-    items_.push_back(item);
-    if (int(items_.size()) == kernels_.lanes) run_waiting();
-  }
+  int lanes() const { return kernels->lanes; }
+  Count workspace(const Job& job) const { return kernels->workspace(job.shape); }
 
-  void finish() {
-    if (!items_.empty()) run_waiting();
-    if (next_) next_->finish();
-  }
-
- private:
-  void run_waiting() {
-    if (!workspace_) workspace_.reset(operator new(kernels_.workspace(job_.shape), kAlignment));
-    kernels_.run(job_, items_.data(), items_.size(), retry_, workspace_.get());
-    for (Count item : items_) {
-      if (next_ && is_pending(item)) next_->add(item);
+  bool takes(const Job& job, Count item) const {
+    for (int member = 0; is_retry && member < job.shape.bundle; ++member) {
+      if (job.is_pending(job.series(item, member))) return true;
     }
-    items_.clear();
+    return !is_retry;
   }
 
-  bool is_pending(Count item) const {
-    for (int member = 0; member < job_.shape.bundle; ++member) {
-      if (job_.is_pending(job_.series(item, member))) return true;
-    }
-    return false;
+  bool run(const Job& job, const Count* items, int count, void* memory, bool) const {
+    kernels->run(job, items, count, is_retry, memory);
+    return true;
   }
-
-  static constexpr std::align_val_t kAlignment{64};
-  struct Delete {
-    void operator()(void* memory) const { operator delete(memory, kAlignment); }
-  };
-
-  const Job& job_;
-  const Kernels& kernels_;
-  const bool retry_;
-  Queue* const next_;
-  std::unique_ptr<void, Delete> workspace_;
-  std::vector<Count> items_;
-};
-
-// Threads take chunks of items until none is left. None waits for another, which could deadlock the pool.
-struct SharedWork {
-  SharedWork(const Job& job, const Kernels& first, const Kernels* retry, Count chunk)
-      : job(job), first(first), retry(retry), chunk(chunk), done(divide_up(job.items(), chunk)) {}
-
-  void help() {
-    Queue careful(job, retry ? *retry : first, true, nullptr), queue(job, first, false, retry ? &careful : nullptr);
-    for (Count begin; (begin = next.fetch_add(chunk)) < job.items();) done.CountDown(run(queue, begin));
-  }
-
-  ffi::Error run(Queue& queue, Count begin) try {
-    for (Count item = begin; item < std::min(begin + chunk, job.items()); ++item) queue.add(item);
-    queue.finish();
-    return ffi::Error::Success();
-  } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jmmse: out of memory for the kernel's workspace");
-  }
-
-  const Job job;
-  const Kernels &first, *const retry;
-  const Count chunk;
-  ffi::CountDownPromise done;
-  std::atomic<Count> next = 0;
 };
 
 ffi::Future run(ffi::ThreadPool pool, Fields fields, ffi::RemainingArgs args, ffi::RemainingRets results) {
@@ -181,25 +125,18 @@ ffi::Future run(ffi::ThreadPool pool, Fields fields, ffi::RemainingArgs args, ff
   advise_huge_pages(results);
   const Shape& s = job.shape;
   Count count = job.models * job.repeats;
-  if (count == 0) {
-    ffi::Promise nothing;
-    ffi::Future future(nothing);
-    return nothing.SetAvailable(), std::move(future);
-  }
+  if (count == 0) return ready();
   // One lane fills its vectors from a matrix's columns, which pays if they are long and the series are few.
   KernelSet kernels = chosen_kernels();
   bool is_one_lane = count <= s.n / 8 || &kernels.fast == &kernels.one_lane, is_fast = s.stored_single && !is_one_lane;
   const Kernels& first = is_one_lane ? kernels.one_lane : is_fast ? kernels.fast : kernels.careful;
 
   double work = 1.0 * s.steps * (s.n + s.m + 8) * s.n * (job.models * s.n + count) * (s.goes_back() ? 4 : 1);
-  Count threads = std::max(1.0, std::min<double>(pool.num_threads(), work / first.lanes / kWorkPerThread));
+  Count threads = threads_for(pool, work / first.lanes);
   make_bundles(job, first.lanes, threads);
-  Count groups = divide_up(job.items(), first.lanes), chunk = std::max<Count>(1, groups / (8 * threads)) * first.lanes;
-  auto shared = std::make_shared<SharedWork>(job, first, is_fast ? &kernels.careful : nullptr, chunk);
-  ffi::Future future(shared->done);
-  for (Count i = 1; i < std::min(threads, groups); ++i) pool.Schedule([shared] { shared->help(); });
-  shared->help();
-  return future;
+  std::vector<Stage> stages = {{&first, false}};
+  if (is_fast) stages.push_back({&kernels.careful, true});
+  return spread(pool, threads, first.lanes, job, std::move(stages));
 }
 
 }  // namespace

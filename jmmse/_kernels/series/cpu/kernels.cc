@@ -18,25 +18,10 @@ namespace jmmse::series {
 // Nothing here may be visible to the linker, which could pick a copy with the wrong instructions.
 namespace {
 
-constexpr int kLanes = JMMSE_LANES, kUnrolledSizes = JMMSE_UNROLLED_SIZES;
-constexpr unsigned kAllLanes = (1u << kLanes) - 1;
-
-template <int Count, class F>
-JMMSE_INLINE void unrolled(F body) {
-#pragma GCC unroll 16
-  for (int i = 0; i < Count; ++i) body(i);
-}
+constexpr int kUnrolledSizes = JMMSE_UNROLLED_SIZES;
 
 // clang-format off
-#include "../../algorithm/precision.h"
-#if JMMSE_LANES == 1
-#include "../../algorithm/one_lane.h"
-JMMSE_INLINE bool any(Mask where) { return where; }
-JMMSE_INLINE bool in_lane(Mask where, int) { return where; }
-#else
-#include "../../cpu/vector_lanes.h"
-#endif
-#include "../../algorithm/scalar.h"
+#include "../../cpu/lanes.h"
 #include "../../algorithm/thresholds.h"
 #include "../thresholds.h"
 #include "../strips.h"
