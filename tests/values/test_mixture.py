@@ -179,3 +179,16 @@ def test_maps_marginals_and_indices_keep_the_moments(cov):
 def test_misuse_is_named(log_weights, components, error, message):
     with pytest.raises(error, match=message):
         Mixture(log_weights, components)
+
+
+@pytest.mark.slow
+def test_an_update_plans_little_more_memory_than_the_means_of_its_components():
+    size, K, n = 4000, 12, 96
+
+    def estimate(means, covs, y):
+        return jmmse.posterior(Mixture(jnp.zeros(K, "f"), Gaussian(means, covs)), jnp.eye(n, dtype="f"), y, noise=1.0)[
+            0
+        ].mean
+
+    shapes = [jax.ShapeDtypeStruct(shape, "f") for shape in ((K, n), (K, n, n), (size, n))]
+    assert jax.jit(estimate).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 2 * 4 * size * K * n

@@ -7,7 +7,19 @@ import numpy as np
 import pytest
 from emulated_gpu import ON_GPU
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import Case, Model, assert_answer, assert_gradient, dagger, gain_form, narrow, outputs, score
+from reference import (
+    Case,
+    Model,
+    assert_answer,
+    assert_gradient,
+    dagger,
+    draw,
+    gain_form,
+    narrow,
+    outputs,
+    random_cov,
+    score,
+)
 
 import jmmse
 from jmmse import Status
@@ -210,3 +222,25 @@ def test_a_filter_in_a_scan_and_its_last_state(kernel):
     assert_allclose(last.mean, mean, atol=1e-10)
     assert_allclose(last.marginal([2, 0], **native).cov, P[:, [2, 0]][:, :, [2, 0]], atol=1e-10)
     assert_allclose(last.log_prob(mean, **native), -np.linalg.slogdet(2 * np.pi * P)[1] / 2, atol=1e-10)
+
+
+def test_a_factor_that_is_updated_in_place_is_kept_for_the_later_paths(kernel):
+    """Among ordinary rows, one needs float64, one the careful path, and one fails."""
+    rng, size, n = np.random.default_rng(0), 19, 36
+    F = np.linalg.cholesky(random_cov(rng, size, n))
+    H, y, r = draw(rng, size, 1, n), draw(rng, size, 1), np.ones((size, 1))
+    r[[2, 7, 17], 0] = 1e-6, 0, np.nan
+    F, H, y, r = narrow((F, H, y, r), np.float32)
+
+    @jax.jit
+    def update(F):
+        prior = jmmse.Gaussian(np.zeros(n, "f"), jmmse.Factor(F)).expand(size)
+        post, info = jmmse.posterior(prior, H, y, noise=jmmse.Diagonal(r), implementation="native")
+        return post.mean, post.factor, info.ok
+
+    mean, factor, ok = update(F)
+    want = gain_form(np.zeros((size, n)), F @ np.float64(F).mT, H, y, np.nan_to_num(r[..., None], nan=1))
+    assert np.flatnonzero(~ok).tolist() == [17]
+    assert np.isnan(np.diagonal(factor[17])).all()
+    assert_allclose(mean[ok], want[0][ok], atol=1e-4)
+    assert_allclose((factor @ factor.mT)[ok], want[1][ok], atol=1e-4)

@@ -286,3 +286,21 @@ for _ in range(4):
 def test_a_large_gradient_does_not_hang():
     """In its own process, because a deadlock cannot be interrupted."""
     subprocess.run([sys.executable, "-c", LARGE_GRADIENT], check=True, timeout=300)
+
+
+@pytest.mark.slow
+def test_the_careful_gradient_of_a_long_batch_is_taken_in_turns():
+    """One exact row sends the whole batch there. All problems share H, so its gradient is summed over the turns."""
+    model = Model.random(0, 4999, 4, 8)
+    model.r[-1, 0] = 0
+
+    def loss(H, y, results):
+        return sum(a.sum() for a in results(model._replace(H=H, y=y)))
+
+    def gradient(results):
+        return jax.jit(jax.grad(functools.partial(loss, results=results), (0, 1))).lower(model.H[0], model.y).compile()
+
+    ours = gradient(lambda model: outputs(model.posterior(implementation="xla")))
+    assert ours.memory_analysis().temp_size_in_bytes < 10 * sum(a.nbytes for a in model)
+    textbook = gradient(lambda model: model.answer(jnp))
+    chex.assert_trees_all_close(ours(model.H[0], model.y), textbook(model.H[0], model.y), rtol=1e-8, atol=1e-8)
