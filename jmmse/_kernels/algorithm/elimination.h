@@ -27,7 +27,7 @@ class Elimination {
     fill(B.block(0, m), in.H);
     fill(B.block(m, n), prior.Z);
     fill(basis, [&](int i, int j) INLINED { return identity(i, j); });
-    find_column_units(in.H, prior);
+    find_column_units(in.H, prior, in.shape.is_reverse() ? kMinSpreadShare : 0);
     find_row_strengths(in, prior, sd);
     LogProduct pivots;
     determined = everywhere(true);
@@ -80,9 +80,9 @@ class Elimination {
   bool has_exact;           // in any lane; it only spares work
 
  private:
-  JMMSE_INLINE void find_column_units(Matrix<Scalar> H, const Innovations& prior) {
+  JMMSE_INLINE void find_column_units(Matrix<Scalar> H, const Innovations& prior, Float least_share) {
     each(0, n, [&](int j) INLINED { reach(j) = largest(0, m, [&](int i) INLINED { return magnitude(H(i, j)); }); });
-    Real least = largest(0, n, prior.spread) * kMinSpreadShare;
+    Real least = largest(0, n, prior.spread) * least_share;
     auto spread = [&](int j) INLINED { return keep(prior.spread(j) > 0, larger(prior.spread(j), least)); };
     auto effect = [&](int j) INLINED { return reach(j) * select(prior.is_flat(j), infinity(), spread(j)); };
     Real cap = infinity();

@@ -42,7 +42,9 @@ class Innovations {
       valid = is_all_finite(P);
       each(0, n, [&](int j) INLINED { spread(j) = square_root(row_square(P, j)); });
       fill(root, P);
-      orthogonalizer.run(root, Orthogonalizer::kLongestFirst, sd, Z, Z.columns(0, 0));
+      // Values are right in each coordinate's own unit. Derivatives are in that of the largest, as tangents are.
+      auto order = in.shape.is_reverse() ? Orthogonalizer::kLongestFirst : Orthogonalizer::kLeastExplainedFirst;
+      orthogonalizer.run(root, order, sd, Z, Z.columns(0, 0));
     }
     each(0, n, [&](int j) INLINED {
       sd(j) = select(is_flat(j), infinity(), sd(j));

@@ -3,7 +3,7 @@
 
 class Orthogonalizer {
  public:
-  enum Order { kLongestFirst, kInTurn, kAsLastTime };
+  enum Order { kLongestFirst, kLeastExplainedFirst, kInTurn, kAsLastTime };
 
   JMMSE_INLINE Orthogonalizer(int n, int max_cols, Arena& arena)
       : inverse_length(arena.take<Real>(n)),
@@ -27,7 +27,7 @@ class Orthogonalizer {
       left(i) = 1;
     });
     for (int j = 0; j < n; ++j) {
-      Real chosen = order == kInTurn ? Real(j) : order == kAsLastTime ? taken(j) : longest(rows);
+      Real chosen = order == kInTurn ? Real(j) : order == kAsLastTime ? taken(j) : longest(rows, order, j);
       set(taken.block(j, 1), chosen);
       pick_row(chosen, rows, row);
       pick_row(chosen, transform, combination);
@@ -70,8 +70,13 @@ class Orthogonalizer {
   }
 
  private:
-  JMMSE_INLINE Real longest(Matrix<Scalar> rows) {
-    each(0, rows.rows, [&](int i) INLINED { score(i) = select(left(i) != 0, row_square(rows, i), Real(-1)); });
+  // At first no row is explained at all.
+  JMMSE_INLINE Real longest(Matrix<Scalar> rows, Order order, int step) {
+    each(0, rows.rows, [&](int i) INLINED {
+      Real square = row_square(rows, i);
+      if (order == kLeastExplainedFirst && step > 0) square = ratio_or_zero(square, abs2(spread(i)));
+      score(i) = select(left(i) != 0, square, Real(-1));
+    });
     return choose(0, rows.rows, score).index;
   }
 

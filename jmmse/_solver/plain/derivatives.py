@@ -113,7 +113,7 @@ def tangent(p: Problem, at: Solution, dp: Problem, wanted: Collection[str]) -> R
 def sensitivity(p: Problem, status: Array) -> Sensitivity:
     """For diagonal noise. JAX can differentiate this, through the equations that it solves."""
     (m, n), dtype, rows = p.H.shape[-2:], p.H.dtype, observed(p)
-    model = exchange(lax.stop_gradient(p))
+    model = exchange(lax.stop_gradient(p), differentiated=True)
     sound = model.prior.valid & model.determined & every(jnp.isfinite(model.root)) & every(model.sd >= 0)
     model = jax.tree.map(lambda a: jnp.where(sound, finite(a), jnp.zeros_like(a)), model)
     Z, H, prior = model.prior.Z, jnp.where(rows, finite(p.H), 0), finite(split_prior(p)[1])

@@ -47,10 +47,10 @@ class _Rows(NamedTuple):
     prior: Innovations
 
 
-def eliminate(X: Array, sd: Array, prior: Innovations, certain: Array, u: float) -> Eliminated:
+def eliminate(X: Array, sd: Array, prior: Innovations, certain: Array, u: float, differentiated: bool) -> Eliminated:
     """The last n rows are the prior's. A `certain` row adds nothing to those."""
     k, n = X.shape[-2:]
-    unit = _column_units(X[..., : k - n, :], prior.spread.mT)
+    unit = _column_units(X[..., : k - n, :], prior.spread.mT, MIN_SPREAD_SHARE * differentiated)
     rows = _Rows(X, sd == 0, unit, _row_strengths(jnp.abs(X) * unit, sd, certain, u), prior)
     return by_library_if_large(partial(_by_pivoted_qr, u=u), partial(_by_gauss_jordan, u=u), rows, n)
 
@@ -184,13 +184,13 @@ def _uncertainty(X: Array, prior: Innovations, u: float) -> Array:
     )
 
 
-def _column_units(H: Array, spread: Array) -> Array:
+def _column_units(H: Array, spread: Array, least_share: float) -> Array:
     """The units in which columns are compared, (1, n): the prior's spread, or for a flat coordinate its column's size.
 
     They are capped. The data may narrow a vague coordinate, and a tiny entry in its column would be a poor pivot.
     """
     reach = jnp.abs(H).max(-2, keepdims=True, initial=0)
-    spread = jnp.where(spread > 0, jnp.maximum(spread, MIN_SPREAD_SHARE * finite(spread).max(-1, keepdims=True)), 0)
+    spread = jnp.where(spread > 0, jnp.maximum(spread, least_share * finite(spread).max(-1, keepdims=True)), 0)
     effect = reach * spread
     cap = MAX_UNIT_RATIO * jnp.where(effect > 0, effect, jnp.inf).min(-1, keepdims=True)
     unit = jnp.where((spread > 0) & (spread < jnp.inf), spread, 1 / jnp.where(reach > 0, reach, 1))

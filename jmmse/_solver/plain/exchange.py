@@ -83,13 +83,13 @@ class Estimate(NamedTuple):
     consistent: Array  # (1, 1), whether the exact rows that were left out agree with the others
 
 
-def exchange(p: Problem) -> Exchanged:
+def exchange(p: Problem, differentiated: bool = False) -> Exchanged:
     """The factor stage: all that does not depend on the data."""
-    prior, rows = as_innovations(p), observed(p)
+    prior, rows = as_innovations(p, differentiated), observed(p)
     H = jnp.where(rows, p.H, 0)
     sd = stack(jnp.sqrt(jnp.where(rows, p.noise, jnp.inf)), prior.sd)
     X = stack(H, prior.Z) + jnp.zeros_like(sd)
-    end = eliminate(X, sd, prior, is_certain(p, prior, H), p.input_roundoff)
+    end = eliminate(X, sd, prior, is_certain(p, prior, H), p.input_roundoff, differentiated)
 
     B, basis = end.B, end.basis
     pivots = (jnp.arange(X.shape[-1])[:, None] == end.row_step.mT).astype(X.dtype)

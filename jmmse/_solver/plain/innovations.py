@@ -47,7 +47,8 @@ class Innovations(NamedTuple):
     valid: Array  # (1, 1)
 
 
-def as_innovations(p: Problem) -> Innovations:
+def as_innovations(p: Problem, differentiated: bool = False) -> Innovations:
+    """Values are right in each coordinate's own unit. Derivatives are in that of the largest, as tangents are."""
     flat, prior = split_prior(p)
     n, dtype = p.H.shape[-1], p.H.dtype
     valid = every(jnp.isfinite(prior))
@@ -60,7 +61,7 @@ def as_innovations(p: Problem) -> Innovations:
         Z, sd, unresolved_sd, dropped, semidefinite = _decorrelate(hermitian(prior), spread, p)
         valid = valid & is_symmetric(prior) & semidefinite
     else:
-        spread, (Z, sd, root) = norms(prior), decorrelating_transform(prior)
+        spread, (Z, sd, root) = norms(prior), decorrelating_transform(prior, relative=not differentiated)
     sd, spread = (jnp.where(flat, jnp.inf, a) for a in (sd, spread))
     return Innovations(Z, sd, spread, root, unresolved_sd, dropped, valid)
 

@@ -53,15 +53,21 @@ class Orthogonal(NamedTuple):
         return ratio_or_zero(self.rows, self.lengths)
 
 
-def orthogonalize(L: Array, order: Array | None = None, with_transform: bool = False) -> Orthogonal:
-    """`order` is the step at which to take each row. By default the longest goes first, so that no slope is over 1."""
+def orthogonalize(
+    L: Array, order: Array | None = None, with_transform: bool = False, relative: bool = False
+) -> Orthogonal:
+    """`order` is the step at which to take each row. By default the longest goes first, so that no slope is over 1.
+
+    If `relative`, the least explained goes first, so that none is in units of the rows' own lengths.
+    """
     n, spread = L.shape[-2], norms(L)
     # A second projection leaves this little of a row that the earlier ones span entirely.
     negligible = ARITHMETIC_ROUNDINGS * n * roundoff(L.dtype) ** 2 * spread
 
     def step(j: int, state: Orthogonal) -> Orthogonal:
         left = state.step_of < 0
-        chosen = first_largest(jnp.where(left, norms(state.rows), -1)) if order is None else order == j
+        score = ratio_or_zero(norms(state.rows), jnp.where(relative & (j > 0), spread, 1))
+        chosen = first_largest(jnp.where(left, score, -1)) if order is None else order == j
         # Projecting a second time keeps a short row accurate beside long ones.
         row = pick(chosen, state.rows)
         again = ratio_or_zero(matmul(jnp.conj(state.directions), row.mT), state.lengths).mT
@@ -100,14 +106,21 @@ def triangularize(F: Array) -> Array:
     return by_library_if_large(_triangularize_by_qr, in_order, F, F.shape[-2])
 
 
-def decorrelating_transform(L: Array) -> tuple[Array, Array, Array]:
+def decorrelating_transform(L: Array, relative: bool) -> tuple[Array, Array, Array]:
     """The transform, the lengths and the rows of `orthogonalize`."""
 
-    def longest_first(L: Array) -> tuple[Array, Array, Array]:
-        rows = orthogonalize(L, with_transform=True)
+    def by_loop(L: Array) -> tuple[Array, Array, Array]:
+        rows = orthogonalize(L, with_transform=True, relative=relative)
         return rows.transform, rows.lengths, rows.rows
 
-    return by_library_if_large(_transform_by_qr, longest_first, L, L.shape[-2])
+    def by_library(L: Array) -> tuple[Array, Array, Array]:
+        unit = jnp.ldexp(
+            jnp.ones((), L.real.dtype), relative * jnp.frexp(norms(finite(L)))[1]
+        )  # scaling by it is exact
+        transform, lengths, rows = _transform_by_qr(L / unit)
+        return transform * (unit / unit.mT), lengths * unit, rows * unit
+
+    return by_library_if_large(by_library, by_loop, L, L.shape[-2])
 
 
 def by_library_if_large(library: Callable[[Any], T], loop: Callable[[Any], T], args: Any, n: int) -> T:

@@ -33,8 +33,8 @@ AGREEMENT_SDS = 4.0
 ARITHMETIC_ROUNDINGS = 16.0
 # When a pivot is chosen, no column counts for more than this many times another.
 MAX_UNIT_RATIO = 100.0
-# Nor does a prior spread count for less than this share of the largest. A smaller one is often the residue of a zero,
-# whose coordinate has tangents of ordinary size. Its derivatives then lose half of float64's digits at most.
+# For derivatives, nor does a prior spread count for less than this share of the largest. A smaller one is often the
+# residue of a zero, whose coordinate has tangents of ordinary size. They then lose half of float64's digits at most.
 MIN_SPREAD_SHARE = 1e-8
 
 # Refusal. Status OK promises half a standard deviation in the mean, and 10% in the standard deviation.

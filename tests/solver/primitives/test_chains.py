@@ -144,3 +144,16 @@ def test_the_gradient_in_a_regular_gaussians_own_leaves_is_true():
         return jmmse.posterior(g, [[1.0, 0.5]], [3.0], noise=1.0)[1].log_evidence + g.cov.sum() + g.factor.sum()
 
     assert_allclose(jax.grad(loss)(0.0), (loss(1e-6) - loss(-1e-6)) / 2e-6, rtol=1e-7)
+
+
+def test_a_coordinate_far_below_two_that_are_nearly_equal_keeps_its_digits(implementation):
+    F = np.array([[-2e-63, 0, 0, 0], [-6e-16, 0, 5e-21, 1], [0, 0, 0, 8e-6]])
+    factor = Gaussian(np.zeros(4), 1.0).affine(F, implementation=implementation).factor
+    assert_allclose(np.diagonal(factor), [2e-63, 1, 8e-6 * 5e-21], rtol=1e-9)
+
+
+def test_an_arima_chain_whose_variance_falls_far_below_rounding():
+    rng = np.random.default_rng(0)
+    for theta in np.logspace(-8, -2, 40):
+        model = arima(rng.uniform(-0.9, 0.9), theta, 1e6)
+        check((model, [draw(rng, *np.shape(a)) for a in model], draw(rng, STEPS)), np.float64, 1e-8, "native")
