@@ -18,6 +18,7 @@ GROUPS = {
     "variants": workloads.variants,
     "gradient": workloads.gradient,
     "hard": workloads.hard,
+    "large": workloads.large,
     "applications": workloads.applications,
     "xla": workloads.plain_jax,
     "sweep": workloads.sweep,

@@ -215,6 +215,34 @@ def applications() -> None:
     )
 
 
+def large() -> None:
+    """Its mean and its factor, under a diagonal prior."""
+    n, m = 2000, 1000
+    print_header(f"One problem with n={n}, m={m}", "Problem", "Seconds", "Over the ordinary one")
+    H, y = jax.random.normal(jax.random.key(0), (m, n)) / n**0.5, jax.random.normal(jax.random.key(1), (m,))
+
+    @jax.jit
+    def update(H: jax.Array, prior: jax.Array, noise: jax.Array) -> Any:
+        belief = jmmse.Gaussian(jnp.zeros(n), jmmse.Diagonal(prior))
+        post, info = jmmse.posterior(belief, H, y, noise=jmmse.Diagonal(noise), implementation=harness.IMPLEMENTATION)
+        return post.mean, post.factor, info.ok
+
+    prior, noise = jnp.ones(n), jnp.ones(m)
+    problems = {
+        "Ordinary": (prior, noise),
+        "Five exact rows": (prior, noise.at[:5].set(0)),
+        "Five rows of variance 1e-10": (prior, noise.at[:5].set(1e-10)),
+        "Prior variance 1e8": (1e8 * prior, noise),
+        "Five exact rows, and three flat coordinates": (prior.at[:3].set(jnp.inf), noise.at[:5].set(0)),
+    }
+    calls = [partial(update, H, *problem) for problem in problems.values()]
+    if not all(call()[2] for call in calls):
+        raise SystemExit("jmmse refused a large problem")
+    times = race(calls)
+    for label, seconds in zip(problems, times, strict=True):
+        print_row(label, f"{seconds:.2g}", f"{seconds / times[0]:.2g}x")
+
+
 def sweep() -> None:
     print_header("Every size, m = 2n", *COLUMNS)
     for n in (*range(1, 21), 24, 28, 31, 32, 33, 40, 48, 49, 56, 63, 64):

@@ -44,7 +44,20 @@ from ._mixture import Mixture, mixture_posterior
 from ._observations import Observations, check_data
 from ._penalty import block_diagonal, pose
 from ._schur import OrderedJoint, schur_complement
-from ._solver import MAX_MEAN_SHIFT, OF_MODEL, Form, Problem, Solution, Status, first_fault, is_large, observed, solve
+from ._solver import (
+    LARGE,
+    MAX_MEAN_SHIFT,
+    OF_MODEL,
+    Form,
+    Pending,
+    Problem,
+    Solution,
+    Status,
+    first_fault,
+    is_large,
+    observed,
+    solve,
+)
 
 _CAUSES = {
     Status.INVALID_PRIOR: "joint holds NaN or inf, or its covariance has a negative variance or is not symmetric and "
@@ -146,7 +159,12 @@ def condition(
         rest, info, all_ok = _condition_mixture(joint, index, data, F, implementation)
     else:
         exact = isinstance(noise, (int, float)) and noise == 0
-        rest, info, all_ok = _condition(joint, index, data, F, exact, implementation)
+        run = partial(_condition, joint, index, data, F, exact, implementation)
+        # A large joint's fallback takes seconds to compile. Outside a trace, that can wait until it is needed.
+        has_fallback = joint._size < LARGE or is_traced((joint, index, data, F))
+        rest, info, all_ok = run(has_fallback)
+        if not has_fallback and (is_traced(all_ok) or not all_ok):
+            rest, info, all_ok = run(True)
     if check:
         raise_if_known(info, all_ok, _CAUSES if F is None else _CAUSES_WITH_TREND)
     return rest._with_labels(_labels_of_rest(joint, index, labels)), info
@@ -189,9 +207,15 @@ class _Split(NamedTuple):
         return jnp.where(self.place[:, None] < k, padded[..., self.place % max(given.shape[-2], 1), :], others)
 
 
-@partial(jit, static_argnames=("exact", "implementation"))
+@partial(jit, static_argnames=("exact", "implementation", "has_fallback"))
 def _condition(
-    joint: Gaussian, index: Array, data: Observations, trend: Array | None, exact: bool, implementation: str | None
+    joint: Gaussian,
+    index: Array,
+    data: Observations,
+    trend: Array | None,
+    exact: bool,
+    implementation: str | None,
+    has_fallback: bool,
 ) -> tuple[Gaussian, Info, Array]:
     split, (given, others) = _Split.at(index, joint._size), _rows(joint, index, data, trend)
     p = operands(data._replace(H=selection(index, joint._size, given.dtype)).problem(joint))
@@ -206,7 +230,7 @@ def _condition(
             quick = _by_schur_complement(p, jnp.concatenate([index, split.rest]))
         else:
             quick = _joint_as_noise(p, split, trend, exact, implementation)
-        s = _with_fallback(p, split, quick, exact, as_prior)
+        s = _with_fallback(p, split, quick, exact, as_prior if has_fallback else None)
     else:
         s = as_prior(p.mask)
     info = Info._from_solution(s)
@@ -258,9 +282,12 @@ def _with_flat(g: Gaussian, q: int, dtype: Any) -> Gaussian:
 
 
 def _with_fallback(
-    p: Problem, split: _Split, quick: Solution, exact: bool, as_prior: Callable[[Array], Solution]
+    p: Problem, split: _Split, quick: Solution, exact: bool, as_prior: Callable[[Array], Solution] | None
 ) -> Solution:
-    """The `quick` solution, and `as_prior` of a mask for the problems that it has not solved, if there are any."""
+    """The `quick` solution, and `as_prior` of a mask for the problems that it has not solved, if there are any.
+
+    With no `as_prior`, those are pending.
+    """
     # Noise that is added to a far larger variance has lost its digits.
     floor = 0 if exact else p.input_roundoff**0.5 * p.prior[..., split.rest, split.rest, None].real
     has_model = every(diagonal(quick.factor) ** 2 > floor)
@@ -272,6 +299,8 @@ def _with_fallback(
         rounding = jnp.where(observed(p), ratio_or_zero(abs2(p.y * p.input_roundoff), p.noise), 0)
         solved &= total(rounding) <= MAX_MEAN_SHIFT**2
     settled = solved | bad_data
+    if as_prior is None:
+        return quick._replace(status=jnp.where(settled, quick.status, jnp.int32(Pending.MODEL)))
 
     def mend() -> Solution:
         # With their observations masked, the settled models stay off the solver's slow path.

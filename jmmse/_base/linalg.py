@@ -39,7 +39,9 @@ def eye_like(a: Array) -> Array:
 def diagonal(a: Array) -> Array:
     """The real part of the diagonal, as a column. Unlike a gather, a strided slice fuses and shards."""
     n = a.shape[-1]
-    return lax.slice_in_dim(a.real.reshape(*a.shape[:-2], n * n), 0, n * n, n + 1, -1)[..., None]
+    column = lax.slice_in_dim(a.real.reshape(*a.shape[:-2], n * n), 0, n * n, n + 1, -1)[..., None]
+    # Fused into a pass over many problems, a long one would be read with that stride for each.
+    return column if n <= SMALL else lax.optimization_barrier(column)
 
 
 def diagonal_matrix(column: Array) -> Array:

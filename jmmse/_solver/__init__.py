@@ -6,6 +6,7 @@ from .plain import (
     ARITHMETIC_ROUNDINGS,
     FAST_MARGIN,
     IMPLAUSIBLE_CHI2,
+    LARGE,
     MAX_INFLATION,
     MAX_MEAN_SHIFT,
     MAX_SD_CHANGE,
@@ -26,13 +27,14 @@ from .plain import (
     with_white_noise,
 )
 from .primitives import PREFER_KERNEL, per_problem, solve, without_observations
-from .problem import OF_MODEL, Form, Problem, Solution, Status, first_fault
+from .problem import OF_MODEL, Form, Pending, Problem, Solution, Status, first_fault
 
 __all__ = [
     "AGREEMENT_ROUNDINGS",
     "ARITHMETIC_ROUNDINGS",
     "FAST_MARGIN",
     "IMPLAUSIBLE_CHI2",
+    "LARGE",
     "MAX_INFLATION",
     "MAX_MEAN_SHIFT",
     "MAX_SD_CHANGE",
@@ -43,6 +45,7 @@ __all__ = [
     "REGULAR_PIVOT",
     "Form",
     "Noise",
+    "Pending",
     "Problem",
     "Solution",
     "Status",

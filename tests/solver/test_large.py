@@ -83,3 +83,13 @@ def test_kriging_from_many_sites_with_gaps_a_failure_and_a_gradient():
         assert_allclose(got, want, rtol=1e-4, atol=1e-4)
     ahead, behind = (sum(a.sum() for a in textbook(0.1 + step)) for step in (1e-6, -1e-6))
     assert_allclose(slope, (ahead - behind) / 2e-6, rtol=1e-3)
+
+
+def test_an_eager_call_falls_back_when_a_large_joint_is_singular():
+    rng, k = np.random.default_rng(0), 20
+    F, values = rng.integers(-3, 4, (N, 30)).astype(float), draw(rng, k)
+    for lift in 1.0, 0.0:
+        C = F @ F.T + lift * np.eye(N)
+        rest, info = jmmse.condition(Gaussian(np.zeros(N), C), range(k), values, noise=0.5)
+        mean, cov, log_evidence = gain_form(np.zeros(N), C, np.eye(k, N), values, 0.5 * np.eye(k))
+        assert_posterior((rest, info), (mean[k:], cov[k:, k:], log_evidence), 1e-8)

@@ -8,7 +8,7 @@ from .fast_derivatives import has_closed_form, linearise
 from .gain_form import solve as solve_by_gain
 from .innovations import as_innovations
 from .inputs import Noise, is_regular, is_symmetric, observed, observed_noise, split_flat, with_white_noise
-from .orthogonal import is_large, triangularize
+from .orthogonal import LARGE, is_large, triangularize
 from .paths import solve
 from .reduction import can_reduce, solve_reduced
 from .rounding import with_a_digit
@@ -31,6 +31,7 @@ __all__ = [
     "ARITHMETIC_ROUNDINGS",
     "FAST_MARGIN",
     "IMPLAUSIBLE_CHI2",
+    "LARGE",
     "MAX_INFLATION",
     "MAX_MEAN_SHIFT",
     "MAX_SD_CHANGE",
