@@ -105,7 +105,8 @@ elseif(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 else()
   set(unrolled avx2 avx512)
   target_compile_definitions(jmmse PRIVATE JMMSE_AVX)
-  add_kernels(baseline 128 -msse4.2)  # jaxlib itself needs more
+  # jaxlib itself needs more than SSE4.2. Few processors lack AVX2, so this kernel is not worth a long build.
+  add_kernels(baseline 128 -msse4.2 -DJMMSE_QUICK_BUILD)
   add_kernels(avx2 256 -mavx2 -mfma)
   add_kernels(avx512 512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mprefer-vector-width=512)
 endif()

@@ -10,7 +10,7 @@
 #else
 #define JMMSE_OUTLINE __device__ __noinline__
 #endif
-#elif defined(JMMSE_QUICK_BUILD)  // for checks, where the time to compile matters most
+#elif defined(JMMSE_QUICK_BUILD)  // where the time to compile matters most
 #define JMMSE_INLINE inline
 #define INLINED
 #define JMMSE_OUTLINE

@@ -50,6 +50,7 @@ def test_every_form_when_all_sizes_are_equal(prior, noise):
     assert_case(Case(4, 4, "float64", prior, noise, batch=(4,)), "native")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [
