@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._base import (
+    SMALL,
     abs2,
     cholesky,
     diagonal,
@@ -44,7 +45,10 @@ def split_flat(cov: Array, form: Form, k: int) -> tuple[Array, Array]:
     if form == Form.DIAGONAL:
         flat = (cov == jnp.inf) & jnp.ones((k, 1), bool)
         return flat, jnp.where(flat, 1, cov)
-    flat = diagonal(cov) == jnp.inf
+    if k <= SMALL:  # XLA would fuse a short diagonal into each reader of the matrix, and slow them all
+        flat = ((cov == jnp.inf) & jnp.eye(k, dtype=bool)).any(-1, keepdims=True)
+    else:
+        flat = diagonal(cov) == jnp.inf
     return flat, jnp.where(flat | flat.mT, eye_like(cov), cov)
 
 
