@@ -56,9 +56,10 @@ std::atomic<const InstructionSet*> chosen = widest();
 struct Stage {
   Path path;
   const Kernels* kernels;
+  int lanes = kernels->lanes;
+  bool takes_all = !is_retry(path);
 
-  int lanes() const { return kernels->lanes; }
-  bool takes(const Job& job, Count item) const { return !is_retry(path) || job.is_pending(item); }
+  bool takes(const Job& job, Count item) const { return takes_all || job.is_pending(item); }
   Count workspace(const Job& job) const { return kernels->workspace(job.shape, path, false); }
   bool run(const Job& job, const Count* items, int count, void* memory, bool follows_another) const {
     return kernels->run(job, path, items, count, memory, follows_another);

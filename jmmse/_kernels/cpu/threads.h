@@ -1,6 +1,6 @@
 // Spreads a job's items over XLA's threads, and takes each through the stages of its method.
 //
-// A Stage has a number of `lanes()`, says whether it `takes(job, item)`, asks for `workspace(job)` bytes, and can
+// A Stage has a number of `lanes`, says whether it `takes(job, item)`, asks for `workspace(job)` bytes, and can
 // `run(job, items, count, memory, follows_another)`, which returns whether that may leave any item pending.
 #pragma once
 
@@ -53,7 +53,7 @@ class Queue {
   void add(Count item) {
     if (!stage_.takes(job_, item)) return;
     items_[waiting_++] = item;
-    if (waiting_ == stage_.lanes()) run_waiting();
+    if (waiting_ == stage_.lanes) run_waiting();
   }
 
   void finish() {

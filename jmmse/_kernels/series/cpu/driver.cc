@@ -103,8 +103,8 @@ void make_bundles(Job& job, Count lanes, Count threads) {
 struct Stage {
   const Kernels* kernels;
   bool is_retry;
+  int lanes = kernels->lanes;
 
-  int lanes() const { return kernels->lanes; }
   Count workspace(const Job& job) const { return kernels->workspace(job.shape); }
 
   bool takes(const Job& job, Count item) const {
