@@ -244,3 +244,12 @@ def test_a_small_entry_of_nearly_dependent_exact_rows_is_not_taken_for_zero():
     null = np.linalg.svd(np.float64(H) * sd[:, None])[2][:, m:]
     assert info.ok.mean() > 0.5
     assert_allclose(post.std[info.ok], (sd * np.linalg.norm(null, axis=1))[info.ok], rtol=1e-4)
+
+
+def test_a_precise_row_that_sees_what_a_dense_prior_cannot_resolve_is_refused(implementation):
+    """The prior leaves θ₁ - θ₀ a standard deviation of 3e-4, which is rounding, and θ₀ is seen exactly."""
+    prior, y = Gaussian([0.0, 0.0], [[1, 1], [1, 1 + 2.0**-23]]), [0.5, 0.5]
+    noise = Diagonal([[0, 1e-12], [0, 1e-2]])
+    post, info = jmmse.posterior(prior, np.eye(2), y, noise=noise, check=False, implementation=implementation)
+    assert info.status.tolist() == [Status.IMPRECISE_COVARIANCE, Status.OK]
+    assert_allclose(post.mean[1], 0.5, atol=1e-6)

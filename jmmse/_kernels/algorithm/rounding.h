@@ -48,6 +48,7 @@ class Rounding {
     find_variance_change();
     Mask covariances_hold = team_all(
         n, [&](int j) INLINED { return is_known(j) | (variance_change(j) <= 2 * kMaxSdChange * abs2(r.sd(j))); });
+    if (form == kDense) covariances_hold = covariances_hold & (unresolved_leak() <= 2 * kMaxSdChange);
     // A variance that merely dies away may pass below the type's range, but not one that noise sets.
     Mask in_range = team_all(n, [&](int j) INLINED {
       Real variance = abs2(r.sd(j)), of_noise = long_sum(m, [&](int i) INLINED { return abs2(K(j, i) * noise_sd(i)); });
@@ -118,6 +119,16 @@ class Rounding {
   JMMSE_INLINE Mask is_known(int j) const { return r.sd(j) == 0; }
   JMMSE_INLINE Real noise_sd(int i) const {
     return x.in.has_dense_noise() ? x.in.dense.sd(i) : keep(x.in.is_observed(i), x.sd(i));
+  }
+
+  // Under a dense prior a coordinate may be known only up to rounding. This is how well the noisy rows see that.
+  JMMSE_INLINE Real unresolved_leak() const {
+    return team_sum(m, [&](int i) INLINED {
+      Real unresolved = sum(0, n, [&](int j) INLINED {
+        return magnitude(r.H(i, j)) * square_root(keep(is_known(j), variance_change(j)));
+      });
+      return keep(!is_exact(i), r.precision(i) * abs2(unresolved));
+    });
   }
 
   // Z without the rows in which a dense prior is singular as it stands.

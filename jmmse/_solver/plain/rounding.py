@@ -86,6 +86,9 @@ class Rounding:
             excused = jnp.where(every(~self.exact), 0, AGREEMENT_ROUNDINGS * u * self.spread * sd)
             self.variance_change += 2 * jnp.maximum(u * overlap - excused, 0)
         covariances_hold = self.is_known | (self.variance_change <= 2 * MAX_SD_CHANGE * sd**2)
+        if p.prior_form == Form.DENSE:  # a coordinate may be known only up to rounding, which no noisy row must see
+            unresolved = matmul(self.H, jnp.sqrt(jnp.where(self.is_known, self.variance_change, 0)))
+            covariances_hold &= total(jnp.where(self.exact, 0, response.precision * unresolved**2)) <= 2 * MAX_SD_CHANGE
 
         noise_share = (abs2(self.K * noise.sd.mT)).sum(-1, keepdims=True)
         self.status = first_fault(
