@@ -1,5 +1,5 @@
 // The fast path for far fewer rows than unknowns. It updates the prior's factor for one row after another, in n² each.
-// See `update_row_by_row` in sides.py. It leaves a model with a flat coordinate pending.
+// See `update_row_by_row` in observations_side.py. It leaves a model with a flat coordinate pending.
 #pragma once
 
 class FewRows {

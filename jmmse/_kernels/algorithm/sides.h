@@ -1,4 +1,4 @@
-// The load and factor stages of the fast path. See sides.py, which has the notation.
+// The load and factor stages of the fast path. See sides.py, which has the notation, and unknowns_side.py.
 #pragma once
 
 // A model as it is loaded: the prior's factor, and H whitened in place.

@@ -36,10 +36,14 @@ from ..._base import (
     total,
 )
 from ..problem import EXTRAS, Form, Problem
-from .inputs import is_regular, observed
+from .inputs import in_range, is_regular, observed
+from .observations_side import ObservationsSide
 from .routines import Routines
-from .sides import Fitted, Side, UnknownsSide, Whitened, in_range, is_many, is_wide, least_squares_chi2, load
+from .sides import Fitted, Whitened, is_many, is_wide, load
 from .thresholds import MAX_INFLATION
+from .unknowns_side import UnknownsSide, least_squares_chi2
+
+Side = UnknownsSide | ObservationsSide
 
 
 def has_noise_level(p: Problem) -> bool:

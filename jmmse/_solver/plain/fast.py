@@ -12,35 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import (
-    Results,
-    abs2,
-    adjoint,
-    density_power,
-    log_density,
-    matmul,
-    narrow_like,
-    real_type,
-    roundoff,
-    total,
-)
+from ..._base import Results, abs2, adjoint, density_power, log_density, matmul, narrow_like, real_type, roundoff, total
 from ..problem import Form, Pending, Problem, as_solution_of, first_fault
-from .designs import Variations, VariedSide, apply_varied, as_each_model, is_rescaled, is_reweighted
+from .designs import Side, Variations, VariedSide, apply_varied, as_each_model, is_rescaled, is_reweighted
+from .observations_side import UNKNOWNS_PER_ROW, ObservationsSide
 from .routines import Routines, offset_of
-from .sides import (
-    UNKNOWNS_PER_ROW,
-    Fitted,
-    ObservationsSide,
-    Side,
-    UnknownsSide,
-    Whitened,
-    inflation_by_data,
-    is_wide,
-    least_squares_chi2,
-    load,
-    serves_many,
-)
+from .sides import Fitted, Whitened, inflation_by_data, is_wide, load, serves_many
 from .thresholds import FAST_MARGIN, MAX_MEAN_SHIFT, MAX_SD_CHANGE
+from .unknowns_side import UnknownsSide, least_squares_chi2
 
 
 class Stages(NamedTuple):

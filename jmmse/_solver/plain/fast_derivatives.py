@@ -41,7 +41,8 @@ from ..problem import EXTRAS, Form, Problem
 from . import fast
 from .designs import has_noise_level, is_rescaled, is_reweighted
 from .routines import Routines
-from .sides import UnknownsSide, Whitened, is_wide, serves_many
+from .sides import Whitened, is_wide, serves_many
+from .unknowns_side import UnknownsSide
 
 
 def has_closed_form(p: Problem, wanted: Collection[str]) -> bool:

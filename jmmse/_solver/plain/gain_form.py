@@ -36,9 +36,9 @@ from ..._base import (
 from ..problem import Form, Pending, Problem, first_fault
 from .careful import is_implausible, is_in_range, report
 from .innovations import as_innovations
-from .inputs import Noise, observed_noise, split_prior
+from .inputs import Noise, in_range, observed_noise, split_prior
+from .roots import prior_root
 from .rounding import Pull, Response, Rounding, prior_spread, with_a_digit
-from .sides import in_range, prior_root
 from .thresholds import FAST_MARGIN, MAX_INFLATION, RANK_ROUNDINGS
 
 

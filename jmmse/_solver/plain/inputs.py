@@ -20,7 +20,7 @@ from ..._base import (
     total,
 )
 from ..problem import Form, Problem
-from .thresholds import MAX_ASYMMETRY, RANK_ROUNDINGS, REGULAR_PIVOT
+from .thresholds import MAX_ASYMMETRY, RANGE_MARGIN, RANK_ROUNDINGS, REGULAR_PIVOT
 
 
 def observed(p: Problem) -> Array:
@@ -61,6 +61,11 @@ def split_prior(p: Problem) -> tuple[Array, Array]:
 def is_symmetric(C: Array) -> Array:
     sd = jnp.sqrt(diagonal(C))
     return every(jnp.abs(C - jnp.conj(C.mT)) <= MAX_ASYMMETRY * sd * sd.mT)
+
+
+def in_range(p: Problem) -> tuple[float, float]:
+    """Between what a variance is safe from overflow and underflow in all that follows."""
+    return float(p.limits.max) / RANGE_MARGIN, float(p.limits.tiny) * RANGE_MARGIN
 
 
 def null_pivot(k: int, p: Problem) -> float:

@@ -58,7 +58,8 @@ def orthogonalize(
 ) -> Orthogonal:
     """`order` is the step at which to take each row. By default the longest goes first, so that no slope is over 1.
 
-    If `relative`, the least explained goes first, so that none is in units of the rows' own lengths.
+    If `relative`, the row with the largest share of its length left goes first. Slopes are then under 1 once each row
+    is scaled to length 1, so a short row keeps its digits.
     """
     n, spread = L.shape[-2], norms(L)
     # A second projection leaves this little of a row that the earlier ones span entirely.
@@ -114,9 +115,8 @@ def decorrelating_transform(L: Array, relative: bool) -> tuple[Array, Array, Arr
         return rows.transform, rows.lengths, rows.rows
 
     def by_library(L: Array) -> tuple[Array, Array, Array]:
-        unit = jnp.ldexp(
-            jnp.ones((), L.real.dtype), relative * jnp.frexp(norms(finite(L)))[1]
-        )  # scaling by it is exact
+        exponent = jnp.frexp(norms(finite(L)))[1] if relative else jnp.zeros((L.shape[-2], 1), jnp.int32)
+        unit = jnp.ldexp(jnp.ones((), L.real.dtype), exponent)  # a power of 2, so that scaling is exact
         transform, lengths, rows = _transform_by_qr(L / unit)
         return transform * (unit / unit.mT), lengths * unit, rows * unit
 
