@@ -253,3 +253,19 @@ def test_a_precise_row_that_sees_what_a_dense_prior_cannot_resolve_is_refused(im
     post, info = jmmse.posterior(prior, np.eye(2), y, noise=noise, check=False, implementation=implementation)
     assert info.status.tolist() == [Status.IMPRECISE_COVARIANCE, Status.OK]
     assert_allclose(post.mean[1], 0.5, atol=1e-6)
+
+
+def test_a_short_column_of_a_vague_factor_is_rounded_by_little(implementation):
+    """The data pull hard along the short column, which a bound from the rows' lengths would take for the long one's."""
+    F, y = np.array([[1e8, 0], [0.7e8, 1]]), np.array([1.0, 3.0])
+    post, _ = jmmse.posterior(Gaussian([0.0, 0.0], Factor(F)), np.eye(2), y, noise=1.0, implementation=implementation)
+    rows = np.vstack([np.eye(2), np.linalg.inv(F)])
+    assert_allclose(post.mean, np.linalg.lstsq(rows, [*y, 0, 0])[0], rtol=1e-5)
+
+
+def test_exact_rows_are_refused_once_their_rounding_decides_the_answer(implementation):
+    H = np.array([[[1, 1], [1, 1 + gap]] for gap in (1e-2, 1e-6)])
+    post, info = jmmse.posterior(flat(2), H, H @ [0.3, 0.7], noise=0.0, check=False, implementation=implementation)
+    assert info.status.tolist() == [Status.OK, Status.ILL_CONDITIONED]
+    assert_allclose(post.mean[0], [0.3, 0.7], rtol=1e-4)
+    assert abs(np.linalg.solve(np.float32(H[1]), np.float32(H[1] @ [0.3, 0.7]))[0] - 0.3) > 0.01

@@ -21,7 +21,10 @@ class Rounding {
       : n(x.n), m(x.m), x(x), r(r), prior(x.prior), u(x.in.given.roundoff), form(x.in.shape.prior_form) {
     prior_gain = arena.take(form == kDiagonal ? 0 : n, n);
     factor_reach = arena.take<Real>(has_factor() ? n : 0, x.in.shape.prior_cols);
+    factor_gain = arena.take<Real>(factor_reach.rows, factor_reach.cols);
     factor_pull = arena.take<Real>(has_factor() ? x.in.shape.prior_cols : 0);
+    column_pull = arena.take<Real>(factor_pull.rows);
+    prior_multiplier = arena.take<Real>(form == kDiagonal ? 0 : n);
     row_spread = arena.take<Real>(m);
     row_prior_spread = arena.take<Real>(m);
     terms = arena.take<Real>(m);
@@ -72,9 +75,12 @@ class Rounding {
     chi2_error =
         team_sum(m, [&](int i) INLINED { return 2 * u * pull(i) * terms(i) + r.precision(i) * abs2(u * terms(i)); });
     Real noise_pull = x.in.has_dense_noise() ? team_sum(m, [&](int i) INLINED { return pull(i) * noise_sd(i); }) : 0;
-    Real prior_pull = form == kDiagonal ? Real(0) : find_prior_pull();
-    chi2_error = chi2_error + u * abs2(noise_pull) + (form == kDense ? find_dropped_misfit() : Real(0)) +
-                 u * prior_pull * (form == kDense ? prior_pull : 2 * square_root(x.chi2));
+    if (form != kDiagonal) find_prior_pulls();
+    Real prior_pull =
+        team_sum(form == kDense ? n : 0, [&](int j) INLINED { return prior.spread(j) * prior_multiplier(j); });
+    chi2_error = chi2_error + u * (abs2(noise_pull) + abs2(prior_pull)) +
+                 (form == kDense ? find_dropped_misfit() : Real(0)) +
+                 2 * u * team_sum(factor_pull.rows, [&](int c) INLINED { return column_pull(c) * factor_pull(c); });
     evidence_error = chi2_error + log_det_error;
 
     Mask rows_hold = everywhere(true), all_holds = everywhere(true), y_dominates = everywhere(true);
@@ -87,7 +93,10 @@ class Rounding {
           rows.exact + u * sum(0, factor_pull.rows, [&](int c) INLINED { return factor_reach(j, c) * factor_pull(c); });
       Scalar dropped_shift =
           sum(0, dropped_misfit.rows, [&](int i) INLINED { return conj(x.gain(m + i, j)) * dropped_misfit(i); });
-      Real covariances = u * noise_reach(j) * noise_pull + u * prior_reach(j) * prior_pull + magnitude(dropped_shift);
+      Real through_columns =
+          sum(0, column_pull.rows, [&](int c) INLINED { return factor_gain(j, c) * column_pull(c); });
+      Real covariances =
+          u * (noise_reach(j) * noise_pull + prior_reach(j) * prior_pull + through_columns) + magnitude(dropped_shift);
       Real scale = exact_scale(j, [&](int i) INLINED { return terms(i) + row_spread(i); });
 
       Mask holds = is_within(j, rows, kMaxMeanShift, scale);
@@ -207,13 +216,11 @@ class Rounding {
     multiply(n, n, factor_reach.cols, absolute(prior_gain), absolute(x.in.prior_matrix()),
              [&](int j, int c, Scalar value) INLINED { factor_reach(j, c) = real(value); });
     each(0, n, [&](int j) INLINED {
-      Real overlap = 0, square = 0;
-      loop(0, factor_reach.cols, [&](int c) INLINED {
-        Real factor_gain = magnitude(sum(0, n, [&](int i) INLINED { return conj(of_prior(i, j)) * prior.root(i, c); }));
-        overlap = overlap + factor_reach(j, c) * factor_gain;
-        square = square + abs2(factor_gain);
+      loop(0, factor_gain.cols, [&](int c) INLINED {
+        factor_gain(j, c) =
+            magnitude(sum(0, n, [&](int i) INLINED { return conj(of_prior(i, j)) * prior.root(i, c); }));
       });
-      prior_reach(j) = square_root(square);
+      Real overlap = sum(0, factor_gain.cols, [&](int c) INLINED { return factor_reach(j, c) * factor_gain(j, c); });
       // Beside exact rows a variance may die away, and need then only be right to a few roundings of the prior's.
       Real excused = keep(has_exact, kAgreementRoundings * prior.spread(j) * r.sd(j));
       variance_change(j) = variance_change(j) + 2 * u * larger(overlap - excused, 0);
@@ -228,15 +235,16 @@ class Rounding {
     return magnitude(team_sum(n, [&](int i) INLINED { return real(conj(multiplier(i)) * dropped_misfit(i)); }));
   }
 
-  // Σ spread |β|. For a factor L it also sets |Lᴴβ|.
-  JMMSE_INLINE Real find_prior_pull() {
+  // Sets |β|, and for a factor L also |Lᴴβ| and |L|ᵀ|β|.
+  JMMSE_INLINE void find_prior_pulls() {
     Matrix<Scalar> multiplier = x.multiplier.block(m, n);
+    each(0, n, [&](int j) INLINED {
+      prior_multiplier(j) = magnitude(sum(0, n, [&](int i) INLINED { return conj(rounded_Z(i, j)) * multiplier(i); }));
+    });
+    auto L = x.in.prior_matrix();
     each(0, factor_pull.rows, [&](int c) INLINED {
       factor_pull(c) = magnitude(sum(0, n, [&](int i) INLINED { return conj(prior.root(i, c)) * multiplier(i); }));
-    });
-    return team_sum(n, [&](int j) INLINED {
-      return prior.spread(j) *
-             magnitude(sum(0, n, [&](int i) INLINED { return conj(rounded_Z(i, j)) * multiplier(i); }));
+      column_pull(c) = sum(0, n, [&](int j) INLINED { return magnitude(L(j, c)) * prior_multiplier(j); });
     });
   }
 
@@ -247,10 +255,12 @@ class Rounding {
   const Float u;
   const Form form;
   Matrix<Scalar> prior_gain;  // J = I - KH
+  Matrix<Real> factor_gain;   // |J L|
   // How far each coordinate's error reaches into the noise and into the prior, were there no cancellation.
   Matrix<Real> noise_reach, prior_reach, factor_reach;
   Matrix<Scalar> dropped_misfit;
-  Matrix<Real> variance_change, row_spread, row_prior_spread, terms, factor_pull;
+  Matrix<Real> variance_change, row_spread, row_prior_spread, terms;
+  Matrix<Real> prior_multiplier, factor_pull, column_pull;
   Real log_det_error;
   Mask has_exact;
   bool may_have_exact;  // in any lane; it only spares work

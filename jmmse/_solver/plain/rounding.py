@@ -117,19 +117,20 @@ class Rounding:
             covariance_shift += u * self.noise_reach * noise_pull
             chi2_error += u * noise_pull**2
             log_det_error += u * total(self.noise.sd**2 * r.precision)
-        if p.prior_form != Form.DIAGONAL:
-            prior_pull = total(self.spread * jnp.abs(pull.prior_multiplier))
-            prior_inflation = total(self.spread**2 * r.prior_precision)
         if p.prior_form == Form.DENSE:
+            prior_pull = total(self.spread * jnp.abs(pull.prior_multiplier))
             covariance_shift += u * self.prior_reach * prior_pull + jnp.abs(pull.dropped_shift)
             chi2_error += u * prior_pull**2 + jnp.abs(pull.dropped_chi2)
-            log_det_error += u * prior_inflation
+            log_det_error += u * total(self.spread**2 * r.prior_precision)
         elif p.prior_form != Form.DIAGONAL:
-            # The factor's rounding moves θ as a rounding of the prior mean would, within what exact rows may do.
-            exact_shift += u * matmul(self.prior_reach, jnp.abs(pull.factor_multiplier))
-            covariance_shift += u * norms(r.factor_gain) * prior_pull
-            chi2_error += 2 * u * prior_pull * jnp.sqrt(pull.chi2)
-            log_det_error += u**2 * prior_inflation
+            # δP = δL Lᴴ + L δLᴴ. The first term moves θ as a rounding of the prior mean would, within what exact rows
+            # may do. The second goes column by column, since a short column is rounded by little.
+            factor_pull = jnp.abs(pull.factor_multiplier)
+            column_pull = matmul(jnp.abs(self.prior).mT, jnp.abs(pull.prior_multiplier))
+            exact_shift += u * matmul(self.prior_reach, factor_pull)
+            covariance_shift += u * matmul(jnp.abs(r.factor_gain), column_pull)
+            chi2_error += 2 * u * total(column_pull * factor_pull)
+            log_det_error += u**2 * total(self.spread**2 * r.prior_precision)
 
         scale = self._exact_scale(terms + self.row_spread)
         rows_hold = self._is_within(noisy_shift, exact_shift, MAX_MEAN_SHIFT, scale)
