@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import regimes
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import draw, gain_form, narrow, precise
+from reference import Model, draw, gain_form, narrow, precise
 
 from jmmse._solver import Form, Problem, plain
 
@@ -29,7 +29,14 @@ def by_gain(mean, prior, H, y, r, form=Form.DENSE):
 
 @pytest.mark.parametrize(
     "name",
-    ["prior variance 1e12, 2 rows", "two rows of noise 1e-10", "two exact rows", "nearly collinear precise rows"],
+    [
+        "prior variance 1e12, 2 rows",
+        "two rows of noise 1e-10",
+        "two exact rows",
+        "nearly collinear precise rows",
+        "flat prior",
+        "two flat coordinates, 3 rows",
+    ],
 )
 def test_it_takes_what_the_fast_path_cannot(name):
     model = regimes.problems(name, 16)
@@ -41,9 +48,20 @@ def test_it_takes_what_the_fast_path_cannot(name):
     assert_allclose(got[2], log_evidence, rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["prior variance 1e12, 8 rows", "flat prior", "two flat coordinates, 3 rows"])
-def test_it_leaves_what_it_would_get_wrong(name):
-    assert not by_gain(*regimes.problems(name, 16))[0].any()
+def test_it_leaves_what_it_would_get_wrong():
+    assert not by_gain(*regimes.problems("prior variance 1e12, 8 rows", 16))[0].any()
+
+
+def test_flat_coordinates_beside_exact_rows_are_taken_if_the_rows_determine_them():
+    rng = np.random.default_rng(0)
+    H, y, r = draw(rng, 3, 4, 6), draw(rng, 3, 4), np.tile([0, 0, 0.5, 2], (3, 1))
+    variances = np.tile([np.inf, 2, np.inf, 1, 1, 3], (3, 1))
+    H[1, :, 2], variances[2, 1:] = 0.3 * H[1, :, 0], np.inf
+    model = Model(*narrow((draw(rng, 3, 6), np.where(np.eye(6), variances[:, None], 0), H, y, r), np.float32))
+    (accepted, *got), want = by_gain(*model), precise(Model(*(a[:1] for a in model)))
+    assert accepted.tolist() == [True, False, False]
+    for ours, theirs in zip(got, want, strict=True):
+        assert_allclose(ours[:1], theirs, atol=1e-10)
 
 
 def test_pinned_coordinates_are_exact_and_repeated_exact_rows_are_left():

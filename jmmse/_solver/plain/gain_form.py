@@ -4,10 +4,14 @@ Exact rows, precise rows and a vague prior all leave S = HPHᴴ + R well conditi
 other. So the textbook's gain K = PHᴴS⁻¹ is accurate, and it is all that rounding.py needs to ask its question. With
 P = L Lᴴ, R = N Nᴴ and S = G Gᴴ, a factor of the posterior covariance is L - K G (G + N)⁻¹ H L (Andrews, 1968).
 
+A flat coordinate is one of variance 1 plus a flat shift. The shifts are then a least squares fit to the whitened
+innovation, as in universal kriging.
+
 It refuses nothing: whatever is in doubt stays pending.
 """
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,6 +21,7 @@ from ..._base import (
     Results,
     abs2,
     adjoint,
+    beside,
     cholesky,
     density_power,
     diagonal,
@@ -29,69 +34,91 @@ from ..._base import (
     matmul,
     norms,
     ratio_or_zero,
+    roundoff,
     row_squares,
     solve_lower,
     total,
 )
 from ..problem import Form, Pending, Problem, first_fault
 from .careful import is_implausible, is_in_range, report
-from .innovations import as_innovations
+from .innovations import as_innovations, rounded_variance
 from .inputs import Noise, in_range, observed_noise, split_prior
+from .orthogonal import triangularize
 from .roots import prior_root
 from .rounding import Pull, Response, Rounding, prior_spread, with_a_digit
-from .thresholds import FAST_MARGIN, MAX_INFLATION, RANK_ROUNDINGS
+from .thresholds import FAST_MARGIN, MAX_INFLATION, MAX_MEAN_SHIFT
 
 
 class _Prior(NamedTuple):
+    """With variance 1 on each flat coordinate."""
+
     L: Array  # (n, r), or the diagonal (n, 1)
     spread: Array  # (n, 1)
+    flat: Array  # (n, 1)
     dropped: Any  # (n, n), what a dense prior has beyond L Lᴴ
     is_singular: Array  # (1, 1), and dense
-    usable: Array  # (1, 1), whether it is valid and has no flat coordinate
+    usable: Array  # (1, 1), whether it is valid and well within the type's range
+
+
+class _Factored(NamedTuple):
+    """All that does not depend on the data."""
+
+    gain: Array  # K, (n, m)
+    root: Array  # of the posterior covariance
+    whitener: Array  # W, (m, m), with S⁻¹ = WᴴW
+    log_sd: Array  # (1, 1), half the log determinant of S
+    inflation: Array  # (1, 1), by how much the factorisations multiply the arithmetic's errors
+
+    @property
+    def precision(self) -> Array:
+        """The diagonal of S⁻¹, (m, 1)."""
+        return row_squares(self.whitener.mT)
 
 
 def solve(p: Problem, wanted: Collection[str]) -> Results:
     """The `wanted` fields of the Solution, and a status that is OK or `Pending`."""
-    noise, prior, is_diagonal = Noise.of(p), _prior(p), p.prior_form == Form.DIAGONAL
-    H, L, R = noise.masked(p.H), prior.L, observed_noise(p)
-    A = H * L.mT if is_diagonal else matmul(H, L)
-    N, R = (diagonal_matrix(noise.sd), diagonal_matrix(R)) if noise.factor is None else (noise.factor, hermitian(R))
-    S = gram(A) + R
-    G = cholesky(S)
-    whitener = solve_lower(G, eye_like(G))
-    white_cross = adjoint(matmul(whitener, A))
-    KG = L * white_cross if is_diagonal else matmul(L, white_cross)
+    noise, prior = Noise.of(p), _prior(p)
+    H = noise.masked(p.H)
+    model = unshifted = _factor(p, prior, H, noise)
+    if p.prior_form != Form.FACTOR:
+        model = lax.cond(prior.flat.any(), partial(_with_flat_shifts, H, prior.flat), lambda model: model, model)
 
     # An exact row with one entry *pins* its coordinate. The formulas would leave a residue of the prior's spread.
     pins = (noise.sd == 0) & (H != 0) & ((H != 0).sum(-1, keepdims=True) == 1)
     is_pinned = pins.any(-2)[..., None]
-    gain = jnp.where(is_pinned, jnp.where(pins, 1 / H, 0).mT, matmul(KG, whitener))
-    root = jnp.where(is_pinned, 0, (diagonal_matrix(L) if is_diagonal else L) - matmul(KG, solve_lower(G + N, A)))
-    response = Response(norms(root), gain, noise.masked(row_squares(whitener.mT)))
+    gain, root = jnp.where(is_pinned, jnp.where(pins, 1 / H, 0).mT, model.gain), jnp.where(is_pinned, 0, model.root)
+    response = Response(norms(root), gain, noise.masked(model.precision))
 
     innovation = noise.masked(p.y) - matmul(H, p.mean)
-    white_innovation = matmul(whitener, innovation)
-    multiplier = matmul(adjoint(whitener), white_innovation)
+    white_innovation = matmul(model.whitener, innovation)
+    multiplier = matmul(adjoint(model.whitener), white_innovation)
     pull = Pull(p.mean + matmul(gain, innovation), total(abs2(white_innovation)), multiplier)
-    if not is_diagonal:
-        response, pull = _through_prior(prior, H, whitener, response, pull)
+    if p.prior_form != Form.DIAGONAL:
+        response, pull = _through_prior(prior, H, model.whitener, response, pull)
 
-    # The arithmetic errs by the inflation of S times the prior's spread, however far the data narrow that.
-    inflation = (diagonal(S) * response.precision).max(-2, keepdims=True)
-    is_accurate = is_pinned | (inflation * prior.spread <= MAX_INFLATION * p.headroom * response.sd)
-    trusted = prior.usable & every(is_accurate) & (inflation <= MAX_INFLATION * p.headroom)
-    trusted &= _is_usable(p, noise) & _exact_rows_are_new(p, noise, prior, response)
+    # The arithmetic errs by the inflation times the prior's spread, however far the data narrow that. In the mean,
+    # that error is multiplied by the signal.
+    narrowing = jnp.where(is_pinned | (prior.spread == 0), 1, prior.spread / response.sd).max(-2, keepdims=True)
+    lost_roundings = model.inflation * jnp.maximum(narrowing, 1)
+    signal = jnp.sqrt(total(abs2(matmul(unshifted.whitener, innovation))))
+    accepted = is_in_range(p, noise, pull) & (
+        FAST_MARGIN * roundoff(H.dtype) * lost_roundings * signal <= MAX_MEAN_SHIFT
+    )
 
-    rounding, dof = Rounding(p, noise, response), total(noise.observed).astype(response.sd.dtype)
+    dof = (total(noise.observed) - total(prior.flat)).astype(response.sd.dtype)
+    trusted = prior.usable & _is_usable(p, noise) & _exact_rows_are_new(p, noise, prior, unshifted.precision)
+    trusted &= (dof >= 0) & (lost_roundings <= MAX_INFLATION * p.headroom) & every(response.sd**2 < in_range(p)[0])
+    if "precision" in wanted:  # a row that alone determines a shift has a residue here, in place of 0
+        trusted &= every(noise.masked(unshifted.precision) <= MAX_INFLATION * p.headroom * response.precision)
+
+    rounding = Rounding(p, noise, response)
     data_status, chi2_error, evidence_error = rounding.of_data(pull)
-    accepted = is_in_range(p, noise, pull)
     if not p.only_evidence:
         trusted &= rounding.status == 0
         accepted &= (data_status == 0) & ~(prior.is_singular & is_implausible(pull.chi2, dof))
 
     power = density_power(p.H.dtype)
-    log_evidence = log_density(pull.chi2, total(jnp.log(diagonal(G))), dof, power)
-    log_evidence = with_a_digit(log_evidence, power * evidence_error)
+    log_evidence = with_a_digit(log_density(pull.chi2, model.log_sd, dof, power), power * evidence_error)
     results = report(wanted, response, pull, root, dof, with_a_digit(pull.chi2, chi2_error), log_evidence)
     return results | {"status": first_fault((~trusted, Pending.MODEL), (~accepted, Pending.DATA))}
 
@@ -99,18 +126,56 @@ def solve(p: Problem, wanted: Collection[str]) -> Results:
 def _prior(p: Problem) -> _Prior:
     flat, prior = split_prior(p)
     spread = prior_spread(prior, p.prior_form)
-    usable = every(~flat & (spread**2 < in_range(p)[0]))
+    usable = every(spread**2 < in_range(p)[0])
     if p.prior_form != Form.DENSE:
-        return _Prior(spread if p.prior_form == Form.DIAGONAL else prior, spread, None, jnp.bool(False), usable)
+        return _Prior(spread if p.prior_form == Form.DIAGONAL else prior, spread, flat, None, jnp.bool(False), usable)
     L, is_regular = prior_root(p, flat, prior, True, ())
 
     def with_pivoting() -> _Prior:
-        rows = as_innovations(p)
+        rows = as_innovations(p.replace(prior=prior))
         root = matmul(hermitian(prior), adjoint(rows.Z)) * ratio_or_zero(1.0, rows.sd).mT
-        return _Prior(root, spread, rows.dropped, ~every(rows.sd > 0), usable & rows.valid)
+        return _Prior(root, spread, flat, rows.dropped, ~every(rows.sd > 0), usable & rows.valid)
 
-    regular = _Prior(L, spread, jnp.zeros_like(L), ~is_regular, usable)
+    regular = _Prior(L, spread, flat, jnp.zeros_like(L), ~is_regular, usable)
     return lax.cond(is_regular.all(), lambda: regular, with_pivoting)
+
+
+def _factor(p: Problem, prior: _Prior, H: Array, noise: Noise) -> _Factored:
+    L, R, is_diagonal = prior.L, observed_noise(p), p.prior_form == Form.DIAGONAL
+    A = H * L.mT if is_diagonal else matmul(H, L)
+    N, R = (diagonal_matrix(noise.sd), diagonal_matrix(R)) if noise.factor is None else (noise.factor, hermitian(R))
+    G, whitener, log_sd, inflation = _whitening(gram(A) + R)
+    white_cross = adjoint(matmul(whitener, A))
+    KG = L * white_cross if is_diagonal else matmul(L, white_cross)
+    root = (diagonal_matrix(L) if is_diagonal else L) - matmul(KG, solve_lower(G + N, A))
+    return _Factored(matmul(KG, whitener), root, whitener, log_sd, inflation)
+
+
+def _whitening(S: Array) -> tuple[Array, Array, Array, Array]:
+    """The Cholesky factor G of S, G⁻¹, log det G, and the largest variance inflation factor."""
+    G = cholesky(S)
+    whitener = solve_lower(G, eye_like(G))
+    inflation = (diagonal(S) * row_squares(whitener.mT)).max(-2, keepdims=True)
+    return G, whitener, total(jnp.log(diagonal(G))), jnp.where(every(jnp.isfinite(G)), inflation, jnp.inf)
+
+
+def _with_flat_shifts(H: Array, flat: Array, model: _Factored) -> _Factored:
+    """The m rows determine no more than m shifts, so the flat coordinates are gathered into m columns."""
+    place = jnp.cumsum(flat, -2) - 1
+    selection = (flat & (place == jnp.arange(H.shape[-2]))).astype(H.dtype)
+    flat_H = matmul(H, selection)
+    design, is_unused = matmul(model.whitener, flat_H), ~selection.any(-2)[..., None]
+    _, T, log_sd, inflation = _whitening(gram(adjoint(design)) + diagonal_matrix(is_unused))
+    Q = matmul(design, adjoint(T))
+    # How the mean responds to each whitened shift, and that shift to the data.
+    response, estimate = matmul(selection - matmul(model.gain, flat_H), adjoint(T)), matmul(adjoint(Q), model.whitener)
+    return _Factored(
+        gain=model.gain + matmul(response, estimate),
+        root=triangularize(beside(model.root, response)),
+        whitener=model.whitener - matmul(Q, estimate),
+        log_sd=model.log_sd + log_sd,
+        inflation=model.inflation * inflation,
+    )
 
 
 def _through_prior(prior: _Prior, H: Array, whitener: Array, response: Response, pull: Pull) -> tuple[Response, Pull]:
@@ -135,8 +200,6 @@ def _is_usable(p: Problem, noise: Noise) -> Array:
     return noise.valid & noise_fits & every(abs2(noise.masked(p.H)) < largest)
 
 
-def _exact_rows_are_new(p: Problem, noise: Noise, prior: _Prior, response: Response) -> Array:
+def _exact_rows_are_new(p: Problem, noise: Noise, prior: _Prior, precision: Array) -> Array:
     """Whether the prior and the other rows leave each exact row more variance than rounding could."""
-    rounding = RANK_ROUNDINGS * p.input_roundoff
-    share, size = rounding if p.prior_form == Form.DENSE else rounding**2, matmul(jnp.abs(p.H), prior.spread)
-    return every((noise.sd > 0) | (FAST_MARGIN * share * size**2 * response.precision < 1))
+    return every((noise.sd > 0) | (FAST_MARGIN * rounded_variance(p, p.H, prior.spread) * precision < 1))

@@ -74,11 +74,16 @@ def is_certain(p: Problem, prior: Innovations, H: Array) -> Array:
     if p.prior_form == Form.DIAGONAL:
         return jnp.bool(False)
     flat, P = split_prior(p)
-    HP, size = matmul(H, P), matmul(jnp.abs(H), finite(prior.spread))
-    rounding = RANK_ROUNDINGS * p.input_roundoff
-    variance, share = ((HP * jnp.conj(H)).real, rounding) if p.prior_form == Form.DENSE else (abs2(HP), rounding**2)
+    HP = matmul(H, P)
+    variance = ((HP * jnp.conj(H)).real if p.prior_form == Form.DENSE else abs2(HP)).sum(-1, keepdims=True)
     bounded = ~((H != 0) & flat.mT).any(-1, keepdims=True)
-    return bounded & ~every(prior.sd != 0) & (variance.sum(-1, keepdims=True) < share * size**2)
+    return bounded & ~every(prior.sd != 0) & (variance < rounded_variance(p, H, finite(prior.spread)))
+
+
+def rounded_variance(p: Problem, H: Array, spread: Array) -> Array:
+    """The prior variance, (m, 1), that rounding alone could give each row of H."""
+    rounding = RANK_ROUNDINGS * p.input_roundoff
+    return (rounding if p.prior_form == Form.DENSE else rounding**2) * matmul(jnp.abs(H), spread) ** 2
 
 
 class _Cholesky(NamedTuple):
