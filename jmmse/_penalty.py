@@ -110,6 +110,7 @@ def pose(p: Problem, cov: Covariance) -> Posed:
         y=beside(p.y.mT, product(D, p.mean).mT).mT,
         noise=noise,
         mask=None if p.mask is None else _extended(p.mask, r, True),
+        fast_only=False,  # a solution that has been corrected cannot be taken up again
     )
     power, repeats = density_power(D.dtype), r - (n - nullity)
     log_constant = power * (log_det + repeats * math.log(math.pi / power))

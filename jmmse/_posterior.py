@@ -3,16 +3,15 @@
 from functools import partial
 from typing import Any, TypeVar
 
-from jax import Array
-
 from ._arguments import COORDINATES, check_implementation
 from ._base import is_traced, jit
+from ._deferral import Outcome, as_outcome, as_solution, in_two_steps
 from ._gaussian import Gaussian
 from ._info import Info, raise_if_known
 from ._mixture import Mixture, mixture_posterior
 from ._observations import Observations, observations
 from ._penalty import pose
-from ._solver import Solution
+from ._solver import Solution, solve_pending
 
 Prior = TypeVar("Prior", Gaussian, Mixture)
 
@@ -62,10 +61,11 @@ def posterior(
     data = observations(prior._size, prior.batch_shape, H, y, noise, mask, prior)
     if isinstance(prior, Mixture):
         post, info, all_ok = mixture_posterior(prior, data, implementation)
-    else:
-        # Within a trace, what is not read costs nothing.
-        post, summaries, info, all_ok = _posterior(prior, data, implementation, is_traced((prior, data)))
+    elif is_traced((prior, data)):  # what is not read then costs nothing
+        (post, info, all_ok), summaries = _with_summaries(prior, data, implementation)
         post = post._with_summaries(summaries)
+    else:
+        post, info, all_ok = in_two_steps(_start, _finish, (prior, data, implementation), check)
     if check:
         raise_if_known(info, all_ok)
     return post._with_labels(data.labels.of(COORDINATES)), info
@@ -76,10 +76,17 @@ def check_prior(prior: Any) -> None:
         raise TypeError(f"prior must be a jmmse.Gaussian(mean, cov) or a jmmse.Mixture, not {type(prior).__name__}.")
 
 
-@partial(jit, static_argnames=("implementation", "summarise"))
-def _posterior(
-    prior: Gaussian, data: Observations, implementation: str | None, summarise: bool
-) -> tuple[Any, Solution | None, Info, Array]:
+@partial(jit, static_argnames="implementation")
+def _with_summaries(prior: Gaussian, data: Observations, implementation: str | None) -> tuple[Outcome, Solution]:
     s = pose(data.problem(prior), prior._cov).solve(implementation)
-    info = Info._from_solution(s)
-    return Gaussian._from_solution(s), Solution(cov=s.cov, var=s.var) if summarise else None, info, info.ok.all()
+    return as_outcome(s), Solution(cov=s.cov, var=s.var)
+
+
+@partial(jit, static_argnames=("implementation", "fast_only"))
+def _start(prior: Gaussian, data: Observations, implementation: str | None, fast_only: bool) -> Outcome:
+    return as_outcome(pose(data.problem(prior).replace(fast_only=fast_only), prior._cov).solve(implementation))
+
+
+@partial(jit, static_argnames="implementation")
+def _finish(prior: Gaussian, data: Observations, implementation: str | None, earlier: tuple[Gaussian, Info]) -> Outcome:
+    return as_outcome(solve_pending(data.problem(prior), as_solution(*earlier), implementation))

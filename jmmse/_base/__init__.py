@@ -54,7 +54,7 @@ from .linalg import (
 from .modes import jit, with_promotion
 from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
 from .pytree import Labels, Pytree, publish
-from .turns import can_gather, in_rounds, in_turns, replace_seldom, where_flagged
+from .turns import can_gather, in_rounds, in_turns, replace_seldom, update_if, where_flagged
 from .unstable import call_in_parts, is_traced, keeping_rule, on_every_device, over_batch, vary_together
 from .widening import in_float64, jvp_in_float64, lower_in_float64, narrow_like, widen
 
@@ -131,6 +131,7 @@ __all__ = [
     "stack",
     "sum_to",
     "total",
+    "update_if",
     "vanishing",
     "vary_together",
     "where_flagged",

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ from .operation import Operation, Output, Outputs, Results, Target, conformed, o
 TURN_BYTES = 2**23
 # Flagged problems are gathered into rounds of this share of the batch, so that a few cost only their own time.
 ROUNDS, MIN_ROUND = 128, 64
+
+State = TypeVar("State")
 
 
 def in_turns(function: Callable[[Any], Results], args: Any, bytes_each: int, target: Target, whole: int = 0) -> Results:
@@ -36,16 +38,25 @@ def in_turns(function: Callable[[Any], Results], args: Any, bytes_each: int, tar
     least_turns = -(-math.prod(batch) * bytes_each // TURN_BYTES)
     width = max(2, -(-batch[axis] // least_turns))  # a width of 1 would look shared
     turns, rank = -(-batch[axis] // width), len(batch) + whole + 2
-    totals = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(function, args))
-    is_summed = {name: a.shape[axis] == 1 for name, a in totals.items()}
+    function = jax.jit(function)  # so that it is traced once
+
+    def slice_at(start: Any) -> Any:
+        return jax.tree.map(
+            lambda a: a if a.shape[axis] == 1 else lax.dynamic_slice_in_dim(a, start, width, axis), args
+        )
+
+    shapes = jax.eval_shape(function, slice_at(0))
+    is_summed = {name: a.shape[axis] == 1 for name, a in shapes.items()}
+    totals = {
+        name: jnp.zeros(a.shape if is_summed[name] else (*a.shape[:axis], batch[axis], *a.shape[axis + 1 :]), a.dtype)
+        for name, a in shapes.items()
+    }
 
     def add_slice(turn: jax.Array, totals: Results) -> Results:
         # Slices go from the end, and the first overlaps the next. Its cotangents are 0 there, so that they count once.
         end = (turns - turn) * width
         start = jnp.minimum(end, batch[axis]) - width
-        part = jax.tree.map(
-            lambda a: a if a.shape[axis] == 1 else lax.dynamic_slice_in_dim(a, start, width, axis), args
-        )
+        part = slice_at(start)
         if any(is_summed.values()):
             is_own = jnp.expand_dims(start + jnp.arange(width) >= end - width, range(1, rank - axis))
             part = *part[:-1], {name: jnp.where(is_own, a, 0) for name, a in part[-1].items()}
@@ -104,6 +115,11 @@ def _gathered(where: tuple[jax.Array, ...], a: jax.Array) -> jax.Array:
     )
 
 
+def update_if(needed: jax.Array, update: Callable[[State], State], state: State) -> State:
+    """`update(state)` if it is `needed`, by a loop of one turn or none. A `cond` would copy the state either way."""
+    return lax.while_loop(lambda both: both[1], lambda both: (update(both[0]), ~both[1]), (state, needed))[0]
+
+
 # Flags, and the value that stands where they are set.
 Case = tuple[jax.Array, jax.Array]
 
@@ -121,11 +137,7 @@ def _replaced(usual: jax.Array, cases: Sequence[Case]) -> jax.Array:
 def _lower_replace(args: Any, outputs: Outputs, *_: Any) -> Results:
     usual, cases = conformed(args[0], outputs[0], batch_of(jax.tree.leaves(args))), args[1]
     needed = jnp.stack([flags.any() for flags, _ in cases]).any()
-    # A loop of one turn or none, since a `cond` would copy.
-    state = lax.while_loop(
-        lambda state: state[1], lambda state: (_replaced(state[0], cases), ~state[1]), (usual, needed)
-    )
-    return {"replaced": state[0]}
+    return {"replaced": update_if(needed, lambda usual: _replaced(usual, cases), usual)}
 
 
 def _replace_jvp(args: Any, tangents: Any, outputs: Outputs, _: None) -> tuple[Results, Results]:

@@ -6,7 +6,6 @@ from .plain import (
     ARITHMETIC_ROUNDINGS,
     FAST_MARGIN,
     IMPLAUSIBLE_CHI2,
-    LARGE,
     MAX_INFLATION,
     MAX_MEAN_SHIFT,
     MAX_SD_CHANGE,
@@ -26,7 +25,7 @@ from .plain import (
     with_a_digit,
     with_white_noise,
 )
-from .primitives import PREFER_KERNEL, per_problem, solve, without_observations
+from .primitives import PREFER_KERNEL, per_problem, solve, solve_pending, without_observations
 from .problem import OF_MODEL, Form, Pending, Problem, Solution, Status, first_fault
 
 __all__ = [
@@ -34,7 +33,6 @@ __all__ = [
     "ARITHMETIC_ROUNDINGS",
     "FAST_MARGIN",
     "IMPLAUSIBLE_CHI2",
-    "LARGE",
     "MAX_INFLATION",
     "MAX_MEAN_SHIFT",
     "MAX_SD_CHANGE",
@@ -64,6 +62,7 @@ __all__ = [
     "observed_noise",
     "per_problem",
     "solve",
+    "solve_pending",
     "split_flat",
     "triangularize",
     "with_a_digit",

@@ -82,6 +82,8 @@ class Problem:
     widened: bool = dataclasses.field(default=False, metadata={"static": True})
     # If only the evidence is of interest, no problem is refused for what rounding does to its posterior.
     only_evidence: bool = dataclasses.field(default=False, metadata={"static": True})
+    # Whether problems may be left `Pending`, which spares compiling the paths for hard ones.
+    fast_only: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def replace(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, **changes)

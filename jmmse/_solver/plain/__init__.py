@@ -9,7 +9,7 @@ from .gain_form import solve as solve_by_gain
 from .innovations import as_innovations
 from .inputs import Noise, is_regular, is_symmetric, observed, observed_noise, split_flat, with_white_noise
 from .observations_side import UNKNOWNS_PER_ROW
-from .orthogonal import LARGE, is_large, triangularize
+from .orthogonal import is_large, triangularize
 from .paths import solve
 from .reduction import can_reduce, solve_reduced
 from .rounding import with_a_digit
@@ -32,7 +32,6 @@ __all__ = [
     "ARITHMETIC_ROUNDINGS",
     "FAST_MARGIN",
     "IMPLAUSIBLE_CHI2",
-    "LARGE",
     "MAX_INFLATION",
     "MAX_MEAN_SHIFT",
     "MAX_SD_CHANGE",

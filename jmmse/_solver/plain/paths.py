@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import Results, Target, can_gather, in_rounds
+from ..._base import Results, Target, can_gather, in_rounds, update_if
 from ..problem import OF_MODEL, Form, Pending, Problem, as_solution_of, multiplied_out, status_of_models
 from . import careful
 from .orthogonal import is_large
@@ -37,7 +37,7 @@ def solve(
     p, mend = multiplied_out(p), mend or carefully
 
     def factor_alone() -> Array:
-        blank = p.without_data()
+        blank = p.without_data().replace(fast_only=False)
         return mend(blank, {"factor"}, as_solution_of(blank, {"status": jnp.int32(Pending.MODEL)}))["factor"]
 
     shares_factor = "factor" in wanted and serves_many(p)
@@ -51,22 +51,20 @@ def solve(
         results["factor"] = lax.cond((jnp.abs(jnp.triu(root, 1)) > 0).any(), factor_alone, lambda: root)
     if in_place:
         return mend(p, wanted, results)
+    if p.fast_only:
+        return results
 
-    def mended(state: tuple[Results, Array]) -> tuple[Results, Array]:
-        results = state[0]
+    def mended(results: Results) -> Results:
         # Tied to the state, so that no compiler moves the work out of the loop.
         problems, status = lax.optimization_barrier((p, results["status"]))
         others = mend(problems, wanted, {"status": status})
         model_pending = status_of_models(p, status) < 0
         shared = OF_MODEL if p.batch != p.model_batch else ()
-        merged = {k: jnp.where(model_pending if k in shared else status < 0, others[k], a) for k, a in results.items()}
-        return merged, ~state[1]
+        return {k: jnp.where(model_pending if k in shared else status < 0, others[k], a) for k, a in results.items()}
 
-    state = results, (status < 0).any()
     if is_large(p):  # XLA would move its n x n constants out of a loop, and make them in every call
-        return lax.cond(state[1], mended, lambda state: state, state)[0]
-    # A loop of one turn or none, since a `cond` would copy every result.
-    return lax.while_loop(lambda state: state[1], mended, state)[0]
+        return lax.cond((status < 0).any(), mended, lambda results: results, results)
+    return update_if((status < 0).any(), mended, results)
 
 
 def _is_cheaper_without_factor(p: Problem) -> bool:

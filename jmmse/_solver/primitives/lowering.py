@@ -34,12 +34,17 @@ CAREFUL_BYTES = 160
 Solve = Callable[[Problem, str | None, Collection[str]], Solution]
 
 
-def lower_solve(p: Problem, outputs: Outputs, target: Target, implementation: str | None) -> Results:
+def lower_solve(
+    p: Problem, outputs: Outputs, target: Target, implementation: str | None, earlier: Results | None = None
+) -> Results:
+    """`earlier` has the fast path's results, if that has already run."""
     p, wanted = _spanning_slack(p).replace(slack=None), {o.name for o in outputs} - {"slack"}
-    return _values(p, wanted, target, implementation) | {"slack": jnp.zeros(())}
+    return _values(p, wanted, target, implementation, earlier) | {"slack": jnp.zeros(())}
 
 
-def _values(p: Problem, wanted: Collection[str], target: Target, implementation: str | None) -> Results:
+def _values(
+    p: Problem, wanted: Collection[str], target: Target, implementation: str | None, earlier: Results | None = None
+) -> Results:
     def in_fewer_coordinates(p: Problem, wanted: Collection[str], _: Results) -> Results:
         solver = partial(_values, target=target, implementation=implementation or PREFER_KERNEL)
         return as_solution_of(p, plain.solve_reduced(p.in_double() if target.has_float64 else p, wanted, solver))
@@ -64,17 +69,20 @@ def _values(p: Problem, wanted: Collection[str], target: Target, implementation:
         factor = native.solve(plain.with_few_rows(p), {"factor"}, target)["factor"]
         return plain.fast_solve(p, set(wanted) - {"factor"}, routines) | {"factor": factor}
 
+    def first_step(p: Problem, wanted: Collection[str]) -> Results:
+        return fast_path(p, wanted) if earlier is None else {name: earlier[name] for name in wanted}
+
     reduces, is_single = plain.can_reduce(p, wanted), p.H.real.dtype == jnp.float32
     in_kernel_too = native.takes(p, target, None if reduces and implementation == "native" else implementation)
     routines = _routines(target, in_kernel_too)
     if reduces:
-        return plain.solve(p, wanted, target, fast_path, in_fewer_coordinates)
+        return plain.solve(p, wanted, target, first_step, in_fewer_coordinates)
     if in_kernel_too and (implementation == PREFER_KERNEL or not native.leaves_products_to_xla(p, wanted, target)):
         return native.solve(p, wanted, target)
     if plain.is_large(p) and target.has_float64:
         m, n = p.H.shape[-2:]
-        return plain.solve(p, wanted, target, fast_path, by_gain if 0 < m <= n else in_double if is_single else None)
-    return plain.solve(p, wanted, target, fast_path, in_kernel if in_kernel_too else None, in_place=in_kernel_too)
+        return plain.solve(p, wanted, target, first_step, by_gain if 0 < m <= n else in_double if is_single else None)
+    return plain.solve(p, wanted, target, first_step, in_kernel if in_kernel_too else None, in_place=in_kernel_too)
 
 
 def _routines(target: Target, has_kernel: bool, differentiated: bool = False) -> plain.Routines:

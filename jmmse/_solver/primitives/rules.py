@@ -24,6 +24,12 @@ def solve(p: Problem, implementation: str | None, extras: Collection[str] = ()) 
     return Solution(**results)
 
 
+def solve_pending(p: Problem, earlier: Solution, implementation: str | None) -> Solution:
+    """The `earlier` solution of a solve that was `fast_only`, with nothing left pending. It has no derivative."""
+    p, results = operands((p.marked(), {name: a for name, a in earlier._asdict().items() if a is not None}))
+    return Solution(**_pending((p, results), tuple(describe_output(name, p) for name in results), implementation))
+
+
 def without_observations(
     mean: Array, prior: Array, slack: Array | None, form: Form, implementation: str | None = None, **mapping: Any
 ) -> Solution:
@@ -70,6 +76,9 @@ def _cotangent_jvp(args: Any, tangents: Any, outputs: Outputs, options: Any) -> 
 
 
 _solve = Operation("solve", lower_solve, lambda mapped: () if any(mapped.model) else OF_MODEL)
+_pending = Operation(
+    "pending", lambda args, outputs, target, choice: lower_solve(args[0], outputs, target, choice, args[1])
+)
 _tangent = Operation("tangent", partial(lower_tangent, solve=solve))
 _cotangent = Operation("cotangent", partial(lower_cotangent, solve=solve))
 _solve.defjvp(_solve_jvp)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._base import (
+from .._base import (
     Output,
     Outputs,
     Results,
@@ -38,7 +38,7 @@ from ._base import (
     stack,
     total,
 )
-from ._solver import FAST_MARGIN, MAX_MEAN_SHIFT, MAX_SD_CHANGE, Solution, Status, is_symmetric
+from .._solver import FAST_MARGIN, MAX_MEAN_SHIFT, MAX_SD_CHANGE, Solution, Status, is_symmetric
 
 
 class OrderedJoint(NamedTuple):

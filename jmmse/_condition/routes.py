@@ -1,0 +1,265 @@
+"""The routes to a conditional distribution: a quick one for a definite matrix, and one that takes any joint."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._arguments import selection, take
+from .._base import (
+    abs2,
+    anywhere,
+    beside,
+    diagonal,
+    diagonal_matrix,
+    every,
+    eye_like,
+    float_type,
+    jit,
+    operands,
+    product,
+    ratio_or_zero,
+    total,
+)
+from .._covariance import Cholesky, Covariance, Dense, Diagonal
+from .._deferral import Outcome, as_outcome, as_solution
+from .._gaussian import Gaussian, Precision, factored, map_finite
+from .._info import Info
+from .._mixture import Mixture, mixture_posterior
+from .._observations import Observations
+from .._penalty import block_diagonal, pose
+from .._solver import (
+    MAX_MEAN_SHIFT,
+    OF_MODEL,
+    Form,
+    Pending,
+    Problem,
+    Solution,
+    Status,
+    first_fault,
+    is_large,
+    observed,
+    solve,
+)
+from .schur import OrderedJoint, schur_complement
+
+
+class _Split(NamedTuple):
+    """The n coordinates as k that are given and the rest."""
+
+    place: Array  # (n,), where each stands among the given ones, or k
+    rest: Array  # (n - k,)
+
+    @classmethod
+    def at(cls, index: Array, n: int) -> "_Split":
+        k = len(index)
+        place = jnp.full(n, k, jnp.int32).at[index].set(jnp.arange(k, dtype=jnp.int32), mode="drop")
+        return cls(place, jnp.where((index < n).all(), jnp.nonzero(place == k, size=n - k)[0], n))
+
+    def spread(self, given: Array, others: Any) -> Array:
+        """A column over the given coordinates, or one entry for all of them, as a column over all n."""
+        k = len(self.place) - len(self.rest)
+        padded = jnp.pad(given, [(0, 0)] * (given.ndim - 2) + [(0, 1), (0, 0)])  # k may be 0
+        return jnp.where(self.place[:, None] < k, padded[..., self.place % max(given.shape[-2], 1), :], others)
+
+
+class _Conditioning(NamedTuple):
+    """A Gaussian's conditioning, with what its quick route and its fallback share."""
+
+    p: Problem  # the given coordinates as observations of the joint
+    split: _Split
+    exact: bool  # whether the noise is the number 0
+    as_prior: Callable[[Array | None], Solution]  # the route that takes any joint, for a mask
+
+    @classmethod
+    def of(
+        cls,
+        joint: Gaussian,
+        index: Array,
+        data: Observations,
+        trend: Array | None,
+        exact: bool,
+        implementation: str | None,
+    ) -> "_Conditioning":
+        split, (given, others) = _Split.at(index, joint._size), _rows(joint, index, data, trend)
+        p = operands(data._replace(H=selection(index, joint._size, given.dtype)).problem(joint))
+        wide = joint if trend is None else _with_flat(joint, trend.shape[-1], given.dtype)
+
+        def as_prior(mask: Array | None) -> Solution:
+            problem = operands(data._replace(H=given).problem(wide).replace(mask=mask))
+            return _joint_as_prior(problem, wide._cov, split, others, implementation)
+
+        return cls(p, split, exact, as_prior)
+
+    def vetted(self, quick: Solution) -> Solution:
+        """The `quick` solution, pending for each problem that it has not settled."""
+        p, bad_data = self.p, quick.status == Status.INVALID_Y
+        solved = self._has_model(quick) & (quick.status == 0)
+        if not self.exact:  # that route sees only the values less their mean, and so not how they were rounded
+            rounding = jnp.where(observed(p), ratio_or_zero(abs2(p.y * p.input_roundoff), p.noise), 0)
+            solved &= total(rounding) <= MAX_MEAN_SHIFT**2
+        status = first_fault(
+            (bad_data & ~every(jnp.isfinite(p.mean)), Status.INVALID_PRIOR),
+            (bad_data, Status.INVALID_Y),
+            (~solved, Pending.MODEL),
+        )
+        return quick._replace(status=status, cov=None, var=None)
+
+    def with_fallback(self, quick: Solution) -> Solution:
+        """A vetted solution, with `as_prior` for the problems that are pending, if there are any."""
+        has_model, settled = self._has_model(quick), quick.status >= 0
+
+        def mend() -> Solution:
+            # With their observations masked, the settled models stay off the solver's slow path.
+            skipped = has_model & ~anywhere(has_model & ~settled)
+            mended = self.as_prior(observed(self.p) & ~skipped)
+            kept = Solution(*(has_model if name in OF_MODEL else settled for name in Solution._fields))
+            return Solution(
+                *(None if a is None else jnp.where(k, a, b) for k, a, b in zip(kept, quick, mended, strict=True))
+            )
+
+        return lax.cond(anywhere(~settled), mend, lambda: quick)
+
+    def _has_model(self, quick: Solution) -> Array:
+        """Noise that is added to a far larger variance has lost its digits."""
+        rest = self.split.rest
+        floor = 0 if self.exact else self.p.input_roundoff**0.5 * self.p.prior[..., rest, rest, None].real
+        return every(diagonal(quick.factor) ** 2 > floor)
+
+
+@partial(jit, static_argnames=("exact", "implementation", "fast_only"))
+def start(
+    joint: Gaussian,
+    index: Array,
+    data: Observations,
+    trend: Array | None,
+    exact: bool,
+    implementation: str | None,
+    fast_only: bool,
+) -> Outcome:
+    c = _Conditioning.of(joint, index, data, trend, exact, implementation)
+    if c.p.prior_form != Form.DENSE or c.p.noise_form != Form.DIAGONAL:
+        return as_outcome(c.as_prior(c.p.mask))
+    if is_large(c.p) and trend is None and len(index):
+        quick = _by_schur_complement(c.p, jnp.concatenate([index, c.split.rest]))
+    else:
+        quick = _joint_as_noise(c.p, c.split, trend, exact, implementation)
+    return as_outcome(c.vetted(quick) if fast_only else c.with_fallback(c.vetted(quick)))
+
+
+@partial(jit, static_argnames=("exact", "implementation"))
+def finish(
+    joint: Gaussian,
+    index: Array,
+    data: Observations,
+    trend: Array | None,
+    exact: bool,
+    implementation: str | None,
+    earlier: tuple[Gaussian, Info],
+) -> Outcome:
+    c = _Conditioning.of(joint, index, data, trend, exact, implementation)
+    return as_outcome(c.with_fallback(as_solution(*earlier)))
+
+
+@partial(jit, static_argnames="implementation")
+def condition_mixture(
+    joint: Mixture, index: Array, data: Observations, trend: Array | None, implementation: str | None
+) -> tuple[Mixture, Info, Array]:
+    given, others = _rows(joint, index, data, trend)
+    if trend is not None:
+        joint = Mixture._from_fields(joint._log_weights, _with_flat(joint._components, trend.shape[-1], given.dtype))
+    given = jnp.where(every(jnp.isfinite(others)), given, jnp.nan)
+    post, info, all_ok = mixture_posterior(joint, data._replace(H=given), implementation)
+    return post.affine(others), info, all_ok
+
+
+def _rows(joint: Gaussian | Mixture, index: Array, data: Observations, trend: Array | None) -> tuple[Array, Array]:
+    """The given coordinates and the others, as linear maps of the joint's and of the trend's coefficients."""
+    n, dtype = joint._size, float_type(*jax.tree.leaves((joint, data.y, data.noise, trend)))
+
+    def at(index: Array) -> Array:
+        rows = selection(index, n, dtype)
+        return rows if trend is None else beside(rows, take(trend.astype(dtype), index, -2))
+
+    return at(index), at(_Split.at(index, n).rest)
+
+
+def _with_flat(g: Gaussian, q: int, dtype: Any) -> Gaussian:
+    """`g` with q more coordinates, which are flat."""
+
+    def padded(a: Array, value: float, axis: int = -1) -> Array:
+        return jnp.pad(a, [(0, q * (i == a.ndim + axis)) for i in range(a.ndim)], constant_values=value)
+
+    cov: Covariance
+    if isinstance(g._cov, Precision):
+        form, matrix = g._cov._inverse, g._cov._array
+        matrix = block_diagonal(matrix, q, 0) if form._form == Form.DENSE else padded(matrix, 0, -2)
+        cov = Precision._from_fields(form._from_fields(matrix))
+    elif g._cov._form == Form.DIAGONAL:
+        cov = Diagonal._from_fields(padded(g._cov._variances(g._size)[..., 0], jnp.inf))
+    elif g._cov._form == Form.DENSE:
+        cov = Dense._from_fields(block_diagonal(g._cov._array, q, jnp.inf))
+    else:
+        factor, slack = factored(Gaussian._from_fields(g._mean.astype(dtype), g._cov))._cov._operands(dtype)
+        cov = Cholesky._from_fields(block_diagonal(factor, q, jnp.inf), block_diagonal(slack, q, 0))
+    return Gaussian._from_fields(padded(g._mean, 0), cov)
+
+
+def _by_schur_complement(p: Problem, order: Array) -> Solution:
+    cov = take(take(p.prior, order, -2), order, -1)
+    return schur_complement(OrderedJoint(take(p.mean, order, -2), cov, p.y, p.noise, observed(p)))
+
+
+def _joint_as_noise(
+    p: Problem, split: _Split, trend: Array | None, exact: bool, implementation: str | None
+) -> Solution:
+    """One Cholesky factorisation of a positive definite joint, in the order in which it is stored.
+
+    μ - θ has the joint's covariance and mean 0. So μ, less the values where they are given, is an
+    observation of z with that covariance as its noise, and under a flat prior z has the conditional
+    distribution. A trend's coefficients are more flat unknowns.
+    """
+    noise = p.prior
+    if not exact:
+        noise += diagonal_matrix(split.spread(jnp.where(p.noise >= 0, p.noise, jnp.nan), 0))
+    flat = jnp.full((1, 1), jnp.inf, p.noise.dtype)
+    H, y = selection(split.rest, p.H.shape[-1], p.H.dtype).T, p.mean - split.spread(p.y, 0)
+    mask = None if p.mask is None else split.spread(p.mask, True)
+    swapped = Problem(take(p.mean, split.rest, -2), flat, None, H, y, noise, mask, Form.DIAGONAL, Form.DENSE)
+    if trend is None:
+        return solve(swapped, implementation)
+    mean = beside(swapped.mean.mT, jnp.zeros((1, trend.shape[-1]), H.dtype)).mT
+    post = solve(swapped.replace(mean=mean, H=beside(H, -trend.astype(H.dtype))), implementation)
+    return _mapped(post, jnp.eye(H.shape[-1], mean.shape[-2], dtype=H.dtype), implementation)
+
+
+def _joint_as_prior(p: Problem, cov: Covariance, split: _Split, others: Array, implementation: str | None) -> Solution:
+    """The posterior of all the coordinates, then that of the `others`. This takes any joint."""
+    used = split.spread(observed(p), True)
+    used = beside(used.mT, jnp.ones((1, p.H.shape[-1] - used.shape[-2]), bool)).mT
+    # A precision ties every coordinate to its neighbours, so it has no padding to take out.
+    post = pose(p if isinstance(cov, Precision) else _only(p, used), cov).solve(implementation)
+    return _mapped(post, others, implementation)
+
+
+def _mapped(post: Solution, rows: Array, implementation: str | None) -> Solution:
+    """`post` for the coordinates that these rows make of its own."""
+    cov = Cholesky._from_fields(post.factor, post.slack)
+    s = map_finite(product(rows, post.mean), cov, rows, None, implementation)
+    status = first_fault(
+        (post.status != 0, post.status), (~every(jnp.isfinite(rows)), Status.INVALID_H), (s.status != 0, s.status)
+    )
+    of_data = {name: jnp.where(status == 0, getattr(post, name), jnp.nan) for name in ("log_evidence", "chi2", "dof")}
+    return s._replace(status=status, **of_data)
+
+
+def _only(p: Problem, used: Array) -> Problem:
+    """The joint with whatever it says of the other coordinates, which may be padding, taken out."""
+    if p.prior_form == Form.DENSE:
+        p = p.replace(prior=jnp.where(used & used.mT, p.prior, eye_like(p.prior)))
+    elif p.prior_form != Form.TRIANGULAR:
+        p = p.replace(prior=jnp.where(used, p.prior, 0))
+    return p.replace(mean=jnp.where(used, p.mean, 0))
