@@ -54,7 +54,7 @@ from .linalg import (
 from .modes import jit, with_promotion
 from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
 from .pytree import Labels, Pytree, publish
-from .turns import can_gather, in_rounds, in_turns, replace_seldom, update_if, where_flagged
+from .turns import can_gather, in_rounds, in_turns, pull_back_in_rounds, replace_seldom, update_if, where_flagged
 from .unstable import call_in_parts, is_traced, keeping_rule, on_every_device, over_batch, vary_together
 from .widening import in_float64, jvp_in_float64, lower_in_float64, narrow_like, widen
 
@@ -117,6 +117,7 @@ __all__ = [
     "product",
     "publish",
     "pull_back_around_failures",
+    "pull_back_in_rounds",
     "qr_triangle",
     "ratio_or_zero",
     "real_type",

@@ -18,6 +18,7 @@ TURN_BYTES = 2**23
 ROUNDS, MIN_ROUND = 128, 64
 
 State = TypeVar("State")
+Indices = tuple[jax.Array, ...]  # of some problems, along each batch axis
 
 
 def in_turns(function: Callable[[Any], Results], args: Any, bytes_each: int, target: Target, whole: int = 0) -> Results:
@@ -92,27 +93,63 @@ def can_gather(batch: tuple[int, ...], target: Target) -> bool:
 
 def in_rounds(function: Callable[[Any], Results], args: Any, flags: jax.Array, kept: Results) -> Results:
     """`where_flagged`, which runs `function` on the flagged problems alone."""
-    batch = batch_of(kept.values())
+
+    def replace(where: Indices, _: jax.Array, results: Results) -> Results:
+        found = function(jax.tree.map(partial(_gathered, where), args))
+        return {name: a.at[where].set(found[name].astype(a.dtype)) for name, a in results.items()}
+
+    return _over_rounds(replace, flags, batch_of(kept.values()), kept)
+
+
+def pull_back_in_rounds(pull_back: Callable[[Any], Results], args: Any, flags: jax.Array, others: Results) -> Results:
+    """`pull_back(args)` for the flagged problems, beside the cotangents of the `others`.
+
+    The cotangents to pull back are last in `args`. A result that problems share is summed over them.
+    """
+    batch = batch_of(jax.tree.leaves((args, flags)))
+
+    def add(where: Indices, is_repeat: jax.Array, totals: Results) -> Results:
+        *fixed, cotangents = jax.tree.map(partial(_gathered, where), args)
+        found = pull_back((*fixed, {name: jnp.where(is_repeat, 0, a) for name, a in cotangents.items()}))
+        return {
+            name: a + found[name] if _is_shared(a) else a.at[_within(where, a)].add(found[name])
+            for name, a in totals.items()
+        }
+
+    start = {name: jnp.where(flags, 0, a) if a.shape[:-2] == batch else a for name, a in others.items()}
+    return _over_rounds(add, flags, batch, start)
+
+
+def _is_shared(a: jax.Array) -> bool:
+    """Whether all the problems have one entry, which a round then leaves so."""
+    return math.prod(a.shape[:-2]) == 1
+
+
+def _over_rounds(
+    step: Callable[[Indices, jax.Array, State], State], flags: jax.Array, batch: tuple[int, ...], state: State
+) -> State:
+    """`step` takes the indices of a round's problems, and which of them are repeats that only fill the last round."""
     size, flags = math.prod(batch), jnp.broadcast_to(flags[..., 0, 0], batch).ravel()
-    width = max(MIN_ROUND, size // ROUNDS)
+    width, count = max(MIN_ROUND, size // ROUNDS), flags.sum()
     # The flagged problems first, then the first of them again. `jnp.nonzero` takes longer to compile.
     places = jnp.where(flags, jnp.cumsum(flags) - 1, size + width)
     order = jnp.full(size + width, flags.argmax()).at[places].set(jnp.arange(size), mode="drop")
 
-    def one_round(turn: jax.Array, results: Results) -> Results:
+    def one_round(turn: jax.Array, state: State) -> State:
         where = jnp.unravel_index(lax.dynamic_slice_in_dim(order, turn * width, width), batch)
-        found = function(jax.tree.map(partial(_gathered, where), args))
-        return {name: a.at[where].set(found[name].astype(a.dtype)) for name, a in results.items()}
+        return step(where, turn * width + jnp.arange(width)[:, None, None] >= count, state)
 
-    return lax.fori_loop(0, -(-flags.sum() // width), one_round, kept)
+    return lax.fori_loop(0, -(-count // width), one_round, state)
 
 
-def _gathered(where: tuple[jax.Array, ...], a: jax.Array) -> jax.Array:
-    """The problems at these indices along one batch axis. What all share stays shared."""
-    shared = math.prod(a.shape[:-2]) == 1
-    return (
-        a.reshape(1, *a.shape[-2:]) if shared else a[tuple(i * (k > 1) for i, k in zip(where, a.shape, strict=False))]
-    )
+def _gathered(where: Indices, a: jax.Array) -> jax.Array:
+    """The problems at these indices along one batch axis."""
+    return a.reshape(1, *a.shape[-2:]) if _is_shared(a) else a[_within(where, a)]
+
+
+def _within(where: Indices, a: jax.Array) -> Indices:
+    """The same indices for an array that broadcasts against the batch."""
+    return tuple(index * (size > 1) for index, size in zip(where, a.shape, strict=False))
 
 
 def update_if(needed: jax.Array, update: Callable[[State], State], state: State) -> State:

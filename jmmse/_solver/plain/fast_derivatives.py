@@ -40,6 +40,7 @@ from ..._base import linear_matmul as matmul
 from ..problem import EXTRAS, Form, Problem
 from . import fast
 from .designs import has_noise_level, is_rescaled, is_reweighted
+from .inputs import in_range
 from .routines import Routines
 from .sides import Whitened, is_wide, serves_many
 from .unknowns_side import UnknownsSide
@@ -53,19 +54,24 @@ def has_closed_form(p: Problem, wanted: Collection[str]) -> bool:
 
 
 def linearise(
-    p: Problem, wanted: Collection[str], routines: Routines, failed: Array
+    p: Problem, wanted: Collection[str], routines: Routines, failed: Array, is_summed: bool
 ) -> tuple[Callable[[Results], Results], Array]:
-    """The map from changes in inputs to those in results, and whether it holds for all that have not failed."""
+    """The map from changes in inputs to those in results, and the problems for which it does not hold.
+
+    If a cotangent `is_summed` over models, those problems are made finite, so that they can be left out of the sum.
+    """
     # Any change may need L⁻¹, so the prior is tested as if it moved.
     stages = fast.stages(p, {"multiplier", *wanted} - {"chi2", "log_evidence"}, routines, {"prior"})
     model, side, fitted = stages.model, stages.side, stages.fitted
     assert isinstance(side, UnknownsSide)
-    theta, z, r = (jnp.where(failed, 0, a) for a in (fitted.mean, fitted.z, fitted.residual))
+    pending = (stages.status != 0) & ~(failed & side.is_accurate & model.usable)
+    theta, z, r = (jnp.where(failed | pending, 0, a) for a in (fitted.mean, fitted.z, fitted.residual))
     if serves_many(p) and model.noise.factor is None:  # the products leave no bad number in it, and it is large
         r = fitted.residual
+    if is_summed:
+        side = side._replace(**{name: jnp.where(pending, 0, getattr(side, name)) for name in ("A", "T", "root")})
     data = Data(theta, narrow_like(side.penalty, z) * z, r)
-    accepted = ((stages.status == 0) | (failed & side.is_accurate & model.usable)).all()
-    return lambda changes: _tangents(p, model.rows, side, data, _whitened(p, model, side, changes)), accepted
+    return lambda changes: _tangents(p, model.rows, side, data, _whitened(p, model, side, changes)), pending
 
 
 class Data(NamedTuple):
@@ -88,7 +94,9 @@ class Change(NamedTuple):
 
 
 def _whitened(p: Problem, model: Whitened, side: UnknownsSide, changes: Results) -> Change:
-    noise, wide, found = model.noise, model.H, {}
+    # Every whitener is made finite, since a model that is left pending may share an input with the others.
+    sd = jnp.where(model.noise.sd**2 > in_range(p)[1], model.noise.sd, 1)
+    noise, wide, found = model.noise._replace(sd=sd), model.H, {}
     if "y" in changes:
         found["y"] = narrow_like(noise, p.H).whiten(noise.masked(changes["y"]))
     if "H" in changes:
@@ -96,14 +104,14 @@ def _whitened(p: Problem, model: Whitened, side: UnknownsSide, changes: Results)
     if "noise" in changes:
         dR = narrow_like(changes["noise"], wide)
         if has_noise_level(p):
-            found["level"] = dR * ratio_or_zero(1.0, narrow_like(p.noise, wide))
+            found["level"] = dR * finite(ratio_or_zero(1.0, narrow_like(p.noise, wide)))
         elif noise.factor is None:
             found["noise"] = noise.masked(dR) / noise.sd**2
         else:
             found["noise"] = hermitian(noise.whiten(noise.masked(adjoint(noise.whiten(noise.masked(dR))))))
 
     is_diagonal = p.prior_form == Form.DIAGONAL
-    Z = side.penalty * (1 / side.L if is_diagonal else solve_lower(side.L, eye_like(side.L), unrolled=True))
+    Z = side.penalty * finite(1 / side.L if is_diagonal else solve_lower(side.L, eye_like(side.L), unrolled=True))
     if "mean" in changes:
         found["mean"] = _times(narrow_like(Z, p.H), changes["mean"])
     parts = []
@@ -111,7 +119,7 @@ def _whitened(p: Problem, model: Whitened, side: UnknownsSide, changes: Results)
         dP = jnp.where(model.flat, 0, narrow_like(changes["prior"], wide))
         is_factor = p.prior_form in (Form.FACTOR, Form.TRIANGULAR)
         parts.append(
-            2 * matmul(matmul(Z, dP), adjoint(matmul(Z, finite(model.prior)))) if is_factor else _within(Z, dP)
+            2 * matmul(matmul(Z, dP), adjoint(finite(matmul(Z, finite(model.prior))))) if is_factor else _within(Z, dP)
         )
     if "slack" in changes:
         parts.append(_within(Z, narrow_like(changes["slack"], wide)))

@@ -10,7 +10,10 @@ from jax import Array
 
 from ..._base import Operation, Output, Outputs, Results, jvp_in_float64, operands
 from ..problem import EXTRAS, OF_MODEL, Form, Problem, Solution, describe_output, multiplied_out
-from .lowering import INPUTS, CarefulCotangent, careful_tangent, lower_cotangent, lower_solve, lower_tangent
+from .derivatives import CarefulCotangent, careful_tangent, lower_cotangent, lower_tangent
+from .lowering import lower_solve
+
+INPUTS = ("mean", "prior", "slack", "H", "y", "noise")
 
 
 def solve(p: Problem, implementation: str | None, extras: Collection[str] = ()) -> Solution:

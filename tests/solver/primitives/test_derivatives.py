@@ -15,7 +15,7 @@ from reference import Case, Model, assert_gradient, directions, narrow, outputs,
 
 import jmmse
 from jmmse import Diagonal, Gaussian
-from jmmse._solver.primitives import lowering
+from jmmse._solver.primitives import derivatives
 
 
 def loss(case, inputs, implementation=None):
@@ -89,7 +89,7 @@ def test_forward_mode(case):
     ids=str,
 )
 def test_ordinary_problems_need_no_careful_derivative(case, monkeypatch):
-    monkeypatch.setattr(lowering, "careful_tangent", lambda _, outputs: {o.name: jnp.array(np.nan) for o in outputs})
+    monkeypatch.setattr(derivatives, "careful_tangent", lambda _, outputs: {o.name: jnp.array(np.nan) for o in outputs})
     test_forward_mode(case)
 
 
@@ -242,13 +242,13 @@ def test_a_derivative_that_does_not_exist_is_nan(implementation):
         return jmmse.posterior(prior, [[1.0]], y, noise=noise, implementation=implementation)[1].log_evidence
 
     @jax.jit
-    def derivatives(y, weights):
+    def both_modes(y, weights):
         def each(y):
             return log_evidence(y, jmmse.Isotropic(np.array([1.0, -1.0, -1.0])))
 
         return jax.jvp(each, (y,), (y,))[1], jax.vjp(each, y)[1](weights)[0][:, 0]
 
-    forward, reverse = derivatives(np.ones((3, 1)), np.array([1.0, 1.0, 0.0]))
+    forward, reverse = both_modes(np.ones((3, 1)), np.array([1.0, 1.0, 0.0]))
     assert_allclose([forward, reverse], [[-0.5, np.nan, np.nan], [-0.5, np.nan, 0]])
 
 
