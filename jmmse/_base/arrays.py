@@ -59,9 +59,11 @@ def sum_to(a: Array, shape: tuple[int, ...]) -> Array:
 
 def sum_along(a: Array, axis: int) -> Array:
     """The sum along one axis, which is kept."""
-    if not (jnp.issubdtype(a.dtype, jnp.inexact) and 1 < a.shape[axis] <= SHORT_SUM):
-        return a.sum(axis, keepdims=True)
-    return reduce(lax.add, (lax.index_in_dim(a, k, a.ndim + axis) for k in range(a.shape[axis])))
+    if jnp.issubdtype(a.dtype, jnp.inexact) and 1 < a.shape[axis] <= SHORT_SUM:
+        return reduce(lax.add, (lax.index_in_dim(a, k, a.ndim + axis) for k in range(a.shape[axis])))
+    if axis == -2 and a.shape[-1] == 1:  # XLA's CPU back end is quicker on a vector than on a column
+        return a.squeeze(-1).sum(-1)[..., None, None]
+    return a.sum(axis, keepdims=True)
 
 
 def total(a: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import Array, lax
 
-from .arrays import abs2, every, finite, roundoff, sum_along, total
+from .arrays import SHORT_SUM, abs2, every, finite, roundoff, sum_along, total
 from .modes import with_promotion
 from .unstable import keeping_rule, may_be_sharded, over_batch
 
@@ -21,6 +21,8 @@ MEDIUM_FACTOR, MEDIUM_SOLVE, LONG_BATCH = 32, 8, 64
 
 # Before 0.12, two batched LAPACK calls side by side can deadlock XLA's CPU thread pool.
 LAPACK_CAN_HANG = jax.__version_info__ < (0, 12)
+# It also takes 10 times as long over a batch of tiny products as over their terms written out.
+TINY_PRODUCTS_ARE_SLOW = jax.__version_info__ < (0, 12)
 
 
 def adjoint(a: Array) -> Array:
@@ -50,6 +52,10 @@ def diagonal_matrix(column: Array) -> Array:
 
 def matmul(a: Array, b: Array) -> Array:
     """a @ b at full precision: a GPU would otherwise round float32 to 10 bits."""
+    (rows, inner), columns = a.shape[-2:], b.shape[-1]
+    is_tiny = a.ndim > 2 and b.ndim > 2 and 1 < rows <= SMALL and 1 < columns <= SMALL and 0 < inner <= SHORT_SUM
+    if TINY_PRODUCTS_ARE_SLOW and is_tiny:
+        return reduce(jnp.add, (a[..., k : k + 1] * b[..., k : k + 1, :] for k in range(inner)))
     if b.ndim > 2 and jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]) != a.shape[:-2]:
         # With a shared matrix on the left, XLA would transpose the whole batch.
         return jnp.matmul(b.mT, a.mT, precision=lax.Precision.HIGHEST).mT
