@@ -98,10 +98,14 @@ def dense() -> None:
 
 def plain_jax() -> None:
     print_header('implementation="xla"', *COLUMNS)
+    in_plain_jax = partial(solve, options={"implementation": "xla"})
     for n, m in SIZES:
-        solve(f"n={n}, m={m}", ordinary(n, m), options={"implementation": "xla"})
+        in_plain_jax(f"n={n}, m={m}", ordinary(n, m))
     for n, m in SIZES[1:4]:
-        solve(f"n={n}, m={m}, with the gradient", ordinary(n, m), wrap=with_gradient, options={"implementation": "xla"})
+        b = ordinary(n, m)
+        in_plain_jax(f"n={n}, m={m}, with the gradient", b, wrap=with_gradient)
+        b = b._replace(R=b.R.at[0, :2].set(1e-10))  # which the textbook gets wrong
+        in_plain_jax("The same, with one hard problem", b, wrap=with_gradient, tolerance=float("inf"))
 
 
 def variants() -> None:
