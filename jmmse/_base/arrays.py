@@ -118,7 +118,8 @@ def first_largest(score: Array) -> Array:
 
 def pick(rows: Array, a: Array) -> Array:
     """The row of `a` where the column `rows` is true. Unlike a gather, this shards like a sum."""
-    return jnp.where(rows, a, 0).sum(-2, keepdims=True)
+    # If XLA's GPU compiler saw that `rows` compares indices, it would make this a gather after all.
+    return jnp.where(lax.optimization_barrier(rows), a, 0).sum(-2, keepdims=True)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
