@@ -74,6 +74,16 @@ def solve(
     compare(label, size, wrap(partial(with_jmmse, **options or {})), theirs, b, mask, **rest)
 
 
+def solve_hard(label: str, b: Batch, wrap: Callable[..., Any] = lambda f: f, **options: Any) -> None:
+    """`solve` for a batch that the textbook gets wrong in float32, so a sample is checked against it in float64."""
+    sample = jax.tree.map(lambda a: a[:1000], b)
+    with jax.enable_x64(True):
+        reference = wrap(jax.vmap(FORMULAS[1]))(jax.tree.map(lambda a: a.astype(jnp.float64), sample), None)
+        if not disagreement(jax.jit(wrap(partial(with_jmmse, **options)))(sample, None), reference) < 1e-2:
+            raise SystemExit(f"{label}: jmmse is wrong on hard problems")
+    solve(label, b, wrap=wrap, options=options, tolerance=float("inf"))
+
+
 def ordinary(n: int, m: int, dtype: Any = jnp.float32) -> Batch:
     return random_batch(batch_size(n, m, jnp.dtype(dtype).itemsize), n, m, dtype)
 
@@ -104,8 +114,8 @@ def plain_jax() -> None:
     for n, m in SIZES[1:4]:
         b = ordinary(n, m)
         in_plain_jax(f"n={n}, m={m}, with the gradient", b, wrap=with_gradient)
-        b = b._replace(R=b.R.at[0, :2].set(1e-10))  # which the textbook gets wrong
-        in_plain_jax("The same, with one hard problem", b, wrap=with_gradient, tolerance=float("inf"))
+        b = b._replace(R=b.R.at[0, :2].set(1e-10))
+        solve_hard("The same, with one hard problem", b, with_gradient, implementation="xla")
 
 
 def variants() -> None:
@@ -159,14 +169,7 @@ def hard() -> None:
         for share in (0.01, 1.0):
             chosen = jax.random.bernoulli(jax.random.key(1), share, (len(easy.y), 1))
             b = easy._replace(R=jnp.where(chosen & (jnp.arange(m) < 2), 1e-10, easy.R))
-            with jax.enable_x64(True):
-                sample = jax.tree.map(lambda a: a[:1000].astype(jnp.float64), b)
-                if (
-                    not disagreement(jax.tree.map(lambda a: a[:1000], with_jmmse(b)), jax.vmap(FORMULAS[1])(sample))
-                    < 1e-2
-                ):
-                    raise SystemExit("jmmse is wrong on hard problems")
-            solve(f"n={n}, m={m}, {share:.0%} hard", b, tolerance=float("inf"))
+            solve_hard(f"n={n}, m={m}, {share:.0%} hard", b)
 
 
 def applications() -> None:
