@@ -20,6 +20,7 @@ IMPLEMENTATION: str | None = None  # run.py sets it
 ON_GPU = jax.default_backend() == "gpu"
 # Inputs that fill a CPU's second-level cache several times over, and a GPU's twenty times.
 BATCH_BYTES = 2**30 if ON_GPU else 2**23
+SECONDS = 0.3 if ON_GPU else 1.5  # of a race
 
 
 class Batch(NamedTuple):
@@ -108,11 +109,11 @@ def with_jmmse(
     return post.mean, post.cov, info.log_evidence
 
 
-def race(calls: Sequence[Callable[[], Any]], seconds: float = 1.5) -> list[float]:
+def race(calls: Sequence[Callable[[], Any]], seconds: float | None = None) -> list[float]:
     """The best time of each call. They take turns, so that a busy machine slows all alike."""
     best = [math.inf] * len(calls)
     jax.block_until_ready([call() for call in calls])
-    deadline, rounds = time.perf_counter() + (seconds / 5 if ON_GPU else seconds), 0
+    deadline, rounds = time.perf_counter() + (SECONDS if seconds is None else seconds), 0
     while rounds < 3 or time.perf_counter() < deadline:
         rounds += 1
         for index, call in enumerate(calls):

@@ -2,8 +2,11 @@
 
 The heights are a Gaussian process. For each point, θ is its own height and y those of its nearest
 samples, which given θ are a multiple of it plus correlated noise. Everything is learned from the samples.
+
+    python terrain.py [SIZE]    # only the north-west corner of the map, so many pixels square
 """
 
+import sys
 import time
 
 import jax
@@ -19,7 +22,8 @@ import jmmse
 NEIGHBOURS = 16
 PIXEL = np.array([0.0926, 0.0744])  # km, southward and eastward
 
-truth = get_sample_data("jacksboro_fault_dem.npz")["elevation"].astype(float)
+corner = slice(int(sys.argv[1]) if len(sys.argv) > 1 else None)
+truth = get_sample_data("jacksboro_fault_dem.npz")["elevation"][corner, corner].astype(float)
 kept = np.random.default_rng(0).permutation(truth.size).reshape(truth.shape) < truth.size // 20
 sites, targets, heights = np.argwhere(kept) * PIXEL, np.argwhere(~kept) * PIXEL, truth[kept]
 level, tree = heights.mean(), KDTree(sites)

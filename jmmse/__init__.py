@@ -10,10 +10,11 @@ from ._gaussian import Gaussian, Precision
 from ._info import EstimationError, Info
 from ._leave_one_out import leave_one_out
 from ._mixture import Mixture
+from ._native import default_implementation
 from ._posterior import posterior
 from ._regress import regress
 from ._series import SeriesInfo, kalman_filter, kalman_smoother
-from ._solver import Status, default_implementation
+from ._solver import Status
 from ._student import StudentT
 
 __all__ = [

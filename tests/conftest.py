@@ -4,7 +4,7 @@ import jax
 import pytest
 from emulated_gpu import ON_GPU, emulated_gpu
 
-from jmmse._solver.native import library
+from jmmse._native import library
 
 with contextlib.suppress(ModuleNotFoundError):  # bench/gpu.sh does without it
     import hypothesis
@@ -27,6 +27,13 @@ def implementation(request):
 
 INSTRUCTION_SETS = ["scalar", "baseline", "avx2", "avx512"]
 ON_THE_HOST = pytest.param("cuda on the host", marks=[pytest.mark.cuda_host, pytest.mark.slow])
+
+
+@pytest.fixture(params=["cuda"] if ON_GPU else [ON_THE_HOST])
+def gpu(request):
+    """The card if there is one, and otherwise the emulator."""
+    with contextlib.nullcontext() if ON_GPU else emulated_gpu():
+        yield request.param
 
 
 @pytest.fixture(params=["cuda"] if ON_GPU else [*INSTRUCTION_SETS, ON_THE_HOST])

@@ -21,6 +21,7 @@ from .arrays import (
     vanishing,
     with_rank,
 )
+from .codes import Form, Pending
 from .display import describe
 from .failures import nan_where_failed, own_failures, pull_back_around_failures, spanning
 from .linalg import (
@@ -55,19 +56,30 @@ from .modes import jit, with_promotion
 from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
 from .pytree import Labels, Pytree, publish
 from .turns import can_gather, in_rounds, in_turns, pull_back_in_rounds, replace_seldom, update_if, where_flagged
-from .unstable import call_in_parts, is_traced, keeping_rule, on_every_device, over_batch, vary_together
+from .unstable import (
+    accepts_handler,
+    call_in_parts,
+    is_traced,
+    keeping_rule,
+    on_every_device,
+    over_batch,
+    vary_together,
+)
 from .widening import in_float64, jvp_in_float64, lower_in_float64, narrow_like, widen
 
 __all__ = [
     "SMALL",
+    "Form",
     "Labels",
     "Operation",
     "Output",
     "Outputs",
+    "Pending",
     "Pytree",
     "Results",
     "Target",
     "abs2",
+    "accepts_handler",
     "adjoint",
     "anywhere",
     "as_factor_of",

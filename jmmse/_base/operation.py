@@ -58,6 +58,7 @@ class Target:
     devices: int  # over which the compiler may spread it: 1 within shard_map
     parts: tuple[int, ...]  # into how many it may divide each batch axis
     exporting: bool
+    checks_kernels: bool = False  # whether a GPU's kernel must first agree with the CPU's
 
     @property
     def is_one_device(self) -> bool:
@@ -66,7 +67,7 @@ class Target:
 
     @property
     def has_float64(self) -> bool:
-        return self.platform in ("cpu", "cuda")
+        return self.platform in ("cpu", "cuda", "rocm")
 
 
 Outputs = tuple[Output, ...]

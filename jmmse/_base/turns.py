@@ -12,8 +12,9 @@ from jax import lax
 from .arrays import batch_of
 from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
 
-# A slice's temporaries take about this much: enough to hide the loop, and little enough to stay in a large cache.
-TURN_BYTES = 2**23
+# A slice's temporaries take about this much. On a CPU that hides the loop and stays in a large cache. An accelerator
+# needs more problems at once to keep it busy.
+CPU_TURN_BYTES, ACCELERATOR_TURN_BYTES = 2**23, 2**28
 # Flagged problems are gathered into rounds of this share of the batch, so that a few cost only their own time.
 ROUNDS, MIN_ROUND = 128, 64
 
@@ -33,10 +34,11 @@ def in_turns(function: Callable[[Any], Results], args: Any, bytes_each: int, tar
     """
     batch = batch_of(jax.tree.leaves(args))
     batch = batch[: len(batch) - whole]
-    if not target.is_one_device or math.prod(batch) * bytes_each <= TURN_BYTES or max(batch, default=1) < 4:
+    turn_bytes = CPU_TURN_BYTES if target.platform == "cpu" else ACCELERATOR_TURN_BYTES
+    if not target.is_one_device or math.prod(batch) * bytes_each <= turn_bytes or max(batch, default=1) < 4:
         return function(args)
     axis = batch.index(max(batch))
-    least_turns = -(-math.prod(batch) * bytes_each // TURN_BYTES)
+    least_turns = -(-math.prod(batch) * bytes_each // turn_bytes)
     width = max(2, -(-batch[axis] // least_turns))  # a width of 1 would look shared
     turns, rank = -(-batch[axis] // width), len(batch) + whole + 2
     function = jax.jit(function)  # so that it is traced once

@@ -18,6 +18,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
+from jaxlib import _jax
 
 # Primitives
 
@@ -75,7 +76,7 @@ def new_primitive(
     primitive.def_abstract_eval(result_types)
     batching.fancy_primitive_batchers[primitive] = batch_rule
     pe.dce_rules[primitive] = _drop_unused
-    for platform in ("cpu", "cuda", None):
+    for platform in ("cpu", "cuda", "rocm", None):
         mlir.register_lowering(primitive, lowering_rule(platform), platform=platform)
     return primitive
 
@@ -253,6 +254,15 @@ def _on_a_mesh(avals: Sequence[Any]) -> Any:
 # Calls to a compiled handler
 
 
+def accepts_handler(capsule: Any) -> bool:
+    """Whether XLA takes the FFI version of a handler. ``jax.ffi`` would find out as JAX starts, and stop it there."""
+    try:
+        _jax.register_custom_call_target("jmmse_trial", capsule, "cpu", api_version=1)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
 def call_in_parts(
     handler: str, args: Sequence[Array], results: Sequence[Any], divided: int, reused: int = 0, **attributes: Any
 ) -> list[Array]:
@@ -278,7 +288,7 @@ def _lower_call(
     }
     aliases = {index: index for index in range(reused)}
     lower = jax.ffi.ffi_lowering(handler, extra_attributes=partitioning, operand_output_aliases=aliases)
-    attributes = {name: np.array(a, np.int32) if isinstance(a, tuple) else a for name, a in attributes.items()}
+    attributes = {name: np.array(a, np.int64) if isinstance(a, tuple) else a for name, a in attributes.items()}
     return lower(ctx, *operands, **attributes)
 
 

@@ -2,7 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <functional>
+#include <numeric>
 
 #include "job.h"
 #include "xla/ffi/api/ffi.h"
@@ -13,43 +17,26 @@ namespace jmmse {
 
 namespace ffi = xla::ffi;
 
-// The attribute that layout.py writes: these fields, then the slot of each argument and result.
-enum Field {
-  kBits,
-  kComplex,
-  kN,
-  kM,
-  kPriorRows,
-  kPriorCols,
-  kNoiseRows,
-  kMappedCols,
-  kPriorForm,
-  kNoiseForm,
-  kShared,
-  kInputBits,
-  kOnlyEvidence,
-  kFields
-};
-using Fields = ffi::Span<const int32_t>;
+// The attribute that layout.py writes: the fields of a Shape up to `varying`, then the slot of each array.
+using Fields = ffi::Span<const int64_t>;
+constexpr size_t kIntFields = offsetof(Shape, varying) / sizeof(int), kFields = kIntFields + 1;
 
 inline Shape read_shape(Fields fields) {
-  Count slots = 0;
-  for (size_t i = kFields; i < fields.size(); ++i) slots |= Count(1) << fields[i];
-  return {fields[kN],
-          fields[kM],
-          fields[kPriorRows],
-          fields[kPriorCols],
-          fields[kNoiseRows],
-          fields[kMappedCols],
-          Form(fields[kPriorForm]),
-          Form(fields[kNoiseForm]),
-          fields[kShared] != 0,
-          fields[kBits] == 32,
-          fields[kInputBits] == 32,
-          fields[kOnlyEvidence] != 0,
-          slots,
-          1};
+  int numbers[kIntFields];
+  std::copy_n(fields.begin(), kIntFields, numbers);
+  Shape shape{};
+  memcpy(static_cast<void*>(&shape), numbers, sizeof numbers);
+  shape.varying = fields[kIntFields];
+  for (size_t i = kFields; i < fields.size(); ++i) shape.slots |= Count(1) << fields[i];
+  return shape;
 }
+
+// An array as its owner holds it. Its last two axes belong to one problem.
+struct Buffer {
+  void* data;
+  const int64_t* sizes;
+  int rank, entry_bytes;
+};
 
 // A buffer's batch axes, which are all but its last two.
 struct BatchLayout {
@@ -83,24 +70,28 @@ inline void append_axis(Job& job, const BatchLayout (&layouts)[kSlots], int axis
   job.size[job.axes++] = size;
 }
 
+// The arrays that belong to a model, beside the mask.
+constexpr Slot kOfModel[] = {kPrior,           kFlat, kH,   kNoise,         kMap,     kAdded,     kTransition, kProcess,
+                             kPosteriorFactor, kCov,  kVar, kInnovationVar, kWeights, kPredicted, kProjection, kBasis,
+                             kLengths};
+
 // Batch axes are read from the buffers, since a device may hold only a part of each. Those along which only the
 // data differ go innermost, so that a model's problems are numbered in a row.
 //
 // Say that y has the batch (5, 2, 3) and H has (1, 2, 3). The first axis repeats each model, so it comes first,
 // with strides of 6 problems in y and 0 in H. The other two merge into one of size 6, with a stride of one problem
 // in both. That makes 6 models of 5 repeats, and problem 7 is repeat 2 of model 1: y[2, 0, 1] and H[0, 0, 1].
-inline Job read_job(Fields fields, ffi::RemainingArgs args, ffi::RemainingRets results) {
+template <class BufferAt>
+Job read_job(Fields fields, BufferAt buffer_at) {
   Job job{};
   job.shape = read_shape(fields);
   BatchLayout layouts[kSlots];
-  for (size_t i = 0; i < args.size() + results.size(); ++i) {
-    ffi::AnyBuffer buffer =
-        i < args.size() ? *args.get<ffi::AnyBuffer>(i) : **results.get<ffi::AnyBuffer>(i - args.size());
-    int slot = fields[kFields + i], rank = buffer.dimensions().size() - 2;
-    const int64_t* sizes = buffer.dimensions().begin();
-    layouts[slot] = {sizes, rank, Count(ffi::ByteWidth(buffer.element_type())) * sizes[rank] * sizes[rank + 1]};
-    job.arrays[slot].data = static_cast<char*>(buffer.untyped_data());
-    job.arrays[slot].bytes = buffer.size_bytes();
+  for (size_t i = 0; kFields + i < fields.size(); ++i) {
+    auto [data, sizes, rank, entry_bytes] = buffer_at(i);
+    int slot = fields[kFields + i];
+    layouts[slot] = {sizes, rank - 2, entry_bytes * sizes[rank - 2] * sizes[rank - 1]};
+    job.arrays[slot].data = static_cast<char*>(data);
+    job.arrays[slot].bytes = std::accumulate(sizes, sizes + rank, Count(entry_bytes), std::multiplies());
   }
 
   Slot spanning = job.shape.has(kSignal) ? kSignal : job.shape.is_routine() ? kProduct : job.shape.progress();
@@ -110,8 +101,7 @@ inline Job read_job(Fields fields, ffi::RemainingArgs args, ffi::RemainingRets r
     for (int axis = batch.rank - 1; axis >= 0; --axis) {
       // In a routine, a mask belongs to the data.
       bool model_differs = !job.shape.shared || (!job.shape.is_routine() && layouts[kMask].spans(axis));
-      for (Slot slot : {kPrior, kH, kNoise, kMap, kAdded, kWeights, kPredicted, kProjection, kBasis, kLengths})
-        model_differs |= layouts[slot].spans(axis);
+      for (Slot slot : kOfModel) model_differs |= layouts[slot].spans(axis);
       if (!batch.spans(axis) || model_differs != of_models) continue;
       (of_models ? job.models : job.repeats) *= batch.sizes[axis];
       append_axis(job, layouts, axis, batch.sizes[axis]);
@@ -121,10 +111,20 @@ inline Job read_job(Fields fields, ffi::RemainingArgs args, ffi::RemainingRets r
   return job;
 }
 
+inline Job read_job(Fields fields, ffi::RemainingArgs args, ffi::RemainingRets results) {
+  return read_job(fields, [&](size_t i) {
+    ffi::AnyBuffer a = i < args.size() ? *args.get<ffi::AnyBuffer>(i) : **results.get<ffi::AnyBuffer>(i - args.size());
+    return Buffer{a.untyped_data(), a.dimensions().begin(), int(a.dimensions().size()),
+                  int(ffi::ByteWidth(a.element_type()))};
+  });
+}
+
+inline Count divide_up(Count a, Count b) { return (a + b - 1) / b; }
+
 // Splits each model's problems until there are about `wanted` items, in whole groups of lanes.
 inline void slice(Job& job, Count wanted, int lanes) {
-  Count slices = (wanted + job.models - 1) / job.models;
-  if (slices > lanes / 2) slices = (slices + lanes - 1) / lanes * lanes;
+  Count slices = divide_up(wanted, job.models);
+  if (slices > lanes / 2) slices = divide_up(slices, lanes) * lanes;
   job.slices = job.abreast = std::min(slices, job.repeats);
 }
 

@@ -1,49 +1,30 @@
-"""The binding of the kernel. _kernels/series/job.h has the same lists, and a test compares them."""
+"""The recursion in the C++ kernel."""
 
 import dataclasses
 import math
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._base import Results, Target, batch_of, in_turns, sum_to
-from .._solver import MISSING, call_handler, is_built, load_library
+from .. import _native
+from .._base import Form, Results, Target, batch_of, in_turns, sum_to
 from .problem import DATA, OF_MODEL, Series, describe_output
 
 INPUTS = ("mean", "prior", "flat", "H", "y", "noise", "mask", "transition", "process", "drift")
-# A bar marks a cotangent.
-SLOTS = (
-    *("prior_mean", *INPUTS[1:], "log_evidence_bar", "chi2_bar"),
-    *("mean", "factor", "cov", "var", "innovation_var", "log_evidence", "chi2", "dof", "status", "step"),
-    *("prior_mean_bar", "prior_bar", "H_bar", "y_bar", "noise_bar", "transition_bar", "process_bar", "drift_bar"),
-)
-MAX_BATCH_AXES = 16
 MAX_ENTRIES = 2**24  # of one step's matrix, since the kernel indexes a block of steps with an int
-
-
-class Layout(NamedTuple):
-    """All about a call that its arrays do not tell."""
-
-    given_single: int
-    smooth: int
-    dense_noise: int
-    factored_process: int
-    dense_prior: int
-    dense_process: int
+# A GPU gives a series one thread. Beyond this many states, or rows of dense noise, plain JAX is its default.
+MAX_GPU_STATES, MAX_GPU_DENSE_ROWS = 16, 64
 
 
 def takes(s: Series, target: Target) -> bool:
     """Whether to use the kernel. Raises if it was asked for and cannot run."""
-    if s.options.implementation == "xla":
+    if not _native.takes(s.options.implementation, target, jax.tree.leaves(s), lambda: _passed_limit(s)):
         return False
-    if s.options.implementation is None:
-        return target.platform == "cpu" and not target.exporting and is_built() and not _obstacle(s, target)
-    if obstacle := _obstacle(s, target):
-        raise ValueError(f'implementation="native" cannot run: {obstacle} Use "xla", or None to choose.')
-    return True
+    suits_a_thread = s.n <= MAX_GPU_STATES and s.m * s.options.dense_noise <= MAX_GPU_DENSE_ROWS
+    return s.options.implementation == "native" or target.platform == "cpu" or suits_a_thread
 
 
 def run(s: Series, wanted: Collection[str], target: Target) -> Results:
@@ -56,7 +37,8 @@ def run(s: Series, wanted: Collection[str], target: Target) -> Results:
         covariances = run(s.replace(**blank), of_model, dataclasses.replace(target, parts=model_parts))
         return covariances | run(s, set(wanted) - of_model, target)
     outputs = [describe_output(name, s) for name in sorted({*wanted, "status"})]
-    return _call(s, {}, {o.name: (o.shape(s.batch), o.dtype) for o in outputs}, target)
+    results = _call(s, {}, {_output_slot(o.name): (o.shape(s.batch), o.dtype) for o in outputs}, target)
+    return {o.name: results[_output_slot(o.name)] for o in outputs}
 
 
 def cotangents(s: Series, failed: Array, given: Results, shapes: dict[str, Any], target: Target) -> Results:
@@ -68,10 +50,10 @@ def cotangents(s: Series, failed: Array, given: Results, shapes: dict[str, Any],
     def of_slice(args: tuple[Series, Array, Results]) -> Results:
         s, failed, given = args
         batch = batch_of(jax.tree.leaves(args))
-        slots = {name: ("prior_mean" if name == "mean" else name.removesuffix("_slack")) + "_bar" for name in shapes}
+        slots = {name: f"{_input_slot(name)}_bar" for name in shapes}
         types: dict[str, Any] = {slot: (batch + shapes[name][-2:], s.y.dtype) for name, slot in slots.items()}
         given = {f"{name}_bar": a for name, a in given.items()}
-        each = _call(s, given, types | {"status": ((*batch, 1, 1), jnp.int32)}, target)
+        each = _call(s, given, types | {"reverse_status": ((*batch, 1, 1), jnp.int32)}, target)
         return {
             name: sum_to(jnp.where(failed, 0, each[slot]), (*map(min, shapes[name], batch), *shapes[name][-2:]))
             for name, slot in slots.items()
@@ -84,24 +66,37 @@ def cotangents(s: Series, failed: Array, given: Results, shapes: dict[str, Any],
 
 def _call(s: Series, given: Results, types: dict[str, Any], target: Target) -> Results:
     """The keys are slots."""
-    inputs = {slot: getattr(s, name) for slot, name in zip(SLOTS, INPUTS, strict=False)}
-    args = {slot: a for slot, a in inputs.items() if a is not None} | given
+    args = {_input_slot(name): a for name in INPUTS if (a := getattr(s, name)) is not None} | given
+    lengths = {slot: a.shape[-2] for slot, a in args.items()} | {slot: shape[-2] for slot, (shape, _) in types.items()}
     o = s.options
-    layout = Layout(o.single, o.smooth, o.dense_noise, o.factored_process, o.dense_prior, o.dense_process)
-    fields = (*map(int, layout), *map(SLOTS.index, [*args, *types]))
-    results = call_handler("jmmse_series_cpu", list(args.values()), list(types.values()), target.parts, fields=fields)
-    return dict(zip(types, results, strict=True))
+    layout = _native.Layout(
+        stored_single=s.y.dtype == jnp.float32,
+        given_single=o.single,
+        is_complex=False,
+        n=s.n,
+        m=s.m,
+        shared=batch_of(args.values()) != s.model_batch,
+        prior_form=Form.DENSE if o.dense_prior else Form.FACTOR,
+        noise_form=Form.DENSE if o.dense_noise else Form.DIAGONAL,
+        prior_cols=s.prior.shape[-1] // s.n,
+        steps=s.steps,
+        smooth=o.smooth,
+        process_form=Form.DENSE if o.dense_process else Form.FACTOR if o.factored_process else Form.DIAGONAL,
+        process_cols=s.process.shape[-1] // s.n,
+        varying=frozenset(slot for slot, length in lengths.items() if length != 1),
+    )
+    return _native.call(layout, args, types, target)
 
 
-def _obstacle(s: Series, target: Target) -> str | None:
-    if load_library() is None:
-        return MISSING
-    if target.platform != "cpu":
-        return "series have a kernel for CPUs only."
-    if any(jax.export.is_symbolic_dim(size) for a in jax.tree.leaves(s) for size in a.shape):
-        return "it needs concrete shapes."
-    if len(s.batch) + sum(k > 1 for k in target.parts) > MAX_BATCH_AXES:
-        return f"it takes up to {MAX_BATCH_AXES} batch axes, and one that may be sharded counts as two."
+def _input_slot(name: str) -> str:
+    return "prior_mean" if name == "mean" else name.removesuffix("_slack")
+
+
+def _output_slot(name: str) -> str:
+    return "posterior_factor" if name == "factor" else name
+
+
+def _passed_limit(s: Series) -> str | None:
     if max(s.m**2 * s.options.dense_noise, *(a.shape[-1] for a in jax.tree.leaves(s))) > MAX_ENTRIES:
         return f"a matrix may have up to {MAX_ENTRIES:,} entries."
     return None

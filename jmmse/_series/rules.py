@@ -22,6 +22,7 @@ from .._base import (
     spanning,
     widen,
 )
+from .._native import with_fallback
 from . import native, plain
 from .problem import DATA, DIFFERENTIABLE, OF_MODEL, Series, describe_output
 
@@ -38,8 +39,11 @@ def run(s: Series, names: Collection[str]) -> Results:
 
 def _lower_value(s: Series, outputs: Outputs, target: Target, _: None) -> Results:
     wanted = {o.name for o in outputs} - {"slack"}
-    results = native.run(s, wanted, target) if native.takes(s, target) else plain.run(_widest(s, target), wanted)
-    return results | {"slack": jnp.zeros(())}
+
+    def lower(target: Target) -> Results:
+        return native.run(s, wanted, target) if native.takes(s, target) else plain.run(_widest(s, target), wanted)
+
+    return with_fallback(lower, target, s.options.implementation) | {"slack": jnp.zeros(())}
 
 
 def _value_jvp(s: Series, ds: Series, outputs: Outputs, _: None) -> tuple[Results, Results]:
@@ -98,9 +102,12 @@ def _of_inputs(s: Series, failed: Results, shapes: dict[str, Any], outputs: Outp
 
 
 def _lower_cotangent(args: Any, outputs: Outputs, target: Target, given: Outputs) -> Results:
-    if {o.name for o in given} <= OF_EVIDENCE and native.takes(args[0], target):
-        return _Cotangents(given, target)(args, outputs)
-    return _Cotangents(given)(_widest(args, target), outputs)
+    def lower(target: Target) -> Results:
+        if {o.name for o in given} <= OF_EVIDENCE and native.takes(args[0], target):
+            return _Cotangents(given, target)(args, outputs)
+        return _Cotangents(given)(_widest(args, target), outputs)
+
+    return with_fallback(lower, target, args[0].options.implementation)
 
 
 def _transpose(fixed: Any, cotangents: Results, wanted: Outputs, _: None) -> Results:

@@ -1,6 +1,5 @@
 """The batched solve that every operation runs on."""
 
-from .native import MISSING, call_handler, default_implementation, is_built, load_library
 from .plain import (
     AGREEMENT_ROUNDINGS,
     ARITHMETIC_ROUNDINGS,
@@ -36,7 +35,6 @@ __all__ = [
     "MAX_INFLATION",
     "MAX_MEAN_SHIFT",
     "MAX_SD_CHANGE",
-    "MISSING",
     "OF_MODEL",
     "PREFER_KERNEL",
     "RANK_ROUNDINGS",
@@ -48,16 +46,12 @@ __all__ = [
     "Solution",
     "Status",
     "as_innovations",
-    "call_handler",
     "can_reduce",
-    "default_implementation",
     "first_fault",
-    "is_built",
     "is_clearly_right",
     "is_large",
     "is_regular",
     "is_symmetric",
-    "load_library",
     "observed",
     "observed_noise",
     "per_problem",

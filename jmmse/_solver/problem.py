@@ -13,7 +13,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._base import Output, Results, batch_of, beside, conformed, product, real_type, roundoff, sum_to, widen
+from .._base import (
+    Form,
+    Output,
+    Pending,
+    Results,
+    batch_of,
+    beside,
+    conformed,
+    product,
+    real_type,
+    roundoff,
+    sum_to,
+    widen,
+)
 
 
 class Status(enum.IntEnum):
@@ -39,22 +52,6 @@ class Status(enum.IntEnum):
     UNDERFLOW = 11
     INVALID_TRANSITION = 12
     INVALID_PROCESS_NOISE = 13
-
-
-class Pending(enum.IntEnum):
-    """In place of a status, what a fast path leaves to the next path."""
-
-    DATA = -1  # the model's results stand
-    MODEL = -2
-
-
-class Form(enum.IntEnum):
-    """How an array stands for a k x k covariance."""
-
-    DIAGONAL = 0  # real variances, (k, 1), or (1, 1) if all are equal
-    DENSE = 1  # (k, k)
-    FACTOR = 2  # (k, r)
-    TRIANGULAR = 3  # a factor, (k, k), whose upper triangle counts as zero and may yet have a tangent
 
 
 @jax.tree_util.register_dataclass

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jmmse._base import Output, in_float64, replace_seldom
-from jmmse._base.turns import TURN_BYTES
+from jmmse._base.turns import CPU_TURN_BYTES
 
 
 def centred_product(args, _):
@@ -21,7 +21,7 @@ def test_slices_that_overlap_count_once_and_leave_whole_axes_whole(size, turns):
     x, shared = np.random.default_rng(0).normal(size=(size, 20, 2, 1)), np.array([[[[0.5], [2.0]]]])
 
     def in_turns(*args):
-        return in_float64(centred_product, args, (Output.like("value", x),), TURN_BYTES * turns // size, 1)["value"]
+        return in_float64(centred_product, args, (Output.like("value", x),), CPU_TURN_BYTES * turns // size, 1)["value"]
 
     def value_and_gradient(function):
         return jax.jit(jax.value_and_grad(lambda *args: (function(*args) * x).sum(), (0, 1)))(x, shared)

@@ -11,7 +11,7 @@ import statsmodels.api as sm
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from series_reference import random_series
+from series_reference import random_series, stacked
 
 import jmmse
 from jmmse import Diagonal, Factor, Gaussian, Isotropic, Status, kalman_filter, kalman_smoother
@@ -25,17 +25,6 @@ def assert_smoothed(result, series, tolerance=1e-9):
     states, info = result
     for got, want in zip((states.mean, states.cov, info.log_evidence, info.chi2), series.smoothed(), strict=True):
         assert_allclose(got, want, atol=tolerance * max(1, abs(want).max()))
-
-
-def stacked(series):
-    return series[0]._replace(**{k: np.stack([getattr(s, k) for s in series]) for k in series[0]._fields[:-1]})
-
-
-@jax.jit
-def slope_in_y(batch):
-    return jax.grad(lambda y: batch._replace(y=y, flat=()).run(kalman_filter)[1].log_evidence.sum())(batch.y).sum(
-        (1, 2)
-    )
 
 
 # Values
@@ -56,21 +45,6 @@ def test_every_argument_varies_in_time(implementation, complex_):
     mean, cov, *_ = series.until(17).smoothed()
     assert_allclose(filtered.mean[17], mean[17], atol=1e-9)
     assert_allclose(filtered.cov[17], cov[17], atol=1e-9)
-
-
-@pytest.mark.parametrize("kernel", ["scalar", "baseline", "avx2", "avx512"], indirect=True)
-@pytest.mark.parametrize("real, tolerance", [(np.float64, 1e-9), (np.float32, 2e-4)])
-def test_each_build_on_a_ragged_batch(kernel, real, tolerance):
-    rng = np.random.default_rng(1)
-    series = [random_series(rng, 19, 3, 2) for _ in range(19)]
-    batch = stacked(series)
-    states, info = batch.narrow(real).run(kalman_smoother)
-    assert states.mean.dtype == real
-    assert_smoothed((states[18], jax.tree.map(lambda a: a[18], info)), series[18], tolerance)
-    assert_allclose(states.mean, batch.run(kalman_smoother)[0].mean, atol=10 * tolerance)
-    # The evidence is quadratic in y, so a central difference is exact.
-    ahead, behind = (batch._replace(y=batch.y + step).run(kalman_smoother)[1].log_evidence for step in (1, -1))
-    assert_allclose(slope_in_y(batch.narrow(real)), (ahead - behind) / 2, atol=100 * tolerance)
 
 
 @pytest.mark.slow

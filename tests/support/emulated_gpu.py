@@ -13,9 +13,10 @@ from unittest import mock
 
 import jax
 import pytest
+from jax import lax
 
 from jmmse._base import operation
-from jmmse._solver.native import cuda, library, nvrtc
+from jmmse._native import choice, cuda, library, nvrtc, self_check
 
 SHIMS = pathlib.Path(__file__).with_name("cuda_host")
 ON_GPU = jax.default_backend() == "gpu"
@@ -62,19 +63,30 @@ def host_kernel(source, *definitions):
 
 
 def compiled_for_host(kernel, _):
-    return bytes(host_kernel(nvrtc.SOURCE, *kernel.definitions))
+    return bytes(host_kernel(kernel.source, *kernel.definitions))
+
+
+def product_in_tf32(a, b, *, precision, bind=lax.dot_general_p.bind, **params):
+    """As on a card, a product keeps 10 bits of float32 unless it asks for more."""
+    if precision is None:
+        a, b = (lax.reduce_precision(x, 8, 10) if x.dtype == "float32" else x for x in (a, b))
+    return bind(a, b, precision=precision, **params)
 
 
 @contextlib.contextmanager
 def emulated_gpu():
-    """Within this, the solver takes the CPU for a GPU. Gives the stand-in driver."""
+    """Within this, jmmse takes the CPU for a GPU. Gives the stand-in driver."""
     stand_in, target = driver(), operation.Target
     with (
         mock.patch.object(operation, "Target", lambda _, *rest: target("cuda", *rest)),
         mock.patch.object(cuda, "compiled", compiled_for_host),
+        mock.patch.object(cuda, "cards", jax.local_devices),
         mock.patch.object(cuda, "local_capabilities", lambda: {80}),
+        mock.patch.object(choice, "_given_up", set()),
+        mock.patch.object(lax.dot_general_p, "bind", product_in_tf32),
     ):
         jax.clear_caches()
+        self_check._fault.cache_clear()
         try:
             yield stand_in
         finally:

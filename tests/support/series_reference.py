@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import mpmath
 import numpy as np
 from jax.scipy.linalg import block_diag
 from reference import dagger, draw, narrow, random_cov
@@ -76,11 +75,18 @@ def random_series(rng, steps, n, m, complex_=False, flat=()):
     return Series(normal(n), P, normal(steps, m, n), normal(steps, m), R, A, Q, normal(steps, n), seen, flat)
 
 
+def stacked(series):
+    """A batch of them, with the flat coordinates of the first."""
+    return series[0]._replace(**{k: np.stack([getattr(s, k) for s in series]) for k in series[0]._fields[:-1]})
+
+
 def precise(mean, variances, H, y, r, A, F, seen):
     """The textbook's filter and smoother in 300 digits: means and variances of each, and the log evidence.
 
     The prior is diagonal, and may be flat. H is given for each step, r are variances, and the process noise is F Fᵀ.
     """
+    import mpmath  # here, since bench/gpu.sh does without it
+
     with mpmath.workdps(300):
         exact, huge = np.vectorize(lambda a: mpmath.mpf(a * 1), [object]), mpmath.mpf(10) ** 90
         flat = np.isinf(np.asarray(variances, float))

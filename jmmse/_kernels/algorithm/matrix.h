@@ -1,65 +1,10 @@
-// Matrices of lanes, their memory, and reductions over them.
+// Loops and reductions over the solve's matrices.
 //
 // The device supplies two loops. `loop` runs in full on every thread of a problem's team, and may
 // only read the workspace. `each` shares its iterations among the team and then waits for it.
 // On a CPU the team is one thread and the two are the same. Reductions named team_ are shared out
 // too, so they may not stand inside `each`.
 #pragma once
-
-template <class T>
-struct Matrix {
-  T* data;
-  int rows, cols, stride;
-
-  JMMSE_INLINE T& operator()(int i, int j) const { return data[i * stride + j]; }
-  JMMSE_INLINE T& operator()(int i) const { return data[i * stride]; }
-  JMMSE_INLINE Matrix block(int first_row, int row_count) const {
-    return {data + first_row * stride, row_count, cols, stride};
-  }
-  JMMSE_INLINE Matrix columns(int first, int count) const { return {data + first, rows, count, stride}; }
-};
-
-// Hands out a problem's workspace. With null for memory it only measures.
-class Arena {
- public:
-  JMMSE_INLINE Arena(Real* memory, Real* registers, bool in_registers, int team)
-      : memory_(memory), registers_(registers), in_registers_(in_registers), team_(team) {}
-
-  template <class T = Scalar>
-  JMMSE_INLINE Matrix<T> take(int rows, int cols = 1) {
-    // An odd stride spreads a column over the banks of shared memory and the sets of a cache.
-    int stride = team_ > 1 || cols >= 32 ? cols | 1 : cols;
-    return carve<T>(memory_, used_, rows, cols, stride);
-  }
-
-  // For what is neither loaded nor stored: a CUDA thread that works alone keeps it in registers.
-  template <class T = Scalar>
-  JMMSE_INLINE Matrix<T> take_private(int rows, int cols = 1) {
-    return in_registers_ ? carve<T>(registers_, registers_used_, rows, cols, cols) : take<T>(rows, cols);
-  }
-
-  JMMSE_INLINE Count used() const { return used_; }
-
- private:
-  template <class T>
-  JMMSE_INLINE static Matrix<T> carve(Real* base, Count& used, int rows, int cols, int stride) {
-    Matrix<T> matrix{reinterpret_cast<T*>(base + used), rows, cols, stride};
-    used += Count(rows) * stride * (sizeof(T) / sizeof(Real));
-    return matrix;
-  }
-
-  Real *memory_, *registers_;
-  bool in_registers_;
-  int team_;
-  Count used_ = 0, registers_used_ = 0;
-};
-
-JMMSE_INLINE int smaller(int a, int b) { return a < b ? a : b; }
-
-template <int Value>
-struct Constant {
-  static constexpr int value = Value;
-};
 
 // body(first, count) for strips of kStrip and then for what is left, one by one. The count is a Constant.
 template <class F>

@@ -1,7 +1,4 @@
-// The CPU's FFI handler: picks the instruction set and the paths.
-#include <atomic>
-#include <cstring>
-#include <string_view>
+// The CPU's FFI handler: picks the paths, and how the problems are shared among lanes and threads.
 #include <vector>
 
 #include "../call.h"
@@ -10,61 +7,7 @@
 #include "threads.h"
 
 namespace jmmse {
-
-#define JMMSE_DECLARE(name) extern const Kernels name##_32_0, name##_32_1, name##_64_0, name##_64_1
-#define JMMSE_BY_TYPE(name)                                      \
-  {                                                              \
-    {&name##_32_0, &name##_32_1}, { &name##_64_0, &name##_64_1 } \
-  }
-JMMSE_DECLARE(scalar);
-JMMSE_DECLARE(baseline);
-#ifdef JMMSE_AVX
-JMMSE_DECLARE(avx2);
-JMMSE_DECLARE(avx512);
-#endif
-
 namespace {
-
-struct InstructionSet {
-  const char* name;
-  bool supported;
-  const Kernels* kernels[2][2];
-};
-
-// Narrowest first.
-const InstructionSet kInstructionSets[] = {
-    {"scalar", true, JMMSE_BY_TYPE(scalar)},
-    {"baseline", true, JMMSE_BY_TYPE(baseline)},
-#ifdef JMMSE_AVX
-    {"avx2", __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), JMMSE_BY_TYPE(avx2)},
-    {"avx512",
-     __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-         __builtin_cpu_supports("avx512bw"),
-     JMMSE_BY_TYPE(avx512)},
-#endif
-};
-
-const InstructionSet* widest() {
-  const InstructionSet* best = nullptr;
-  for (const InstructionSet& set : kInstructionSets) best = set.supported ? &set : best;
-  return best;
-}
-
-std::atomic<const InstructionSet*> chosen = widest();
-
-// One path, as threads.h takes it.
-struct Stage {
-  Path path;
-  const Kernels* kernels;
-  int lanes = kernels->lanes;
-  bool takes_all = !is_retry(path);
-
-  bool takes(const Job& job, Count item) const { return takes_all || job.is_pending(item); }
-  Count workspace(const Job& job) const { return kernels->workspace(job.shape, path, false); }
-  bool run(const Job& job, const Count* items, int count, void* memory, bool follows_another) const {
-    return kernels->run(job, path, items, count, memory, follows_another);
-  }
-};
 
 // From this many unknowns for each row, and this many in all, updating the factor row by row is the faster. Plain JAX
 // has a larger ratio, since it makes several passes over the factor for each row.
@@ -88,55 +31,85 @@ std::vector<Path> paths_for(const Shape& s) {
   return paths;
 }
 
-// Starts from the earlier status, and returns whether that leaves any problem pending.
-bool resume(const Job& job) {
-  const Array& earlier = job.arrays[kEarlierStatus];
-  memcpy(job.arrays[kStatus].data, earlier.data, earlier.bytes);
-  const int* status = reinterpret_cast<const int*>(earlier.data);
-  return std::any_of(status, status + earlier.bytes / sizeof(int), [](int code) { return code < 0; });
-}
-
-ffi::Future solve(ffi::ThreadPool pool, Fields fields, ffi::RemainingArgs args, ffi::RemainingRets results) {
-  Job job = read_job(fields, args, results);
-  Count problems = job.models * job.repeats;
-  if (problems == 0) return ready();
-  if (job.shape.has(kEarlierStatus) && !resume(job)) return ready();
-  advise_huge_pages(results);
-  const Kernels& kernels = kernels_for(fields[kBits], fields[kComplex], problems > 1);
-  const Kernels& wide = kernels_for(64, fields[kComplex], problems > 1);
-  std::vector<Stage> stages;
-  for (Path path : paths_for(job.shape)) stages.push_back({path, is_retry(path) ? &wide : &kernels});
-
+// Sets the job's slices.
+Schedule schedule_solve(Job& job, Count most_threads) {
   const Shape& s = job.shape;
+  Count problems = job.models * job.repeats;
+  std::vector<Stage> stages;
+  for (Path path : paths_for(s)) stages.push_back({path, &kernels_for(s, path, problems > 1)});
+  int lanes = kernels_for(s, kFastPath, problems > 1).lanes;
+
   double per_problem = 50 + 5.0 * s.n * (s.m + s.n), per_model = 1.0 * s.n * s.n * (s.m + s.n);
   if (s.has(kProjection)) per_problem = 50 + (4.0 + s.prior_cols) * (s.m + s.n), per_model = 0;
-  if (s.noise_form == kDense) per_problem += 1.0 * s.m * s.m, per_model += 1.0 * s.m * s.m * (s.m / 6 + s.n);
-  double work = (problems * per_problem + job.models * per_model) / kernels.lanes * (s.is_reverse() ? 4 : 1);
-  Count threads = threads_for(pool, work);
-  slice(job, kernels.lanes * (threads == 1 ? 1 : 4 * threads), kernels.lanes);
+  if (s.has_dense_noise()) per_problem += 1.0 * s.m * s.m, per_model += 1.0 * s.m * s.m * (s.m / 6 + s.n);
+  double work = (problems * per_problem + job.models * per_model) / lanes * (s.is_reverse() ? 4 : 1);
+  Count threads = threads_for(work, most_threads);
+  slice(job, lanes * (threads == 1 ? 1 : 4 * threads), lanes);
   // In the products, all the lanes of a group have one model.
-  if (s.has(kProjection)) job.slices = divide_up(job.slices, kernels.lanes) * kernels.lanes;
-  if (job.slices % kernels.lanes == 0) job.abreast = kernels.lanes;  // so that each group reads on where it left off
-  return spread(pool, threads, kernels.lanes, job, std::move(stages));
+  if (s.has(kProjection)) job.slices = divide_up(job.slices, lanes) * lanes;
+  if (job.slices % lanes == 0) job.abreast = lanes;  // so that each group reads on where it left off
+  return {std::move(stages), threads, lanes};
+}
+
+// More series to a lane would save little on their covariances, and would not fit the cache.
+constexpr Count kMaxBundle = 64;
+
+Schedule schedule_series(Job& job, Count most_threads) {
+  Shape& s = job.shape;
+  Count count = job.models * job.repeats;
+  // One lane fills its vectors from a matrix's columns, which pays if they are long and the series are few.
+  bool vector = count > s.n / 8 && has_vectors();
+  std::vector<Stage> stages = {{kSeriesPath, &kernels_for(s, kSeriesPath, vector)}};
+  if (vector && s.stored_single) stages.push_back({kWideSeriesPath, &kernels_for(s, kWideSeriesPath, vector)});
+  int lanes = stages[0].kernels->lanes;
+
+  double work = 1.0 * s.steps * (s.n + s.m + 8) * s.n * (job.models * s.n + count) * (s.goes_back() ? 4 : 1);
+  Count threads = threads_for(work / lanes, most_threads);
+  // Each model's series are split into bundles, until those fill whole groups of lanes for every thread.
+  Count width = lanes * threads, items = divide_up(job.models * divide_up(job.repeats, kMaxBundle), width) * width;
+  job.slices = job.abreast = std::min(items / job.models, job.repeats);
+  s.bundle = job.bundle();
+  return {std::move(stages), threads, lanes};
+}
+
+Schedule schedule(Job& job, Count most_threads) {
+  return job.shape.is_series() ? schedule_series(job, most_threads) : schedule_solve(job, most_threads);
+}
+
+bool has_work(const Job& job) {
+  if (!job.shape.has(kEarlierStatus)) return job.models * job.repeats > 0;
+  const int* status = reinterpret_cast<const int*>(job.arrays[kStatus].data);
+  return std::any_of(status, status + job.models * job.repeats, [](int code) { return code < 0; });
+}
+
+ffi::Future run(ffi::ThreadPool pool, Fields fields, ffi::RemainingArgs args, ffi::RemainingRets results) {
+  Job job = read_job(fields, args, results);
+  if (!has_work(job)) return ready();
+  advise_huge_pages(results);
+  Schedule chosen = schedule(job, pool.num_threads());
+  return spread(pool, job, std::move(chosen));
 }
 
 }  // namespace
 
-const Kernels& kernels_for(int bits, bool complex, bool vector) {
-  return *(vector ? chosen.load() : kInstructionSets)->kernels[bits == 64][complex];
+JMMSE_EXPORT XLA_FFI_Error* jmmse_cpu(XLA_FFI_CallFrame*);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jmmse_cpu, run, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Fields>("fields").RemainingArgs().RemainingRets());
+
+// The same on this thread, for the check of a GPU's kernel: that process may have no CPU back end. Returns whether
+// there was memory enough.
+JMMSE_EXPORT bool jmmse_cpu_directly(const int64_t* fields, int count, const Buffer* buffers) {
+  Job job = read_job(Fields(fields, count), [&](size_t i) { return buffers[i]; });
+  Schedule chosen = schedule(job, 1);
+  return Queue(job, chosen.stages).solve(0, job.items()).success();
+}
+
+// The Reals that a GPU needs for one problem, beside those of a solve that it keeps in registers.
+JMMSE_EXPORT int64_t jmmse_gpu_workspace(const int64_t* fields, int count, Path path) {
+  Shape shape = read_shape(Fields(fields, count));
+  const Kernels& kernels = kernels_for(shape, path, true);
+  int real_bytes = is_retry(path) || !shape.stored_single ? sizeof(double) : sizeof(float);
+  return kernels.workspace(shape, path, true) / kernels.lanes / real_bytes;
 }
 
 }  // namespace jmmse
-
-JMMSE_EXPORT XLA_FFI_Error* jmmse_cpu(XLA_FFI_CallFrame*);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    jmmse_cpu, jmmse::solve,
-    xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().Attr<jmmse::Fields>("fields").RemainingArgs().RemainingRets());
-
-// Uses the named instruction set from now on, if this processor has it. For tests and benchmarks.
-JMMSE_EXPORT bool jmmse_use_instruction_set(const char* name) {
-  for (const jmmse::InstructionSet& set : jmmse::kInstructionSets) {
-    if (set.supported && std::string_view(name) == set.name) return jmmse::chosen = &set, true;
-  }
-  return false;
-}

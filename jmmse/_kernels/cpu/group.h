@@ -119,7 +119,7 @@ class Group {
       in_a_row_ = is_within_axis();
       return true;
     }
-    if (step >= job_.steps()) return false;
+    if (step >= job_.bundle()) return false;
     Count first = job_.problem(items_[0], step), last = job_.problem(items_[kLanes - 1], step);
     in_a_row_ =
         count_ == kLanes && first >= 0 && last - first == kLanes - 1 && items_[kLanes - 1] - items_[0] == kLanes - 1;
@@ -134,7 +134,7 @@ class Group {
     in_a_row_ &= is_within_axis();
     if (in_a_row_ && job_.shape.shared) {
       Count further = (job_.repeats - 1 - last % job_.repeats) / job_.abreast;
-      full_steps_ = step + further < job_.steps() ? step + further + 1 : job_.steps();
+      full_steps_ = step + further < job_.bundle() ? step + further + 1 : job_.bundle();
     }
     return true;
   }

@@ -67,7 +67,7 @@ JMMSE_INLINE T throughout_team(T holds) {
 // clang-format on
 
 template <class Method>
-Count measure(const Shape& shape, bool in_registers) {
+Count measure(const Shape& shape, bool in_registers = false) {
   Arena arena(nullptr, nullptr, in_registers, shape.team);
   Method method(shape, arena);
   return arena.used() * sizeof(Real);
@@ -76,22 +76,23 @@ Count measure(const Shape& shape, bool in_registers) {
 // The careful paths run in double precision only.
 constexpr bool kHasCareful = JMMSE_BITS == 64;
 
-Count workspace(const Shape& shape, Path path, bool in_registers) {
+Count workspace(const Shape& shape, Path path, bool on_gpu) {
   if constexpr (kHasCareful) {
-    if (path == kCarefulPath) return measure<Careful>(shape, false);
-    if (path == kCarefulReversePath) return measure<CarefulReverse>(shape, false);
+    if (path == kCarefulPath) return measure<Careful>(shape);
+    if (path == kCarefulReversePath) return measure<CarefulReverse>(shape);
   }
-  if (path == kRoutinePath && shape.has(kInformation)) return measure<InverseRoot>(shape, false);
-  if (path == kRoutinePath) return shape.has(kY) ? measure<Products>(shape, false) : measure<MaskedSums>(shape, false);
-  if (path == kFewRowsPath || path == kWideFewRowsPath) return measure<FewRows>(shape, false);
-  return shape.is_reverse() ? measure<FastReverse>(shape, false) : measure<Fast>(shape, in_registers);
+  if (path == kRoutinePath && shape.has(kInformation)) return measure<InverseRoot>(shape);
+  if (path == kRoutinePath) return shape.has(kY) ? measure<Products>(shape) : measure<MaskedSums>(shape);
+  if (path == kFewRowsPath || path == kWideFewRowsPath) return measure<FewRows>(shape);
+  bool in_registers = on_gpu && shape.team == 1 && path == kFastPath;
+  return shape.is_reverse() ? measure<FastReverse>(shape) : measure<Fast>(shape, in_registers);
 }
 
 // N is n where that is known in advance, or else 0.
 template <class Method, int N = 0>
 __attribute__((noinline)) auto run_method(Shape shape, Group& group, void* memory) {
   if (N) shape.n = N;
-  Arena arena(static_cast<Real*>(memory), nullptr, false, 1);
+  Arena arena(static_cast<Real*>(memory));
   return Method(shape, arena).run(group);
 }
 

@@ -1,4 +1,5 @@
-// What kernels.cc gives the driver. It is compiled once for each number type and instruction set.
+// What the kernels.cc of the solve, and that of series, give the driver. Each is compiled once for each number type and
+// instruction set.
 #pragma once
 
 #include "../job.h"
@@ -7,14 +8,18 @@ namespace jmmse {
 
 struct Kernels {
   int lanes;
-  // The bytes that a path needs for one group of lanes, aligned to 64.
-  Count (*workspace)(const Shape& shape, Path path, bool in_registers);
-  // Solves up to `lanes` items, and returns whether it leaves any pending. With `follows_another`, the workspace
+  // The bytes that a path needs for one group of lanes, here or as a GPU lays them out.
+  Count (*workspace)(const Shape& shape, Path path, bool on_gpu);
+  // Solves up to `lanes` items, and returns whether it may leave any pending. With `follows_another`, the workspace
   // is as the last call for this job and this path left it.
   bool (*run)(const Job& job, Path path, const Count* items, int count, void* workspace, bool follows_another);
 };
 
-// The kernels for a number type, with one lane or with the widest vectors of this processor.
-const Kernels& kernels_for(int bits, bool complex, bool vector);
+// The kernels for a path, with the widest vectors of this processor or with one lane. One lane of a series has double
+// precision, whatever the path.
+const Kernels& kernels_for(const Shape& shape, Path path, bool vector);
+
+// Whether the vectors are in use. Tests can turn them off.
+bool has_vectors();
 
 }  // namespace jmmse

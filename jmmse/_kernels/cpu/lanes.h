@@ -20,4 +20,5 @@ JMMSE_INLINE bool in_lane(Mask where, int) { return where; }
 #include "vector_lanes.h"
 #endif
 #include "../algorithm/scalar.h"
+#include "../algorithm/memory.h"
 // clang-format on

@@ -1,7 +1,4 @@
 // Spreads a job's items over XLA's threads, and takes each through the stages of its method.
-//
-// A Stage has a number of `lanes`, says whether it `takes(job, item)`, asks for `workspace(job)` bytes, and can
-// `run(job, items, count, memory, follows_another)`, which returns whether that may leave any item pending.
 #pragma once
 
 #include <atomic>
@@ -11,6 +8,7 @@
 #include <vector>
 
 #include "../call.h"
+#include "kernels.h"
 
 namespace jmmse {
 
@@ -19,11 +17,20 @@ constexpr double kWorkPerThread = 1e5;
 constexpr int kChunksPerThread = 8;
 constexpr int kMaxLanes = 16;
 
-inline Count divide_up(Count a, Count b) { return (a + b - 1) / b; }
+struct Stage {
+  Path path;
+  const Kernels* kernels;
+};
+
+struct Schedule {
+  std::vector<Stage> stages;
+  Count threads;
+  int lanes;  // a thread takes a whole number of groups of this many items
+};
 
 // How many threads so many multiply-adds are worth.
-inline Count threads_for(ffi::ThreadPool& pool, double work) {
-  return work < 2 * kWorkPerThread ? 1 : std::max(1.0, std::min<double>(pool.num_threads(), work / kWorkPerThread));
+inline Count threads_for(double work, Count most) {
+  return work < 2 * kWorkPerThread ? 1 : std::max(1.0, std::min<double>(most, work / kWorkPerThread));
 }
 
 inline ffi::Future ready(ffi::Error error = ffi::Error::Success()) {
@@ -35,11 +42,14 @@ inline ffi::Future ready(ffi::Error error = ffi::Error::Success()) {
 
 // One stage, with its memory and the items that wait for it. They wait until they fill a group of lanes, so that
 // hard problems cost only their own time.
-template <class AnyJob, class Stage>
 class Queue {
  public:
-  Queue(const AnyJob& job, const Stage* stage, const Stage* end)
-      : job_(job), stage_(*stage), next_(stage + 1 == end ? nullptr : new Queue(job, stage + 1, end)) {}
+  Queue(const Job& job, const std::vector<Stage>& stages, size_t index = 0)
+      : job_(job),
+        path_(stages[index].path),
+        kernels_(*stages[index].kernels),
+        is_retry_(is_retry(path_)),
+        next_(index + 1 == stages.size() ? nullptr : new Queue(job, stages, index + 1)) {}
 
   ffi::Error solve(Count begin, Count end) try {
     for (Count item = begin; item < end; ++item) add(item);
@@ -51,9 +61,9 @@ class Queue {
 
  private:
   void add(Count item) {
-    if (!stage_.takes(job_, item)) return;
+    if (is_retry_ && !job_.is_pending(item)) return;
     items_[waiting_++] = item;
-    if (waiting_ == stage_.lanes) run_waiting();
+    if (waiting_ == kernels_.lanes) run_waiting();
   }
 
   void finish() {
@@ -64,8 +74,8 @@ class Queue {
   void run_waiting() {
     int count = std::exchange(waiting_, 0);
     bool follows_another = workspace_ != nullptr;
-    if (!follows_another) workspace_.reset(operator new(stage_.workspace(job_), kAlignment));
-    if (!stage_.run(job_, items_, count, workspace_.get(), follows_another) || !next_) return;
+    if (!follows_another) workspace_.reset(operator new(kernels_.workspace(job_.shape, path_, false), kAlignment));
+    if (!kernels_.run(job_, path_, items_, count, workspace_.get(), follows_another) || !next_) return;
     for (int lane = 0; lane < count; ++lane) next_->add(items_[lane]);
   }
 
@@ -74,8 +84,10 @@ class Queue {
     void operator()(void* memory) const { operator delete(memory, kAlignment); }
   };
 
-  const AnyJob& job_;
-  const Stage stage_;
+  const Job& job_;
+  const Path path_;
+  const Kernels kernels_;
+  const bool is_retry_;
   const std::unique_ptr<Queue> next_;
   std::unique_ptr<void, Delete> workspace_;
   Count items_[kMaxLanes];
@@ -83,32 +95,30 @@ class Queue {
 };
 
 // Threads take chunks of items until none is left. None waits for another, which could deadlock the pool.
-template <class AnyJob, class Stage>
 struct SharedWork {
-  SharedWork(const AnyJob& job, std::vector<Stage> stages, Count chunk)
+  SharedWork(const Job& job, std::vector<Stage> stages, Count chunk)
       : job(job), stages(std::move(stages)), chunk(chunk), done(divide_up(job.items(), chunk)) {}
 
   void help() {
-    Queue queue(job, stages.data(), stages.data() + stages.size());
+    Queue queue(job, stages);
     for (Count begin; (begin = next.fetch_add(chunk)) < job.items();) {
       done.CountDown(queue.solve(begin, std::min(begin + chunk, job.items())));
     }
   }
 
-  const AnyJob job;
+  const Job job;
   const std::vector<Stage> stages;
   const Count chunk;
   ffi::CountDownPromise done;
   std::atomic<Count> next = 0;
 };
 
-// A chunk is a whole number of groups of `lanes` items.
-template <class AnyJob, class Stage>
-ffi::Future spread(ffi::ThreadPool& pool, Count threads, Count lanes, const AnyJob& job, std::vector<Stage> stages) {
-  if (threads == 1) return ready(Queue(job, stages.data(), stages.data() + stages.size()).solve(0, job.items()));
+inline ffi::Future spread(ffi::ThreadPool& pool, const Job& job, Schedule schedule) {
+  auto& [stages, threads, lanes] = schedule;
+  if (threads == 1) return ready(Queue(job, stages).solve(0, job.items()));
   Count groups = divide_up(job.items(), lanes);
   Count chunk = std::max<Count>(1, groups / (threads * kChunksPerThread)) * lanes;
-  auto shared = std::make_shared<SharedWork<AnyJob, Stage>>(job, std::move(stages), chunk);
+  auto shared = std::make_shared<SharedWork>(job, std::move(stages), chunk);
   ffi::Future future(shared->done);
   for (Count i = 1; i < std::min(threads, groups); ++i) pool.Schedule([shared] { shared->help(); });
   shared->help();

@@ -2,7 +2,6 @@
 #include <dlfcn.h>
 
 #include <atomic>
-#include <limits>
 #include <map>
 #include <mutex>
 #include <stdexcept>
@@ -12,17 +11,17 @@
 #include <vector>
 
 #include "../call.h"
-#include "../cpu/kernels.h"
 #include "driver_api.h"
 
 namespace jmmse::cuda {
 namespace {
 
 constexpr int kWarp = 32;
-// Enough warps to fill any card. Those of a later path share out the whole batch.
+// Enough warps to fill any card. Those that work in the scratch memory share out the whole batch.
 constexpr Count kBusyWarps = 8192;
-// The later paths run fewer warps than need more global memory than this.
-constexpr Count kScratchBytes = 64 << 20;
+// Fewer warps run than would need more scratch memory than this. The solve's retries seldom have work. A series always
+// has, and its checkpoints grow with its length, so it may also take as much as y does.
+constexpr Count kScratchBytes = 64 << 20, kSeriesScratchBytes = 256 << 20;
 
 Driver open_driver() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -67,51 +66,53 @@ ffi::Error in_context_of(CUstream_st* stream, Work work) try {
   return ffi::Error::Internal(std::string("jmmse: ") + error.what());
 }
 
-// The Reals of workspace for one problem.
-Count team_memory(Fields fields, Path path, int team) {
-  Shape shape = read_shape(fields);
-  shape.team = team;
-  int bits = is_retry(path) ? 64 : fields[kBits];
-  bool in_registers = team == 1 && path == kFastPath;
-  Count reals = kernels_for(bits, fields[kComplex], false).workspace(shape, path, in_registers) / (bits / 8);
-  // Teams start `team` banks of shared memory apart, so that their threads' rows fall in different ones.
-  int period = std::min(2 * team, kWarp);
-  return reals + (period + team - reals % period) % period;
-}
-
-Count warp_bytes(Fields fields, Path path, int team) {
-  return team_memory(fields, path, team) * (kWarp / team) * (is_retry(path) ? 8 : fields[kBits] / 8);
-}
-
 struct Kernel {
   Path path;
   int team;                        // threads for each problem
+  Count team_bytes;                // of shared or global memory for each
   std::string_view digest, image;  // a cubin or PTX, and the hash that names it
-  Count team_memory, warp_bytes;
 
-  // A first path works in shared memory, with a warp for every few items. The later ones work in the scratch memory.
-  int shared_bytes() const { return is_retry(path) ? 0 : warp_bytes; }
+  // A first path of the solve works in shared memory, with a warp for every few items. The others work in the scratch
+  // memory, and each of their warps takes as many items in turn as it must.
+  bool uses_scratch() const { return path != kFastPath && path != kFastReversePath; }
+  int teams() const { return kWarp / team; }
+  int shared_bytes() const { return uses_scratch() ? 0 : teams() * team_bytes; }
 
   Count warps(const Job& job, Count busy_warps) const {
-    Count for_all = (job.items() * team + kWarp - 1) / kWarp;
-    if (!is_retry(path)) return for_all;
-    return std::min({for_all, busy_warps, std::max<Count>(1, kScratchBytes / warp_bytes)});
+    Count for_all = divide_up(job.items(), teams());
+    if (!uses_scratch()) return for_all;
+    Count allowed = job.shape.is_series() ? std::max(kSeriesScratchBytes, job.arrays[kY].bytes) : kScratchBytes;
+    return std::min({for_all, busy_warps, std::max<Count>(1, allowed / std::max<Count>(1, teams() * team_bytes))});
+  }
+
+  // A thread with no series stays idle, while a team with no problem repeats another's.
+  Count scratch_bytes(const Job& job, Count busy_warps) const {
+    Count at_once = uses_scratch() ? warps(job, busy_warps) * teams() : 0;
+    return (job.shape.is_series() ? std::min(at_once, job.items()) : at_once) * team_bytes;
   }
 };
 
-// `launches` has the path, the team and the length in `code` of each kernel, in order. Its code is a digest, then
-// the image.
-std::vector<Kernel> read_kernels(Fields fields, Fields launches, std::string_view code) {
+// `launches` has the path, the team, its bytes and the length in `code` of each kernel, in order. Its code is a digest,
+// then the image.
+std::vector<Kernel> read_kernels(Fields launches, std::string_view code) {
   constexpr int kDigestBytes = 32;
   std::vector<Kernel> kernels;
-  for (size_t i = 0; i < launches.size(); i += 3) {
-    Path path = Path(launches[i]);
-    int team = launches[i + 1], length = launches[i + 2];
-    kernels.push_back({path, team, code.substr(0, kDigestBytes), code.substr(kDigestBytes, length - kDigestBytes),
-                       team_memory(fields, path, team), warp_bytes(fields, path, team)});
+  for (size_t i = 0; i < launches.size(); i += 4) {
+    Count length = launches[i + 3];
+    kernels.push_back({Path(launches[i]), int(launches[i + 1]), launches[i + 2], code.substr(0, kDigestBytes),
+                       code.substr(kDigestBytes, length - kDigestBytes)});
     code.remove_prefix(length);
   }
   return kernels;
+}
+
+void launch(CUfunc_st* function, CUstream_st* stream, const Kernel& kernel, Count warps, Job job) {
+  if (!function) throw std::runtime_error("XLA ran the kernel without initialising it");
+  if (warps > INT32_MAX) throw std::runtime_error("the batch has too many problems for one launch");
+  job.shape.team = kernel.team;
+  job.team_bytes = kernel.team_bytes;
+  void* parameters[] = {&job};
+  JMMSE_CALL(cuLaunchKernel, function, warps, 1, 1, kWarp, 1, 1, kernel.shared_bytes(), stream, parameters, nullptr);
 }
 
 // A module belongs to a context, and so to one device. Each has a lock of its own: loading waits for the device,
@@ -128,7 +129,7 @@ Module& module_for(CUctx_st* context, const Kernel& kernel) {
   return modules[{context, std::string(kernel.digest)}];
 }
 
-void load(CUctx_st* context, const Kernel& kernel) {
+void load(CUctx_st* context, CUstream_st* stream, const Kernel& kernel) {
   Module& module = module_for(context, kernel);
   std::lock_guard<std::mutex> lock(module.loading);
   if (module.function) return;
@@ -137,52 +138,45 @@ void load(CUctx_st* context, const Kernel& kernel) {
   JMMSE_CALL(cuModuleLoadData, &loaded, std::string(kernel.image).c_str());  // the copy is aligned, and ends in 0
   JMMSE_CALL(cuModuleGetFunction, &function, loaded, "solve");               // which completes a lazy load
   JMMSE_CALL(cuFuncSetAttribute, function, kMaxDynamicSharedBytes, kernel.shared_bytes());
+  // At a kernel's first launch the driver grows the local memory for its stack, which waits for the device as loading
+  // does. So that launch is here, on no problems.
+  launch(function, stream, kernel, 1, Job{});
   module.function = function;
-}
-
-void launch(CUctx_st* context, CUstream_st* stream, const Kernel& kernel, Count warps, Job job) {
-  CUfunc_st* function = module_for(context, kernel).function;
-  if (!function) throw std::runtime_error("XLA ran the kernel without initialising it");
-  if (warps > INT32_MAX) throw std::runtime_error("the batch has too many problems for one launch");
-  job.shape.team = kernel.team;
-  job.team_memory = kernel.team_memory;
-  void* parameters[] = {&job};
-  JMMSE_CALL(cuLaunchKernel, function, warps, 1, 1, kWarp, 1, 1, kernel.shared_bytes(), stream, parameters, nullptr);
 }
 
 // `allocate(bytes)` gives memory on the device that lasts until the kernels have run, or null.
 template <class Allocate>
 ffi::Error run(CUstream_st* stream, Job job, const std::vector<Kernel>& kernels, Count busy_warps, Allocate allocate) {
-  Count problems = job.models * job.repeats, scratch_bytes = 0;
+  Count problems = job.models * job.repeats, scratch_bytes = sizeof(double);  // an empty allocation may be null
   if (problems == 0) return ffi::Error::Success();
-  int teams = kWarp / kernels[0].team;
-  slice(job, busy_warps * teams, teams);
-  for (const Kernel& kernel : kernels) {
-    if (is_retry(kernel.path))
-      scratch_bytes = std::max(scratch_bytes, kernel.warps(job, busy_warps) * kernel.warp_bytes);
-  }
+  int teams = kernels[0].teams();
+  slice(job, job.shape.is_series() ? problems : busy_warps * teams, teams);
+  for (const Kernel& kernel : kernels) scratch_bytes = std::max(scratch_bytes, kernel.scratch_bytes(job, busy_warps));
   job.scratch = static_cast<char*>(allocate(scratch_bytes));
   if (!job.scratch) return {ffi::ErrorCode::kResourceExhausted, "jmmse: out of memory for the kernel's workspace"};
   return in_context_of(stream, [&](CUctx_st* context) {
-    if (is_retry(kernels[0].path)) {  // the problems are too large for a first path, so all of them are pending
+    // Problems that are too large for a first path are all pending.
+    if (is_retry(kernels[0].path) && !job.shape.has(kEarlierStatus)) {
       auto progress = reinterpret_cast<DevicePointer>(job.arrays[job.shape.progress()].data);
       JMMSE_CALL(cuMemsetD32Async, progress, unsigned(kPendingModel), problems, stream);
     }
-    for (const Kernel& kernel : kernels) launch(context, stream, kernel, kernel.warps(job, busy_warps), job);
+    for (const Kernel& kernel : kernels) {
+      launch(module_for(context, kernel).function, stream, kernel, kernel.warps(job, busy_warps), job);
+    }
   });
 }
 
 // XLA calls this before a device starts the program, and so before any collective of it can keep the device busy.
-ffi::Error initialize(CUstream_st* stream, Fields fields, Fields launches, std::string_view code, ffi::RemainingArgs,
+ffi::Error initialize(CUstream_st* stream, Fields, Fields launches, std::string_view code, ffi::RemainingArgs,
                       ffi::RemainingRets) {
   return in_context_of(stream, [&](CUctx_st* context) {
-    for (const Kernel& kernel : read_kernels(fields, launches, code)) load(context, kernel);
+    for (const Kernel& kernel : read_kernels(launches, code)) load(context, stream, kernel);
   });
 }
 
 ffi::Error solve(CUstream_st* stream, ffi::ScratchAllocator scratch, Fields fields, Fields launches,
                  std::string_view code, ffi::RemainingArgs args, ffi::RemainingRets results) {
-  return run(stream, read_job(fields, args, results), read_kernels(fields, launches, code), kBusyWarps,
+  return run(stream, read_job(fields, args, results), read_kernels(launches, code), kBusyWarps,
              [&](Count bytes) { return scratch.Allocate(bytes, alignof(double)).value_or(nullptr); });
 }
 
@@ -192,12 +186,11 @@ ffi::Error solve_on_host(Fields fields, Fields launches, std::string_view code, 
                          ffi::RemainingRets results) {
   constexpr Count kHostWarps = 3;
   if (ffi::Error error = initialize(nullptr, fields, launches, code, args, results); error.failure()) return error;
-  std::vector<double> scratch;
-  return run(nullptr, read_job(fields, args, results), read_kernels(fields, launches, code), kHostWarps,
-             [&](Count bytes) {
-               scratch.assign(bytes / sizeof(double), std::numeric_limits<double>::quiet_NaN());
-               return static_cast<void*>(scratch.data());
-             });
+  std::vector<char> scratch;
+  return run(nullptr, read_job(fields, args, results), read_kernels(launches, code), kHostWarps, [&](Count bytes) {
+    scratch.assign(bytes, char(0xff));  // NaN in either precision
+    return static_cast<void*>(scratch.data());
+  });
 }
 
 template <class Binding>
@@ -224,9 +217,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmse_cuda, solve,
 
 JMMSE_EXPORT XLA_FFI_Error* jmmse_cuda_on_host(XLA_FFI_CallFrame*);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmse_cuda_on_host, solve_on_host, with_arguments(ffi::Ffi::Bind()));
-
-JMMSE_EXPORT int64_t jmmse_team_memory(const int32_t* fields, int count, int path, int team) {
-  return team_memory(Fields(fields, count), Path(path), team);
-}
 
 }  // namespace jmmse::cuda

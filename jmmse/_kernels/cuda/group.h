@@ -72,7 +72,7 @@ class Group {
 
   // Moves to each item's problem at a step, and returns whether there is such a step.
   JMMSE_OUTLINE bool go_to_step(Count step) {
-    if (shape().shared && step >= job_.steps()) return false;
+    if (shape().shared && step >= job_.bundle()) return false;
     Count problem = shape().shared ? job_.problem(item_, step) : item_;
     active_ = used_ && problem >= 0;
     if (problem >= 0) problem_ = problem;

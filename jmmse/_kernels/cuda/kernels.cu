@@ -1,29 +1,27 @@
-// The algorithm on a GPU, compiled for one path. cuda.py defines the macros.
+// The solve on a GPU, compiled for one path. cuda.py defines the macros.
 //
 // A first path is compiled for one shape, and works in registers and shared memory. The later paths are long and
 // seldom run, so one build of each serves every shape, and works in global memory.
+#define JMMSE_ON_GPU
 #include "../job.h"
 #ifndef JMMSE_KERNEL
 #include "warp.h"
 #endif
 
-#define JMMSE_LANES 1
-
 namespace jmmse {
 namespace {
 
-// A team of threads works on each problem, in team_memory Reals.
-constexpr int kWarp = 32, kTeam = JMMSE_TEAM, kTeams = kWarp / kTeam;
-constexpr bool kRetry = is_retry(Path(JMMSE_PATH));
+#include "teams.h"
 
+// A first path has team_memory Reals of shared memory for each problem.
 #ifdef JMMSE_SHAPE
 constexpr int kN = (JMMSE_SHAPE).n;
 JMMSE_INLINE Shape shape_of(const Job&) { return JMMSE_SHAPE; }
-JMMSE_INLINE int team_memory(const Job&) { return JMMSE_TEAM_MEMORY; }
+JMMSE_INLINE int team_memory(const Job&) { return JMMSE_WORKSPACE; }
 #else
 constexpr int kN = 0;
 JMMSE_INLINE Shape shape_of(const Job& job) { return job.shape; }
-JMMSE_INLINE Count team_memory(const Job& job) { return job.team_memory; }
+JMMSE_INLINE Count team_memory(const Job& job) { return job.team_bytes / sizeof(Real); }
 #endif
 
 // A thread that works alone on the fast path unrolls its loops, to keep its matrices in registers.
@@ -41,7 +39,6 @@ constexpr int kRowTile = kTeam == 1 || kRetry ? 1 : 2;
 constexpr int kStrip = kTeam == 1 ? 4 : 1;
 constexpr int kPanel = kTeam == 1 || kRetry ? 1 : 4;
 
-JMMSE_INLINE unsigned team_number() { return thread_number() / kTeam; }
 JMMSE_INLINE bool any(bool where) { return votes(where) != 0; }
 
 template <class F>
@@ -99,16 +96,7 @@ JMMSE_INLINE bool throughout_team(bool holds) {
   return kTeam == 1 ? holds : votes(!holds) >> (team_number() * kTeam) << (kWarp - kTeam) == 0;
 }
 
-template <int Count, class F>
-JMMSE_INLINE void unrolled(F body) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) body(i);
-}
-
 // clang-format off
-#include "../algorithm/precision.h"
-#include "../algorithm/one_lane.h"
-#include "../algorithm/scalar.h"
 #include "../algorithm/matrix.h"
 #include "group.h"
 #include "../algorithm/paths.h"
@@ -117,38 +105,16 @@ JMMSE_INLINE void unrolled(F body) {
 template <class Method>
 JMMSE_INLINE void run(const Job& job, Count item, bool used) {
   Real registers[kInRegisters ? Fast::private_size(kN) : 1];
-  Real* warp_memory = kRetry ? reinterpret_cast<Real*>(job.scratch) + block_number() * kTeams * team_memory(job)
-                             : reinterpret_cast<Real*>(shared_memory());
-  Arena arena(warp_memory + team_number() * team_memory(job), registers, kInRegisters, kTeam);
+  Real* memory = kRetry ? reinterpret_cast<Real*>(own_scratch(job))
+                        : reinterpret_cast<Real*>(shared_memory()) + team_number() * team_memory(job);
+  Arena arena(memory, registers, kInRegisters, kTeam);
   Group group(job, item, used);
   Method(shape_of(job), arena).run(group);
 }
 
-// Each warp looks through its share of the items, 32 at a time, and gathers those that are pending until it has one
-// for every team. The shares interleave team by team, so that even a small batch is spread over all the warps.
 template <class Method>
 JMMSE_INLINE void run_pending(const Job& job) {
-  auto item_at = [&](Count place) {
-    return (place / kTeams * block_count() + block_number()) * kTeams + place % kTeams;
-  };
-  Count item = 0, next = 0, place = 0;
-  unsigned pending = 0;
-  for (int found = 0;; found = 0) {
-    while (found < kTeams && (pending || item_at(next) < job.items())) {
-      if (!pending) {
-        place = next;
-        next += kWarp;
-        Count own = item_at(place + thread_number());
-        pending = votes(own < job.items() && job.is_pending(own));
-        continue;
-      }
-      while (!(pending & 1)) pending >>= 1, ++place;
-      if (int(team_number()) >= found++) item = item_at(place);
-      pending &= ~1u;
-    }
-    if (found == 0) return;
-    run<Method>(job, item, int(team_number()) < found);
-  }
+  for_each_pending(job, [&](Count item, bool used) { run<Method>(job, item, used); });
 }
 
 }  // namespace
@@ -162,7 +128,7 @@ JMMSE_KERNEL solve(JMMSE_PARAMETER Job job) {
     run_pending<Fast>(job);
   } else if constexpr (JMMSE_PATH == kWideFastReversePath) {
     run_pending<FastReverse>(job);
-  } else {
+  } else if (job.items() > 0) {
     Count item = block_number() * kTeams + team_number();
     bool used = item < job.items();
     if constexpr (JMMSE_PATH == kFastPath)

@@ -1,43 +1,8 @@
-// Matrices that are stored column by column, their memory, and their products.
+// Records in the workspace, and loops and products over matrices that are stored column by column.
 #pragma once
-
-struct Matrix {
-  Real* data;
-  int rows, cols, stride;
-
-  JMMSE_INLINE Real& operator()(int i, int j) const { return data[i + j * stride]; }
-  JMMSE_INLINE Real& operator()(int i) const { return data[i]; }
-  JMMSE_INLINE Matrix column(int j) const { return {data + j * stride, rows, 1, stride}; }
-  JMMSE_INLINE Matrix columns(int count) const { return {data, rows, count, stride}; }
-};
 
 // In place of memory, for an Arena that only measures. Null would not do, since records hold references.
 Real nowhere[1];
-
-// Hands out memory.
-class Arena {
- public:
-  JMMSE_INLINE explicit Arena(Real* memory) : memory_(memory) {}
-
-  JMMSE_INLINE Real* reserve(Count count) { return memory_ + (used_ += count) - count; }
-
-  JMMSE_INLINE Matrix take(int rows, int cols = 1) {
-    int stride = JMMSE_LANES > 1 && rows >= 16 && cols > 1 ? rows | 1 : rows;  // spreads a row over the cache's sets
-    return {reserve(Count(stride) * cols), rows, cols, stride};
-  }
-
-  // For a struct of Reals.
-  template <class T>
-  JMMSE_INLINE T& take() {
-    return *reinterpret_cast<T*>(reserve(sizeof(T) / sizeof(Real)));
-  }
-
-  JMMSE_INLINE Count used() const { return used_; }
-
- private:
-  Real* memory_;
-  Count used_ = 0;
-};
 
 // Several of a Record(shape, arena), or else one that stands for them all.
 template <class Record>
@@ -56,37 +21,28 @@ class Records {
     return Record(shape_, arena);
   }
 
-  JMMSE_INLINE bool varies() const { return stride_ != 0; }
-
  private:
   const Shape& shape_;
   Real* data_;
   Count size_, stride_;
 };
 
-JMMSE_INLINE int smaller(int a, int b) { return a < b ? a : b; }
-
-template <int Value>
-struct Constant {
-  static constexpr int value = Value;
-};
-
 template <class F>
-JMMSE_INLINE void fill(Matrix a, F value) {
+JMMSE_INLINE void fill(Columns a, F value) {
   for (int j = 0; j < a.cols; ++j) {
     for (int i = 0; i < a.rows; ++i) a(i, j) = value(i, j);
   }
 }
 
-JMMSE_INLINE void clear(Matrix a) {
+JMMSE_INLINE void clear(Columns a) {
   fill(a, [](int, int) INLINED { return Real(0); });
 }
 
-JMMSE_INLINE void set_identity(Matrix a) {
+JMMSE_INLINE void set_identity(Columns a) {
   fill(a, [](int i, int j) INLINED { return Real(i == j); });
 }
 
-JMMSE_INLINE auto transposed(Matrix a) {
+JMMSE_INLINE auto transposed(Columns a) {
   return [=](int i, int j) INLINED { return a(j, i); };
 }
 
@@ -98,12 +54,12 @@ JMMSE_INLINE Real sum(int begin, int end, F term) {
   return total;
 }
 
-JMMSE_INLINE Real dot(Matrix a, Matrix b, int begin = 0) {
+JMMSE_INLINE Real dot(Columns a, Columns b, int begin = 0) {
   return sum(begin, a.rows, [&](int k) INLINED { return a(k) * b(k); });
 }
 
 // The size of the terms in a dot product.
-JMMSE_INLINE Real dot_size(Matrix sizes, Matrix b, int begin = 0) {
+JMMSE_INLINE Real dot_size(Columns sizes, Columns b, int begin = 0) {
   return sum(begin, b.rows, [&](int k) INLINED { return sizes(k) * magnitude(b(k)); });
 }
 
@@ -118,7 +74,7 @@ enum Triangle { kFull, kLeftLower, kRightLower };
 
 // C = A B. The zeros of a lower triangular factor must be stored. With kTidy, sums lose their residue.
 template <Triangle kTriangle = kFull, bool kTidy = false, class Right>
-JMMSE_INLINE void multiply(Matrix A, Right B, Matrix C, Real tolerance = 0) {
+JMMSE_INLINE void multiply(Columns A, Right B, Columns C, Real tolerance = 0) {
   in_strips(0, C.rows, [&](int top, int bottom, auto strip) INLINED {
     auto tile = [&](int left, auto width) INLINED {
       constexpr int kWidth = decltype(width)::value;
@@ -145,6 +101,6 @@ JMMSE_INLINE void multiply(Matrix A, Right B, Matrix C, Real tolerance = 0) {
 }
 
 // The squared length of each row of a lower triangular matrix.
-JMMSE_INLINE void square_rows(Matrix L, Matrix squares) {
+JMMSE_INLINE void square_rows(Columns L, Columns squares) {
   for (int i = 0; i < L.rows; ++i) squares(i) = sum(0, i + 1, [&](int k) INLINED { return abs2(L(i, k)); });
 }

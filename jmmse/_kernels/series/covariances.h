@@ -5,14 +5,14 @@
 constexpr Float kLeakPerVariance = kRoundoff * kRoundoff * kFastMargin * kFastMargin / kMaxLeak;
 
 // Writes the covariance of step t, whose lower triangular factor is L. An open coordinate has a zero row there.
-JMMSE_OUTLINE void put_covariance(Workspace& w, int t, Matrix L, Matrix variances) {
+JMMSE_OUTLINE void put_covariance(Workspace& w, int t, Columns L, Columns variances) {
   int n = L.rows;
-  Matrix factor = w.factors.at(t, n, n), cov = w.covariances.at(t, n, n);
-  if (w.shape.has(kFactor)) fill(factor, transposed(L));
+  Columns factor = w.factors.at(t, n, n), cov = w.covariances.at(t, n, n);
+  if (w.shape.has(kPosteriorFactor)) fill(factor, transposed(L));
   if (w.shape.has(kCov)) multiply<kLeftLower>(L, transposed(L), cov);
   for (int i = 0; kCareful && i < n; ++i) {
     Mask is_open = variances(i) == infinity();
-    if (w.shape.has(kFactor)) factor(i, i) = select(is_open, infinity(), factor(i, i));
+    if (w.shape.has(kPosteriorFactor)) factor(i, i) = select(is_open, infinity(), factor(i, i));
     if (w.shape.has(kCov)) cov(i, i) = select(is_open, infinity(), cov(i, i));
   }
 }
@@ -25,7 +25,7 @@ JMMSE_INLINE Mask leaks_little(Real& inflation, Gains g, Float u) {
   return inflation * (u * u) <= (kCareful ? kMaxLeak : kMaxLeak / (kFastMargin * kFastMargin));
 }
 
-JMMSE_INLINE Mask is_in_fast_range(Matrix variances) {
+JMMSE_INLINE Mask is_in_fast_range(Columns variances) {
   return all_of(variances.rows, [&](int i) INLINED {
     return (variances(i) > Float(1 / kFastRange)) & (variances(i) < Float(kFastRange));
   });
@@ -44,8 +44,9 @@ template <int N, Visit kVisit, bool kTidy>
 class Covariances {
  public:
   JMMSE_INLINE Covariances(Workspace& w, Arena& arena)
-      : w_(w), s_(w.shape), f_(s_, arena), moved_(arena.take(s_.n, s_.n)), turns_(arena, s_.n) {
-    shares_ = arena.take(s_.n), sizes_ = arena.take(s_.n), flags_ = arena.take(s_.n), spare_ = arena.take(s_.n, s_.n);
+      : w_(w), s_(w.shape), f_(s_, arena), moved_(arena.take_columns(s_.n, s_.n)), turns_(arena, s_.n) {
+    shares_ = arena.take_columns(s_.n), sizes_ = arena.take_columns(s_.n), flags_ = arena.take_columns(s_.n),
+    spare_ = arena.take_columns(s_.n, s_.n);
   }
 
   JMMSE_INLINE void run(Block block) {
@@ -59,7 +60,7 @@ class Covariances {
       if (kVisit == kLinking) fill(link.basis, f_.L), set_identity(link.E);
       update(w_.noises[t], w_.rows[t], g, link);
       if (kVisit == kFirst) check(g);
-      if (kVisit == kFirst && !s_.smooth && (s_.has(kFactor) || s_.has(kCov))) put_filtered(t, g);
+      if (kVisit == kFirst && !s_.smooth && (s_.has(kPosteriorFactor) || s_.has(kCov))) put_filtered(t, g);
       g.predict_fault = 0;
       if (block.goes_on(s_, t))
         predict(w_.transitions[t], w_.processes[t], g, link);
@@ -81,7 +82,7 @@ class Covariances {
     Real fault = rows.fault;
     if (kVisit != kAgain) clear(g.information);
     for (int i = 0; i < s_.m; ++i) {
-      Matrix h = rows.h.column(i), h_size = rows.size.column(i), gain = g.gain.column(i);
+      Columns h = rows.h.column(i), h_size = rows.size.column(i), gain = g.gain.column(i);
       for (int k = 0; k < s_.n; ++k) {
         shares_(k) = dot(h, f_.L.column(k), k);
         if (!kTidy) continue;
@@ -92,7 +93,7 @@ class Covariances {
       Sweep<kTidy> sweep(turns_, tolerance_);
       sweep.plan(noise.sd(i), shares_, f_.flat);
       Real inverse = kTidy ? ratio_or_zero(1, sweep.length) : 1 / sweep.length;
-      auto find_gain = [&](Matrix columns, Matrix gain) INLINED {
+      auto find_gain = [&](Columns columns, Columns gain) INLINED {
         sweep.apply_to_lower(gain, columns);
         for (int j = 0; j < s_.n; ++j) gain(j) = gain(j) * inverse;
       };
@@ -137,7 +138,7 @@ class Covariances {
     require(fault, leaks_little(totals_.inflation, g, s_.smooth ? kRoundoff : limits.u), kIllConditioned);
     auto cancels_little = [&](int i) INLINED { return f_.terms(i) * kLeakPerVariance <= g.variances(i); };
     if (!kCareful) require(fault, all_of(s_.n, cancels_little), kIllConditioned);
-    if (s_.dense_process) {
+    if (s_.process_form == kDense) {
       Mask is_resolved = dot(f_.unresolved, g.information) <= 2 * kMaxSdChange;
       is_resolved = is_resolved &
                     all_of(s_.n, [&](int i) INLINED { return f_.unresolved(i) <= 2 * kMaxSdChange * g.variances(i); });
@@ -152,7 +153,7 @@ class Covariances {
 
   JMMSE_INLINE void put_filtered(int t, Gains g) {
     // Through the workspace, or the local memory would escape from its registers.
-    Matrix L = w_.later_z;
+    Columns L = w_.later_z;
     fill(L, f_.L);
     Mask is_closed = all_of(s_.n, [&](int i) INLINED { return g.variances(i) != infinity(); });
     if (kTidy && any(!is_closed)) {
@@ -173,7 +174,7 @@ class Covariances {
                sum(0, s_.n, [&](int k) INLINED { return abs2(transition.A(i, k)) * g.variances(k); });
       });
       g.predict_fault = fault;
-      if (s_.dense_process) fill(f_.unresolved, process.unresolved);
+      if (s_.process_form == kDense) fill(f_.unresolved, process.unresolved);
     }
     fill(f_.L, process.factor);
     if (kTidy) fill(flags_, f_.flat);
@@ -186,9 +187,9 @@ class Covariances {
   Workspace& w_;
   const Shape& s_;
   Factor f_;
-  Matrix moved_;
+  Columns moved_;
   Turns turns_;
-  Matrix shares_, sizes_, flags_, spare_;
+  Columns shares_, sizes_, flags_, spare_;
   ModelTotals totals_;
   Real tolerance_ = 0;
 };
@@ -210,7 +211,7 @@ struct CovariancePass {
   using Tidy = Covariances<N, kVisit, kCareful>;
 
   JMMSE_INLINE static void run(Workspace& w, Real* memory, Block block) {
-    if (kCareful && needs_tidying(w, block)) return run_sized<Tidy, 0>(w.shape, memory, block);
+    if (kCareful && needs_tidying(w, block)) return run_sized<Tidy, kFixedSize>(w.shape, memory, block);
     run_pass<Plain>(w.shape, memory, block);
   }
 };

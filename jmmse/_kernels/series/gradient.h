@@ -23,15 +23,15 @@ JMMSE_INLINE void undo_regression(Noise noise, Entry entry) {
 }
 
 // Whether N is right to within a small share of 1 / variance. If that variance is vague, N has cancelled.
-JMMSE_INLINE Mask resolves(Matrix variances, Matrix peak_curvature) {
+JMMSE_INLINE Mask resolves(Columns variances, Columns peak_curvature) {
   return dot(variances, peak_curvature) * kRoundoff <= Float(kMaxFastGradientError);
 }
 
 template <int N>
 class ModelGradient {
  public:
-  JMMSE_INLINE ModelGradient(Workspace& w, Arena& arena) : w_(w), s_(w.shape), N_(arena.take(s_.n, s_.n)) {
-    product_ = arena.take(s_.n, s_.n), other_ = arena.take(s_.n, s_.n), NK_ = arena.take(s_.n);
+  JMMSE_INLINE ModelGradient(Workspace& w, Arena& arena) : w_(w), s_(w.shape), N_(arena.take_columns(s_.n, s_.n)) {
+    product_ = arena.take_columns(s_.n, s_.n), other_ = arena.take_columns(s_.n, s_.n), NK_ = arena.take_columns(s_.n);
   }
 
   JMMSE_INLINE void run(Block block) {
@@ -46,8 +46,8 @@ class ModelGradient {
 
  private:
   JMMSE_INLINE void through_transition(int t, ModelTerms terms) {
-    Matrix A = w_.transitions[t].A;
-    fill(terms.process, [&](int i, int j) INLINED { return N_(i, s_.factored_process ? j : i); });
+    Columns A = w_.transitions[t].A;
+    fill(terms.process, [&](int i, int j) INLINED { return N_(i, s_.has_factored_process() ? j : i); });
     if (!kCareful && s_.has(kProcessBar)) holds_ = holds_ & resolves(w_.processes[t].variances, w_.peak_curvature);
     multiply(N_, A, product_);
     fill(other_, transposed(product_));
@@ -67,26 +67,26 @@ class ModelGradient {
   JMMSE_INLINE void through_rows(int t, ModelTerms terms) {
     Gains g = w_.gains[t];
     for (int i = s_.m - 1; i >= 0; --i) {
-      Matrix K = g.gain.column(i), h = w_.rows[t].h.column(i);
+      Columns K = g.gain.column(i), h = w_.rows[t].h.column(i);
       multiply(N_, K, NK_);
-      Real precision = terms.noise(i, s_.dense_noise ? i : 0) = g.precision(i) + dot(K, NK_);
+      Real precision = terms.noise(i, s_.has_dense_noise() ? i : 0) = g.precision(i) + dot(K, NK_);
       if (!kCareful) {
         Real size = sum(0, s_.n, [&](int j) INLINED { return abs2(K(j)) * w_.peak_curvature(j); });
         holds_ = holds_ & (size * kRoundoff <= Float(kMaxFastGradientError) * precision);
       }
-      if (s_.dense_noise && s_.has(kNoiseBar)) between_rows(i, K, h, terms.noise);
+      if (s_.has_dense_noise() && s_.has(kNoiseBar)) between_rows(i, K, h, terms.noise);
       // N + hᵀv + vᵀh is the new N.
       for (int j = 0; j < s_.n; ++j) NK_(j) = precision * Float(0.5) * h(j) - NK_(j);
       fill(N_, [&](int j, int k) INLINED { return N_(j, k) + h(j) * NK_(k) + NK_(j) * h(k); });
       for (int j = 0; !kCareful && j < s_.n; ++j) w_.peak_curvature(j) = larger(N_(j, j), w_.peak_curvature(j));
       if (s_.is_linked()) respond(i, K, h, w_.links[t], terms);
     }
-    if (s_.dense_noise) undo_regressions(w_.noises[t], terms);
+    if (s_.has_dense_noise()) undo_regressions(w_.noises[t], terms);
   }
 
   // The entries of Π between row i and the later ones. Row j of `slopes` is -∂λ_j/∂mean, at the mean after row i.
-  JMMSE_INLINE void between_rows(int i, Matrix K, Matrix h, Matrix Pi) {
-    Matrix slopes{w_.of_rows.column(2).data, s_.m, s_.n, w_.of_rows.stride};
+  JMMSE_INLINE void between_rows(int i, Columns K, Columns h, Columns Pi) {
+    Columns slopes{w_.of_rows.column(2).data, s_.m, s_.n, w_.of_rows.stride};
     for (int j = i + 1; j < s_.m; ++j) {
       Pi(i, j) = Pi(j, i) = -sum(0, s_.n, [&](int k) INLINED { return slopes(j, k) * K(k); });
       for (int k = 0; k < s_.n; ++k) add_product(slopes(j, k), h(k), Pi(i, j));
@@ -95,8 +95,8 @@ class ModelGradient {
   }
 
   // Takes the response of z to the mean from after row i to before it.
-  JMMSE_INLINE void respond(int i, Matrix K, Matrix h, Link link, ModelTerms terms) {
-    Matrix to_y = product_.column(0);
+  JMMSE_INLINE void respond(int i, Columns K, Columns h, Link link, ModelTerms terms) {
+    Columns to_y = product_.column(0);
     multiply(w_.response, K, to_y);
     for (int j = 0; j < s_.n; ++j) to_y(j) = to_y(j) + link.z_gain(j, i);
     if (s_.has(kHBar)) multiply<kLeftLower>(link.basis, to_y, terms.H.column(i));
@@ -112,7 +112,7 @@ class ModelGradient {
 
   Workspace& w_;
   const Shape& s_;
-  Matrix N_, product_, other_, NK_;
+  Columns N_, product_, other_, NK_;
   Mask holds_ = everywhere(true);
 };
 
@@ -121,7 +121,7 @@ struct Weights {
   Real of_data, of_model;
 
   // The cotangent of a covariance, or of its diagonal if `curvature` is a column.
-  JMMSE_INLINE auto of_covariance(Matrix slope, Matrix curvature) const {
+  JMMSE_INLINE auto of_covariance(Columns slope, Columns curvature) const {
     return [=, *this](int i, int j) INLINED {
       return (of_data * slope(i) * slope(curvature.cols == 1 ? i : j) - of_model * curvature(i, j)) * Float(0.5);
     };
@@ -133,7 +133,7 @@ class SeriesGradient {
  public:
   JMMSE_INLINE SeriesGradient(Workspace& w, Arena& arena, int member, const Weights* weights)
       : w_(w), s_(w.shape), track_(w.tracks[member]), bars_(w.cotangents[member]), mean_(arena, s_.n, 1), k_(*weights) {
-    r_ = arena.take(s_.n), earlier_r_ = arena.take(s_.n);
+    r_ = arena.take_columns(s_.n), earlier_r_ = arena.take_columns(s_.n);
   }
 
   JMMSE_INLINE void run(Block block) {
@@ -150,17 +150,17 @@ class SeriesGradient {
 
  private:
   template <class Term>
-  JMMSE_INLINE void add(Slot slot, Matrix bar, Term term) {
+  JMMSE_INLINE void add(Slot slot, Columns bar, Term term) {
     if (s_.has(slot)) fill(bar, [&](int i, int j) INLINED { return bar(i, j) + term(i, j); });
   }
 
   JMMSE_INLINE void through_transition(int t, ModelTerms terms) {
     int n = s_.n;
     add(kDriftBar, bars_.drift.at(t, n), [&](int i, int) INLINED { return k_.of_data * r_(i); });
-    if (s_.factored_process)
-      add(kProcessBar, bars_.process.at(t, n, n), k_.of_covariance(r_, terms.process.columns(n)));
+    if (s_.has_factored_process())
+      add(kProcessBar, bars_.process.at(t, n, n), k_.of_covariance(r_, terms.process.columns(0, n)));
     else
-      add(kProcessBar, bars_.process.at(t, n), k_.of_covariance(r_, terms.process.columns(1)));
+      add(kProcessBar, bars_.process.at(t, n), k_.of_covariance(r_, terms.process.columns(0, 1)));
     add(kTransitionBar, bars_.transition.at(t, n, n),
         [&](int j, int i) INLINED { return k_.of_data * r_(i) * mean_.x(j) + k_.of_model * terms.transition(j, i); });
     for (int j = 0; j < n; ++j) earlier_r_(j) = dot(w_.transitions[t].A.column(j), r_);
@@ -169,12 +169,12 @@ class SeriesGradient {
 
   JMMSE_INLINE void through_rows(int t, ModelTerms terms) {
     Gains g = w_.gains[t];
-    Matrix lambda = w_.of_rows.column(0);
+    Columns lambda = w_.of_rows.column(0);
     for (int i = s_.m - 1; i >= 0; --i) {
       lambda(i) = g.precision(i) * w_.history[t].innovations(i) - dot(g.gain.column(i), r_);
       for (int j = 0; j < s_.n; ++j) add_product(r_(j), w_.rows[t].h(j, i), lambda(i));
     }
-    if (s_.dense_noise) undo_regression(w_.noises[t], lambda);
+    if (s_.has_dense_noise()) undo_regression(w_.noises[t], lambda);
     add(kYBar, bars_.y.at(t, s_.m), [&](int i, int) INLINED { return -k_.of_data * lambda(i); });
     add(kNoiseBar, bars_.noise.at(t, s_.m, terms.noise.cols), k_.of_covariance(lambda, terms.noise));
     add(kHBar, bars_.H.at(t, s_.n, s_.m),
@@ -187,5 +187,5 @@ class SeriesGradient {
   Cotangents bars_;
   SmoothedMean mean_;
   Weights k_;
-  Matrix r_, earlier_r_;
+  Columns r_, earlier_r_;
 };

@@ -8,9 +8,9 @@ class Inputs {
   // The first predicted covariance.
   JMMSE_INLINE void load_prior() {
     Arena arena(w_.staging);
-    Timeline given(s_, arena, kPrior, s_.n * s_.prior_cols);
+    Timeline given(s_, arena, kPrior);
     group_.load(kPrior, given.steps.data);
-    factor(given.at(0, s_.prior_cols, s_.n), s_.dense_prior, kInvalidPrior, w_.prior);
+    factor(given.at(0, s_.prior_cols, s_.n), s_.prior_form == kDense, kInvalidPrior, w_.prior);
     Factor& f = w_.factor;
     group_.load(kFlat, f.flat.data);
     fill(f.L, w_.prior.factor);
@@ -29,16 +29,16 @@ class Inputs {
   JMMSE_INLINE void load(Block block, bool first) {
     auto count = [&](bool varies) INLINED { return varies ? block.count : int(first); };
     Arena arena(w_.staging);
-    auto loaded = [&](Slot slot, int entries, int needed) INLINED {
-      Timeline line(s_, arena, slot, entries);
+    auto loaded = [&](Slot slot, int needed) INLINED {
+      Timeline line(s_, arena, slot);
       if (needed && s_.has(slot)) group_.load(slot, line.steps.data, block);
       return line;
     };
-    int n = s_.n, m = s_.m, noise_cols = s_.dense_noise ? m : 1;
-    int noises = count(w_.noises.varies()), rows = count(w_.rows.varies());
-    int transitions = count(w_.transitions.varies()), processes = count(w_.processes.varies());
-    Timeline R = loaded(kNoise, m * noise_cols, noises), mask = loaded(kMask, m, noises), H = loaded(kH, m * n, rows);
-    Timeline A = loaded(kTransition, n * n, transitions), Q = loaded(kProcess, n * s_.process_cols, processes);
+    int n = s_.n, m = s_.m, noise_cols = s_.has_dense_noise() ? m : 1;
+    int noises = count(noise_varies(s_)), rows = count(rows_vary(s_));
+    int transitions = count(s_.varies(kTransition)), processes = count(s_.varies(kProcess));
+    Timeline R = loaded(kNoise, noises), mask = loaded(kMask, noises), H = loaded(kH, rows);
+    Timeline A = loaded(kTransition, transitions), Q = loaded(kProcess, processes);
     for (int t = 0; t < noises; ++t) prepare(R.at(t, m, noise_cols), mask.at(t, m), w_.noises[t]);
     for (int t = 0; t < rows; ++t) prepare(H.at(t, n, m), w_.noises[t], w_.rows[t]);
     for (int t = 0; t < transitions; ++t) prepare(A.at(t, n, n), w_.transitions[t]);
@@ -46,10 +46,10 @@ class Inputs {
   }
 
  private:
-  JMMSE_INLINE void prepare(Matrix R, Matrix mask, Noise noise) {
+  JMMSE_INLINE void prepare(Columns R, Columns mask, Noise noise) {
     Mask valid = everywhere(true), fits = valid, is_normal = valid, has_exact = everywhere(false);
     for (int i = 0; i < s_.m; ++i) {
-      Real given = R(i, s_.dense_noise ? i : 0);
+      Real given = R(i, s_.has_dense_noise() ? i : 0);
       Mask observed = s_.has(kMask) ? (given != infinity()) & (mask(i) != 0) : given != infinity();
       Real variance = select(observed, given, 1);
       noise.observed(i) = keep(observed, Real(1));
@@ -61,7 +61,7 @@ class Inputs {
       fits = fits & w_.limits.fits(variance);
       is_normal = is_normal & ((variance == 0) | (variance > w_.limits.smallest));
     }
-    if (s_.dense_noise) valid = valid & regress_noises(R, noise);
+    if (s_.has_dense_noise()) valid = valid & regress_noises(R, noise);
     Real fault = 0;
     require(fault, valid, kInvalidNoise);
     require(fault, fits, kOverflow);
@@ -71,9 +71,9 @@ class Inputs {
   }
 
   // R = slopes diag(sd²) slopesᵀ, over the rows that are observed. Only the strict lower triangle of slopes is set.
-  JMMSE_OUTLINE Mask regress_noises(Matrix R, Noise noise) {
+  JMMSE_OUTLINE Mask regress_noises(Columns R, Noise noise) {
     Mask valid = everywhere(true);
-    Matrix slopes = noise.slopes, pivots = w_.of_rows.column(0), covariances = w_.of_rows.column(1);
+    Columns slopes = noise.slopes, pivots = w_.of_rows.column(0), covariances = w_.of_rows.column(1);
     // Without headroom, the arithmetic's errors in a small pivot are as large as those of rounding.
     Float least_pivot = kCareful ? kRankRoundings * (4 + s_.m) * w_.limits.u : 1 / kMaxInflation;
     for (int i = 0; i < s_.m; ++i) {
@@ -93,7 +93,7 @@ class Inputs {
     return valid;
   }
 
-  JMMSE_INLINE void prepare(Matrix H, Noise noise, Rows rows) {
+  JMMSE_INLINE void prepare(Columns H, Noise noise, Rows rows) {
     Real total = 0;
     for (int i = 0; i < s_.m; ++i) {
       Mask observed = noise.observed(i) != 0;
@@ -102,7 +102,7 @@ class Inputs {
         rows.h(j, i) = h, rows.size(j, i) = magnitude(h);
         if (kCareful) total = total + magnitude(h) * Float(1.0 / (s_.m * s_.n));  // which cannot overflow
       }
-      for (int k = 0; s_.dense_noise && k < i; ++k) {
+      for (int k = 0; s_.has_dense_noise() && k < i; ++k) {
         for (int j = 0; j < s_.n; ++j) {
           rows.h(j, i) = rows.h(j, i) - noise.slopes(i, k) * rows.h(j, k);
           rows.size(j, i) = rows.size(j, i) + magnitude(noise.slopes(i, k)) * rows.size(j, k);
@@ -113,7 +113,7 @@ class Inputs {
     if (kCareful) require(rows.fault, is_finite(total), kInvalidH);
   }
 
-  JMMSE_INLINE void prepare(Matrix given, Transition transition) {
+  JMMSE_INLINE void prepare(Columns given, Transition transition) {
     Mask finite = everywhere(true);
     fill(transition.A, transposed(given));
     fill(transition.rounding, [&](int i, int j) INLINED {
@@ -130,17 +130,17 @@ class Inputs {
     return (size >= kMagic) | ((size + kMagic) - kMagic == size);
   }
 
-  JMMSE_INLINE void prepare(Matrix given, Spread process) {
-    if (s_.factored_process) return factor(given, s_.dense_process, kInvalidProcessNoise, process);
+  JMMSE_INLINE void prepare(Columns given, Spread process) {
+    if (s_.has_factored_process()) return factor(given, s_.process_form == kDense, kInvalidProcessNoise, process);
     clear(process.factor);
     clear(process.unresolved);
     for (int i = 0; i < s_.n; ++i) process.factor(i, i) = square_root(process.variances(i) = given(0, i));
     check(process, all_of(s_.n, [&](int i) INLINED { return is_finite(process.factor(i, i)); }), kInvalidProcessNoise);
   }
 
-  JMMSE_OUTLINE void factor(Matrix given, bool was_dense, Status invalid, Spread spread) {
+  JMMSE_OUTLINE void factor(Columns given, bool was_dense, Status invalid, Spread spread) {
     Arena arena(w_.scratch);
-    Matrix F = arena.take(s_.n, given.rows), flags = arena.take(given.rows);
+    Columns F = arena.take_columns(s_.n, given.rows), flags = arena.take_columns(given.rows);
     Mask finite = everywhere(true);
     fill(F, [&](int i, int j) INLINED { return finite = finite & is_finite(given(j, i)), given(j, i); });
     lower_factor(F, spread.factor, Turns(arena, given.rows), flags, w_.limits.zero);

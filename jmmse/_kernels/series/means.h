@@ -12,8 +12,8 @@ JMMSE_INLINE Real fault_of_rows(const Totals& totals) {
 }
 
 // Whether the probes in `columns` are small beside these variances.
-JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Matrix reach, Matrix columns,
-                                 Matrix variances) {
+JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Columns reach, Columns columns,
+                                 Columns variances) {
   Mask rows_hold = everywhere(true), carried_holds = rows_hold;
   for (int i = 0; i < columns.rows; ++i) {
     Real allowed = kShift * kShift * variances(i), rounding = w.limits.u * reach(i);
@@ -36,16 +36,16 @@ template <int N, bool kFirst>
 class MeanRecursion {
  public:
   JMMSE_INLINE MeanRecursion(Workspace& w, Arena& arena, int member)
-      : w_(w), s_(w.shape), track_(w.tracks[member]), x_(arena.take(s_.n, kTrackColumns)) {
-    moved_ = arena.take(s_.n, kTrackColumns), reach_ = arena.take(s_.n);
-    sizes_ = arena.take(s_.n), rounding_ = arena.take(s_.n);
+      : w_(w), s_(w.shape), track_(w.tracks[member]), x_(arena.take_columns(s_.n, kTrackColumns)) {
+    moved_ = arena.take_columns(s_.n, kTrackColumns), reach_ = arena.take_columns(s_.n);
+    sizes_ = arena.take_columns(s_.n), rounding_ = arena.take_columns(s_.n);
   }
 
   JMMSE_INLINE void run(Block block) {
     fill(x_, track_.columns);
     if (kCareful) fill(reach_, track_.reach);
     totals_ = track_.totals;
-    totals_.chi2 = 0;  // a running sum of every step would lose digits
+    totals_.chi2 = 0;  // of this block: a running sum of every step would lose digits
     for (int t = 0; t < block.count; ++t) {
       Gains g = w_.gains[t];
       if (!kFirst) fill(w_.history[t].predicted, x_);
@@ -59,7 +59,10 @@ class MeanRecursion {
     fill(track_.columns, x_);
     if (!kFirst) return;
     if (kCareful) fill(track_.reach, reach_);
-    totals_.chi2 = totals_.chi2 + track_.totals.chi2;
+    // Kahan's sum, since a block may be a single step.
+    Real before = track_.totals.chi2, added = totals_.chi2 - totals_.chi2_excess;
+    totals_.chi2 = before + added;
+    totals_.chi2_excess = (totals_.chi2 - before) - added;
     track_.totals = totals_;
   }
 
@@ -68,17 +71,17 @@ class MeanRecursion {
   JMMSE_INLINE Real update(Block block, int t, Gains g) {
     Noise noise = w_.noises[t];
     Rows rows = w_.rows[t];
-    Matrix given = w_.y.at(t, s_.m), ys = w_.of_rows.column(0), y_sizes = w_.of_rows.column(1), mean = x_.column(0);
+    Columns given = w_.y.at(t, s_.m), ys = w_.of_rows.column(0), y_sizes = w_.of_rows.column(1), mean = x_.column(0);
     Mask is_valid = everywhere(true), fits = is_valid, agrees = is_valid, is_sharp = is_valid;
     for (int i = 0; i < s_.m; ++i) {
       Real y = keep(noise.observed(i) != 0, given(i)), y_size = magnitude(y);
       if (kCareful) is_valid = is_valid & is_finite(y), fits = fits & w_.limits.fits(y);
-      if (s_.dense_noise) {
+      if (s_.has_dense_noise()) {
         ys(i) = y = y - sum(0, i, [&](int k) INLINED { return noise.slopes(i, k) * ys(k); });
         y_size = y_size + sum(0, i, [&](int k) INLINED { return magnitude(noise.slopes(i, k)) * y_sizes(k); });
         y_sizes(i) = y_size;
       }
-      Matrix h = rows.h.column(i), h_size = rows.size.column(i), gain = g.gain.column(i);
+      Columns h = rows.h.column(i), h_size = rows.size.column(i), gain = g.gain.column(i);
       auto take_in = [&](int column, Real innovation) INLINED {
         for (int j = 0; j < s_.n; ++j) add_product(x_(j, column), gain(j), innovation);
         if (!kFirst) w_.history[t].innovations(i, column) = innovation;
@@ -126,7 +129,7 @@ class MeanRecursion {
     multiply(transition.A, x_, moved_);
     fill(x_, moved_);
     if (s_.has(kDrift)) {
-      Matrix drift = w_.drift.at(t, s_.n);
+      Columns drift = w_.drift.at(t, s_.n);
       for (int j = 0; j < s_.n; ++j) {
         x_(j, kOfMean) = x_(j, kOfMean) + drift(j);
         add_product(rounding_(j), magnitude(drift(j)), w_.limits.u);
@@ -142,7 +145,7 @@ class MeanRecursion {
   Workspace& w_;
   const Shape& s_;
   Track track_;
-  Matrix x_, moved_, reach_, sizes_, rounding_;
+  Columns x_, moved_, reach_, sizes_, rounding_;
   Totals totals_;
 };
 

@@ -3,7 +3,8 @@
 // Each lane has one model, and a bundle of series that share it. For each block of steps the covariances come first,
 // and then the means of each series in turn.
 //
-// The device supplies `unrolled`, kStrip and kUnrolledSizes, the types Real and Mask, and a Group like cpu/group.h.
+// The device supplies `unrolled`, `any`, the types Real and Mask, and a Group. It says up to what n the passes have
+// copies of their own, kUnrolledSizes, and gives the n of a build that serves only one, kFixedSize, or else 0.
 #pragma once
 
 // clang-format off
@@ -16,16 +17,18 @@
 
 class Recursion {
  public:
+  // The Reals of its two parts of memory.
   JMMSE_INLINE static Count workspace_size(const Shape& shape) { return Workspace(shape, nowhere).arena.used(); }
+  JMMSE_INLINE static Count checkpoints_size(const Shape& shape) { return Checkpoints(shape, nowhere).arena.used(); }
 
-  JMMSE_INLINE Recursion(const Shape& shape, Real* memory, Group& group)
-      : s_(shape), memory_(memory), w_(shape, memory), group_(group) {}
+  JMMSE_INLINE Recursion(const Shape& shape, Real* memory, Real* checkpoints, Group& group)
+      : s_(shape), memory_(memory), w_(shape, memory), saved_(shape, checkpoints), group_(group) {}
 
   JMMSE_INLINE void run() {
     start();
-    for (int index = 0; index < s_.blocks() && is_worth_it(); ++index) forwards(index);
+    for (int index = 0; index < count_blocks(s_) && is_worth_it(); ++index) forwards(index);
     if (s_.goes_back()) turn_round();
-    for (int index = s_.blocks() - 1; s_.goes_back() && index >= 0 && is_worth_it(); --index) backwards(index);
+    for (int index = count_blocks(s_) - 1; s_.goes_back() && index >= 0 && is_worth_it(); --index) backwards(index);
     for_each_member([&](int member) INLINED { finish(member); });
   }
 
@@ -64,15 +67,15 @@ class Recursion {
     if (s_.has(kDrift)) group_.load(kDrift, w_.drift.steps.data, block);
   }
 
-  JMMSE_INLINE Matrix saved_means(int index, int member) const {
-    return w_.saved_means[Count(index) * s_.bundle + member].columns;
+  JMMSE_INLINE Columns saved_means(int index, int member) const {
+    return saved_.means[Count(index) * s_.bundle + member].columns;
   }
 
   JMMSE_OUTLINE void forwards(int index) {
     Block block(s_, index);
     bool is_final = !s_.goes_back();
     load_model(block, index == 0);
-    if (!is_final) w_.saved_factors[index].copy(w_.factor);
+    if (!is_final) saved_.factors[index].copy(w_.factor);
     CovariancePass<kFirst>::run(w_, memory_, block);
     store_gains(kInnovationVar, &Gains::innovation_var, block);
     if (is_final) store_covariances(block);
@@ -99,7 +102,7 @@ class Recursion {
   JMMSE_OUTLINE void backwards(int index) {
     Block block(s_, index);
     load_model(block, false);
-    w_.factor.copy(w_.saved_factors[index]);
+    w_.factor.copy(saved_.factors[index]);
     s_.is_linked() ? CovariancePass<kLinking>::run(w_, memory_, block)
                    : CovariancePass<kAgain>::run(w_, memory_, block);
     if (s_.is_reverse()) {
@@ -127,14 +130,14 @@ class Recursion {
     const Timeline bars[] = {c.H, c.y, c.noise, c.transition, c.process, c.drift};  // in the order of their slots
     bool is_last = block.first + block.count == s_.steps;
     for (int i = 0; i <= kDriftBar - kHBar; ++i) {
-      if (bars[i].steps.stride || is_last) clear(bars[i].steps.columns(bars[i].steps.stride ? block.count : 1));
+      if (bars[i].steps.stride || is_last) clear(bars[i].steps.columns(0, bars[i].steps.stride ? block.count : 1));
     }
     run_pass<SeriesGradient>(s_, memory_, block, member, static_cast<const Weights*>(&weights));
     for (int i = 0; i <= kDriftBar - kHBar; ++i) {
       if (bars[i].steps.stride || block.first == 0) group_.store(Slot(kHBar + i), bars[i].steps.data, block);
     }
     if (block.first > 0) return;
-    Matrix r = w_.tracks[member].r, bar{w_.staging, s_.n, s_.n, s_.n};
+    Columns r = w_.tracks[member].r, bar{w_.staging, s_.n, s_.n, s_.n};
     fill(bar, weights.of_covariance(r, w_.curvature));
     group_.store(kPriorBar, bar.data);
     fill(bar.column(0), [&](int i, int) INLINED { return weights.of_data * r(i); });
@@ -144,16 +147,16 @@ class Recursion {
     }
   }
 
-  JMMSE_OUTLINE void store_gains(Slot slot, Matrix Gains::*field, Block block) {
+  JMMSE_OUTLINE void store_gains(Slot slot, Columns Gains::* field, Block block) {
     if (!s_.has(slot)) return;
     int entries = (w_.gains[0].*field).rows;
-    for (int t = 0; t < block.count; ++t) fill(Matrix{w_.staging + t * entries, entries, 1, 0}, w_.gains[t].*field);
+    for (int t = 0; t < block.count; ++t) fill(Columns{w_.staging + t * entries, entries, 1, 0}, w_.gains[t].*field);
     group_.store(slot, w_.staging, block);
   }
 
   JMMSE_INLINE void store_covariances(Block block) {
     store_gains(kVar, &Gains::variances, block);
-    group_.store(kFactor, w_.factors.steps.data, block);
+    group_.store(kPosteriorFactor, w_.factors.steps.data, block);
     group_.store(kCov, w_.covariances.steps.data, block);
   }
 
@@ -167,7 +170,7 @@ class Recursion {
     if (!kCareful) {
       Mask holds = (totals.status == 0) & (w_.totals.retry == 0) & evidence_stands & chi2_stands;
       holds = holds & w_.limits.fits(totals.chi2);
-      totals.status = keep(!holds, Real(kPending));
+      totals.status = keep(!holds, Real(kPendingData));
     }
     Mask ok = totals.status == 0;
     auto store = [&](Slot slot, Mask stands, Real value) INLINED {
@@ -178,7 +181,7 @@ class Recursion {
     store(kChi2, ok & chi2_stands, totals.chi2);
     store(kDof, ok, w_.totals.dof);
     group_.store(kStep, &totals.step);
-    group_.store(kStatus, &totals.status);
+    group_.store(s_.progress(), &totals.status);
     if (!kCareful || !any(!ok)) return;
     // The results of a model that others share do not depend on how one series fared.
     for (int slot = kMean; slot <= (s_.shared ? kMean : kVar); ++slot) group_.blank(Slot(slot), !ok);
@@ -187,5 +190,6 @@ class Recursion {
   const Shape& s_;
   Real* memory_;
   Workspace w_;
+  Checkpoints saved_;
   Group& group_;
 };

@@ -7,15 +7,15 @@ constexpr Float kLeastSquare = kUnderflowMargin * Float(kCareful ? 0x1p-1022 : 0
 
 // One rotation for each column. Where either side is flat, the lead has coefficients of its own.
 struct Turns {
-  Matrix cos, sin, lead_keeps, lead_takes, squares, lengths;
+  Columns cos, sin, lead_keeps, lead_takes, squares, lengths;
 
   JMMSE_INLINE Turns(Arena& a, int count)
-      : cos(a.take(count)),
-        sin(a.take(count)),
-        lead_keeps(a.take(count)),
-        lead_takes(a.take(count)),
-        squares(a.take(count)),
-        lengths(a.take(count + 1)) {}
+      : cos(a.take_columns(count)),
+        sin(a.take_columns(count)),
+        lead_keeps(a.take_columns(count)),
+        lead_takes(a.take_columns(count)),
+        squares(a.take_columns(count)),
+        lengths(a.take_columns(count + 1)) {}
 };
 
 // The rotations that give a lead all of the columns' shares in one linear function.
@@ -26,7 +26,7 @@ class Sweep {
 
   // Starts from a finite lead with the share `first_length`. Updates the flags of the columns.
   template <class Share>
-  JMMSE_INLINE void plan(Real first_length, Share share, Matrix flat) {
+  JMMSE_INLINE void plan(Real first_length, Share share, Columns flat) {
     int count = t_.cos.rows;
     is_flat = everywhere(false);
     Real square = abs2(t_.lengths(count) = first_length);
@@ -56,10 +56,10 @@ class Sweep {
   }
 
   // Rotates the rows from `first` on.
-  JMMSE_INLINE void apply(Matrix lead, Matrix columns, int first) const { rotate<false>(lead, columns, first); }
+  JMMSE_INLINE void apply(Columns lead, Columns columns, int first) const { rotate<false>(lead, columns, first); }
 
   // For lower triangular columns and a lead that starts at zero.
-  JMMSE_INLINE void apply_to_lower(Matrix lead, Matrix columns) const { rotate<true>(lead, columns, 0); }
+  JMMSE_INLINE void apply_to_lower(Columns lead, Columns columns) const { rotate<true>(lead, columns, 0); }
 
   Real length;  // the lead's share
   Mask is_flat;
@@ -74,7 +74,7 @@ class Sweep {
   }
 
   template <bool kLower>
-  JMMSE_INLINE void rotate(Matrix lead, Matrix columns, int first) const {
+  JMMSE_INLINE void rotate(Columns lead, Columns columns, int first) const {
     in_strips(first, columns.rows, [&](int top, int bottom, auto strip) INLINED {
       auto x = kLower ? strip.zero() : strip.at(lead(top));
       for (int k = (kLower ? bottom : columns.cols) - 1; k >= 0; --k) {
@@ -101,10 +101,9 @@ class Sweep {
 
 // Makes the lower triangular L the factor of [L, W]. then(j, sweep) follows each pivot.
 template <bool kTidy, class Then>
-JMMSE_INLINE void triangularize(Matrix L, Matrix W, Matrix flat, Sweep<kTidy> sweep, Then then) {
+JMMSE_INLINE void triangularize(Columns L, Columns W, Columns flat, Sweep<kTidy> sweep, Then then) {
   for (int j = 0; j < L.rows; ++j) {
-    sweep.plan(
-        L(j, j), [&](int k) INLINED { return W(j, k); }, flat);
+    sweep.plan(L(j, j), [&](int k) INLINED { return W(j, k); }, flat);
     L(j, j) = sweep.length;
     sweep.apply(L.column(j), W, j + 1);
     then(j, sweep);
@@ -112,7 +111,7 @@ JMMSE_INLINE void triangularize(Matrix L, Matrix W, Matrix flat, Sweep<kTidy> sw
 }
 
 // L = the Cholesky factor of W Wᵀ, with a zero column for each zero pivot. W is overwritten, and so is `flags`.
-JMMSE_OUTLINE void lower_factor(Matrix W, Matrix L, Turns turns, Matrix flags, Real tolerance) {
+JMMSE_OUTLINE void lower_factor(Columns W, Columns L, Turns turns, Columns flags, Real tolerance) {
   clear(L);
   clear(flags);
   triangularize(L, W, flags, Sweep<kCareful>(turns, tolerance), [](int, auto&) INLINED {});

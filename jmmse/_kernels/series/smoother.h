@@ -6,7 +6,8 @@ template <int N>
 class SmoothedCovariances {
  public:
   JMMSE_INLINE SmoothedCovariances(Workspace& w, Arena& arena) : w_(w), s_(w.shape), turns_(arena, s_.n) {
-    z_ = arena.take(s_.n, s_.n), product_ = arena.take(s_.n, s_.n), z_variances_ = arena.take(s_.n);
+    z_ = arena.take_columns(s_.n, s_.n), product_ = arena.take_columns(s_.n, s_.n),
+    z_variances_ = arena.take_columns(s_.n);
   }
 
   JMMSE_INLINE void run(Block block) {
@@ -16,12 +17,12 @@ class SmoothedCovariances {
       Link link = w_.links[t];
       multiply<kRightLower>(link.G, z_, product_);
       fill(z_, link.E);
-      triangularize(z_, product_, Matrix(), Sweep<false>(turns_, 0), [](int, auto&) INLINED {});
+      triangularize(z_, product_, Columns(), Sweep<false>(turns_, 0), [](int, auto&) INLINED {});
       multiply<kRightLower>(link.basis, z_, product_);
       square_rows(product_, g.variances);
       check(g, link);
       // E has served, and the local memory must not escape from its registers.
-      if (s_.has(kFactor) || s_.has(kCov)) fill(link.E, product_), put_covariance(w_, t, link.E, g.variances);
+      if (s_.has(kPosteriorFactor) || s_.has(kCov)) fill(link.E, product_), put_covariance(w_, t, link.E, g.variances);
     }
     fill(w_.later_z, z_);
   }
@@ -47,14 +48,14 @@ class SmoothedCovariances {
   Workspace& w_;
   const Shape& s_;
   Turns turns_;
-  Matrix z_, product_, z_variances_;
+  Columns z_, product_, z_variances_;
 };
 
 // The smoothed mean of one series, and as many of its probes as `z` has columns for.
 class SmoothedMean {
  public:
   JMMSE_INLINE SmoothedMean(Arena& arena, int n, int columns)
-      : z(arena.take(n, columns)), x(arena.take(n, columns)), shift_(arena.take(n, columns)) {}
+      : z(arena.take_columns(n, columns)), x(arena.take_columns(n, columns)), shift_(arena.take_columns(n, columns)) {}
 
   JMMSE_INLINE void step_back(Link link, History history) {
     multiply(link.G, z, x);
@@ -64,10 +65,10 @@ class SmoothedMean {
     fill(x, [&](int i, int j) INLINED { return history.predicted(i, j) + shift_(i, j); });
   }
 
-  Matrix z, x;
+  Columns z, x;
 
  private:
-  Matrix shift_;
+  Columns shift_;
 };
 
 template <int N>

@@ -1,26 +1,8 @@
-"""The binding of the C++ kernel."""
+"""The solve in the C++ kernel."""
 
-from . import library
 from .call import solve
-from .choice import default_implementation, is_built, leaves_products_to_xla, takes
-from .library import MISSING
-from .library import call as call_handler
-from .library import load as load_library
+from .choice import leaves_products_to_xla, takes
 from .reverse import cotangent
 from .routines import KernelRoutines
 
-__all__ = [
-    "MISSING",
-    "KernelRoutines",
-    "call_handler",
-    "cotangent",
-    "default_implementation",
-    "is_built",
-    "leaves_products_to_xla",
-    "load_library",
-    "solve",
-    "takes",
-]
-
-# A serialised executable needs the handlers, in a process that never lowers a solve.
-library.load()
+__all__ = ["KernelRoutines", "cotangent", "leaves_products_to_xla", "solve", "takes"]

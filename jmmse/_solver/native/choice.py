@@ -1,57 +1,46 @@
 """Which problems the kernel takes."""
 
-import functools
 import math
-import warnings
 from collections.abc import Collection
 
 import jax
 
+from ... import _native
 from ..._base import Target, batch_of
 from ..plain import UNKNOWNS_PER_ROW, has_noise_level, is_large, is_rescaled, is_reweighted, is_wide, serves_many
 from ..problem import EXTRAS, Form, Problem
-from . import cuda, library
+from .slots import inputs_of, layout_of, output_slot
 
-MAX_BATCH_AXES = 8
 MAX_ROWS = 2**24  # a lane holds a row's number as a float
 MAX_ENTRIES = 2**29  # and indexes a matrix with an int
 # Beyond these sizes, BLAS on one matrix at a time beats the kernel unless there are enough models to fill its lanes.
 LARGE_N, LARGE_DENSE_NOISE, LANES = 48, 64, 8
 # From this many entries in H, XLA's matrix products apply a model to its data faster than the kernel does.
 LARGE_PRODUCT = 512
+# A GPU gives a problem 32 threads at most. Beyond this many multiply-adds, plain JAX spreads it over the card.
+MAX_WARP_WORK = 2**24
 # From this size malloc gives fresh pages, and a copy into those takes many times as long.
 FRESH_BYTES = 2**25
 
 
-def default_implementation() -> str:
-    """What ``implementation=None`` picks on the default device for ordinary problems.
-
-    Returns:
-        ``"native"`` on a CPU if the kernel was built, and otherwise ``"xla"``.
-
-    >>> jmmse.default_implementation() in ("native", "xla")
-    True
-    """
-    return "native" if jax.default_backend() == "cpu" and library.load() is not None else "xla"
-
-
 def takes(p: Problem, target: Target, implementation: str | None) -> bool:
     """Whether to use the kernel. Raises if it was asked for and cannot run."""
-    if implementation == "xla":
+    can_run = _native.takes(implementation, target, jax.tree.leaves(p), lambda: _passed_limit(p))
+    return can_run and (implementation == "native" or target.platform == "cpu" or _suits_a_warp(p))
+
+
+def leaves_products_to_xla(
+    p: Problem, wanted: Collection[str], target: Target, implementation: str | None, reverse: bool = False
+) -> bool:
+    """Whether the fast path runs in plain JAX, and the kernel takes only the problems that it rejects.
+
+    That is so where it is mostly large matrix products, and on a GPU where a problem is too large for a first path.
+    """
+    (m, n), models, on_gpu = p.H.shape[-2:], math.prod(p.model_batch), target.platform == "cuda"
+    if not math.prod(p.batch) or (on_gpu and implementation == "native"):
         return False
-    if implementation == "native":
-        if obstacle := _obstacle(p, target):
-            raise ValueError(f'implementation="native" cannot run: {obstacle} Use "xla", or None to choose.')
+    if on_gpu and not _has_first_path(p, wanted, reverse):
         return True
-    # The CUDA kernel is not a default until the test suite has passed on a GPU.
-    return not target.exporting and target.platform == "cpu" and is_built() and not _obstacle(p, target)
-
-
-def leaves_products_to_xla(p: Problem, wanted: Collection[str], target: Target, reverse: bool = False) -> bool:
-    """Whether the fast path is mostly large matrix products. It then runs in plain JAX, and the kernel only mends."""
-    (m, n), models = p.H.shape[-2:], math.prod(p.model_batch)
-    if target.platform != "cpu" or not math.prod(p.batch):
-        return False
     if not reverse and n > LARGE_N and has_few_rows(p, wanted) and "factor" in wanted and not serves_many(p):
         return False
     is_masked = has_noise_level(p) and is_reweighted(p, wanted) and not reverse
@@ -83,24 +72,19 @@ def replaces_prior(p: Problem, target: Target) -> bool:
     return target.platform == "cpu" and is_own and is_small and p.H.size > 0 and has_few_rows(p, ())
 
 
-def _obstacle(p: Problem, target: Target) -> str | None:
+def _passed_limit(p: Problem) -> str | None:
     m, n = p.H.shape[-2:]
-    if library.load() is None:
-        return library.MISSING
-    if target.platform not in ("cpu", "cuda"):
-        return "there is a kernel for CPUs and NVIDIA GPUs only."
-    if any(jax.export.is_symbolic_dim(size) for size in (*p.batch, m, n)):
-        return "it needs concrete shapes."
-    if sum((k > 1) + (size != k) for size, k in zip(p.batch, target.parts, strict=True)) > MAX_BATCH_AXES:
-        return f"it takes up to {MAX_BATCH_AXES} batch axes, and one that may be sharded counts as two."
     width = max(n, p.prior.shape[-1], p.noise.shape[-1])
     if m + n > MAX_ROWS or (m + 2 * n) * width > MAX_ENTRIES:
         return f"one problem may have up to {MAX_ROWS:,} rows and {MAX_ENTRIES:,} matrix entries."
-    return cuda.obstacle(target.exporting) if target.platform == "cuda" else None
+    return None
 
 
-@functools.cache
-def is_built() -> bool:
-    if library.load() is None:
-        warnings.warn(library.MISSING, stacklevel=2)
-    return library.load() is not None
+def _suits_a_warp(p: Problem) -> bool:
+    m, n = p.H.shape[-2:]
+    return (m + n) * n * n + (p.noise_form == Form.DENSE) * m * m * (m // 3 + n) <= MAX_WARP_WORK
+
+
+def _has_first_path(p: Problem, wanted: Collection[str], reverse: bool) -> bool:
+    slots = *inputs_of(p), *(["reverse_status"] if reverse else map(output_slot, wanted))
+    return _native.has_first_path(layout_of(p, reverse)._replace(slots=slots))

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._base import Results, Target, batch_of, density_power, in_turns, sum_to, widen
+from ..._native import call
 from ..plain import Noise, with_white_noise
 from ..problem import Form, Problem, Solution
-from .call import run
-from .layout import input_slot, output_slot
+from .slots import input_slot, inputs_of, layout_of, output_slot
 
 # Whitening dense noise and undoing that holds about this many matrices of its size.
 WHITENING_COPIES = 8
@@ -58,13 +58,13 @@ def _summed(p: Problem, at: Solution, cotangents: Results, shapes: Shapes, targe
     if p.noise_form == Form.DENSE:
         return _through_whitening(p, at, cotangents, shapes, target)
     batch = batch_of(jax.tree.leaves((p, at, cotangents)))
-    given = {"status": at.status, "posterior_factor": at.factor}
+    given = inputs_of(p) | {"status": at.status} | ({} if at.factor is None else {"posterior_factor": at.factor})
     given |= {f"{output_slot(name)}_bar": a for name, a in cotangents.items()}
     slots = {name: f"{input_slot(name)}_bar" for name in shapes}
     types: dict[str, Any] = {
         slot: (batch + _own_shape(p, name), getattr(p, name).dtype) for name, slot in slots.items()
     }
-    each = run(p, given, types | {"reverse_status": ((*batch, 1, 1), jnp.int32)}, target)
+    each = call(layout_of(p, reverse=True), given, types | {"reverse_status": ((*batch, 1, 1), jnp.int32)}, target)
     return {name: sum_to(each[slot], shapes[name]) for name, slot in slots.items()}
 
 

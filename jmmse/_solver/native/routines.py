@@ -1,5 +1,6 @@
 """The kernel's versions of some steps of the fast path, for the CPU."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -7,10 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._base import Results, Target, batch_of, matmul, operands, real_type
+from ..._native import Layout, call
 from ..plain import Products, Routines, SharedModel
-from . import library
 from .choice import LANES
-from .layout import SLOTS, Layout
 
 
 class KernelRoutines(Routines):
@@ -57,26 +57,32 @@ class KernelRoutines(Routines):
         batch = batch_of(args.values())
         shapes = {name: ((*batch, size, 1), y.dtype) for name, size in columns.items()}
         shapes |= {name: ((*batch, 1, 1), real_type(y.dtype)) for name in numbers}
-        return self._call(args, shapes, y, n=n, m=m, prior_cols=k, shared=1)
+        return self._call(args, shapes, y, n=n, m=m, projected=k, shared=True)
 
     def weighted_sums(self, terms: Array, rows: Array) -> Array:
         if not self._takes(rows):
             return super().weighted_sums(terms, rows)
         (count, m), args = terms.shape[-2:], operands({"projection": terms, "mask": rows})
         shapes = {"product": ((*batch_of(args.values()), count, 1), terms.dtype)}
-        return self._call(args, shapes, terms, m=m, prior_cols=count, shared=1)["product"]
+        return self._call(args, shapes, terms, m=m, projected=count, shared=True)["product"]
 
     def _inverse_root(self, M: Array) -> Array:
         if math.prod(M.shape[:-2]) < LANES or not M.size:
             return super()._inverse_root(M)
         return self._call({"information": M}, {"product": (M.shape, M.dtype)}, M, n=M.shape[-1])["product"]
 
-    def _call(self, args: dict[str, Array], shapes: dict[str, Any], like: Array, **sizes: int) -> Results:
-        bits = jnp.finfo(like.dtype).bits
-        fields = dict.fromkeys(Layout._fields[:-1], 0) | sizes
-        fields |= {"bits": bits, "input_bits": bits, "complex": int(jnp.iscomplexobj(like))}
-        layout = Layout(**fields, slots=tuple(map(SLOTS.index, [*args, *shapes])))
+    def _call(
+        self,
+        args: dict[str, Array],
+        shapes: dict[str, Any],
+        like: Array,
+        n: int = 0,
+        m: int = 0,
+        projected: int = 0,
+        shared: bool = False,
+    ) -> Results:
+        is_single = jnp.finfo(like.dtype).bits == 32
+        layout = Layout(is_single, is_single, jnp.iscomplexobj(like), n, m, shared, prior_cols=projected)
         batch = jnp.broadcast_shapes(*(shape[:-2] for shape, _ in shapes.values()))
-        parts = [count if size != 1 else 1 for count, size in zip(self.target.parts, batch, strict=True)]
-        results = library.call("jmmse_cpu", list(args.values()), list(shapes.values()), parts, fields=layout.fields)
-        return dict(zip(shapes, results, strict=True))
+        parts = tuple(count if size != 1 else 1 for count, size in zip(self.target.parts, batch, strict=True))
+        return call(layout, args, shapes, dataclasses.replace(self.target, parts=parts))

@@ -27,6 +27,7 @@ from ..._base import (
     spanning,
     update_if,
 )
+from ..._native import with_fallback
 from .. import native, plain
 from ..problem import EXTRAS, Form, Problem, Solution
 from .lowering import PREFER_KERNEL, routines_for, spanning_slack
@@ -66,6 +67,12 @@ def lower_tangent(args: Any, outputs: Outputs, target: Target, implementation: s
 def lower_cotangent(
     args: Any, outputs: Outputs, target: Target, options: tuple[str | None, Outputs], solve: Solve
 ) -> Results:
+    return with_fallback(partial(_cotangents, args, outputs, options=options, solve=solve), target, options[0])
+
+
+def _cotangents(
+    args: Any, outputs: Outputs, target: Target, options: tuple[str | None, Outputs], solve: Solve
+) -> Results:
     (p, at, cotangents), (implementation, given) = args, options
     batch = batch_of(jax.tree.leaves(args))
     shapes = {o.name: o.shape(batch) for o in outputs}
@@ -87,7 +94,11 @@ def lower_cotangent(
         wanted = tuple(o._replace(spans=(math.prod(shapes[o.name][:-2]) > 1,)) for o in outputs)
         return lower_in_float64(args, wanted, target, (rule, (0, 0)))
 
-    if in_kernel and not reduces and not native.leaves_products_to_xla(p, set(cotangents), target, reverse=True):
+    if (
+        in_kernel
+        and not reduces
+        and not native.leaves_products_to_xla(p, set(cotangents), target, implementation, reverse=True)
+    ):
         return for_any_problem()
     # Only the closed form can leave a pending problem out of a sum.
     is_summed = any(shape[:-2] != batch for shape in shapes.values())

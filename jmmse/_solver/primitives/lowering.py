@@ -6,6 +6,7 @@ from functools import partial
 import jax.numpy as jnp
 
 from ..._base import Outputs, Results, Target, batch_of
+from ..._native import with_fallback
 from .. import native, plain
 from ..problem import Problem, as_solution_of
 
@@ -18,7 +19,8 @@ def lower_solve(
 ) -> Results:
     """`earlier` has the fast path's results, if that has already run."""
     p, wanted = spanning_slack(p).replace(slack=None), {o.name for o in outputs} - {"slack"}
-    return _values(p, wanted, target, implementation, earlier) | {"slack": jnp.zeros(())}
+    lower = partial(_values, p, wanted, implementation=implementation, earlier=earlier)
+    return with_fallback(lower, target, implementation) | {"slack": jnp.zeros(())}
 
 
 def _values(
@@ -56,7 +58,9 @@ def _values(
     routines = routines_for(target, in_kernel_too)
     if reduces:
         return plain.solve(p, wanted, target, first_step, in_fewer_coordinates)
-    if in_kernel_too and (implementation == PREFER_KERNEL or not native.leaves_products_to_xla(p, wanted, target)):
+    if in_kernel_too and (
+        implementation == PREFER_KERNEL or not native.leaves_products_to_xla(p, wanted, target, implementation)
+    ):
         return native.solve(p, wanted, target)
     if plain.is_large(p) and target.has_float64:
         m, n = p.H.shape[-2:]

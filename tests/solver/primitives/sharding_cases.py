@@ -1,6 +1,6 @@
 """A sharded batch is solved where it lies, and gets the answers that it would on one device.
 
-test_sharding.py runs this file. On its own: JAX_NUM_CPU_DEVICES=4 pytest tests/sharding_cases.py
+test_sharding.py runs this file. On its own: JAX_NUM_CPU_DEVICES=4 pytest tests/solver/primitives/sharding_cases.py
 """
 
 import functools
@@ -16,6 +16,7 @@ import pytest
 from jax import P
 from jax.sharding import AxisType, NamedSharding
 from reference import Model, draw, gain_form, narrow, outputs, random_cov
+from series_reference import random_series
 
 import jmmse
 
@@ -277,6 +278,27 @@ def test_a_batch_that_the_devices_do_not_divide(size):
     with jax.set_mesh(layout.mesh):
         got = jax.device_get(jax.jit(solve)(layout.put(model)))
     assert_close(got, model._replace(y=model.y[0, :size]).answer())
+
+
+@one_of_each_kind
+@pytest.mark.parametrize("own_gaps", [True, False], ids=["own", "shared"])
+def test_series(layout, own_gaps):
+    rng = np.random.default_rng(4)
+    one = random_series(rng, 5, 2, 1, flat=(1,))
+    one.seen[:] = True
+
+    def smooth(args):
+        y, scale = args
+        states, info = one._replace(y=y, Q=scale * one.Q, seen=y == y if own_gaps else one.seen).run(
+            jmmse.kalman_smoother
+        )
+        return states.mean, states.var, info.log_evidence
+
+    args = draw(rng, *BATCH, 5, 1), np.float64(1)
+    mean, cov, log_evidence, _ = jax.vmap(jax.vmap(lambda y: one._replace(y=y).smoothed()))(args[0])
+    assert_close(layout.run(layout.mapped(smooth, args), args), (mean, jnp.diagonal(cov, 0, -2, -1), log_evidence))
+    got = layout.run(gradient(layout.mapped(lambda args: smooth(args)[2:], args)), args)
+    assert_close(got, jax.jit(gradient(lambda args: smooth(args)[2:]))(args))
 
 
 def analyses(args):

@@ -3,7 +3,7 @@
 // Of those three, only a barrier orders memory on a GPU. So kernels are compiled with -fsanitize=thread, which makes
 // them report every read and write to the hooks at the end of this file. Two threads that touch one word between two
 // barriers are a fault if either writes, whether or not it changes the answer here. Shared memory starts as NaN, and a
-// copy lands only when it is waited for.
+// copy lands only when it is waited for. A thread's local memory is its stack, which the sanitizers watch.
 #include <ucontext.h>
 
 #include <vector>
@@ -121,7 +121,7 @@ void touch(const void* at, long bytes, bool writes) {
 
 const char* run_grid(Kernel* solve, const jmmse::Job* work, unsigned count, int shared_bytes) {
   kernel = solve, job = work, blocks = count, fault = nullptr;
-  long bytes = shared_bytes ? shared_bytes : job->team_memory * (kThreads / job->shape.team) * sizeof(double);
+  long bytes = shared_bytes ? shared_bytes : job->team_bytes * (kThreads / job->shape.team);
   touches.assign(bytes / kWord, {});
   std::vector<char> shared;
   for (block = 0; block < blocks && !fault; ++block) {

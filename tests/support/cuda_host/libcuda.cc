@@ -7,6 +7,7 @@
 #include <cstring>
 #include <mutex>
 #include <type_traits>
+#include <utility>
 
 #include "cuda/driver_api.h"
 #include "warp.h"
@@ -26,6 +27,7 @@ struct CUfunc_st {
   CUcontext context;
   emulator::Kernel* kernel;
   int max_shared_bytes = 48 * 1024;
+  bool has_run = false;
 };
 
 static CUctx_st contexts[4];
@@ -35,8 +37,9 @@ static thread_local const char* fault;
 // For the tests to set and read.
 extern "C" {
 char failing_call[64];
-int device, modules_loaded, contexts_pushed;
+int device, modules_loaded, contexts_pushed, launches;
 int most_steps;  // that an item has taken through a shared model's data
+int late_first_launches;  // with work to do: the real driver would grow a stack while the program runs
 int most_turns;  // that a warp has taken to look through its share of the items, 32 at a time
 }
 
@@ -101,7 +104,9 @@ CUresult cuLaunchKernel(CUfunction f, unsigned grid_x, unsigned grid_y, unsigned
   static std::mutex one_at_a_time;
   std::lock_guard<std::mutex> lock(one_at_a_time);
   auto* job = static_cast<const jmmse::Job*>(parameters[0]);
-  most_steps = std::max<int>(most_steps, job->steps());
+  ++launches;
+  late_first_launches += !std::exchange(f->has_run, true) && job->items() > 0;
+  most_steps = std::max<int>(most_steps, job->bundle());
   most_turns = std::max<int>(most_turns, (job->items() + grid_x * 32 - 1) / (grid_x * 32));
   fault = emulator::run_grid(f->kernel, job, grid_x, shared_bytes);
   return fault ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;

@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#define JMMSE_ON_GPU
 #include "job.h"
 
 #define JMMSE_KERNEL extern "C" void

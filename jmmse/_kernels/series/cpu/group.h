@@ -15,9 +15,9 @@ class Group {
       Member& member = members[index];
       member.active = 0;
       for (int lane = 0; lane < kLanes; ++lane) {
-        Count item = items[smaller(lane, count - 1)], series = job.series(item, index);
-        member.active |= unsigned(lane < count && (retry ? job.is_pending(series) : series >= 0)) << lane;
-        if (series < 0) series = job.series(item, 0);
+        Count item = items[smaller(lane, count - 1)], series = job.problem(item, index);
+        member.active |= unsigned(lane < count && series >= 0 && (!retry || job.progress(series) < 0)) << lane;
+        if (series < 0) series = job.problem(item, 0);
         for (Count slots = job.shape.slots; slots; slots &= slots - 1) {
           Slot slot = Slot(__builtin_ctzll(slots));
           member.places[slot].at[lane] = job.address(slot, series);
@@ -39,20 +39,20 @@ class Group {
 
   // A block of an array, or its one step if it is constant.
   __attribute__((noinline)) void load(Slot slot, Real* to, Block block) {
-    Run run(job_, slot, block);
+    Run run(job_.shape, slot, block);
     if (slot == kMask || slot == kFlat) return load_as<unsigned char>(slot, run, to);
     if (kCareful && job_.shape.stored_single) return load_as<float>(slot, run, to);
     const Array& array = job_.arrays[slot];
     const Scattered& places = member_->places[slot];
-    if (is_same_for_all(slot)) return read_lanes(Spaced{places[0], 0}, nullptr, run.skip, run.count, to);
+    if (job_.is_same_for_all(slot)) return read_lanes(Spaced{places[0], 0}, nullptr, run.skip, run.count, to);
     read_lanes(places, array.data + array.bytes, run.skip, run.count, to);
     if (job_.shape.varies(slot)) prefetch_next<Float>(places, run);
   }
 
   __attribute__((noinline)) void store(Slot slot, const Real* from, Block block) {
     if (!job_.shape.has(slot) || !active_) return;
-    Run run(job_, slot, block);
-    if (slot == kStatus || slot == kStep) return store_as<int>(slot, run, from);
+    Run run(job_.shape, slot, block);
+    if (slot == job_.shape.progress() || slot == kStep) return store_as<int>(slot, run, from);
     if (kCareful && job_.shape.stored_single) return store_as<float>(slot, run, from);
     write_lanes(member_->places[slot], active_, run.skip, run.count, from);
   }
@@ -62,7 +62,7 @@ class Group {
 
   // Overwrites every step of a result with NaN.
   void blank(Slot slot, Mask where) {
-    Count count = job_.shape.has(slot) ? Count(job_.shape.steps) * job_.arrays[slot].entries : 0;
+    Count count = job_.shape.has(slot) ? Count(job_.shape.steps) * entries_of(job_.shape, slot) : 0;
     for (int lane = 0; lane < kLanes; ++lane) {
       char* place = member_->places[slot][lane];
       for (Count i = 0; i < count && in_lane(where, lane) && active_ >> lane & 1; ++i) {
@@ -73,26 +73,7 @@ class Group {
   }
 
  private:
-  // The numbers of one block, within a series.
-  struct Run {
-    Count skip;
-    int count;
-
-    Run(const Job& job, Slot slot, Block block) {
-      int entries = job.arrays[slot].entries;
-      skip = job.shape.varies(slot) ? Count(block.first) * entries : 0;
-      count = job.shape.varies(slot) ? block.count * entries : entries;
-    }
-  };
-
   static constexpr int kChunk = 64;
-
-  JMMSE_INLINE bool is_same_for_all(Slot slot) const {
-    for (int axis = 0; axis < job_.axes; ++axis) {
-      if (job_.arrays[slot].stride[axis]) return false;
-    }
-    return true;
-  }
 
   // The hardware does not follow so many series at once.
   template <class Stored>
@@ -107,7 +88,7 @@ class Group {
   template <class Stored>
   void load_as(Slot slot, Run run, Real* to) {
     Float numbers[kLanes + 1][kChunk];
-    bool is_shared = is_same_for_all(slot);
+    bool is_shared = job_.is_same_for_all(slot);
     Spaced converted{reinterpret_cast<char*>(numbers), is_shared ? 0 : Count(sizeof numbers[0])};
     for (int done = 0; done < run.count; done += kChunk) {
       int count = smaller(kChunk, run.count - done);
@@ -136,8 +117,9 @@ class Group {
   // In pieces of a fixed length, which the compiler makes one instruction each.
   template <class From, class To>
   JMMSE_INLINE static void convert(const From* __restrict from, int count, To* __restrict to) {
+    constexpr int kPiece = 16;
     int i = 0;
-    for (; i + kBlock <= count; i += kBlock) unrolled<kBlock>([&](int k) INLINED { to[i + k] = To(from[i + k]); });
+    for (; i + kPiece <= count; i += kPiece) unrolled<kPiece>([&](int k) INLINED { to[i + k] = To(from[i + k]); });
     for (; i < count; ++i) to[i] = To(from[i]);
   }
 

@@ -1,5 +1,5 @@
 // The recursion on a CPU. CMakeLists.txt sets JMMSE_BITS, JMMSE_LANES, JMMSE_UNROLLED_SIZES and JMMSE_KERNELS.
-#include "kernels.h"
+#include "../../cpu/kernels.h"
 
 #include <string.h>
 
@@ -18,12 +18,13 @@ namespace jmmse::series {
 // Nothing here may be visible to the linker, which could pick a copy with the wrong instructions.
 namespace {
 
-constexpr int kUnrolledSizes = JMMSE_UNROLLED_SIZES;
+constexpr int kFixedSize = 0, kUnrolledSizes = JMMSE_UNROLLED_SIZES;
 
 // clang-format off
 #include "../../cpu/lanes.h"
 #include "../../algorithm/thresholds.h"
 #include "../thresholds.h"
+#include "../blocks.h"
 #include "../strips.h"
 #include "../columns.h"
 #include "../rotation.h"
@@ -33,18 +34,26 @@ constexpr int kUnrolledSizes = JMMSE_UNROLLED_SIZES;
 #include "../recursion.h"
 // clang-format on
 
-Count recursion_bytes(const Shape& shape) { return (Recursion::workspace_size(shape) * sizeof(Real) + 63) / 64 * 64; }
+// The memory holds the workspace, the checkpoints, and on a CPU the members of the group.
+Count recursion_bytes(const Shape& shape) {
+  return (Recursion::workspace_size(shape) + Recursion::checkpoints_size(shape)) * sizeof(Real);
+}
 
-Count workspace(const Shape& shape) { return recursion_bytes(shape) + shape.bundle * sizeof(Group::Member); }
+Count workspace(const Shape& shape, Path, bool on_gpu) {
+  return recursion_bytes(shape) + (on_gpu ? 0 : shape.bundle * sizeof(Group::Member));
+}
 
-void run(const Job& job, const Count* items, int count, bool retry, void* memory) {
+bool run(const Job& job, Path path, const Count* items, int count, void* memory, bool) {
   auto members = reinterpret_cast<Group::Member*>(static_cast<char*>(memory) + recursion_bytes(job.shape));
-  Group group(job, items, count, retry, members);
-  Recursion(job.shape, static_cast<Real*>(memory), group).run();
+  Group group(job, items, count, is_retry(path), members);
+  Real* reals = static_cast<Real*>(memory);
+  Recursion(job.shape, reals, reals + Recursion::workspace_size(job.shape), group).run();
+  return true;
 }
 
 }  // namespace
-
-extern const Kernels JMMSE_KERNELS = {kLanes, workspace, run};
-
 }  // namespace jmmse::series
+
+namespace jmmse {
+extern const Kernels JMMSE_KERNELS = {series::kLanes, series::workspace, series::run};
+}

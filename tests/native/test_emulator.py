@@ -9,6 +9,8 @@ from emulated_gpu import SANITIZED, SHIMS, emulated_gpu, host_kernel
 from numpy.testing import assert_array_equal
 from reference import Case, Model, assert_answer
 
+from jmmse._base import matmul
+
 pytestmark = [pytest.mark.cuda_host, pytest.mark.slow]
 
 
@@ -59,6 +61,13 @@ def test_each_device_loads_a_kernel_once_and_shapes_share_the_later_path(driver)
 
     calls = [(1, 7), (1, 7), (2, 7), (2, 9), (1, 7)]
     assert_array_equal([modules_loaded_by(*call) for call in calls], [2, 0, 2, 1, 0])
+    assert number(driver, "late_first_launches").value == 0
+
+
+def test_the_emulator_has_a_cards_short_products_and_jmmse_does_not(driver):
+    """So a test that would fail on a card for multiplying float32 in JAX fails here too."""
+    a = np.float32(np.random.default_rng(0).normal(size=(20, 20)))
+    assert abs(jax.numpy.matmul(a, a) - a @ a).max() > 1e-3 > 1e-5 > abs(matmul(a, a) - a @ a).max()
 
 
 LOADING = ["cuStreamGetCtx", "cuCtxPushCurrent_v2", "cuModuleLoadData", "cuModuleGetFunction", "cuFuncSetAttribute"]
@@ -69,7 +78,7 @@ def test_every_driver_error_is_reported_and_the_context_restored(driver):
     failing = (ctypes.c_char * 64).in_dll(driver, "failing_call")
     number(driver, "device").value = 3  # on which nothing is loaded yet
     try:
-        for name in [*LOADING, "cuMemsetD32Async", "cuLaunchKernel", "cuCtxPopCurrent_v2"]:
+        for name in [*LOADING, "cuLaunchKernel", "cuMemsetD32Async", "cuCtxPopCurrent_v2"]:
             failing.value = name.encode()
             with pytest.raises(Exception, match=f"{name} failed: invalid argument"):
                 jax.block_until_ready(model.posterior(implementation="native"))

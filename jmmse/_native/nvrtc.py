@@ -1,4 +1,4 @@
-"""Compiling the kernel's source for a GPU, with the NVRTC that JAX's CUDA extras bring."""
+"""Compiling a kernel's source for a GPU, with the NVRTC that JAX's CUDA extras bring."""
 
 import ctypes
 import functools
@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-KERNELS = pathlib.Path(__file__).parents[2] / "_kernels"
-SOURCE = KERNELS / "cuda" / "kernels.cu"
+KERNELS = pathlib.Path(__file__).parents[1] / "_kernels"
+# Warning 128 is of code that a build's constants leave unreachable.
+COMMON_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--diag-suppress=128")
 
 
 class Wheel(NamedTuple):
@@ -72,17 +73,19 @@ def capabilities() -> list[int]:
 
 
 @functools.cache
-def image(architecture: str, options: tuple[str, ...]) -> bytes:
+def image(source: pathlib.Path, architecture: str, options: tuple[str, ...]) -> bytes:
     """What `build` gives, kept on disk where JAX's compilation cache is on and is a local folder."""
     folder = jax.config.values["jax_compilation_cache_dir"]
     if not (folder and jax.config.values["jax_enable_compilation_cache"]) or "://" in str(folder):
-        return build(architecture, options)[0]
+        return build(source, architecture, options)[0]
     sources = [path.read_bytes() for path in sorted(KERNELS.rglob("*")) if path.suffix in (".h", ".cu")]
-    key = hashlib.sha256(repr((version(), architecture, options)).encode() + b"".join(sources)).hexdigest()
+    key = hashlib.sha256(
+        repr((version(), source.relative_to(KERNELS), architecture, options)).encode() + b"".join(sources)
+    ).hexdigest()
     path = pathlib.Path(folder, "jmmse", key)
     if path.is_file():
         return path.read_bytes()
-    built = build(architecture, options)[0]
+    built = build(source, architecture, options)[0]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(f".{uuid.uuid4().hex}")  # another process must never read half of it
@@ -93,11 +96,11 @@ def image(architecture: str, options: tuple[str, ...]) -> bytes:
     return built
 
 
-def build(architecture: str, options: tuple[str, ...]) -> tuple[bytes, str]:
+def build(source: pathlib.Path, architecture: str, options: tuple[str, ...]) -> tuple[bytes, str]:
     """A cubin for an architecture such as sm_90, or PTX for one such as compute_75, and the compiler's log."""
-    options = ("--std=c++17", "--device-as-default-execution-space", f"--gpu-architecture={architecture}", *options)
+    options = (*COMMON_OPTIONS, f"--gpu-architecture={architecture}", *options)
     program = ctypes.c_void_p()
-    _call("nvrtcCreateProgram", ctypes.byref(program), SOURCE.read_bytes(), bytes(SOURCE), 0, None, None)
+    _call("nvrtcCreateProgram", ctypes.byref(program), source.read_bytes(), bytes(source), 0, None, None)
     try:
         words = (ctypes.c_char_p * len(options))(*(word.encode() for word in options))
         try:

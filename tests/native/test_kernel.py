@@ -238,7 +238,7 @@ def test_a_factor_that_is_updated_in_place_is_kept_for_the_later_paths(kernel):
         post, info = jmmse.posterior(prior, H, y, noise=jmmse.Diagonal(r), implementation="native")
         return post.mean, post.factor, info.ok
 
-    mean, factor, ok = update(F)
+    mean, factor, ok = map(np.asarray, update(F))
     want = gain_form(np.zeros((size, n)), F @ np.float64(F).mT, H, y, np.nan_to_num(r[..., None], nan=1))
     assert np.flatnonzero(~ok).tolist() == [17]
     assert np.isnan(np.diagonal(factor[17])).all()

@@ -10,6 +10,8 @@ import pytest
 from jax.experimental import topologies
 from reference import Case, outputs, score
 
+import jmmse
+
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="JAX's CUDA plugin is not installed"),
@@ -36,7 +38,7 @@ SIZE = 4096
 SMALL = Case(3, 4, "float32", batch=(SIZE,))
 
 
-def compiled_text(case, implementation):
+def compiled_text(loss, inputs):
     """Of the value and the gradient, with the batch spread over the two."""
     devices = topologies.get_topology_desc("absent", "cuda", target_config=CARD, topology="1x1x2").devices
     mesh = jax.sharding.Mesh(np.array(devices), ["batch"])
@@ -45,10 +47,7 @@ def compiled_text(case, implementation):
         spec = jax.P("batch") if a.shape[:1] == (SIZE,) else jax.P()
         return jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=jax.NamedSharding(mesh, spec))
 
-    def loss(inputs):
-        return score(*outputs(case.posterior(inputs, implementation=implementation))).sum()
-
-    inputs = jax.tree.map(placed, case.inputs())
+    inputs = jax.tree.map(placed, inputs)
     # Left to choose, JAX 0.10.2 gathers on a GPU the results of a `cond` that are also the program's.
     shardings = None, jax.tree.map(lambda a: a.sharding, inputs)
     with jax.enable_x64(False):
@@ -66,14 +65,29 @@ def largest_exchange(text):
 @pytest.mark.parametrize(
     ("case", "implementation"),
     [
-        (SMALL, "native"),
         (SMALL, None),
-        (Case(12, 20, "complex64", batch=(SIZE,), models=()), None),
+        (SMALL, "xla"),
+        (Case(12, 20, "complex64", batch=(SIZE,), models=()), "xla"),
+        (Case(9, 67, "float32", batch=(SIZE,), models=()), None),
     ],
     ids=str,
 )
 def test_value_and_gradient_compile_and_leave_the_batch_in_place(case, implementation):
-    text = compiled_text(case, implementation)
-    assert ('custom_call_target="jmmse_cuda"' in text) == (implementation == "native")
+    def loss(inputs):
+        return score(*outputs(case.posterior(inputs, implementation=implementation))).sum()
+
+    text = compiled_text(loss, case.inputs())
+    assert ('custom_call_target="jmmse_cuda"' in text) == (implementation is None)
     assert "jmmse_cpu" not in text and "callback" not in " ".join(re.findall(r"custom_call_target=\S+", text))
+    assert largest_exchange(text) < SIZE / 2
+
+
+def test_series_compile_to_a_few_launches_and_stay_in_place():
+    def loss(inputs):
+        q, y = inputs
+        model = dict(noise=1.0, transition=np.eye(2) + np.eye(2, k=1), process_noise=q, mask=y == y)
+        return jmmse.kalman_filter(jmmse.Gaussian(np.zeros(2), np.inf), np.eye(1, 2), y, **model)[1].log_evidence.sum()
+
+    text = compiled_text(loss, (np.float32(1), np.zeros((SIZE, 50, 1), "f")))
+    assert text.count('custom_call_target="jmmse_cuda"') == 2 and " while(" not in text
     assert largest_exchange(text) < SIZE / 2

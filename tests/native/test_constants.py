@@ -4,11 +4,14 @@ import re
 
 import pytest
 
-from jmmse._solver import Form, Status
-from jmmse._solver.native.layout import SLOTS, Layout, Path
-from jmmse._solver.native.nvrtc import KERNELS
+from jmmse._base import Form, Pending
+from jmmse._native.layout import SLOTS, Layout, Path
+from jmmse._native.nvrtc import KERNELS
+from jmmse._series.plain import thresholds as series_thresholds
+from jmmse._solver import Status
 from jmmse._solver.plain import thresholds
-from jmmse._solver.problem import Pending
+
+SHAPE_H = re.sub(r"//.*", "", (KERNELS / "shape.h").read_text())
 
 
 def key(name):
@@ -17,8 +20,9 @@ def key(name):
 
 
 def enumeration(name):
-    text = re.sub(r"//.*", "", (KERNELS / "job.h").read_text() + (KERNELS / "call.h").read_text())
-    entries = re.findall(r"k(\w+)(?: = (-?\d+))?", re.search(rf"enum {name} {{(.*?)}}", text, re.DOTALL)[1])
+    entries = re.findall(
+        r"k(\w+)(?: = (-?\d+))?", re.search(rf"enum {name} (?:: int )?{{(.*?)}}", SHAPE_H, re.DOTALL)[1]
+    )
     return {key(entry): int(value or position) for position, (entry, value) in enumerate(entries)}
 
 
@@ -30,14 +34,19 @@ def enumeration(name):
         ("Pending", {f"pending_{a.name}": a for a in Pending}),
         ("Path", {f"{a.name}_path": a for a in Path}),
         ("Slot", {name: i for i, name in enumerate([*SLOTS, "slots"])}),
-        ("Field", {name: i for i, name in enumerate([*Layout._fields[:-1], "fields"])}),
     ],
 )
 def test_an_enumeration(name, values):
     assert enumeration(name) == {key(entry): value for entry, value in values.items()}
 
 
-def test_the_thresholds():
-    native = re.findall(r"constexpr Float k(\w+) = (.*);", (KERNELS / "algorithm/thresholds.h").read_text())
-    plain = {key(name): value for name, value in vars(thresholds).items() if name.isupper()}
+def test_the_fields_of_a_shape():
+    members = re.search(r"struct Shape {(.*?)JMMSE_INLINE", SHAPE_H, re.DOTALL)[1]
+    assert tuple(re.findall(r"(\w+)[,;]", members)) == Layout._fields
+
+
+@pytest.mark.parametrize("header, module", [("algorithm", thresholds), ("series", series_thresholds)])
+def test_the_thresholds(header, module):
+    native = re.findall(r"constexpr Float k(\w+) = (.*);", (KERNELS / header / "thresholds.h").read_text())
+    plain = {key(name): value for name, value in vars(module).items() if name.isupper()}
     assert {key(name): float(value) for name, value in native} == plain

@@ -1,0 +1,137 @@
+"""What a GPU gets by default, beside the textbook in the same run: python bench/gpu.py [--rehearse] [ROW ...]
+
+bench/gpu.sh runs this after the tests. A rehearsal takes small batches, so it checks the answers and compiles the
+kernels, and its times mean nothing.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import harness
+import jax
+import jax.numpy as jnp
+import jobs
+import numpy as np
+from harness import batch_size, log_det, log_normal, print_header, random_batch
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
+from workloads import COLUMNS, compare, solve, with_gradient
+
+import jmmse
+
+# Takes the row's label, a function from the size of a batch or a series to the size to use, and options of `compare`.
+Row = Callable[..., None]
+
+
+def own_models(n: int, m: int, gradient: bool = False, implementation: str | None = None) -> Row:
+    def row(label: str, sized: Callable[[int], int], **rest: Any) -> None:
+        batch = random_batch(sized(batch_size(n, m) // (4 if gradient or implementation else 1)), n, m)
+        wrap = with_gradient if gradient else lambda f: f
+        solve(label, batch, wrap=wrap, options={"implementation": implementation}, **rest)
+
+    return row
+
+
+def whole_job(build: Callable[[int], jobs.Job], count: int) -> Row:
+    def row(label: str, sized: Callable[[int], int], **rest: Any) -> None:
+        job = build(sized(count))
+        compare(label, sized(count), job.with_jmmse, [job.by_hand], *map(jnp.asarray, job.args), tolerance=5e-3, **rest)
+
+    return row
+
+
+# Tracks in the plane at constant velocity, with a tenth of their readings missing.
+A, H = np.kron(np.eye(2), [[1, 1], [0, 1]]), np.kron(np.eye(2), [[1, 0]])
+
+
+def track_with_jmmse(variances: Array, y: Array, start: float, smooth: bool) -> Any:
+    run, (q, r) = jmmse.kalman_smoother if smooth else jmmse.kalman_filter, variances
+    prior = jmmse.Gaussian(np.zeros(4), start)
+    states, info = run(prior, H, y, noise=r, transition=A, process_noise=q, mask=~jnp.isnan(y))
+    return (states.mean, states.var) if smooth else info.log_evidence
+
+
+def track_by_textbook(variances: Array, y: Array, start: float, smooth: bool) -> Any:
+    """Kalman's filter and the smoother of Rauch, Tung and Striebel, for one series."""
+    q, r = variances
+
+    def predict(mean: Array, P: Array) -> tuple[Array, Array]:
+        return A @ mean, A @ P @ A.T + q * jnp.eye(4)
+
+    def update(state: Any, reading: Array) -> Any:
+        (mean, P), seen = state, ~jnp.isnan(reading)
+        rows, innovation = H * seen[:, None], jnp.where(seen, reading - H @ mean, 0)
+        G = jnp.linalg.cholesky(rows @ P @ rows.T + jnp.diag(jnp.where(seen, r, 1)))
+        solved = cho_solve((G, True), jnp.column_stack([rows @ P, innovation]))
+        filtered = mean + P @ rows.T @ solved[:, -1], P - P @ rows.T @ solved[:, :-1]
+        return predict(*filtered), (filtered, log_normal(innovation @ solved[:, -1], log_det(G), seen.sum(), P))
+
+    def step_back(later: Any, filtered: Any) -> Any:
+        (mean, P), (next_mean, next_P) = filtered, predict(*filtered)
+        gain = cho_solve((jnp.linalg.cholesky(next_P), True), A @ P).T
+        mean, P = mean + gain @ (later[0] - next_mean), P + gain @ (later[1] - next_P) @ gain.T
+        return (mean, P), (mean, jnp.diag(P))
+
+    last, (filtered, likelihoods) = lax.scan(update, (jnp.zeros(4), start * jnp.eye(4)), y)
+    return lax.scan(step_back, last, filtered, reverse=True)[1] if smooth else likelihoods.sum()
+
+
+def tracks(count: int, steps: int, result: str, is_flat: bool = False) -> Row:
+    """The textbook has no flat start, so it gets a vague one, and the two are compared after their first steps."""
+
+    def as_result(function: Callable[..., Any]) -> Callable[..., Any]:
+        if result == "gradient":
+            return jax.grad(lambda variances, y: function(variances, y).mean())
+        return (lambda *args: [a[:, 15:] for a in function(*args)]) if is_flat else function
+
+    def row(label: str, sized: Callable[[int], int], **rest: Any) -> None:
+        shape, keys, smooth = (sized(count), sized(steps), 2), jax.random.split(jax.random.key(0)), result == "states"
+        y = jnp.where(jax.random.bernoulli(keys[0], 0.9, shape), jax.random.normal(keys[1], shape).cumsum(1), jnp.nan)
+        ours = partial(track_with_jmmse, start=np.inf if is_flat else 10.0, smooth=smooth)
+        theirs = jax.vmap(partial(track_by_textbook, start=100.0 if is_flat else 10.0, smooth=smooth), (None, 0))
+        compare(label, len(y), as_result(ours), [as_result(theirs)], jnp.array([0.1, 1]), y, tolerance=5e-3, **rest)
+
+    return row
+
+
+# The label, the ratio that is aimed at if there is one, and the row.
+ROWS: list[tuple[str, int | None, Row]] = [
+    ("Own models, n=4, m=8", 30, own_models(4, 8)),
+    ("Likelihood of tracks of 200 steps", 20, tracks(100_000, 200, "likelihood")),
+    ("Its gradient", 20, tracks(100_000, 200, "gradient")),
+    ("Smoothed", 20, tracks(100_000, 200, "states")),
+    ("Smoothed from a flat start", None, tracks(100_000, 200, "states", is_flat=True)),
+    ("Likelihood of one track of 20,000 steps", None, tracks(1, 20_000, "likelihood")),
+    ("Own models, n=8, m=16", 10, own_models(8, 16)),
+    ("Own models, n=16, m=32", 3, own_models(16, 32)),
+    ("Own models, n=32, m=64", 3, own_models(32, 64)),
+    ("With the gradient, n=4, m=8", 5, own_models(4, 8, gradient=True)),
+    ("With the gradient, n=16, m=32", 5, own_models(16, 32, gradient=True)),
+    ("The README's trend and season with gaps", None, whole_job(partial(jobs.gaps, m=180), 500_000)),
+    ("One model, n=8, m=32", None, whole_job(partial(jobs.regression, n=8, m=32), 2**21)),
+    ("Its gradient", None, whole_job(lambda count: jobs.regression(count, 8, 32).gradient(0, 1, 2), 2**21)),
+    ("One model, n=16, m=250", None, whole_job(partial(jobs.regression, n=16, m=250), 2**18)),
+    ("Plain JAX, n=4, m=8", None, own_models(4, 8, implementation="xla")),
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", type=int, metavar="ROW", help="counted from 0; by default all")
+    parser.add_argument("--rehearse", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.rehearse:
+        harness.SECONDS = 0
+    title = f"JAX {jax.__version__} on {jax.devices()[0].device_kind}"
+    print_header(title + ", rehearsed" * arguments.rehearse, *COLUMNS, "Target")
+    for label, target, row in [ROWS[index] for index in arguments.rows] or ROWS:
+        sized = partial(min, 20) if arguments.rehearse else int
+        row(label, sized, extra=lambda _, target=target: [f"{target}x" if target else ""])
+    if jmmse.default_implementation() != "native":
+        raise SystemExit("The kernel was not the default.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+// The recursion takes a block of steps at a time. Going backwards it keeps only the state before each block, and
+// computes the block again.
+#pragma once
+
+JMMSE_INLINE int count_blocks(const Shape& s) { return (s.steps + s.block - 1) / s.block; }
+
+// The numbers in one step of an array.
+JMMSE_INLINE int entries_of(const Shape& s, Slot slot) {
+  switch (slot) {
+    case kPriorMean:
+    case kPriorMeanBar:
+    case kFlat:
+    case kDrift:
+    case kDriftBar:
+    case kMean:
+    case kVar:
+      return s.n;
+    case kY:
+    case kYBar:
+    case kMask:
+    case kInnovationVar:
+      return s.m;
+    case kTransition:
+    case kTransitionBar:
+    case kPriorBar:
+    case kPosteriorFactor:
+    case kCov:
+      return s.n * s.n;
+    case kH:
+    case kHBar:
+      return s.m * s.n;
+    case kNoise:
+    case kNoiseBar:
+      return s.has_dense_noise() ? s.m * s.m : s.m;
+    case kPrior:
+      return s.n * s.prior_cols;
+    case kProcess:
+      return s.n * s.process_cols;
+    case kProcessBar:
+      return s.has_factored_process() ? s.n * s.n : s.n;
+    default:
+      return 1;
+  }
+}
+
+// The steps [first, first + count).
+struct Block {
+  int first, count;
+
+  // The count of a block of one step is spelled out, so that the compiler drops the loops over steps.
+  JMMSE_INLINE Block(const Shape& s, int index)
+      : first(index * s.block), count(s.block == 1 ? 1 : smaller(s.block, s.steps - first)) {}
+  // Whether a transition follows its t-th step.
+  JMMSE_INLINE bool goes_on(const Shape& s, int t) const { return first + t + 1 < s.steps; }
+};
+
+// Where one series has the numbers of a block, or of its one step if the array is constant.
+struct Run {
+  Count skip;
+  int count;
+
+  JMMSE_INLINE Run(const Shape& s, Slot slot, Block block)
+      : skip(s.varies(slot) ? Count(block.first) * entries_of(s, slot) : 0),
+        count((s.varies(slot) ? block.count : 1) * entries_of(s, slot)) {}
+};

@@ -1,0 +1,12 @@
+"""The binding of the C++ kernels: that of the solve and that of series, each for CPUs and for NVIDIA GPUs."""
+
+from . import library
+from .call import call
+from .choice import default_implementation, takes, with_fallback
+from .cuda import has_first_path
+from .layout import Layout
+
+__all__ = ["Layout", "call", "default_implementation", "has_first_path", "takes", "with_fallback"]
+
+# A serialised executable needs the handlers, in a process that never lowers a solve.
+library.load()

@@ -1,0 +1,138 @@
+"""The series kernel alone, once for each build of it that the `kernel` fixture selects."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+from emulated_gpu import ON_GPU
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import narrow
+from series_reference import Series, random_series, stacked
+
+from jmmse import Diagonal, Gaussian, Status, kalman_filter, kalman_smoother
+
+STEPS, COPIES = 19, 7  # the batch then fills one warp and a part of another
+ORDINARY, FLAT, EXACT, VAGUE, FAILED = range(5)
+
+
+class Case(NamedTuple):
+    n: int
+    m: int
+    real: type
+
+    def __str__(self):
+        return f"{self.n} {self.m} {self.real.__name__}"
+
+    @property
+    def tolerance(self):
+        return 5e-4 if self.real == np.float32 else 1e-8
+
+
+# A GPU compiles a small model for its shape, and has one build for all the larger ones.
+CASES = [Case(3, 2, np.float32), Case(3, 2, np.float64), Case(9, 2, np.float32)]
+
+
+@functools.cache
+def kinds(n, m):
+    """A series of each kind, with every argument varying in time."""
+    rng = np.random.default_rng(n)
+    series = [random_series(rng, STEPS, n, m, flat=(1,) if kind == FLAT else ()) for kind in range(5)]
+    series[EXACT].R[:, 0], series[EXACT].R[:, :, 0] = 0, 0
+    series[VAGUE].P[:] *= 1e6
+    return series
+
+
+def batch_of_kinds(case):
+    batch = stacked(kinds(case.n, case.m) * COPIES)
+    batch.P[FLAT::5, 1, 1] = np.inf
+    batch.y[FAILED::5, 11], batch.seen[FAILED::5, 11] = np.nan, True
+    return batch.narrow(case.real)
+
+
+def loss(evidence, chi2):
+    return evidence + 0.3 * chi2
+
+
+@functools.cache
+def answers(n, m):
+    """For each kind that has them: the smoothed results, the last but one filtered, and the gradient of the loss."""
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def answer(kind, numbers):
+        def of_numbers(numbers):
+            results = series[kind]._replace(**numbers).smoothed()
+            return loss(*results[2:]), results
+
+        gradient, smoothed = jax.grad(of_numbers, has_aux=True)(numbers)
+        return smoothed, series[kind]._replace(**numbers).until(STEPS - 2).smoothed(), gradient
+
+    series = kinds(n, m)
+    return [jax.device_get(answer(kind, series[kind].numbers)) for kind in range(FAILED)]
+
+
+def assert_each_copy(got, kind, want, tolerance):
+    for copy in np.asarray(got)[kind::5]:
+        assert_allclose(copy, want, atol=tolerance * max(1, abs(want).max()))
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_smoother_and_the_filter(kernel, case):
+    batch, options = batch_of_kinds(case), dict(implementation="native", check=False)
+    (smoothed, info), (filtered, same) = batch.run(kalman_smoother, **options), batch.run(kalman_filter, **options)
+    assert smoothed.mean.dtype == case.real
+    for states, verdict in (smoothed, info), (filtered, same):
+        assert_array_equal(verdict.status, [0, 0, 0, 0, Status.INVALID_Y] * COPIES)
+        assert_array_equal(verdict.step, [-1, -1, -1, -1, 11] * COPIES)
+        assert np.isnan(states.mean[FAILED::5]).all() and np.isnan(states.cov[FAILED::5]).all()
+    for kind, (whole, so_far, _) in enumerate(answers(case.n, case.m)):
+        got = smoothed.mean, smoothed.cov, info.log_evidence, info.chi2, same.log_evidence
+        got += filtered.mean[:, -2], filtered.cov[:, -2]
+        for a, want in zip(got, (*whole, whole[2], so_far[0][-2], so_far[1][-2]), strict=True):
+            assert_each_copy(a, kind, want, max(case.tolerance, 1e-5 * (kind == VAGUE)))
+
+
+@jax.jit
+@jax.grad
+def gradient(numbers, seen):
+    info = Series(**numbers, seen=seen).run(kalman_filter, implementation="native")[1]
+    return jax.numpy.where(info.ok, loss(info.log_evidence, info.chi2), 0).sum()
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_gradient_of_the_evidence(kernel, case):
+    batch = batch_of_kinds(case)
+    got = gradient(batch.numbers, batch.seen)
+    for kind, (*_, want) in enumerate(answers(case.n, case.m)):
+        for name in want:
+            assert_each_copy(got[name], kind, want[name], max(2 * case.tolerance, 1e-4 * (kind == VAGUE)))
+    assert all((a[FAILED::5] == 0).all() for a in got.values())
+
+
+@jax.jit
+def walks(y, q):
+    model = dict(noise=1.0, transition=np.float32([[1]]), process_noise=Diagonal(q), implementation="native")
+    states, info = kalman_smoother(Gaussian(np.float32([0]), 1.0), np.float32([[1]]), y, **model)
+    return states.mean[..., 0], states.var[..., 0], info.status
+
+
+def test_more_series_than_a_gpu_takes_at_once_share_two_models(kernel):
+    y = np.random.default_rng(0).normal(size=(2, 150_000 if ON_GPU else 130, 11, 1))
+    y[1, 0, 4], q = np.nan, np.reshape([0.5, 2.0], (2, 1, 1, 1))
+    mean, var, status = map(np.asarray, walks(*narrow((y, q), np.float32)))
+    C = 1 + q * np.minimum.outer(np.arange(11), np.arange(11))
+    gain = C @ np.linalg.inv(C + np.eye(11))
+    assert np.argwhere(status).tolist() == [[1, 0]]
+    assert_allclose(mean, (gain @ y)[..., 0], atol=1e-5)
+    assert_allclose(var[:, 1:], np.broadcast_to(np.diagonal(gain, 0, -2, -1), var[:, 1:].shape), atol=1e-5)
+
+
+def test_a_long_likelihood_keeps_its_digits(kernel):
+    """Every step adds the same to χ², so a running sum would round the same way each time."""
+    y, model = (
+        np.full((2, 30_000, 1), 1.1, np.float32),
+        dict(noise=1.0, transition=np.float32([[0]]), process_noise=1.0),
+    )
+    info = kalman_filter(Gaussian(np.float32([0]), 1.0), np.float32([[1]]), y, implementation="native", **model)[1]
+    assert_allclose(info.chi2, 30_000 * 1.1**2 / 2, rtol=2e-6)
