@@ -93,7 +93,7 @@ print(f"RMSE {rmse:.1f} m (nearest neighbour {nearest_rmse:.1f} m); 95% interval
 print(f"verify: the gradient of the posterior cost vanishes in {report.ok.sum():,} of {len(targets):,} problems")
 print(f"largest gap to kriging in NumPy: {mean_gap:.3f} m in the mean, {std_gap:.3f} m in the standard deviation")
 assert report.ok.all() and mean_gap < 0.1 and std_gap < 0.1
-assert rmse < 0.75 * nearest_rmse and 0.93 < coverage < 0.97
+assert rmse < 0.75 * nearest_rmse and abs(coverage - 0.95) < 1.6 / len(sites) ** 0.5  # 2% on the whole map
 
 figure, axes = plt.subplots(2, 2, figsize=(10, 9.2), sharex=True, sharey=True, layout="constrained")
 south, east = truth.shape * PIXEL

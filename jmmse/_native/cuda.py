@@ -24,11 +24,11 @@ MAX_ALONE_WORDS = 12 * 12
 # the scratch memory of driver.cc holds a thousand of them.
 RETRY_TEAM, RETRY_BYTES = 4, 64 * 1024
 
-# Series. Up to this many states a build is compiled for the shape, which takes too long for more.
-MAX_FIXED_STATES = 8
-# Its workspace is the thread's own. The driver sets that much aside for every thread that the card could hold, outside
-# JAX's share of the memory: 2.2 GB of an H100's 80.
+# Series. A workspace of up to this size is the thread's own. The driver sets that much aside for every thread that the
+# card could hold, outside JAX's share of the memory: about 2 GB of an H100's 80.
 LOCAL_BYTES = 8 * 1024
+# The matrices of more states do not fit in registers.
+MAX_UNROLLED_STATES = 6
 # On the way back a longer block needs fewer checkpoints. Otherwise a block of one step stays in registers.
 BLOCKS_GOING_BACK = (8, 4, 2, 1)
 
@@ -50,7 +50,6 @@ class Architecture(NamedTuple):
 class Kernel(NamedTuple):
     layout: Layout  # with this kernel's own team and block
     path: Path
-    is_fixed: bool  # whether it is compiled for this shape alone
 
     @property
     def source(self) -> pathlib.Path:
@@ -68,11 +67,16 @@ class Kernel(NamedTuple):
         return reals if self.layout.is_series else reals + (team - reals) % min(2 * team, WARP)
 
     @property
+    def is_local(self) -> bool:
+        """Whether that is in shared memory or, for a series, the thread's own. Otherwise it is in global memory."""
+        return self.workspace * self.bits // 8 <= LOCAL_BYTES if self.layout.is_series else not self.path.is_retry
+
+    @property
     def team_bytes(self) -> int:
         """For each problem: of shared memory in a first path of the solve, and otherwise of global memory."""
         if not self.layout.is_series:
             return self.workspace * self.bits // 8
-        local = self.workspace if self.is_fixed else 0
+        local = self.workspace if self.is_local else 0
         return (library.gpu_workspace(self.layout, self.path) - local) * self.bits // 8
 
     @property
@@ -88,8 +92,12 @@ class Kernel(NamedTuple):
             "PATH": int(self.path),
             "TEAM": s.team,
         }
-        if self.is_fixed:
-            macros |= {"SHAPE": s._replace(steps=0).initializer, "WORKSPACE": self.workspace}
+        if self.is_local or s.is_series:  # a retry of the solve serves every shape
+            macros["SHAPE"] = s._replace(steps=0).initializer
+        if s.is_series:
+            macros["ROLLED"] = int(s.n > MAX_UNROLLED_STATES)
+        if self.is_local:
+            macros["WORKSPACE"] = self.workspace
         return tuple(f"-DJMMSE_{name}={value}" for name, value in macros.items())
 
     @property
@@ -160,7 +168,7 @@ def _for_solve(layout: Layout, path: Path) -> Kernel:
     """With the smallest team that leaves enough warps at work."""
 
     def with_team(team: int) -> Kernel:
-        return Kernel(layout._replace(team=team), path, is_fixed=not path.is_retry)
+        return Kernel(layout._replace(team=team), path)
 
     words = layout.n**2 * (1 + layout.is_complex) * (1 if layout.stored_single else 2)
     limits = {RETRY_TEAM: RETRY_BYTES} if path.is_retry else dict.fromkeys((2, 4, 8, 16), TEAM_BYTES)
@@ -170,8 +178,7 @@ def _for_solve(layout: Layout, path: Path) -> Kernel:
 
 
 def _for_series(layout: Layout, path: Path) -> Kernel:
-    """With the longest block whose workspace is the thread's own, or else the build that serves every shape."""
+    """With the longest block whose workspace is the thread's own, or else with the longest."""
     blocks = BLOCKS_GOING_BACK if layout.smooth or layout.is_reverse else (1,)
-    fixed = (Kernel(layout._replace(block=block), path, is_fixed=True) for block in blocks)
-    fitting = (k for k in fixed if layout.n <= MAX_FIXED_STATES and k.workspace * k.bits // 8 <= LOCAL_BYTES)
-    return next(fitting, Kernel(layout, path, is_fixed=False))
+    kernels = [Kernel(layout._replace(block=block), path) for block in blocks]
+    return next((kernel for kernel in kernels if kernel.is_local), kernels[0])

@@ -82,7 +82,7 @@ def _harden(layout: Layout, slot: str, a: np.ndarray) -> np.ndarray:
     elif slot == "noise" and form == Form.DIAGONAL:
         a[PRECISE, ..., 0, 0], a[EXACT, ..., 0, 0] = 1 / HARDNESS, 0
     elif slot == "noise":
-        a[PRECISE] /= HARDNESS
+        a[PRECISE] /= HARDNESS**0.5  # every row at once, so less
     elif slot == "y":
         a[INVALID] = np.nan
     elif slot == "earlier_status":

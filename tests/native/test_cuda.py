@@ -72,7 +72,7 @@ def test_a_first_path_keeps_nothing_on_the_stack(shape, architecture, alone):
 @pytest.mark.slow
 @pytest.mark.parametrize(("path", "complex_"), [(Path.CAREFUL, True), (Path.CAREFUL_REVERSE, False)])
 def test_a_later_path_compiles(path, complex_):
-    compile_log(cuda.Kernel(layout(1, 1, complex_=complex_)._replace(team=32), path, is_fixed=False), "sm_75")
+    compile_log(cuda.Kernel(layout(1, 1, complex_=complex_)._replace(team=32), path), "sm_75")
 
 
 @pytest.mark.slow
@@ -87,7 +87,7 @@ def test_a_later_path_compiles(path, complex_):
 )
 def test_a_small_likelihood_is_in_registers_and_no_series_has_a_large_stack(n, results, turn, architecture, most):
     kernel = cuda.plan(series_layout(n, 2, results), A100.shared_bytes)[turn]
-    assert kernel.is_fixed == (n == 4)
+    assert kernel.is_local == (n == 4)
     assert stack_bytes(compile_log(kernel, architecture)) <= most
 
 

@@ -69,8 +69,9 @@ def test_a_gradient(gpu, case):
     assert_gradient(case, inputs, gradient, 3e-4)
 
 
-@pytest.mark.parametrize(("n", "calls"), [(3, 2), (17, 0)])
+@pytest.mark.parametrize(("n", "calls"), [(3, 4), (17, 2)])
 def test_series_to_sixteen_states_are_in_the_kernel(gpu, n, calls):
+    """Two of the calls factor the prior and the process noise."""
     series = random_series(np.random.default_rng(0), 5, n, 2, flat=(1,))
 
     def evidence(y):

@@ -30,7 +30,7 @@ class Case(NamedTuple):
         return 5e-4 if self.real == np.float32 else 1e-8
 
 
-# A GPU compiles a small model for its shape, and has one build for all the larger ones.
+# On a GPU a small model's workspace is the thread's own, and a larger one's is in global memory.
 CASES = [Case(3, 2, np.float32), Case(3, 2, np.float64), Case(9, 2, np.float32)]
 
 

@@ -175,7 +175,8 @@ extern "C" {
   void __tsan_read##bytes(void* at) { touch(at, bytes, false); } \
   void __tsan_write##bytes(void* at) { touch(at, bytes, true); }
 JMMSE_HOOKS(1)
-JMMSE_HOOKS(2) JMMSE_HOOKS(4) JMMSE_HOOKS(8) JMMSE_HOOKS(16)
+JMMSE_HOOKS(2)
+JMMSE_HOOKS(4) JMMSE_HOOKS(8) JMMSE_HOOKS(16)
 
     void __tsan_read_range(void* at, long bytes) {
   touch(at, bytes, false);

@@ -38,9 +38,9 @@ static thread_local const char* fault;
 extern "C" {
 char failing_call[64];
 int device, modules_loaded, contexts_pushed, launches;
-int most_steps;  // that an item has taken through a shared model's data
+int most_steps;           // that an item has taken through a shared model's data
 int late_first_launches;  // with work to do: the real driver would grow a stack while the program runs
-int most_turns;  // that a warp has taken to look through its share of the items, 32 at a time
+int most_turns;           // that a warp has taken to look through its share of the items, 32 at a time
 }
 
 #define REQUIRE(condition) \

@@ -1,7 +1,7 @@
 // The recursion on a GPU, with a thread for each series. cuda.py defines the macros.
 //
-// A small model has a build of its own, which works in the thread's registers and local memory and serves series of any
-// length. Larger ones share a build that works in global memory, where both keep their checkpoints.
+// A build is for one shape of model, and serves series of any length. Its checkpoints are in global memory. So is its
+// workspace, unless JMMSE_WORKSPACE gives that a size: it is then the thread's own, in registers and local memory.
 #define JMMSE_ON_GPU
 #include "../../job.h"
 #ifndef JMMSE_KERNEL
@@ -16,14 +16,16 @@ namespace {
 // Threads share nothing, so each may go its own way.
 JMMSE_INLINE bool any(Mask where) { return where; }
 
-#ifdef JMMSE_SHAPE
-constexpr int kFixedSize = (JMMSE_SHAPE).n;
-#else
-constexpr int kFixedSize = 0;
-#endif
-constexpr int kUnrolledSizes = kFixedSize;
+// Up to this many states, the temporaries of a pass are the thread's own in either case.
+constexpr int kMaxLocalStates = 16;
+constexpr int kFixedSize = (JMMSE_SHAPE).n <= kMaxLocalStates ? (JMMSE_SHAPE).n : 0, kUnrolledSizes = kFixedSize;
 
 // clang-format off
+// Unrolled loops keep few states in registers. With more they would only take four times as long to compile, and NVRTC
+// has no option against that.
+#if JMMSE_ROLLED
+#define for _Pragma("unroll 1") for
+#endif
 #include "../../algorithm/thresholds.h"
 #include "../thresholds.h"
 #include "../blocks.h"
@@ -33,16 +35,16 @@ constexpr int kUnrolledSizes = kFixedSize;
 #include "../workspace.h"
 #include "group.h"
 #include "../recursion.h"
+#undef for
 // clang-format on
 
 JMMSE_INLINE void run(const Job& job, Count series) {
-  Real* scratch = reinterpret_cast<Real*>(own_scratch(job));
-#ifdef JMMSE_SHAPE
   Shape shape = JMMSE_SHAPE;
   shape.steps = job.shape.steps;
+  Real* scratch = reinterpret_cast<Real*>(own_scratch(job));
+#ifdef JMMSE_WORKSPACE
   Real workspace[JMMSE_WORKSPACE];
 #else
-  Shape shape = job.shape;
   Real* workspace = scratch + Recursion::checkpoints_size(shape);
 #endif
   char* places[kJobArrays];
