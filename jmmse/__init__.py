@@ -13,7 +13,7 @@ from ._mixture import Mixture
 from ._native import default_implementation
 from ._posterior import posterior
 from ._regress import regress
-from ._series import SeriesInfo, kalman_filter, kalman_smoother
+from ._series import SeriesInfo, kalman_filter, kalman_leave_one_out, kalman_predict, kalman_sample, kalman_smoother
 from ._solver import Status
 from ._student import StudentT
 
@@ -37,6 +37,9 @@ __all__ = [
     "estimator",
     "fit",
     "kalman_filter",
+    "kalman_leave_one_out",
+    "kalman_predict",
+    "kalman_sample",
     "kalman_smoother",
     "leave_one_out",
     "posterior",

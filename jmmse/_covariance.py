@@ -188,6 +188,13 @@ class Dense(Covariance):
         return jnp.where(without_observations(mean, finite_part, None, Form.DENSE).status == 0, self.matrix, jnp.nan)
 
 
+class Forecast(Dense):
+    """A matrix that a filter found, so that it needs no check. Failed problems are treated as in `LeftOut`."""
+
+    def _matrix(self, k: int) -> Array:
+        return self.matrix
+
+
 class Cholesky(Covariance):
     """What the solver returns: F Fᴴ, for the lower triangle F of ``factor``. A flat coordinate has inf on its diagonal.
 

@@ -2,7 +2,7 @@
 
 from .affine import as_cholesky, finite_part, flat_coordinates, map_finite, root
 from .arguments import affine_arguments, as_points, iterate, marginal_indices, pickers, tail_of
-from .density import drawing_factor
+from .density import draw, drawing_factor
 from .gaussian import Gaussian, factored, lazy_affine
 from .mapped import for_solver
 from .precision import Precision, is_penalty
@@ -14,6 +14,7 @@ __all__ = [
     "affine_arguments",
     "as_cholesky",
     "as_points",
+    "draw",
     "drawing_factor",
     "factored",
     "finite_part",

@@ -94,6 +94,18 @@ def pickers(d: Any, index: Any) -> tuple[Callable[[Array], Array], Callable[[Arr
     return pick, pick_unless_shared
 
 
+def keeps_last_axis(batch: tuple[int, ...], index: Any) -> bool:
+    """Whether `index` may pick several entries along the last batch axis for one entry of the others."""
+    entries = [i for i in (index if isinstance(index, tuple) else (index,)) if i is not None]
+    arrays = [jnp.asarray(i) for i in entries if i is not Ellipsis and not isinstance(i, slice)]
+    if not entries or entries[-1] is Ellipsis or isinstance(entries[-1], slice):
+        return True
+    indexed = len(entries) + sum(a.ndim - 1 for a in arrays if a.dtype == bool)
+    if indexed < len(batch) and not any(i is Ellipsis for i in entries):
+        return True
+    return arrays[-1].size > 1 and all(a.shape[-1:] in ((), (1,)) for a in arrays[:-1])
+
+
 def iterate(d: Any) -> Any:
     """Over the first batch axis."""
     if not d.batch_shape:

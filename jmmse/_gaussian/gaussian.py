@@ -35,10 +35,10 @@ from .._base import (
     with_promotion,
     with_rank,
 )
-from .._covariance import Cholesky, Covariance, Dense, Diagonal, LeftOut, as_covariance
+from .._covariance import Cholesky, Covariance, Dense, Diagonal, Forecast, LeftOut, as_covariance
 from .._solver import Form, Problem, Solution, per_problem
 from .affine import as_cholesky, finite_part, flat_coordinates, map_gaussian
-from .arguments import affine_arguments, as_points, iterate, marginal_indices, pickers, tail_of
+from .arguments import affine_arguments, as_points, iterate, keeps_last_axis, marginal_indices, pickers, tail_of
 from .density import draw, drawing_factor, log_prob
 from .mapped import Mapped, for_solver
 from .precision import Precision, is_penalty
@@ -69,8 +69,9 @@ class Gaussian(Pytree):
     _fields = ("_mean", "_cov")
     _mean: Array
     _cov: Covariance
-    # Neither of these is part of the pytree, so a Gaussian that JAX rebuilds has the defaults.
+    # None of these is part of the pytree, so a Gaussian that JAX rebuilds has the defaults.
     _is_point = False  # whether the covariance was given as the number 0
+    _over_time = False  # whether the last batch axis is the steps of a series, which are not independent
     _summaries: Solution | None = None  # the cov and var of the solve that made it, which cost least there
 
     def __init__(self, mean: Any, cov: Any) -> None:
@@ -91,6 +92,10 @@ class Gaussian(Pytree):
 
     def _with_summaries(self, summaries: Solution | None) -> "Gaussian":
         vars(self)["_summaries"] = summaries
+        return self
+
+    def _with_time(self, over_time: bool) -> "Gaussian":
+        vars(self)["_over_time"] = over_time
         return self
 
     @property
@@ -173,7 +178,7 @@ class Gaussian(Pytree):
         """
         arguments, labels = affine_arguments(self, A, b, noise)
         check_implementation(implementation)
-        return _affine(self, *arguments, implementation)._with_labels(labels)
+        return _affine(self, *arguments, implementation)._with_labels(labels)._with_time(self._over_time)
 
     def marginal(self, indices: Any, *, implementation: str | None = None) -> "Gaussian":
         """The distribution of the coordinates at `indices` (distinct integers, or a slice), in that order.
@@ -183,15 +188,23 @@ class Gaussian(Pytree):
         """
         index = marginal_indices(self, indices)
         check_implementation(implementation)
-        return _marginal(self, index, implementation)._with_labels(labels_at(self._labels, index))
+        marginal = _marginal(self, index, implementation)
+        return marginal._with_labels(labels_at(self._labels, index))._with_time(self._over_time)
 
     def sample(self, key: Array, shape: Any = (), *, implementation: str | None = None) -> Array:
         """Independent draws, of shape ``(*shape, *batch_shape, n)``. A flat coordinate gets NaN.
+
+        The steps of a series are not independent, so this refuses them: see `kalman_sample`.
 
         >>> jmmse.Gaussian(np.zeros((3, 2)), 1.0).sample(jax.random.key(0), (5,)).shape
         (5, 3, 2)
         """
         check_implementation(implementation)
+        if self._over_time and self.batch_shape[-1] > 1:
+            raise ValueError(
+                "The last batch axis is the steps of a series. Drawn one by one, they would look like a path and be "
+                "none. Draw paths with jmmse.kalman_sample, or pick one step first, as in states[..., -1]."
+            )
         return _sample(self, key, as_shape(shape), implementation)
 
     def log_prob(self, x: Any, *, implementation: str | None = None) -> Array:
@@ -222,9 +235,10 @@ class Gaussian(Pytree):
         pick, pick_unless_shared = pickers(self, index)
         mean, cov = pick(self._mean), jax.tree.map(pick_unless_shared, self._cov)
         was_shared = self._cov._batch_shape != self.batch_shape
-        if isinstance(cov, (Cholesky, LeftOut)) and cov._batch_shape == mean.shape[:-1] and was_shared:
+        if isinstance(cov, (Cholesky, Forecast, LeftOut)) and cov._batch_shape == mean.shape[:-1] and was_shared:
             cov = _blank_failed(cov, mean)
-        return Gaussian._from_fields(mean, cov)._with_labels(self._labels[-1:])
+        over_time = self._over_time and keeps_last_axis(self.batch_shape, index)
+        return Gaussian._from_fields(mean, cov)._with_labels(self._labels[-1:])._with_time(over_time)
 
     def __iter__(self) -> Any:
         """Iterate over the first batch axis."""
@@ -241,7 +255,7 @@ class Gaussian(Pytree):
         batch_shape = as_shape(batch_shape)
         if broadcast_batches(the_Gaussian=self.batch_shape, batch_shape=batch_shape) != batch_shape:
             raise ValueError(f"Cannot expand batch axes {self.batch_shape} to the smaller batch_shape {batch_shape}.")
-        return _expand(self, batch_shape)._with_labels(self._labels)
+        return _expand(self, batch_shape)._with_labels(self._labels)._with_time(self._over_time)
 
     def __repr__(self) -> str:
         return describe(self, ("batch_shape",), ("mean", "std"))
@@ -256,7 +270,7 @@ class Gaussian(Pytree):
         return cast(self._cov._variances(self._size) if summaries is None else summaries.var, real_type(self._dtype))
 
     def _for_each(self, a: Array) -> Array:
-        if isinstance(self._cov, (Cholesky, Mapped, LeftOut)):
+        if isinstance(self._cov, (Cholesky, Mapped, Forecast, LeftOut)):
             return per_problem(a, self._mean[..., None])
         return jnp.broadcast_to(a, self.batch_shape + a.shape[-2:])
 

@@ -71,9 +71,10 @@ inline void append_axis(Job& job, const BatchLayout (&layouts)[kSlots], int axis
 }
 
 // The arrays that belong to a model, beside the mask.
-constexpr Slot kOfModel[] = {kPrior,           kFlat, kH,   kNoise,         kMap,     kAdded,     kTransition, kProcess,
-                             kPosteriorFactor, kCov,  kVar, kInnovationVar, kWeights, kPredicted, kProjection, kBasis,
-                             kLengths};
+constexpr Slot kOfModel[] = {kPrior,     kFlat,       kH,          kNoise,           kMap,
+                             kAdded,     kTransition, kProcess,    kPosteriorFactor, kCov,
+                             kVar,       kReadingCov, kReadingVar, kInnovationVar,   kWeights,
+                             kPredicted, kProjection, kBasis,      kLengths};
 
 // Batch axes are read from the buffers, since a device may hold only a part of each. Those along which only the
 // data differ go innermost, so that a model's problems are numbered in a row.

@@ -66,6 +66,7 @@ enum Status {
   kUnderflow,
   kInvalidTransition,
   kInvalidProcessNoise,
+  kNotConverged,
 };
 
 // The arrays of a call. A bar marks a cotangent.
@@ -84,9 +85,12 @@ enum Slot {
   kDrift,
   kEarlierStatus,  // if it is given, it is the status's own memory, and only the pending problems are solved
   kMean,
+  kReadingMean,  // a reading's are those of Hx, given the steps before it
   kPosteriorFactor,
   kCov,
   kVar,
+  kReadingCov,
+  kReadingVar,
   kInnovationVar,
   kLogEvidence,
   kChi2,
@@ -163,9 +167,7 @@ struct Shape {
   JMMSE_INLINE constexpr bool has_factor_prior() const { return prior_form == kFactor || prior_form == kTriangular; }
   JMMSE_INLINE constexpr bool has_dense_noise() const { return noise_form == kDense; }
   JMMSE_INLINE constexpr bool has_factored_process() const { return process_form != kDiagonal; }
-  // Whether a series has a pass backwards, and whether that pass needs the smoothed states.
   JMMSE_INLINE constexpr bool goes_back() const { return smooth || is_reverse(); }
-  JMMSE_INLINE constexpr bool is_linked() const { return is_reverse() ? has(kHBar) || has(kTransitionBar) : smooth; }
   // Where each problem's progress through the paths is kept.
   JMMSE_INLINE constexpr Slot progress() const { return is_reverse() ? kReverseStatus : kStatus; }
 };

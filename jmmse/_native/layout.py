@@ -9,7 +9,8 @@ from .._base import Form
 SLOTS = (
     *("prior_mean", "prior", "flat", "H", "y", "noise", "mask", "map", "added", "transition", "process", "drift"),
     "earlier_status",
-    *("mean", "posterior_factor", "cov", "var", "innovation_var", "log_evidence", "chi2", "dof"),
+    *("mean", "reading_mean", "posterior_factor", "cov", "var", "reading_cov", "reading_var", "innovation_var"),
+    *("log_evidence", "chi2", "dof"),
     *("gain", "multiplier", "precision", "status", "step"),
     *("mean_bar", "posterior_factor_bar", "posterior_slack_bar", "cov_bar", "var_bar", "log_evidence_bar", "chi2_bar"),
     *("prior_mean_bar", "prior_bar", "slack_bar", "H_bar", "y_bar", "noise_bar"),

@@ -16,7 +16,7 @@ STEPS = 19  # more than one block, and no whole number of them
 
 OF_MODEL = frozenset(
     {"prior", "flat", "H", "noise", "mask", "map", "added", "transition", "process"}
-    | {"posterior_factor", "cov", "var", "innovation_var", "gain", "precision"}
+    | {"posterior_factor", "cov", "var", "reading_cov", "reading_var", "innovation_var", "gain", "precision"}
 )
 
 
@@ -54,7 +54,7 @@ def _ordinary(
     a /= np.sqrt(max(shape[-1], 1))
     if slot == "H":
         return a
-    near_identity = np.eye(*shape[-2:]) + a / 5
+    near_identity = np.eye(shape[-2], shape[-1]) + a / 5
     if slot == "transition":
         return 0.6 * near_identity
     return near_identity @ near_identity.conj().mT if form == Form.DENSE else near_identity

@@ -1,12 +1,16 @@
 """Checks on the arguments that describe a batch of series."""
 
+import functools
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._arguments import (
     COORDINATES,
     OBSERVATIONS,
+    Paired,
     as_array,
     as_mask,
     broadcast_batches,
@@ -14,7 +18,7 @@ from .._arguments import (
     pair_labels,
     split_mask,
 )
-from .._base import Labels
+from .._base import float_type
 from .._covariance import Covariance, as_covariance
 from .._gaussian import Gaussian
 
@@ -33,11 +37,35 @@ class Arguments(NamedTuple):
     process_noise: Covariance
     drift: Any
 
+    @property
+    def mask(self) -> Any:
+        return functools.reduce(jnp.logical_and, self.masks) if self.masks else None
+
+    @property
+    def dtype(self) -> Any:
+        return float_type(*jax.tree.leaves(self._replace(masks=())))
+
+    @property
+    def is_complex(self) -> bool:
+        return jnp.issubdtype(self.dtype, jnp.complexfloating)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """Without time."""
+        vectors = [a.shape[:-1] for a in (self.y, self.drift, *self.masks) if a is not None]
+        matrices = (
+            self.H.shape[:-2],
+            self.transition.shape[:-2],
+            self.noise._batch_shape,
+            self.process_noise._batch_shape,
+        )
+        return np.broadcast_shapes(self.prior.batch_shape, *(shape[:-1] for shape in (*vectors, *matrices)))
+
 
 def checked(
     prior: Any, H: Any, y: Any, noise: Any, mask: Any, transition: Any, process_noise: Any, drift: Any
-) -> tuple[Arguments, Labels]:
-    """The arguments, and the labels of the states."""
+) -> tuple[Arguments, Paired]:
+    """The arguments, and their labels."""
     if not isinstance(prior, Gaussian):
         raise TypeError(f"prior must be a jmmse.Gaussian(mean, cov) of the first state, not {type(prior).__name__}.")
     n, has_n = prior._size, f"the prior has {prior._size} coordinates"
@@ -80,7 +108,7 @@ def checked(
         drift=(drift, STEPS, COORDINATES),
     )
     arguments = Arguments(prior, matrices, values, noise, tuple(masks), A, process_noise, offsets)
-    return arguments, labels.of(STEPS, COORDINATES)
+    return arguments, labels
 
 
 def _check_matrices(name: str, shape: tuple[int, ...], rows: int | None, prior: Gaussian) -> int:

@@ -1,6 +1,5 @@
 """From checked arguments to a `Series`, and from its results to a `Gaussian`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,6 @@ from .._base import (
     as_factor_of,
     diagonal_matrix,
     finite,
-    float_type,
     gram,
     hermitian,
     lower_in_value,
@@ -21,22 +19,23 @@ from .._base import (
     vanishing,
     with_rank,
 )
-from .._covariance import Cholesky, Covariance
+from .._covariance import Cholesky, Covariance, Forecast, LeftOut
 from .._gaussian import Gaussian, as_cholesky, finite_part, flat_coordinates, for_solver
 from .._solver import Form, Solution, is_regular, without_observations
 from . import embedding
 from .arguments import Arguments
-from .problem import Options, Series
+from .info import SeriesInfo
+from .problem import OF_FIT, Options, Series
 
 
 def as_series(a: Arguments, smooth: bool, implementation: str | None) -> Series:
-    dtype, n, m = float_type(*jax.tree.leaves(a._replace(masks=()))), a.prior._size, a.H.shape[-2]
+    dtype, n, m = a.dtype, a.prior._size, a.H.shape[-2]
 
     def timed(array: Any, embed: Callable[[Array], Array]) -> Any:
         """From (..., T, k, l), or from (k, l) for all steps."""
         if array is None:
             return None
-        array = with_rank(embed(array) if jnp.issubdtype(dtype, jnp.complexfloating) else array, max(array.ndim, 3))
+        array = with_rank(embed(array) if a.is_complex else array, max(array.ndim, 3))
         return array.reshape(*array.shape[:-2], array.shape[-2] * array.shape[-1])
 
     def at_first(array: Array, embed: Callable[[Array], Array]) -> Array:
@@ -58,7 +57,6 @@ def as_series(a: Arguments, smooth: bool, implementation: str | None) -> Series:
         R = variances(a.noise, m)
     else:
         R = timed(_noise_matrix(a.noise, m, dtype), embedding.real_covariance)
-    mask = functools.reduce(jnp.logical_and, a.masks)[..., None] if a.masks else None
     options = Options(
         smooth=smooth,
         single=jnp.finfo(dtype).bits == 32,
@@ -76,7 +74,7 @@ def as_series(a: Arguments, smooth: bool, implementation: str | None) -> Series:
         H=timed(jnp.asarray(a.H, dtype), embedding.real_matrix),
         y=timed(jnp.asarray(a.y, dtype)[..., None], embedding.real_column),
         noise=R,
-        mask=timed(mask, embedding.for_both_parts),
+        mask=timed(None if a.mask is None else a.mask[..., None], embedding.for_both_parts),
         transition=timed(a.transition.astype(dtype), embedding.real_matrix),
         process=Q,
         process_slack=Q_slack,
@@ -104,6 +102,36 @@ def as_states(results: Results, is_complex: bool, implementation: str | None) ->
     F = as_factor_of(F + diagonal_matrix(is_open), gram(finite(F)) + jnp.where(regular, slack, 0))
     covariance = Cholesky._from_fields(jnp.where(diagonal_matrix(is_open), jnp.inf, F), jnp.where(regular, 0, slack))
     return Gaussian._from_fields(mean[..., 0], covariance), Solution(cov=cov, var=var)
+
+
+def as_readings(results: Results, s: Series, is_complex: bool) -> tuple[Gaussian, Solution]:
+    """The predictions of Hx with the noise added, and their cov and var."""
+    noise_var = s.diagonal_of_noise(s.noise)
+    mean, var = results["reading_mean"][..., None], (results["reading_var"] + noise_var)[..., None]
+    signal = results["reading_cov"].reshape(*results["reading_cov"].shape[:-1], s.m, s.m)
+    R = s.noise.reshape(*s.noise.shape[:-1], s.m, s.m) if s.options.dense_noise else diagonal_matrix(s.noise[..., None])
+    is_open = var == jnp.inf
+    cov = jnp.where(is_open | is_open.mT, diagonal_matrix(jnp.where(is_open, jnp.inf, 0)), signal + hermitian(R))
+    if is_complex:
+        mean, var, cov = (
+            embedding.complex_rows(mean),
+            embedding.complex_variances(var),
+            embedding.complex_covariance(cov),
+        )
+    return Gaussian._from_fields(mean[..., 0], Forecast._from_fields(cov)), Solution(cov=cov, var=var)
+
+
+def as_left_out(results: Results, is_complex: bool) -> Gaussian:
+    mean, var = results["mean"][..., None], results["var"][..., None]
+    if is_complex:
+        mean, var = embedding.complex_rows(mean), embedding.complex_variances(var)
+    return Gaussian._from_fields(mean[..., 0], LeftOut._from_fields(var[..., 0]))
+
+
+def as_info(results: Results, is_complex: bool) -> SeriesInfo:
+    log_evidence, chi2, dof, status, step = (results[name][..., 0, 0] for name in OF_FIT)
+    parts = 2 if is_complex else 1
+    return SeriesInfo(step, log_evidence, status, chi2 / parts, dof / parts, is_complex)
 
 
 def _factor_and_slack(cov: Covariance, n: int, dtype: Any, implementation: str | None) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from .._base import jit
 from .._info import Info
 from .._solver import Status
 
-_CAUSES = {
+CAUSES = {
     Status.INVALID_NOISE: "the noise has a negative or NaN variance, or is a matrix that is not symmetric and, apart "
     "from rows of zeros, positive definite at this precision. Give a table of variances as jmmse.Diagonal.",
     Status.UNDETERMINED: "the prior is flat in a direction that the whole series says nothing about. Give that "
@@ -49,7 +49,7 @@ class SeriesInfo(Info):
         self._set_fields(step, *(getattr(info, name) for name in Info._fields))
 
     def _raise_with(self, causes: Mapping[Status, str]) -> None:
-        super()._raise_with({**_CAUSES, **causes})
+        super()._raise_with({**CAUSES, **causes})
 
     def _where_it_failed(self, position: int) -> str:
         return f" at step {int(_entry(self.step, position))}"

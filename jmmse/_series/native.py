@@ -42,7 +42,7 @@ def run(s: Series, wanted: Collection[str], target: Target) -> Results:
 
 
 def cotangents(s: Series, failed: Array, given: Results, shapes: dict[str, Any], target: Target) -> Results:
-    """The cotangents, of these `shapes`, of the inputs that they name, from those of the evidence and of χ².
+    """The cotangents, of these `shapes`, of the inputs that they name, from those of the results that `given` names.
 
     The kernel gives each series its own. Those of a shared input are summed, a slice of the batch at a time.
     """
@@ -59,9 +59,26 @@ def cotangents(s: Series, failed: Array, given: Results, shapes: dict[str, Any],
             for name, slot in slots.items()
         }
 
+    given = _as_the_kernel_takes(given)
+    # A covariance that series share counts once, so each takes its share of that cotangent.
+    for name in given.keys() & OF_MODEL:
+        is_ok = jnp.broadcast_to(~failed, (*batch_of([failed, given[name]]), 1, 1))
+        given[name] /= jnp.maximum(sum_to(is_ok, (*given[name].shape[:-2], 1, 1)), 1).astype(s.y.dtype)
     args = s, failed, given
     summed = sum(math.prod(shape[-2:]) for shape in shapes.values() if shape[:-2] != batch_of(jax.tree.leaves(args)))
     return in_turns(of_slice, args, summed * s.y.dtype.itemsize, target)
+
+
+def _as_the_kernel_takes(cotangents: Results) -> Results:
+    """The slack's goes with the covariance's. The evidence's slot is for the log normalizer alone."""
+    given = dict(cotangents)
+    if "slack" in given:
+        given["cov"] = given.pop("slack") + given.get("cov", 0)
+    if "log_evidence" in given:
+        given["chi2"] = given.get("chi2", 0) - given["log_evidence"] / 2
+    if "log_normalizer" in given:
+        given["log_evidence"] = given.pop("log_normalizer") + given.get("log_evidence", 0)
+    return given
 
 
 def _call(s: Series, given: Results, types: dict[str, Any], target: Target) -> Results:

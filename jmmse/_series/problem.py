@@ -86,6 +86,10 @@ class Series:
     def input_roundoff(self) -> float:
         return roundoff(self.limits.dtype)
 
+    def diagonal_of_noise(self, a: Array) -> Array:
+        """The variances in the noise, or in an array of its form."""
+        return a[..., :: self.m + 1] if self.options.dense_noise else a
+
     def at(self, name: str, t: Any = 0) -> Array:
         """An array at step t, as a matrix or a column."""
         a = getattr(self, name)
@@ -102,13 +106,16 @@ DIFFERENTIABLE = (*DATA, "prior_slack", "H", "noise", "transition", "process", "
 # `innovation_var` is inf for a *diffuse* row, which determines a flat direction. It is 0 for a row that is missing,
 # and for a *redundant* one, which is exact and whose value was already known.
 OF_STATES = ("mean", "factor", "slack", "cov", "var")
+# Those of Hx at each step, given the steps before it and whatever the mask. An open one has variance inf.
+OF_READINGS = ("reading_mean", "reading_cov", "reading_var")
 OF_FIT = ("log_evidence", "chi2", "dof", "status", "step")
-OF_MODEL = frozenset({"factor", "slack", "cov", "var", "innovation_var"})
+OF_MODEL = frozenset({"factor", "slack", "cov", "var", "reading_cov", "reading_var", "innovation_var"})
 
 
 def describe_output(name: str, s: Series) -> Output:
     """The shape and the type of a result."""
-    entries = dict(mean=s.n, var=s.n, innovation_var=s.m).get(name, s.n**2)
+    size = s.m if name in (*OF_READINGS, "innovation_var") else s.n
+    entries = size if name.endswith(("mean", "var")) else size**2
     dtype = jnp.int32 if name in ("status", "step") else s.y.dtype
     event = (1, 1) if name in OF_FIT else (s.steps, entries)
     return Output.over(name, s.model_batch if name in OF_MODEL else s.batch, event, dtype)

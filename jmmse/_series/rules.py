@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from .._base import (
     Operation,
@@ -24,17 +24,25 @@ from .._base import (
 )
 from .._native import with_fallback
 from . import native, plain
-from .problem import DATA, DIFFERENTIABLE, OF_MODEL, Series, describe_output
+from .problem import DATA, DIFFERENTIABLE, OF_MODEL, OF_READINGS, Series, describe_output
 
 # The results that have derivatives.
-OF_EVIDENCE = frozenset({"log_evidence", "chi2"})
-MOVING = OF_EVIDENCE | {"mean", "slack", "cov", "var"}
+OF_EVIDENCE = frozenset({"log_evidence", "chi2", "log_normalizer"})  # the last is the first plus χ² / 2, for `pull_back`
+PULLED_BACK_IN_KERNEL = OF_EVIDENCE | {"mean", "slack", "cov", "var"}
+MOVING = PULLED_BACK_IN_KERNEL | set(OF_READINGS)
 
 
 def run(s: Series, names: Collection[str]) -> Results:
     """These results of a batch of series. Under ``jit``, one that is not used is not computed."""
     s = operands(s)
     return _value(s, tuple(describe_output(name, s) for name in names))
+
+
+def pull_back(s: Series, failed: Array, cotangents: Results, events: dict[str, tuple[int, int]]) -> Results:
+    """Each series' own cotangents of the inputs that `events` names, with these last two axes."""
+    s, failed, cotangents = operands((s, failed, cotangents))
+    wanted = tuple(Output.over(name, s.batch, event, s.y.dtype) for name, event in events.items())
+    return _transpose((s, dict.fromkeys(("status", *cotangents), failed)), cotangents, wanted, None)
 
 
 def _lower_value(s: Series, outputs: Outputs, target: Target, _: None) -> Results:
@@ -103,7 +111,7 @@ def _of_inputs(s: Series, failed: Results, shapes: dict[str, Any], outputs: Outp
 
 def _lower_cotangent(args: Any, outputs: Outputs, target: Target, given: Outputs) -> Results:
     def lower(target: Target) -> Results:
-        if {o.name for o in given} <= OF_EVIDENCE and native.takes(args[0], target):
+        if {o.name for o in given} <= PULLED_BACK_IN_KERNEL and native.takes(args[0], target):
             return _Cotangents(given, target)(args, outputs)
         return _Cotangents(given)(_widest(args, target), outputs)
 

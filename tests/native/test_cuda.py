@@ -36,7 +36,7 @@ def series_layout(n, m, results, steps=200):
 
 
 LIKELIHOOD, SMOOTHER = "log_evidence status", "mean var status"
-GRADIENT = "log_evidence_bar noise_bar process_bar reverse_status"
+GRADIENT = "log_evidence_bar chi2_bar noise_bar process_bar reverse_status"
 
 
 def stack_bytes(log):

@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from emulated_gpu import ON_GPU
@@ -11,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reference import narrow
 from series_reference import Series, random_series, stacked
 
-from jmmse import Diagonal, Gaussian, Status, kalman_filter, kalman_smoother
+from jmmse import Diagonal, Gaussian, Status, kalman_filter, kalman_predict, kalman_smoother
 
 STEPS, COPIES = 19, 7  # the batch then fills one warp and a part of another
 ORDINARY, FLAT, EXACT, VAGUE, FAILED = range(5)
@@ -36,9 +37,14 @@ CASES = [Case(3, 2, np.float32), Case(3, 2, np.float64), Case(9, 2, np.float32)]
 
 @functools.cache
 def kinds(n, m):
-    """A series of each kind, with every argument varying in time."""
+    """A series of each kind, with every argument varying in time. In a large model most of the transition is zero."""
     rng = np.random.default_rng(n)
     series = [random_series(rng, STEPS, n, m, flat=(1,) if kind == FLAT else ()) for kind in range(5)]
+    for one in series:
+        one.seen[:] = series[FLAT].seen
+        if n > 6:
+            one.A[:, 1:] = 0.9 * np.eye(n, k=-1)[1:]
+            one.Q[:] *= np.outer(*[np.arange(n) < 3] * 2)
     series[EXACT].R[:, 0], series[EXACT].R[:, :, 0] = 0, 0
     series[VAGUE].P[:] *= 1e6
     return series
@@ -55,21 +61,32 @@ def loss(evidence, chi2):
     return evidence + 0.3 * chi2
 
 
+def of_states(mean, cov):
+    """A loss that weighs every entry differently."""
+    return sum((jnp.cos(np.arange(a.size, dtype=a.dtype)).reshape(a.shape) * a).sum() for a in (mean, cov))
+
+
+LOSSES = ("evidence", "smoothed", "filtered")
+
+
 @functools.cache
 def answers(n, m):
-    """For each kind that has them: the smoothed results, the last but one filtered, and the gradient of the loss."""
+    """For each kind that has them: the smoothed results, the last but one filtered, and the gradient of each loss."""
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def answer(kind, numbers):
-        def of_numbers(numbers):
-            results = series[kind]._replace(**numbers).smoothed()
-            return loss(*results[2:]), results
+    @functools.partial(jax.jit, static_argnums=(0, 2))
+    def answer(flat, numbers, seen):
+        def losses(numbers):
+            one = Series(**numbers, seen=np.frombuffer(seen, bool).reshape(STEPS, m), flat=flat)
+            whole, so_far = one.smoothed(), one.until(STEPS - 2).smoothed()
+            return jnp.stack([loss(*whole[2:]), of_states(*whole[:2]), of_states(so_far[0][-2], so_far[1][-2])]), (
+                whole,
+                so_far,
+            )
 
-        gradient, smoothed = jax.grad(of_numbers, has_aux=True)(numbers)
-        return smoothed, series[kind]._replace(**numbers).until(STEPS - 2).smoothed(), gradient
+        gradients, results = jax.jacrev(losses, has_aux=True)(numbers)
+        return *results, gradients
 
-    series = kinds(n, m)
-    return [jax.device_get(answer(kind, series[kind].numbers)) for kind in range(FAILED)]
+    return [jax.device_get(answer(one.flat, one.numbers, one.seen.tobytes())) for one in kinds(n, m)[:FAILED]]
 
 
 def assert_each_copy(got, kind, want, tolerance):
@@ -93,21 +110,36 @@ def test_the_smoother_and_the_filter(kernel, case):
             assert_each_copy(a, kind, want, max(case.tolerance, 1e-5 * (kind == VAGUE)))
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=2)
 @jax.grad
-def gradient(numbers, seen):
-    info = Series(**numbers, seen=seen).run(kalman_filter, implementation="native")[1]
-    return jax.numpy.where(info.ok, loss(info.log_evidence, info.chi2), 0).sum()
+def gradient(numbers, seen, name):
+    run = kalman_smoother if name == "smoothed" else kalman_filter
+    states, info = Series(**numbers, seen=seen).run(run, implementation="native")
+    if name == "evidence":
+        return jnp.where(info.ok, loss(info.log_evidence, info.chi2), 0).sum()
+    steps = slice(None) if name == "smoothed" else -2
+    return jnp.where(info.ok, jax.vmap(of_states)(states.mean[:, steps], states.cov[:, steps]), 0).sum()
 
 
+@pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_the_gradient_of_the_evidence(kernel, case):
+def test_gradients(kernel, case, name):
     batch = batch_of_kinds(case)
-    got = gradient(batch.numbers, batch.seen)
+    got = gradient(batch.numbers, batch.seen, name)
     for kind, (*_, want) in enumerate(answers(case.n, case.m)):
-        for name in want:
-            assert_each_copy(got[name], kind, want[name], max(2 * case.tolerance, 1e-4 * (kind == VAGUE)))
+        for field, a in got.items():
+            assert_each_copy(a, kind, want[field][LOSSES.index(name)], max(2 * case.tolerance, 1e-4 * (kind == VAGUE)))
     assert all((a[FAILED::5] == 0).all() for a in got.values())
+
+
+def test_predicted_readings(kernel):
+    case = CASES[0]
+    readings, _ = batch_of_kinds(case).run(kalman_predict, implementation="native", check=False)
+    assert np.isnan(readings.mean[FAILED::5]).all() and np.isinf(readings.var[FLAT::5, 0]).all()
+    for kind, (_, (mean, cov, *_), _) in enumerate(answers(case.n, case.m)):
+        H, R = kinds(case.n, case.m)[kind].H[-1], kinds(case.n, case.m)[kind].R[-1]
+        assert_each_copy(readings.mean[:, -1], kind, H @ mean[-1], case.tolerance)
+        assert_each_copy(readings.cov[:, -1], kind, H @ cov[-1] @ H.T + R, case.tolerance)
 
 
 @jax.jit

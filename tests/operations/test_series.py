@@ -126,6 +126,18 @@ def test_a_diffuse_start_as_statsmodels_has_it(build):
     assert_allclose(filtered.mean[closed], want.filtered_state.T[closed], atol=1e-8)
 
 
+def test_correlated_noise_over_many_sensors(implementation):
+    """The terms of a decorrelated row are its neighbour's alone, however many came before."""
+    R = np.float32(0.9 ** abs(np.subtract.outer(np.arange(60), np.arange(60))))
+    y, H = np.float32(np.random.default_rng(0).multivariate_normal(np.zeros(60), R, 2)), np.ones((60, 1), "f")
+    model = dict(noise=R, transition=np.float32([[1]]), process_noise=1.0, implementation=implementation)
+    states, _ = kalman_filter(Gaussian(np.float32([0]), 1.0), H, y, **model)
+    weights = np.linalg.solve(np.float64(R), np.ones(60))
+    assert_allclose(
+        [states.mean[0, 0], states.var[0, 0]], np.array([weights @ y[0], 1]) / (1 + weights.sum()), rtol=1e-3
+    )
+
+
 def test_what_a_flat_start_leaves_open(implementation):
     """The first coordinate stays open, and the second is correlated with the third."""
     prior = Gaussian(np.zeros(3), [[np.inf, 0, 0], [0, 2, 1], [0, 1, 2]])

@@ -89,6 +89,32 @@ def test_the_smoother_in_both_modes(case, complex_):
     assert_close(derivatives(ours), derivatives(Series.smoothed))
 
 
+@pytest.mark.parametrize("shared_noise", [True, False], ids=["constant noise", "noise for each step"])
+@pytest.mark.parametrize("run", [kalman_filter, kalman_smoother])
+def test_the_states_of_series_that_share_a_model(run, shared_noise):
+    """The cotangent of a shared covariance counts once, and that of a constant dense noise is summed over the steps."""
+    rng = np.random.default_rng(5)
+    one = random_series(rng, 18, 2, 3)
+    y, R = rng.normal(size=(4, 18, 3)), one.R[0] if shared_noise else one.R
+    y[0, 3] = np.nan
+
+    @jax.jit
+    def loss(p):
+        states, info = run(Gaussian(one.mean, one.P), p["H"], y, noise=p["R"], transition=p["A"], process_noise=p["q"])
+        return (
+            (states.mean[1:] ** 2).sum()
+            + states.var[1:].sum()
+            + states[1, 5].affine(one.H[0]).var[0]
+            + info.log_evidence[1:].sum()
+        )
+
+    p, direction = dict(H=one.H[0], R=R, A=one.A[0], q=0.7), dict(H=one.H[1], R=one.R[1], A=one.A[1], q=1.0)
+    gradient = jax.jit(jax.grad(loss))(p)
+    for name, step in direction.items():
+        ahead, behind = (loss(p | {name: p[name] + h * step}) for h in (1e-6, -1e-6))
+        assert_allclose((gradient[name] * step).sum(), (ahead - behind) / 2e-6, rtol=1e-5)
+
+
 def arima(p, y):
     A, F = jnp.array([[1, 1, 0], [0, p[0], 1], [0, 0, 0]]), jnp.array([[0], [p[2]], [p[2] * p[1]]])
     H, P, steps = np.array([[1.0, 1, 0]]), np.diag([0.0, 1, 1]), len(y)

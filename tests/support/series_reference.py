@@ -39,14 +39,23 @@ class Series(NamedTuple):
     def until(self, t):
         return self._replace(seen=self.seen & (np.arange(len(self.y)) <= t)[:, None])
 
-    def smoothed(self):
-        """Means, covariances, log evidence and χ², from the joint Gaussian of all states. JAX can differentiate it."""
+    def _maps(self):
+        """All states are their mean plus this map of the first and of each shock."""
         steps, n = len(self.y), len(self.mean)
         maps, means = [jnp.eye(n, n * steps)], [jnp.asarray(self.mean)]
         for t in range(steps - 1):
             maps.append(self.A[t] @ maps[-1] + jnp.eye(n, n * steps, n * (t + 1)))
             means.append(self.A[t] @ means[-1] + self.drift[t])
-        M, mean, rows = jnp.concatenate(maps), jnp.concatenate(means), np.flatnonzero(self.seen)
+        return jnp.concatenate(maps), jnp.concatenate(means)
+
+    def joint_prior(self):
+        M, mean = self._maps()
+        return mean, M @ block_diag(self.P, *self.Q[:-1]) @ dagger(M)
+
+    def smoothed(self):
+        """Means, covariances, log evidence and χ², from the joint Gaussian of all states. JAX can differentiate it."""
+        steps, n = len(self.y), len(self.mean)
+        (M, mean), rows = self._maps(), np.flatnonzero(self.seen)
         is_flat = np.isin(np.arange(n), self.flat)
         P = jnp.where(is_flat | is_flat[:, None], np.eye(n), self.P)
         C, X = M @ block_diag(P, *self.Q[:-1]) @ dagger(M), M[:, :n][:, is_flat]

@@ -14,17 +14,22 @@ JMMSE_INLINE int entries_of(const Shape& s, Slot slot) {
     case kDriftBar:
     case kMean:
     case kVar:
+    case kMeanBar:
+    case kVarBar:
       return s.n;
     case kY:
     case kYBar:
     case kMask:
     case kInnovationVar:
+    case kReadingMean:
+    case kReadingVar:
       return s.m;
     case kTransition:
     case kTransitionBar:
     case kPriorBar:
     case kPosteriorFactor:
     case kCov:
+    case kCovBar:
       return s.n * s.n;
     case kH:
     case kHBar:
@@ -32,6 +37,8 @@ JMMSE_INLINE int entries_of(const Shape& s, Slot slot) {
     case kNoise:
     case kNoiseBar:
       return s.has_dense_noise() ? s.m * s.m : s.m;
+    case kReadingCov:
+      return s.m * s.m;
     case kPrior:
       return s.n * s.prior_cols;
     case kProcess:

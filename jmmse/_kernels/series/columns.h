@@ -34,6 +34,11 @@ JMMSE_INLINE void fill(Columns a, F value) {
   }
 }
 
+template <class F>
+JMMSE_INLINE void add(Columns a, F term) {
+  fill(a, [&](int i, int j) INLINED { return a(i, j) + term(i, j); });
+}
+
 JMMSE_INLINE void clear(Columns a) {
   fill(a, [](int, int) INLINED { return Real(0); });
 }
@@ -56,6 +61,15 @@ JMMSE_INLINE Real sum(int begin, int end, F term) {
 
 JMMSE_INLINE Real dot(Columns a, Columns b, int begin = 0) {
   return sum(begin, a.rows, [&](int k) INLINED { return a(k) * b(k); });
+}
+
+// The entries of AᵀB.
+JMMSE_INLINE auto inner(Columns A, Columns B) {
+  return [=](int i, int j) INLINED { return dot(A.column(i), B.column(j)); };
+}
+
+JMMSE_INLINE auto magnitudes(Columns a) {
+  return [=](int i, int j) INLINED { return magnitude(a(i, j)); };
 }
 
 // The size of the terms in a dot product.

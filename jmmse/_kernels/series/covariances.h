@@ -58,6 +58,7 @@ class Covariances {
       Link link = w_.links[kVisit == kLinking ? t : 0];
       if (kTidy) set_tolerance(w_.noises[t]);
       if (kVisit == kLinking) fill(link.basis, f_.L), set_identity(link.E);
+      if (kVisit == kFirst && (s_.has(kReadingVar) || s_.has(kReadingCov))) put_readings(t, w_.rows[t].given);
       update(w_.noises[t], w_.rows[t], g, link);
       if (kVisit == kFirst) check(g);
       if (kVisit == kFirst && !s_.smooth && (s_.has(kPosteriorFactor) || s_.has(kCov))) put_filtered(t, g);
@@ -76,6 +77,27 @@ class Covariances {
   JMMSE_INLINE void set_tolerance(Noise noise) {
     f_.has_exact = larger(f_.has_exact, noise.has_exact);
     tolerance_ = keep(needs_tidying(f_), Real(w_.limits.zero));
+  }
+
+  // The covariance of Hx. A reading that a flat column enters is open.
+  JMMSE_INLINE void put_readings(int t, Columns H) {
+    Columns shares{w_.staging, s_.n, s_.m, s_.n}, variances = w_.of_rows.column(0);
+    for (int i = 0; i < s_.m; ++i) {
+      Mask is_open = everywhere(false);
+      for (int k = 0; k < s_.n; ++k) {
+        shares_(k) = dot(H.column(i), f_.L.column(k), k);
+        if (!kTidy) continue;
+        Real size = sum(k, s_.n, [&](int j) INLINED { return magnitude(H(j, i) * f_.L(j, k)); });
+        shares_(k) = without_residue(shares_(k), size, tolerance_);
+        is_open = is_open | ((f_.flat(k) != 0) & (shares_(k) != 0));
+      }
+      variances(i) = select(is_open, infinity(), dot(shares_, shares_));
+      if (s_.has(kReadingCov)) fill(shares.column(i), [&](int k, int) INLINED { return keep(!is_open, shares_(k)); });
+    }
+    if (s_.has(kReadingVar)) fill(w_.reading_var.at(t, s_.m), variances);
+    if (!s_.has(kReadingCov)) return;
+    fill(w_.reading_cov.at(t, s_.m, s_.m),
+         [&](int i, int j) INLINED { return i == j ? variances(i) : inner(shares, shares)(i, j); });
   }
 
   JMMSE_INLINE void update(Noise noise, Rows rows, Gains g, Link link) {
@@ -164,15 +186,32 @@ class Covariances {
     put_covariance(w_, t, L, g.variances);
   }
 
+  // moved = A L.
+  JMMSE_INLINE void move(Transition transition) {
+    Nonzeros nonzeros = transition.nonzeros;
+    if (!nonzeros.are_few()) return multiply<kRightLower, kTidy>(transition.A, f_.L, moved_, tolerance_);
+    nonzeros.multiply<kRightLower>(transition.A, f_.L, moved_);
+    if (!kTidy) return;
+    nonzeros.multiply<kRightLower>(magnitudes(transition.A), magnitudes(f_.L), spare_);
+    fill(moved_, [&](int i, int j) INLINED { return without_residue(moved_(i, j), spare_(i, j), tolerance_); });
+  }
+
+  JMMSE_INLINE void add_up_terms(Transition transition, Spread process, Columns variances) {
+    auto squares = [&](int i, int k) INLINED { return abs2(transition.A(i, k)); };
+    if (transition.nonzeros.are_few())
+      transition.nonzeros.multiply(squares, variances, f_.terms);
+    else
+      fill(f_.terms, [&](int i, int)
+                         INLINED { return sum(0, s_.n, [&](int k) INLINED { return squares(i, k) * variances(k); }); });
+    add(f_.terms, process.variances);
+  }
+
   JMMSE_INLINE void predict(Transition transition, Spread process, Gains g, Link link) {
-    multiply<kRightLower, kTidy>(transition.A, f_.L, moved_, tolerance_);
+    move(transition);
     if (kVisit == kFirst) {
       Real fault = transition.fault;
       note(fault, process.fault);
-      fill(f_.terms, [&](int i, int) INLINED {
-        return process.variances(i) +
-               sum(0, s_.n, [&](int k) INLINED { return abs2(transition.A(i, k)) * g.variances(k); });
-      });
+      if (!kCareful) add_up_terms(transition, process, g.variances);
       g.predict_fault = fault;
       if (s_.process_form == kDense) fill(f_.unresolved, process.unresolved);
     }

@@ -14,14 +14,6 @@
 // others need no data. Γ and B come from the response of z, so a vague or flat start cancels nothing in them.
 #pragma once
 
-// A row of dense noise is the caller's less multiples of the earlier ones. This takes a gradient back through that.
-template <class Entry>
-JMMSE_INLINE void undo_regression(Noise noise, Entry entry) {
-  for (int i = noise.sd.rows - 1; i > 0; --i) {
-    for (int k = 0; k < i; ++k) entry(k) = entry(k) - noise.slopes(i, k) * entry(i);
-  }
-}
-
 // Whether N is right to within a small share of 1 / variance. If that variance is vague, N has cancelled.
 JMMSE_INLINE Mask resolves(Columns variances, Columns peak_curvature) {
   return dot(variances, peak_curvature) * kRoundoff <= Float(kMaxFastGradientError);
@@ -49,15 +41,9 @@ class ModelGradient {
     Columns A = w_.transitions[t].A;
     fill(terms.process, [&](int i, int j) INLINED { return N_(i, s_.has_factored_process() ? j : i); });
     if (!kCareful && s_.has(kProcessBar)) holds_ = holds_ & resolves(w_.processes[t].variances, w_.peak_curvature);
-    multiply(N_, A, product_);
-    fill(other_, transposed(product_));
-    multiply(other_, A, N_);
-    // Rounding leaves it a little asymmetric, which the recursion would not damp.
-    for (int j = 0; j < s_.n; ++j) {
-      for (int i = 0; i < j; ++i) N_(i, j) = N_(j, i);
-      if (!kCareful) w_.peak_curvature(j) = N_(j, j);
-    }
-    if (!s_.is_linked()) return;
+    pull_back_curvature(w_.transitions[t], N_, product_, other_);
+    for (int j = 0; !kCareful && j < s_.n; ++j) w_.peak_curvature(j) = N_(j, j);
+    if (!moves_matrices(s_)) return;
     Link link = w_.links[t];
     multiply(link.G, w_.response, product_);
     if (s_.has(kTransitionBar)) multiply<kLeftLower>(link.basis, product_, terms.transition);
@@ -69,7 +55,7 @@ class ModelGradient {
     for (int i = s_.m - 1; i >= 0; --i) {
       Columns K = g.gain.column(i), h = w_.rows[t].h.column(i);
       multiply(N_, K, NK_);
-      Real precision = terms.noise(i, s_.has_dense_noise() ? i : 0) = g.precision(i) + dot(K, NK_);
+      Real precision = terms.noise(i, terms.noise.cols > 1 ? i : 0) = g.precision(i) + dot(K, NK_);
       if (!kCareful) {
         Real size = sum(0, s_.n, [&](int j) INLINED { return abs2(K(j)) * w_.peak_curvature(j); });
         holds_ = holds_ & (size * kRoundoff <= Float(kMaxFastGradientError) * precision);
@@ -79,9 +65,11 @@ class ModelGradient {
       for (int j = 0; j < s_.n; ++j) NK_(j) = precision * Float(0.5) * h(j) - NK_(j);
       fill(N_, [&](int j, int k) INLINED { return N_(j, k) + h(j) * NK_(k) + NK_(j) * h(k); });
       for (int j = 0; !kCareful && j < s_.n; ++j) w_.peak_curvature(j) = larger(N_(j, j), w_.peak_curvature(j));
-      if (s_.is_linked()) respond(i, K, h, w_.links[t], terms);
+      if (moves_matrices(s_)) respond_to_row(i, K, h, w_.links[t], terms);
     }
-    if (s_.has_dense_noise()) undo_regressions(w_.noises[t], terms);
+    if (!s_.has_dense_noise()) return;
+    undo_in_columns(w_.noises[t], terms.H);
+    if (s_.has(kNoiseBar) && !sums_decorrelated_noise(s_)) undo_on_both_sides(w_.noises[t], terms.noise);
   }
 
   // The entries of Π between row i and the later ones. Row j of `slopes` is -∂λ_j/∂mean, at the mean after row i.
@@ -94,20 +82,10 @@ class ModelGradient {
     for (int k = 0; k < s_.n; ++k) slopes(i, k) = h(k) * Pi(i, i) - NK_(k);
   }
 
-  // Takes the response of z to the mean from after row i to before it.
-  JMMSE_INLINE void respond(int i, Columns K, Columns h, Link link, ModelTerms terms) {
+  JMMSE_INLINE void respond_to_row(int i, Columns K, Columns h, Link link, ModelTerms terms) {
     Columns to_y = product_.column(0);
-    multiply(w_.response, K, to_y);
-    for (int j = 0; j < s_.n; ++j) to_y(j) = to_y(j) + link.z_gain(j, i);
+    respond(w_.response, K, h, link.z_gain.column(i), to_y);
     if (s_.has(kHBar)) multiply<kLeftLower>(link.basis, to_y, terms.H.column(i));
-    fill(w_.response, [&](int j, int k) INLINED { return w_.response(j, k) - to_y(j) * h(k); });
-  }
-
-  JMMSE_OUTLINE static void undo_regressions(Noise noise, ModelTerms terms) {
-    for (int j = 0; j < terms.H.rows; ++j) undo_regression(noise, [&](int i) -> Real& { return terms.H(j, i); });
-    for (int j = 0; j < terms.noise.cols; ++j) undo_regression(noise, terms.noise.column(j));
-    for (int j = 0; j < terms.noise.rows; ++j)
-      undo_regression(noise, [&](int i) -> Real& { return terms.noise(j, i); });
   }
 
   Workspace& w_;
@@ -120,10 +98,10 @@ class ModelGradient {
 struct Weights {
   Real of_data, of_model;
 
-  // The cotangent of a covariance, or of its diagonal if `curvature` is a column.
+  // The cotangent of a covariance. If `curvature` is a column, that is its diagonal, and only i = j may be asked for.
   JMMSE_INLINE auto of_covariance(Columns slope, Columns curvature) const {
     return [=, *this](int i, int j) INLINED {
-      return (of_data * slope(i) * slope(curvature.cols == 1 ? i : j) - of_model * curvature(i, j)) * Float(0.5);
+      return (of_data * slope(i) * slope(j) - of_model * curvature(i, curvature.cols == 1 ? 0 : j)) * Float(0.5);
     };
   }
 };
@@ -140,7 +118,9 @@ class SeriesGradient {
     fill(r_, track_.r);
     fill(mean_.z, track_.z), clear(mean_.x);
     for (int t = block.count - 1; t >= 0; --t) {
-      if (s_.is_linked()) mean_.step_back(w_.links[t], w_.history[t]);
+      History history = w_.history[t];
+      if (moves_matrices(s_)) mean_.step_back(w_.links[t], history);
+      fill(history.later_r, r_), fill(history.smoothed, mean_.x);
       if (block.goes_on(s_, t)) through_transition(t, w_.terms[t]);
       through_rows(t, w_.terms[t]);
     }
@@ -149,22 +129,15 @@ class SeriesGradient {
   }
 
  private:
-  template <class Term>
-  JMMSE_INLINE void add(Slot slot, Columns bar, Term term) {
-    if (s_.has(slot)) fill(bar, [&](int i, int j) INLINED { return bar(i, j) + term(i, j); });
-  }
-
   JMMSE_INLINE void through_transition(int t, ModelTerms terms) {
-    int n = s_.n;
-    add(kDriftBar, bars_.drift.at(t, n), [&](int i, int) INLINED { return k_.of_data * r_(i); });
-    if (s_.has_factored_process())
-      add(kProcessBar, bars_.process.at(t, n, n), k_.of_covariance(r_, terms.process.columns(0, n)));
-    else
-      add(kProcessBar, bars_.process.at(t, n), k_.of_covariance(r_, terms.process.columns(0, 1)));
-    add(kTransitionBar, bars_.transition.at(t, n, n),
-        [&](int j, int i) INLINED { return k_.of_data * r_(i) * mean_.x(j) + k_.of_model * terms.transition(j, i); });
-    for (int j = 0; j < n; ++j) earlier_r_(j) = dot(w_.transitions[t].A.column(j), r_);
-    fill(r_, earlier_r_);
+    if (reads_evidence(s_)) {
+      StepSums sums(w_, bars_, t);
+      sums.drift([&](int i, int) INLINED { return k_.of_data * r_(i); });
+      sums.process(k_.of_covariance(r_, terms.process));
+      sums.transition([&](int j, int i)
+                          INLINED { return k_.of_data * r_(i) * mean_.x(j) + k_.of_model * terms.transition(j, i); });
+    }
+    pull_back_slope(w_.transitions[t], r_, earlier_r_);
   }
 
   JMMSE_INLINE void through_rows(int t, ModelTerms terms) {
@@ -174,11 +147,14 @@ class SeriesGradient {
       lambda(i) = g.precision(i) * w_.history[t].innovations(i) - dot(g.gain.column(i), r_);
       for (int j = 0; j < s_.n; ++j) add_product(r_(j), w_.rows[t].h(j, i), lambda(i));
     }
-    if (s_.has_dense_noise()) undo_regression(w_.noises[t], lambda);
-    add(kYBar, bars_.y.at(t, s_.m), [&](int i, int) INLINED { return -k_.of_data * lambda(i); });
-    add(kNoiseBar, bars_.noise.at(t, s_.m, terms.noise.cols), k_.of_covariance(lambda, terms.noise));
-    add(kHBar, bars_.H.at(t, s_.n, s_.m),
-        [&](int j, int i) INLINED { return k_.of_data * lambda(i) * mean_.x(j) - k_.of_model * terms.H(j, i); });
+    fill(w_.history[t].lambda, lambda);
+    if (!reads_evidence(s_)) return;
+    StepSums sums(w_, bars_, t);
+    if (sums_decorrelated_noise(s_)) sums.noise(k_.of_covariance(lambda, terms.noise));
+    if (s_.has_dense_noise()) undo_decorrelation(w_.noises[t], lambda);
+    if (!sums_decorrelated_noise(s_)) sums.noise(k_.of_covariance(lambda, terms.noise));
+    sums.y([&](int i, int) INLINED { return -k_.of_data * lambda(i); });
+    sums.H([&](int j, int i) INLINED { return k_.of_data * lambda(i) * mean_.x(j) - k_.of_model * terms.H(j, i); });
   }
 
   Workspace& w_;

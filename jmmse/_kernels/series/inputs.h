@@ -1,6 +1,19 @@
 // A block of the model, loaded, checked, and in the form that the recursion takes. See inputs.py.
 #pragma once
 
+// Takes a number for each row, and the size of the terms in it, to those of the decorrelated rows.
+template <class Value, class Size>
+JMMSE_INLINE void decorrelate(Noise noise, Value value, Size size) {
+  int m = noise.sd.rows;
+  for (int k = m - 2; k >= 0; --k) {
+    Real given = value(k), given_size = size(k);
+    for (int i = k + 1; i < m; ++i) {
+      add_product(value(i), noise.whitener(i, k), given);
+      add_product(size(i), magnitude(noise.whitener(i, k)), given_size);
+    }
+  }
+}
+
 class Inputs {
  public:
   JMMSE_INLINE Inputs(Workspace& w, Group& group) : w_(w), s_(w.shape), group_(group) {}
@@ -70,10 +83,12 @@ class Inputs {
     noise.has_exact = keep(has_exact, Real(1));
   }
 
-  // R = slopes diag(sd²) slopesᵀ, over the rows that are observed. Only the strict lower triangle of slopes is set.
+  // R = slopes diag(sd²) slopesᵀ, over the rows that are observed. The whitener is the inverse of the slopes, and only
+  // its strict lower triangle counts.
   JMMSE_OUTLINE Mask regress_noises(Columns R, Noise noise) {
     Mask valid = everywhere(true);
-    Columns slopes = noise.slopes, pivots = w_.of_rows.column(0), covariances = w_.of_rows.column(1);
+    auto slopes = [&](int i, int j) INLINED -> Real& { return noise.whitener(j, i); };  // in the other triangle
+    Columns pivots = w_.of_rows.column(0), covariances = w_.of_rows.column(1);
     // Without headroom, the arithmetic's errors in a small pivot are as large as those of rounding.
     Float least_pivot = kCareful ? kRankRoundings * (4 + s_.m) * w_.limits.u : 1 / kMaxInflation;
     for (int i = 0; i < s_.m; ++i) {
@@ -89,12 +104,18 @@ class Inputs {
       pivots(i) = variance - sum(0, i, [&](int k) { return covariances(k) * slopes(i, k); });
       valid = valid & (pivots(i) >= least_pivot * variance);
     }
-    for (int i = 0; i < s_.m; ++i) noise.sd(i) = square_root(pivots(i));
+    for (int j = 0; j < s_.m; ++j) {
+      noise.sd(j) = square_root(pivots(j));
+      Columns column = noise.whitener.column(j);
+      for (int i = j + 1; i < s_.m; ++i)
+        column(i) = -(slopes(i, j) + sum(j + 1, i, [&](int k) { return slopes(i, k) * column(k); }));
+    }
     return valid;
   }
 
   JMMSE_INLINE void prepare(Columns H, Noise noise, Rows rows) {
     Real total = 0;
+    fill(rows.given, H);
     for (int i = 0; i < s_.m; ++i) {
       Mask observed = noise.observed(i) != 0;
       for (int j = 0; j < s_.n; ++j) {
@@ -102,12 +123,9 @@ class Inputs {
         rows.h(j, i) = h, rows.size(j, i) = magnitude(h);
         if (kCareful) total = total + magnitude(h) * Float(1.0 / (s_.m * s_.n));  // which cannot overflow
       }
-      for (int k = 0; s_.has_dense_noise() && k < i; ++k) {
-        for (int j = 0; j < s_.n; ++j) {
-          rows.h(j, i) = rows.h(j, i) - noise.slopes(i, k) * rows.h(j, k);
-          rows.size(j, i) = rows.size(j, i) + magnitude(noise.slopes(i, k)) * rows.size(j, k);
-        }
-      }
+    }
+    for (int j = 0; s_.has_dense_noise() && j < s_.n; ++j) {
+      decorrelate(noise, [&](int i) -> Real& { return rows.h(j, i); }, [&](int i) -> Real& { return rows.size(j, i); });
     }
     rows.fault = noise.fault;
     if (kCareful) require(rows.fault, is_finite(total), kInvalidH);
@@ -121,6 +139,7 @@ class Inputs {
       finite = finite & is_finite(size);
       return size * select(is_whole(size), Real(kRoundoff), Real(kRoundoff + w_.limits.u));
     });
+    transition.nonzeros.find(transition.A);
     transition.fault = keep(!finite, Real(kInvalidTransition));
   }
 

@@ -49,6 +49,7 @@ class MeanRecursion {
     for (int t = 0; t < block.count; ++t) {
       Gains g = w_.gains[t];
       if (!kFirst) fill(w_.history[t].predicted, x_);
+      if (kFirst && s_.has(kReadingMean)) fill(w_.reading_mean.at(t, s_.m), inner(w_.rows[t].given, x_));
       Real fault = update(block, t, g);
       if (kFirst && !s_.is_reverse() && !s_.smooth && s_.has(kMean)) fill(w_.mean.at(t, s_.n), x_);
       if (kFirst && !(kCareful && s_.smooth)) note(fault, rounding_fault(w_, totals_, reach_, x_, g.variances));
@@ -73,14 +74,12 @@ class MeanRecursion {
     Rows rows = w_.rows[t];
     Columns given = w_.y.at(t, s_.m), ys = w_.of_rows.column(0), y_sizes = w_.of_rows.column(1), mean = x_.column(0);
     Mask is_valid = everywhere(true), fits = is_valid, agrees = is_valid, is_sharp = is_valid;
+    auto observed = [&](int i, int = 0) INLINED { return keep(noise.observed(i) != 0, given(i)); };
+    if (s_.has_dense_noise()) fill(ys, observed), fill(y_sizes, magnitudes(ys)), decorrelate(noise, ys, y_sizes);
     for (int i = 0; i < s_.m; ++i) {
-      Real y = keep(noise.observed(i) != 0, given(i)), y_size = magnitude(y);
+      Real y = observed(i), y_size = magnitude(y);
       if (kCareful) is_valid = is_valid & is_finite(y), fits = fits & w_.limits.fits(y);
-      if (s_.has_dense_noise()) {
-        ys(i) = y = y - sum(0, i, [&](int k) INLINED { return noise.slopes(i, k) * ys(k); });
-        y_size = y_size + sum(0, i, [&](int k) INLINED { return magnitude(noise.slopes(i, k)) * y_sizes(k); });
-        y_sizes(i) = y_size;
-      }
+      if (s_.has_dense_noise()) y = ys(i), y_size = y_sizes(i);
       Columns h = rows.h.column(i), h_size = rows.size.column(i), gain = g.gain.column(i);
       auto take_in = [&](int column, Real innovation) INLINED {
         for (int j = 0; j < s_.n; ++j) add_product(x_(j, column), gain(j), innovation);
@@ -125,8 +124,13 @@ class MeanRecursion {
   JMMSE_INLINE void predict(int t, Real& fault) {
     Transition transition = w_.transitions[t];
     fill(sizes_, [&](int j, int) INLINED { return magnitude(x_(j, kOfMean)); });
-    multiply(transition.rounding, sizes_, rounding_);
-    multiply(transition.A, x_, moved_);
+    if (transition.nonzeros.are_few()) {
+      transition.nonzeros.multiply(transition.rounding, sizes_, rounding_);
+      transition.nonzeros.multiply(transition.A, x_, moved_);
+    } else {
+      multiply(transition.rounding, sizes_, rounding_);
+      multiply(transition.A, x_, moved_);
+    }
     fill(x_, moved_);
     if (s_.has(kDrift)) {
       Columns drift = w_.drift.at(t, s_.n);

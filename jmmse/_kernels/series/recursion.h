@@ -12,7 +12,9 @@
 #include "covariances.h"
 #include "means.h"
 #include "smoother.h"
+#include "cotangents.h"
 #include "gradient.h"
+#include "states_gradient.h"
 // clang-format on
 
 class Recursion {
@@ -55,6 +57,7 @@ class Recursion {
         track.reach(i) = magnitude(track.columns(i));
         require(fault, is_finite(track.columns(i)), kInvalidPrior);
       }
+      clear(w_.z_bars[member].mean), clear(w_.z_bars[member].covariance);
       track.totals = Totals();
       track.totals.note(0, fault);
     });
@@ -67,6 +70,16 @@ class Recursion {
     if (s_.has(kDrift)) group_.load(kDrift, w_.drift.steps.data, block);
   }
 
+  JMMSE_INLINE void load_state_bars(Block block) {
+    if (s_.has(kMeanBar)) group_.load(kMeanBar, w_.mean_bar.steps.data, block);
+    if (s_.has(kVarBar)) group_.load(kVarBar, w_.var_bar.steps.data, block);
+    if (s_.has(kCovBar)) group_.load(kCovBar, w_.cov_bar.steps.data, block);
+  }
+
+  JMMSE_INLINE ZBar saved_z_bar(int index, int member) const {
+    return saved_.z_bars[Count(index) * s_.bundle + member];
+  }
+
   JMMSE_INLINE Columns saved_means(int index, int member) const {
     return saved_.means[Count(index) * s_.bundle + member].columns;
   }
@@ -76,6 +89,7 @@ class Recursion {
     bool is_final = !s_.goes_back();
     load_model(block, index == 0);
     if (!is_final) saved_.factors[index].copy(w_.factor);
+    if (reads_smoothed_states(s_)) carry_z_bars(index);
     CovariancePass<kFirst>::run(w_, memory_, block);
     store_gains(kInnovationVar, &Gains::innovation_var, block);
     if (is_final) store_covariances(block);
@@ -83,7 +97,21 @@ class Recursion {
       load_data(block);
       if (!is_final) fill(saved_means(index, member), w_.tracks[member].columns);
       run_pass<FirstMeans>(s_, memory_, block, member);
-      if (is_final) group_.store(kMean, w_.mean.steps.data, block);
+      if (!is_final) return;
+      group_.store(kMean, w_.mean.steps.data, block);
+      group_.store(kReadingMean, w_.reading_mean.steps.data, block);
+    });
+  }
+
+  // Takes the cotangents of z through a block, and leaves the factor as it was.
+  JMMSE_OUTLINE void carry_z_bars(int index) {
+    Block block(s_, index);
+    CovariancePass<kLinking>::run(w_, memory_, block);
+    w_.factor.copy(saved_.factors[index]);
+    for_each_member([&](int member) INLINED {
+      load_state_bars(block);
+      saved_z_bar(index, member).copy(w_.z_bars[member]);
+      run_pass<CotangentsOfZ>(s_, memory_, block, member);
     });
   }
 
@@ -95,6 +123,11 @@ class Recursion {
     for_each_member([&](int member) INLINED {
       Track track = w_.tracks[member];
       clear(track.z), clear(track.r);
+      if (reads_states(s_)) {
+        StateBar bar = w_.state_bars[member];
+        clear(bar.mean), clear(bar.z_mean), clear(bar.covariance), clear(bar.z_cross), clear(bar.response);
+        set_identity(bar.z_covariance);
+      }
       track.totals.note(0, keep(w_.totals.flat_left > 0, Real(s_.smooth ? kUndetermined : kOk)));
     });
   }
@@ -103,11 +136,9 @@ class Recursion {
     Block block(s_, index);
     load_model(block, false);
     w_.factor.copy(saved_.factors[index]);
-    s_.is_linked() ? CovariancePass<kLinking>::run(w_, memory_, block)
-                   : CovariancePass<kAgain>::run(w_, memory_, block);
-    if (s_.is_reverse()) {
-      run_pass<ModelGradient>(s_, memory_, block);
-    } else {
+    is_linked(s_) ? CovariancePass<kLinking>::run(w_, memory_, block) : CovariancePass<kAgain>::run(w_, memory_, block);
+    if (reads_evidence(s_)) run_pass<ModelGradient>(s_, memory_, block);
+    if (!s_.is_reverse()) {
       run_pass<SmoothedCovariances>(s_, memory_, block);
       store_covariances(block);
     }
@@ -115,32 +146,56 @@ class Recursion {
       load_data(block);
       fill(w_.tracks[member].columns, saved_means(index, member));
       run_pass<MeansAgain>(s_, memory_, block, member);
-      if (s_.is_reverse()) return pull_back(block, member);
+      if (s_.is_reverse()) return pull_back(index, member);
       run_pass<SmoothedMeans>(s_, memory_, block, member);
       group_.store(kMean, w_.mean.steps.data, block);
     });
   }
 
-  JMMSE_OUTLINE void pull_back(Block block, int member) {
-    Real evidence_bar = 0, chi2_bar = 0;
-    if (s_.has(kLogEvidenceBar)) group_.load(kLogEvidenceBar, &evidence_bar);
+  JMMSE_OUTLINE void pull_back(int index, int member) {
+    Block block(s_, index);
+    Real normalizer_bar = 0, chi2_bar = 0;
+    if (s_.has(kLogEvidenceBar)) group_.load(kLogEvidenceBar, &normalizer_bar);  // see native.py
     if (s_.has(kChi2Bar)) group_.load(kChi2Bar, &chi2_bar);
-    Weights weights{evidence_bar - 2 * chi2_bar, evidence_bar};
+    Weights weights{-2 * chi2_bar, normalizer_bar};
     Cotangents c = w_.cotangents[member];
     const Timeline bars[] = {c.H, c.y, c.noise, c.transition, c.process, c.drift};  // in the order of their slots
     bool is_last = block.first + block.count == s_.steps;
     for (int i = 0; i <= kDriftBar - kHBar; ++i) {
       if (bars[i].steps.stride || is_last) clear(bars[i].steps.columns(0, bars[i].steps.stride ? block.count : 1));
     }
-    run_pass<SeriesGradient>(s_, memory_, block, member, static_cast<const Weights*>(&weights));
+    if (reads_evidence(s_) || reads_smoothed_means(s_)) {
+      run_pass<SeriesGradient>(s_, memory_, block, member, static_cast<const Weights*>(&weights));
+    }
+    if (reads_states(s_)) pull_back_states(index, member);
+    if (index == 0 && s_.has(kNoiseBar) && sums_decorrelated_noise(s_))
+      undo_on_both_sides(w_.noises[0], c.noise.at(0, s_.m, s_.m));
     for (int i = 0; i <= kDriftBar - kHBar; ++i) {
       if (bars[i].steps.stride || block.first == 0) group_.store(Slot(kHBar + i), bars[i].steps.data, block);
     }
-    if (block.first > 0) return;
+    if (index == 0) store_prior_bars(member, weights);
+  }
+
+  JMMSE_INLINE void pull_back_states(int index, int member) {
+    Block block(s_, index);
+    load_state_bars(block);
+    if (s_.smooth) {
+      w_.z_bars[member].copy(saved_z_bar(index, member));
+      run_pass<CotangentsOfZ>(s_, memory_, block, member);
+    }
+    if (reads_smoothed_means(s_)) run_pass<SmoothedMeansGradient>(s_, memory_, block, member);
+    if (pulls_back_covariances(s_)) run_pass<CovariancesGradient>(s_, memory_, block, member);
+  }
+
+  JMMSE_INLINE void store_prior_bars(int member, Weights weights) {
     Columns r = w_.tracks[member].r, bar{w_.staging, s_.n, s_.n, s_.n};
+    StateBar of_states = w_.state_bars[member];
     fill(bar, weights.of_covariance(r, w_.curvature));
+    if (reads_smoothed_means(s_)) add(bar, symmetric_product(r, of_states.mean));
+    if (pulls_back_covariances(s_)) add(bar, of_states.covariance);
     group_.store(kPriorBar, bar.data);
     fill(bar.column(0), [&](int i, int) INLINED { return weights.of_data * r(i); });
+    if (s_.has(kMeanBar)) add(bar.column(0), of_states.mean);
     group_.store(kPriorMeanBar, bar.data);
     if (!kCareful && s_.has(kPriorBar)) {
       require(w_.totals.retry, resolves(w_.prior.variances, w_.peak_curvature), kIllConditioned);
@@ -158,6 +213,8 @@ class Recursion {
     store_gains(kVar, &Gains::variances, block);
     group_.store(kPosteriorFactor, w_.factors.steps.data, block);
     group_.store(kCov, w_.covariances.steps.data, block);
+    group_.store(kReadingVar, w_.reading_var.steps.data, block);
+    group_.store(kReadingCov, w_.reading_cov.steps.data, block);
   }
 
   JMMSE_OUTLINE void finish(int member) {
@@ -184,7 +241,7 @@ class Recursion {
     group_.store(s_.progress(), &totals.status);
     if (!kCareful || !any(!ok)) return;
     // The results of a model that others share do not depend on how one series fared.
-    for (int slot = kMean; slot <= (s_.shared ? kMean : kVar); ++slot) group_.blank(Slot(slot), !ok);
+    for (int slot = kMean; slot <= (s_.shared ? kReadingMean : kReadingVar); ++slot) group_.blank(Slot(slot), !ok);
   }
 
   const Shape& s_;

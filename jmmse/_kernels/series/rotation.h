@@ -5,9 +5,11 @@
 
 constexpr Float kLeastSquare = kUnderflowMargin * Float(kCareful ? 0x1p-1022 : 0x1p-126);
 
-// One rotation for each column. Where either side is flat, the lead has coefficients of its own.
+// One rotation for each column that has a share in some lane. Where either side is flat, the lead has coefficients of
+// its own.
 struct Turns {
   Columns cos, sin, lead_keeps, lead_takes, squares, lengths;
+  int* columns;  // to which each belongs, unless they are so few that none is skipped
 
   JMMSE_INLINE Turns(Arena& a, int count)
       : cos(a.take_columns(count)),
@@ -15,7 +17,8 @@ struct Turns {
         lead_keeps(a.take_columns(count)),
         lead_takes(a.take_columns(count)),
         squares(a.take_columns(count)),
-        lengths(a.take_columns(count + 1)) {}
+        lengths(a.take_columns(count + 1)),
+        columns(take_integers<int>(a, count > kDenseStates ? count : 0)) {}
 };
 
 // The rotations that give a lead all of the columns' shares in one linear function.
@@ -27,32 +30,36 @@ class Sweep {
   // Starts from a finite lead with the share `first_length`. Updates the flags of the columns.
   template <class Share>
   JMMSE_INLINE void plan(Real first_length, Share share, Columns flat) {
-    int count = t_.cos.rows;
+    int count = t_.cos.rows, turn = count;
     is_flat = everywhere(false);
     Real square = abs2(t_.lengths(count) = first_length);
     for (int k = count - 1; k >= 0; --k) {
       Real p = share(k);
       Mask turns = !(p * p <= kLeastSquare), column_is_flat = kTidy ? turns & (flat(k) != 0) : everywhere(false);
+      if (skips() && !any(turns)) continue;
+      turn = skips() ? turn - 1 : k;
+      if (skips()) t_.columns[turn] = k;
       // Beside a flat one, a finite one counts for nothing.
       Mask lead_counts = is_flat | !column_is_flat, column_counts = turns & (column_is_flat | !is_flat);
-      t_.squares(k) = square =
+      t_.squares(turn) = square =
           kTidy ? keep(lead_counts, square) + keep(column_counts, p * p) : square + keep(turns, p * p);
-      t_.sin(k) = keep(turns, p);
-      if (!kStripIsVector) t_.lengths(k) = square_root(square), normalize(k);
+      t_.sin(turn) = keep(turns, p);
+      if (!kStripIsVector) t_.lengths(turn) = square_root(square), normalize(turn);
       if (!kTidy) continue;
-      t_.lead_keeps(k) = keep(lead_counts, Real(1)), t_.lead_takes(k) = keep(column_counts, Real(1));
+      t_.lead_keeps(turn) = keep(lead_counts, Real(1)), t_.lead_takes(turn) = keep(column_counts, Real(1));
       flat(k) = keep(is_flat | !turns, flat(k));
       is_flat = is_flat | column_is_flat;
     }
+    last_ = skips() ? turn : 0;
     // With one lane, loops that carry nothing become vectors.
     if (kStripIsVector) {
-      independently(count, [&](int k) INLINED { t_.lengths(k) = square_root(t_.squares(k)); });
-      independently(count, [&](int k) INLINED { normalize(k); });
+      independently(last_, count, [&](int k) INLINED { t_.lengths(k) = square_root(t_.squares(k)); });
+      independently(last_, count, [&](int k) INLINED { normalize(k); });
     }
-    for (int k = 0; kTidy && k < count; ++k) {
+    for (int k = last_; kTidy && k < count; ++k) {
       t_.lead_keeps(k) = t_.lead_keeps(k) * t_.cos(k), t_.lead_takes(k) = t_.lead_takes(k) * t_.sin(k);
     }
-    length = t_.lengths(0);
+    length = t_.lengths(last_);
   }
 
   // Rotates the rows from `first` on.
@@ -65,6 +72,8 @@ class Sweep {
   Mask is_flat;
 
  private:
+  JMMSE_INLINE bool skips() const { return t_.cos.rows > kDenseStates; }
+
   // Until now `sin` holds the share.
   JMMSE_INLINE void normalize(int k) const {
     Real p = t_.sin(k), inverse = t_.lengths(k) * (1 / t_.squares(k));  // the division need not wait for the root
@@ -77,12 +86,14 @@ class Sweep {
   JMMSE_INLINE void rotate(Columns lead, Columns columns, int first) const {
     in_strips(first, columns.rows, [&](int top, int bottom, auto strip) INLINED {
       auto x = kLower ? strip.zero() : strip.at(lead(top));
-      for (int k = (kLower ? bottom : columns.cols) - 1; k >= 0; --k) {
+      // A rotation's number is never under its column's, and is over it by no more than those that were skipped.
+      for (int turn = (kLower ? smaller(bottom + last_, columns.cols) : columns.cols) - 1; turn >= last_; --turn) {
+        int k = skips() ? t_.columns[turn] : turn;
         auto w = strip.at(columns(top, k));
-        Real cos = t_.cos(k), sin = t_.sin(k);
+        Real cos = t_.cos(turn), sin = t_.sin(turn);
         // The product with x comes first, so that it is the one that is fused: x is what the next turn waits for.
-        auto kept = x * (kTidy ? t_.lead_keeps(k) : cos), given = x * sin;
-        auto taken = w * (kTidy ? t_.lead_takes(k) : sin), left = w * cos;
+        auto kept = x * (kTidy ? t_.lead_keeps(turn) : cos), given = x * sin;
+        auto taken = w * (kTidy ? t_.lead_takes(turn) : sin), left = w * cos;
         tidy(left - given, left, given).store(columns(top, k));
         x = tidy(kept + taken, kept, taken);
       }
@@ -97,6 +108,7 @@ class Sweep {
 
   Turns t_;
   Real tolerance_;
+  int last_ = 0;  // the rotations run from the highest number down to this
 };
 
 // Makes the lower triangular L the factor of [L, W]. then(j, sweep) follows each pivot.

@@ -95,9 +95,9 @@ JMMSE_INLINE void in_strips(int begin, int end, F body) {
 }
 
 template <class F>
-JMMSE_INLINE void independently(int count, F body) {
+JMMSE_INLINE void independently(int begin, int end, F body) {
 #if defined(__GNUC__) && !defined(__clang__) && !defined(__CUDACC__)
 #pragma GCC ivdep
 #endif
-  for (int i = 0; i < count; ++i) body(i);
+  for (int i = begin; i < end; ++i) body(i);
 }

@@ -7,9 +7,6 @@ enum TrackColumn { kOfMean, kOfRows, kCarried = kCareful ? 2 : 1, kTrackColumns 
 // How many steps of something a block keeps.
 JMMSE_INLINE int copies(const Shape& s, bool varies) { return varies ? s.block : 1; }
 
-JMMSE_INLINE bool noise_varies(const Shape& s) { return s.varies(kNoise) || s.varies(kMask); }
-JMMSE_INLINE bool rows_vary(const Shape& s) { return noise_varies(s) || s.varies(kH); }
-
 // A block of one array: a column for each step, or one for all.
 struct Timeline {
   Columns steps;
@@ -24,31 +21,37 @@ struct Timeline {
 // The inputs of one step, as inputs.py prepares them.
 
 struct Noise {
-  Columns observed, sd, slopes;
+  Columns observed, sd;
+  Columns whitener;  // unit lower triangular: it decorrelates the rows of a dense noise
   Real &has_exact, &fault;
 
   JMMSE_INLINE Noise(const Shape& s, Arena& a)
       : observed(a.take_columns(s.m)),
         sd(a.take_columns(s.m)),
-        slopes(a.take_columns(s.m * s.has_dense_noise(), s.m)),
+        whitener(a.take_columns(s.m * s.has_dense_noise(), s.m)),
         has_exact(a.take_one<Real>()),
         fault(a.take_one<Real>()) {}
 };
 
 struct Rows {
   Columns h, size;  // a column for each row
+  Columns given;    // the caller's, masked or not, for predicting the readings
   Real& fault;
 
   JMMSE_INLINE Rows(const Shape& s, Arena& a)
-      : h(a.take_columns(s.n, s.m)), size(a.take_columns(s.n, s.m)), fault(a.take_one<Real>()) {}
+      : h(a.take_columns(s.n, s.m)),
+        size(a.take_columns(s.n, s.m)),
+        given(a.take_columns(s.n, s.m * predicts_readings(s))),
+        fault(a.take_one<Real>()) {}
 };
 
 struct Transition {
   Columns A, rounding;
+  Nonzeros nonzeros;
   Real& fault;
 
   JMMSE_INLINE Transition(const Shape& s, Arena& a)
-      : A(a.take_columns(s.n, s.n)), rounding(a.take_columns(s.n, s.n)), fault(a.take_one<Real>()) {}
+      : A(a.take_columns(s.n, s.n)), rounding(a.take_columns(s.n, s.n)), nonzeros(a, s.n), fault(a.take_one<Real>()) {}
 };
 
 struct Spread {
@@ -123,7 +126,7 @@ struct ModelTerms {
       : process(a.take_columns(s.n, s.has_factored_process() ? s.n : 1)),
         transition(a.take_columns(s.n * s.has(kTransitionBar), s.n)),
         H(a.take_columns(s.n * s.has(kHBar), s.m)),
-        noise(a.take_columns(s.m, s.has_dense_noise() ? s.m : 1)) {}
+        noise(a.take_columns(s.m, s.has_dense_noise() && s.has(kNoiseBar) ? s.m : 1)) {}
 };
 
 // The predicted mean and its probes.
@@ -174,9 +177,49 @@ struct Track {
 // What the pass backwards needs of one step of one series.
 struct History {
   Columns predicted, innovations;
+  Columns lambda, later_r, smoothed;  // of gradient.h, for the gradient of the smoothed means
 
   JMMSE_INLINE History(const Shape& s, Arena& a)
-      : predicted(a.take_columns(s.n, kTrackColumns)), innovations(a.take_columns(s.m, kTrackColumns)) {}
+      : predicted(a.take_columns(s.n, kTrackColumns)),
+        innovations(a.take_columns(s.m, kTrackColumns)),
+        lambda(a.take_columns(s.m * reads_smoothed_means(s))),
+        later_r(a.take_columns(s.n * reads_smoothed_means(s))),
+        smoothed(a.take_columns(s.n * reads_smoothed_means(s))) {}
+};
+
+// The records of states_gradient.h. First, the cotangents of the smoothed z.
+struct ZBar {
+  Columns mean, covariance;
+
+  JMMSE_INLINE ZBar(const Shape& s, Arena& a)
+      : mean(a.take_columns(s.n * reads_smoothed_means(s))),
+        covariance(a.take_columns(s.n, s.n * (s.smooth && reads_covariances(s)))) {}
+
+  JMMSE_INLINE void copy(const ZBar& other) const { fill(mean, other.mean), fill(covariance, other.covariance); }
+};
+
+// The cotangents of the predicted state, and what goes backwards beside them.
+struct StateBar {
+  Columns mean, z_mean, covariance, z_cross, z_covariance, response;
+
+  JMMSE_INLINE StateBar(const Shape& s, Arena& a) : mean(a.take_columns(s.n)), z_mean(a.take_columns(s.n)) {
+    int size = s.n * pulls_back_covariances(s);
+    covariance = a.take_columns(s.n, size), response = a.take_columns(s.n, size * s.smooth);
+    z_cross = a.take_columns(s.n, size * moves_matrices(s)),
+    z_covariance = a.take_columns(s.n, size * moves_matrices(s));
+  }
+};
+
+// How the filtered mean responds to the predicted one, and how it and z respond to each row's y.
+struct StepResponse {
+  Columns kept, mean_to_y, z_to_y, products[4];
+
+  JMMSE_INLINE StepResponse(const Shape& s, Arena& a) {
+    int is_used = pulls_back_covariances(s);
+    auto for_each_row = [&]() INLINED { return a.take_columns(s.n, s.m * is_used); };
+    kept = a.take_columns(s.n, s.n * is_used), mean_to_y = for_each_row(), z_to_y = for_each_row();
+    unrolled<4>([&](int i) INLINED { products[i] = for_each_row(); });
+  }
 };
 
 // The temporaries of a pass. If n is known in advance they are local, so that they can stay in registers.
@@ -205,13 +248,16 @@ struct Workspace {
   Records<Gains> gains;
   Records<Noise> noises;
   Records<Rows> rows;
-  Timeline y, drift, mean, factors, covariances;
+  Timeline y, drift, mean, factors, covariances, reading_mean, reading_var, reading_cov, mean_bar, var_bar, cov_bar;
   Columns of_rows;  // temporaries with a row for each observation
-  Real* staging;    // a block of any input on its way in, or of a result on its way out
+  Real* staging;    // a block of any input on its way in or of a result on its way out, or a step's H or noise
   Records<Link> links;
   Records<ModelTerms> terms;
   Records<History> history;
   Records<Cotangents> cotangents;
+  Records<StateBar> state_bars;
+  Records<ZBar> z_bars, z_bar_history;
+  StepResponse step_response;
 
   JMMSE_INLINE Workspace(const Shape& s, Real* memory)
       : shape(s),
@@ -236,12 +282,22 @@ struct Workspace {
         mean(s, arena, kMean),
         factors(s, arena, kPosteriorFactor),
         covariances(s, arena, kCov),
+        reading_mean(s, arena, kReadingMean),
+        reading_var(s, arena, kReadingVar),
+        reading_cov(s, arena, kReadingCov),
+        mean_bar(s, arena, kMeanBar),
+        var_bar(s, arena, kVarBar),
+        cov_bar(s, arena, kCovBar),
         of_rows(arena.take_columns(s.m, 2 + s.n * (s.has(kNoiseBar) && s.has_dense_noise()))),
         staging(arena.reserve(staging_size(s))),
-        links(s, arena, s.block * s.is_linked()),
-        terms(s, arena, s.block * s.is_reverse()),
+        links(s, arena, s.block * is_linked(s)),
+        terms(s, arena, s.block * reads_evidence(s)),
         history(s, arena, s.block * s.goes_back()),
-        cotangents(s, arena, s.bundle * s.is_reverse()) {}
+        cotangents(s, arena, s.bundle * s.is_reverse()),
+        state_bars(s, arena, s.bundle * reads_states(s)),
+        z_bars(s, arena, s.bundle),
+        z_bar_history(s, arena, s.block),
+        step_response(s, arena) {}
 
  private:
   JMMSE_INLINE static Count factoring_size(const Shape& s) { return Count(s.n + 9) * (s.prior_cols + s.process_cols); }
@@ -258,11 +314,13 @@ struct Checkpoints {
   Arena arena;
   Records<Factor> factors;
   Records<Means> means;
+  Records<ZBar> z_bars;
 
   JMMSE_INLINE Checkpoints(const Shape& s, Real* memory)
       : arena(memory),
         factors(s, arena, Count(count_blocks(s)) * s.goes_back()),
-        means(s, arena, Count(count_blocks(s)) * s.bundle * s.goes_back()) {}
+        means(s, arena, Count(count_blocks(s)) * s.bundle * s.goes_back()),
+        z_bars(s, arena, Count(count_blocks(s)) * s.bundle) {}
 };
 
 // A pass over one block, Pass<N>(workspace, ...).run(block). N is n where that is known in advance, or else 0.

@@ -24,7 +24,6 @@ from ..._base import (
     finite,
     gram,
     hermitian,
-    log_density,
     matmul,
     norms,
     over_batch,
@@ -35,7 +34,7 @@ from ..._base import (
     total,
     vary_together,
 )
-from ..problem import OF_STATES, Series, along_time
+from ..problem import OF_READINGS, OF_STATES, Series, along_time
 from .rotation import lower_factor
 
 # The small Gaussian has this share of the variance that the most telling row leaves. It must give exact rows some
@@ -69,13 +68,13 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
     start, prior_precision = _start(s, flat, ok, model_ok, _inner_variances(s, innovation_var))
 
     @jax.checkpoint
-    def forwards(state: State, t: Array) -> tuple[State, tuple[State, Whitened]]:
+    def forwards(state: State, t: Array) -> tuple[State, tuple[State, State, Whitened]]:
         counts = lax.dynamic_index_in_dim(innovation_var, t, innovation_var.ndim - 2).mT != 0
-        state, rows = _update(s, t, state, counts, ok)
-        return _predict(s, t, state, ok, model_ok), (state, rows)
+        filtered, rows = _update(s, t, state, counts, ok)
+        return _predict(s, t, filtered, ok, model_ok), (state, filtered, rows)
 
     times = jnp.arange(s.steps)
-    states, rows = lax.scan(forwards, vary_together((start, s))[0], times)[1]
+    predicted, states, rows = lax.scan(forwards, vary_together((start, s))[0], times)[1]
 
     # M β = Eᵀe, from the rows up to each step. A flat direction that none has seen gets a variance that cancels.
     is_diffuse = jnp.moveaxis(innovation_var == jnp.inf, -2, 0)[..., None]
@@ -94,7 +93,16 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
     chi2 = total(jnp.square(rows.e - matmul(rows.E, beta))).sum(0) + total(prior_precision * beta**2)
     # Constants are left out, since only the derivatives are used.
     log_sd = rows.log_sd.sum(0) + total(jnp.log(diagonal(G)))
-    results = {"chi2": chi2, "log_evidence": log_density(chi2, log_sd, jnp.zeros(()), 0.5)}
+    results = {"chi2": chi2, "log_normalizer": -log_sd, "log_evidence": -log_sd - chi2 / 2}
+    if set(OF_READINGS) & set(wanted):
+        earlier = (
+            jnp.concatenate([jnp.zeros_like(a[:1]), a[:-1]]) for a in (grams.cumsum(0), pulls.cumsum(0), seen_counts)
+        )
+        H = jnp.moveaxis(finite(s.H).reshape(*s.H.shape[:-1], s.m, s.n), -3, 0)
+        mean, cov = _moments(predicted, *solved(*earlier))
+        cov = hermitian(_sandwich(H, cov))
+        readings = dict(reading_mean=matmul(H, mean), reading_cov=cov, reading_var=diagonal(cov))
+        results |= {name: along_time(a) for name, a in readings.items()}
     if not set(OF_STATES) & set(wanted):
         return results
 
@@ -103,9 +111,14 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
         G, beta = G[None], beta[None]
     else:
         G, beta = solved(grams.cumsum(0), pulls.cumsum(0), seen_counts)
-    cov = states.P + gram(matmul(states.X, solve_lower(G, eye_like(G)).mT))
-    moments = dict(mean=states.mean + matmul(states.X, beta), cov=cov, slack=cov, var=diagonal(cov))
+    mean, cov = _moments(states, G, beta)
+    moments = dict(mean=mean, cov=cov, slack=cov, var=diagonal(cov))
     return results | {name: along_time(a) for name, a in moments.items()}
+
+
+def _moments(state: State, G: Array, beta: Array) -> tuple[Array, Array]:
+    """The mean and the covariance, where β has this mean and the precision G Gᵀ."""
+    return state.mean + matmul(state.X, beta), state.P + gram(matmul(state.X, solve_lower(G, eye_like(G)).mT))
 
 
 def _inner_variances(s: Series, innovation_var: Array) -> Array:

@@ -5,7 +5,18 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ..._base import cholesky, diagonal, diagonal_matrix, every, eye_like, hermitian, norms, roundoff, solve_lower
+from ..._base import (
+    cholesky,
+    diagonal,
+    diagonal_matrix,
+    every,
+    eye_like,
+    hermitian,
+    matmul,
+    norms,
+    roundoff,
+    solve_lower,
+)
 from ..._solver import RANK_ROUNDINGS, Status, first_fault, is_symmetric
 from ..problem import Series
 from .rotation import lower_factor
@@ -17,7 +28,7 @@ class Rows(NamedTuple):
 
     observed: Array  # (m, 1)
     sd: Array  # (m, 1)
-    slopes: Any  # (m, m), unit lower triangular, or None if the noise is diagonal
+    whitener: Any  # (m, m), unit lower triangular, or None if the noise is diagonal
     H: Array  # (m, n), 0 where a row is not observed
     H_size: Array  # the size of the terms in each entry
     has_exact: Array  # (1, 1)
@@ -50,9 +61,9 @@ def observed_rows(s: Series, t: Any) -> Rows:
     has_exact = ~every((variances != 0) | (~observed & (s.noise.shape[-2] != 1)))
     variances = jnp.where(observed, variances, 1)
     if s.options.dense_noise:
-        slopes, sd, valid = _regress_noises(s, jnp.where(observed & observed.mT, R, eye_like(R)))
+        whitener, sd, valid = _regress_noises(s, jnp.where(observed & observed.mT, R, eye_like(R)))
     else:
-        slopes, sd, valid = None, jnp.sqrt(variances), every(variances >= 0)
+        whitener, sd, valid = None, jnp.sqrt(variances), every(variances >= 0)
     given = jnp.where(observed, s.at("H", t), 0)
     fault = first_fault(
         (~valid, Status.INVALID_NOISE),
@@ -60,14 +71,14 @@ def observed_rows(s: Series, t: Any) -> Rows:
         (~fits(s, variances) | ~fits(s, given), Status.OVERFLOW),
         (~every((variances == 0) | (variances > s.limits.tiny)), Status.UNDERFLOW),
     )
-    return Rows(observed, sd, slopes, *decorrelated(slopes, given), has_exact, fault)
+    return Rows(observed, sd, whitener, *decorrelated(whitener, given), has_exact, fault)
 
 
-def decorrelated(slopes: Any, a: Array) -> tuple[Array, Array]:
+def decorrelated(whitener: Any, a: Array) -> tuple[Array, Array]:
     """Each row of `a` less its regression on the earlier ones, and the size of the terms in that."""
-    if slopes is None:
+    if whitener is None:
         return a, jnp.abs(a)
-    return solve_lower(slopes, a), solve_lower(2 * eye_like(slopes) - jnp.abs(slopes), jnp.abs(a))
+    return matmul(whitener, a), matmul(jnp.abs(whitener), jnp.abs(a))
 
 
 def prior_spread(s: Series) -> Spread:
@@ -92,10 +103,10 @@ def _of_factor(s: Series, F: Array, was_dense: bool, invalid: Status) -> Spread:
 
 
 def _regress_noises(s: Series, R: Array) -> tuple[Array, Array, Array]:
-    """R = slopes diag(sd²) slopesᵀ, and whether it is definite, but for exact rows, which are zero throughout."""
+    """W and sd with W R Wᵀ = diag(sd²), and whether R is definite, but for exact rows, which are zero throughout."""
     exact = diagonal(R) == 0
     definite = hermitian(R) + diagonal_matrix(exact)
     N = cholesky(definite)
     null_pivot = RANK_ROUNDINGS * (4 + s.m) * s.input_roundoff  # as for one problem
     valid = is_symmetric(R) & every(diagonal(N) ** 2 > null_pivot * diagonal(definite))
-    return N / diagonal(N).mT, jnp.where(exact, 0, diagonal(N)), valid
+    return solve_lower(N / diagonal(N).mT, eye_like(N)), jnp.where(exact, 0, diagonal(N)), valid

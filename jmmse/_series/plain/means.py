@@ -40,7 +40,7 @@ def first_track(s: Series, unresolved: Array, zero: Array) -> Track:
 def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Track, Array, Array]:
     """Take in the rows. Also gives Σ gain e of z, and the fault."""
     u, given = s.input_roundoff, jnp.where(rows.observed, s.at("y", t), 0)
-    y, y_size = decorrelated(rows.slopes, given)
+    y, y_size = decorrelated(rows.whitener, given)
     # Rounding accumulates in what exact rows have determined, but half of its digits must stand.
     agreement = jnp.minimum(zero_tolerance(s) * (t + 1), u**0.5).astype(y.dtype)
 

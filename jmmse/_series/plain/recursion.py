@@ -21,10 +21,10 @@ from ..._base import (
     vary_together,
 )
 from ..._solver import MAX_SD_CHANGE, Status, first_fault, with_a_digit
-from ..problem import OF_MODEL, Series, along_time
+from ..problem import OF_MODEL, OF_READINGS, Series, along_time
 from . import covariances, means
 from .inputs import Spread, fits, observed_rows, prior_spread, process_spread
-from .rotation import Columns, finite_columns
+from .rotation import Columns, finite_columns, product_without_residue
 from .thresholds import MAX_LEAK
 
 
@@ -135,6 +135,8 @@ def _filter_step(
     )
     verdict = f.verdict.noting(t, rows.fault, model_fault, data_fault)
     states = {"innovation_var": jnp.moveaxis(gains.variance[..., 0], 0, -2)} if "innovation_var" in wanted else {}
+    if set(OF_READINGS) & set(wanted):
+        states |= _readings(s.at("H", t), f, tolerance, wanted)
     if not smooth:
         verdict = verdict.noting(t, means.rounding_fault(s, track, track.columns, variances, prior_is_unresolved))
         states |= _states(track.columns, filtered, variances, wanted)
@@ -190,6 +192,14 @@ def _inflation(information: Array, variances: Array) -> Array:
     Rounding changes a row by u times its terms, so it *leaks* u² times this about directions that it should not see.
     """
     return total(information * finite(variances))
+
+
+def _readings(H: Array, f: Filter, tolerance: Array, wanted: Collection[str]) -> Results:
+    factor = f.columns._replace(matrix=product_without_residue(H, f.columns.matrix, tolerance))
+    variances = covariances.variances(factor)
+    cov = covariances.marked_open(gram(jnp.where(covariances.is_open(factor), 0, factor.matrix)), variances)
+    readings = {"reading_mean": matmul(H, f.track.columns[..., :1]), "reading_cov": cov, "reading_var": variances}
+    return {name: a for name, a in readings.items() if name in wanted}
 
 
 def _states(columns: Array, factor: Columns, variances: Array, wanted: Collection[str]) -> Results:
