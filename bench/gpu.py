@@ -46,14 +46,14 @@ def whole_job(build: Callable[[int], jobs.Job], count: int) -> Row:
 A, H = np.kron(np.eye(2), [[1, 1], [0, 1]]), np.kron(np.eye(2), [[1, 0]])
 
 
-def track_with_jmmse(variances: Array, y: Array, start: float, smooth: bool) -> Any:
-    run, (q, r) = jmmse.kalman_smoother if smooth else jmmse.kalman_filter, variances
-    prior = jmmse.Gaussian(np.zeros(4), start)
-    states, info = run(prior, H, y, noise=r, transition=A, process_noise=q, mask=~jnp.isnan(y))
-    return (states.mean, states.var) if smooth else info.log_evidence
+def track_with_jmmse(variances: Array, y: Array, start: float, result: str) -> Any:
+    (q, r), prior = variances, jmmse.Gaussian(np.zeros(4), start)
+    run = {"likelihood": jmmse.kalman_filter, "readings": jmmse.kalman_predict, "states": jmmse.kalman_smoother}[result]
+    found, info = run(prior, H, y, noise=r, transition=A, process_noise=q, mask=~jnp.isnan(y))
+    return info.log_evidence if result == "likelihood" else (found.mean, found.var)
 
 
-def track_by_textbook(variances: Array, y: Array, start: float, smooth: bool) -> Any:
+def track_by_textbook(variances: Array, y: Array, start: float, result: str) -> Any:
     """Kalman's filter and the smoother of Rauch, Tung and Striebel, for one series."""
     q, r = variances
 
@@ -66,7 +66,8 @@ def track_by_textbook(variances: Array, y: Array, start: float, smooth: bool) ->
         G = jnp.linalg.cholesky(rows @ P @ rows.T + jnp.diag(jnp.where(seen, r, 1)))
         solved = cho_solve((G, True), jnp.column_stack([rows @ P, innovation]))
         filtered = mean + P @ rows.T @ solved[:, -1], P - P @ rows.T @ solved[:, :-1]
-        return predict(*filtered), (filtered, log_normal(innovation @ solved[:, -1], log_det(G), seen.sum(), P))
+        likelihood = log_normal(innovation @ solved[:, -1], log_det(G), seen.sum(), P)
+        return predict(*filtered), (filtered, likelihood, (H @ mean, jnp.diag(H @ P @ H.T) + r))
 
     def step_back(later: Any, filtered: Any) -> Any:
         (mean, P), (next_mean, next_P) = filtered, predict(*filtered)
@@ -74,23 +75,25 @@ def track_by_textbook(variances: Array, y: Array, start: float, smooth: bool) ->
         mean, P = mean + gain @ (later[0] - next_mean), P + gain @ (later[1] - next_P) @ gain.T
         return (mean, P), (mean, jnp.diag(P))
 
-    last, (filtered, likelihoods) = lax.scan(update, (jnp.zeros(4), start * jnp.eye(4)), y)
-    return lax.scan(step_back, last, filtered, reverse=True)[1] if smooth else likelihoods.sum()
+    last, (filtered, likelihoods, readings) = lax.scan(update, (jnp.zeros(4), start * jnp.eye(4)), y)
+    if result == "states":
+        return lax.scan(step_back, last, filtered, reverse=True)[1]
+    return readings if result == "readings" else likelihoods.sum()
 
 
-def tracks(count: int, steps: int, result: str, is_flat: bool = False) -> Row:
+def tracks(count: int, steps: int, result: str, gradient: bool = False, is_flat: bool = False) -> Row:
     """The textbook has no flat start, so it gets a vague one, and the two are compared after their first steps."""
 
     def as_result(function: Callable[..., Any]) -> Callable[..., Any]:
-        if result == "gradient":
-            return jax.grad(lambda variances, y: function(variances, y).mean())
+        if gradient:
+            return jax.grad(lambda *args: sum((a**2).mean() for a in jax.tree.leaves(function(*args))))
         return (lambda *args: [a[:, 15:] for a in function(*args)]) if is_flat else function
 
     def row(label: str, sized: Callable[[int], int], **rest: Any) -> None:
-        shape, keys, smooth = (sized(count), sized(steps), 2), jax.random.split(jax.random.key(0)), result == "states"
+        shape, keys = (sized(count), sized(steps), 2), jax.random.split(jax.random.key(0))
         y = jnp.where(jax.random.bernoulli(keys[0], 0.9, shape), jax.random.normal(keys[1], shape).cumsum(1), jnp.nan)
-        ours = partial(track_with_jmmse, start=np.inf if is_flat else 10.0, smooth=smooth)
-        theirs = jax.vmap(partial(track_by_textbook, start=100.0 if is_flat else 10.0, smooth=smooth), (None, 0))
+        ours = partial(track_with_jmmse, start=np.inf if is_flat else 10.0, result=result)
+        theirs = jax.vmap(partial(track_by_textbook, start=100.0 if is_flat else 10.0, result=result), (None, 0))
         compare(label, len(y), as_result(ours), [as_result(theirs)], jnp.array([0.1, 1]), y, tolerance=5e-3, **rest)
 
     return row
@@ -100,8 +103,10 @@ def tracks(count: int, steps: int, result: str, is_flat: bool = False) -> Row:
 ROWS: list[tuple[str, int | None, Row]] = [
     ("Own models, n=4, m=8", 30, own_models(4, 8)),
     ("Likelihood of tracks of 200 steps", 20, tracks(100_000, 200, "likelihood")),
-    ("Its gradient", 20, tracks(100_000, 200, "gradient")),
+    ("Its gradient", 20, tracks(100_000, 200, "likelihood", gradient=True)),
+    ("Predicted readings", None, tracks(100_000, 200, "readings")),
     ("Smoothed", 20, tracks(100_000, 200, "states")),
+    ("Gradient of the smoothed states", None, tracks(30_000, 200, "states", gradient=True)),
     ("Smoothed from a flat start", None, tracks(100_000, 200, "states", is_flat=True)),
     ("Likelihood of one track of 20,000 steps", None, tracks(1, 20_000, "likelihood")),
     ("Own models, n=8, m=16", 10, own_models(8, 16)),

@@ -202,7 +202,7 @@ class Cholesky(Covariance):
     distribution. A factor that is singular, or nearly so, cannot follow every change in its covariance, so the
     derivatives of its upper triangle and of ``slack`` then count too: see derivatives.py. Their values never do.
 
-    A diagonal of -inf marks coordinates that are flat but not independently so. Only their variances can be read.
+    A diagonal of -inf marks coordinates that are flat but not independently so. It can be read, and is no prior.
     """
 
     _fields = ("factor", "slack")

@@ -44,6 +44,14 @@ def flat_coordinates(cov: Covariance, k: int) -> Array:
     return split_flat(cov._operands(float_type(cov._array))[0], cov._form, k)[0]
 
 
+def for_reading(cov: Covariance) -> tuple[Covariance, Array]:
+    """`cov` with every open coordinate marked as flat, and whether they were marked as dependent."""
+    if not isinstance(cov, Cholesky):
+        return cov, jnp.bool(False)
+    is_marked = cov.factor == -jnp.inf
+    return Cholesky._from_fields(jnp.where(is_marked, jnp.inf, cov.factor), cov.slack), ~every(~is_marked)
+
+
 def finite_part(cov: Covariance, k: int) -> Covariance:
     """`cov` with variance 1 on its flat coordinates."""
     if cov._form == Form.DIAGONAL:
@@ -102,6 +110,7 @@ def map_gaussian(
     k, n = A.shape[-2:]
     cov = as_cholesky(cov, n, A.dtype, implementation) if cov._form == Form.DENSE else cov
     noise = as_cholesky(noise, k, A.dtype, implementation) if noise is not None and noise._form == Form.DENSE else noise
+    cov, was_dependent = for_reading(cov)
     flat = flat_coordinates(cov, n)
     flat_noise = jnp.zeros((k, 1), bool) if noise is None else flat_coordinates(noise, k)
 
@@ -117,7 +126,8 @@ def map_gaussian(
         slack = None if slack is None else jnp.where(flat_rows | flat_rows.mT, 0, slack)
         s = without_observations(mean, F, slack, Form.FACTOR, implementation)
         # Two rows that one flat coordinate enters are flat, yet their difference is not. No factor can state that.
-        marker = jnp.where(_has_independent_rows(entering), jnp.inf, -jnp.inf).astype(s.factor.dtype)
+        are_independent = _has_independent_rows(entering) & (~was_dependent | every(entering == 0))
+        marker = jnp.where(are_independent, jnp.inf, -jnp.inf).astype(s.factor.dtype)
         return _as_result(s._replace(factor=jnp.where(alone & jnp.isfinite(s.factor), marker, s.factor)))
 
     return lax.cond(

@@ -37,7 +37,7 @@ from .._base import (
 )
 from .._covariance import Cholesky, Covariance, Dense, Diagonal, Forecast, LeftOut, as_covariance
 from .._solver import Form, Problem, Solution, per_problem
-from .affine import as_cholesky, finite_part, flat_coordinates, map_gaussian
+from .affine import as_cholesky, finite_part, flat_coordinates, for_reading, map_gaussian
 from .arguments import affine_arguments, as_points, iterate, keeps_last_axis, marginal_indices, pickers, tail_of
 from .density import draw, drawing_factor, log_prob
 from .mapped import Mapped, for_solver
@@ -136,11 +136,12 @@ class Gaussian(Pytree):
                [1., 3.]], dtype=float32)
         """
         g, n = factored(self), self._size
-        F = drawing_factor(finite_part(g._cov, n), n, g._dtype)
+        cov, _ = for_reading(g._cov)
+        F = drawing_factor(finite_part(cov, n), n, g._dtype)
         # A step of an optimiser may have left a pivot negative, which changes no covariance.
         pivots = lax.stop_gradient(finite(jnp.diagonal(F, 0, -2, -1)))[..., None, :]
         F *= jnp.where(pivots == 0, 1, jnp.conj(jnp.sign(pivots)))
-        return g._for_each(jnp.where(diagonal_matrix(flat_coordinates(g._cov, n)), jnp.inf, F))
+        return g._for_each(jnp.where(diagonal_matrix(flat_coordinates(cov, n)), jnp.inf, F))
 
     @property
     def var(self) -> Array:
@@ -370,7 +371,7 @@ def _sample(g: Gaussian, key: Array, shape: tuple[int, ...], implementation: str
     mean = jnp.broadcast_to(g.mean, (*shape, *g._shape))[..., None]
     if isinstance(g._cov, _INDIRECT):
         return g._cov._draw(key, mean)[..., 0]
-    return draw(key, mean, g._cov, implementation)[..., 0]
+    return draw(key, mean, for_reading(g._cov)[0], implementation)[..., 0]
 
 
 @partial(jit, static_argnames="implementation")

@@ -21,8 +21,8 @@ from .problem import OF_FIT, OF_READINGS, OF_STATES
 from .rules import run
 
 _REPEATS = (
-    "an exact reading (noise 0) repeats what the prior and the earlier ones hold to be certain, so none can be left out "
-    f"in closed form. Mask it, or give it some noise. If there is none, {CAUSES[Status.ILL_CONDITIONED]}"
+    "an exact reading (noise 0) repeats what the prior and the earlier ones hold to be certain, so none can be left "
+    f"out in closed form. Mask it, or give it some noise. If there is none, {CAUSES[Status.ILL_CONDITIONED]}"
 )
 
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 from .._base import (
     Results,
     as_factor_of,
+    diagonal,
     diagonal_matrix,
     finite,
     gram,
@@ -26,6 +27,9 @@ from . import embedding
 from .arguments import Arguments
 from .info import SeriesInfo
 from .problem import OF_FIT, Options, Series
+
+# The most that is left of the sine of a small multiple of π in float64.
+SINE_RESIDUE = 2.0**-47
 
 
 def as_series(a: Arguments, smooth: bool, implementation: str | None) -> Series:
@@ -75,7 +79,7 @@ def as_series(a: Arguments, smooth: bool, implementation: str | None) -> Series:
         y=timed(jnp.asarray(a.y, dtype)[..., None], embedding.real_column),
         noise=R,
         mask=timed(None if a.mask is None else a.mask[..., None], embedding.for_both_parts),
-        transition=timed(a.transition.astype(dtype), embedding.real_matrix),
+        transition=timed(_without_residues(a.transition.astype(dtype)), embedding.real_matrix),
         process=Q,
         process_slack=Q_slack,
         drift=timed(None if a.drift is None else a.drift.astype(dtype)[..., None], embedding.real_column),
@@ -89,10 +93,12 @@ def as_states(results: Results, is_complex: bool, implementation: str | None) ->
     n = mean.shape[-2]
     F, slack, cov = (results[name].reshape(*var.shape[:-2], n, n) for name in ("factor", "slack", "cov"))
     # An open coordinate has no derivative.
-    is_open = jnp.diagonal(F, 0, -2, -1)[..., None] == jnp.inf
+    markers = lax.stop_gradient(jnp.diagonal(F, 0, -2, -1)[..., None])
+    is_open = jnp.isinf(markers)
     slack, F = jnp.where(is_open | is_open.mT, 0, slack), jnp.where(is_open, 0, F)
     if is_complex:
-        mean, var, is_open = embedding.complex_rows(mean), embedding.complex_variances(var), is_open[..., ::2, :]
+        mean, var = embedding.complex_rows(mean), embedding.complex_variances(var)
+        is_open, markers = is_open[..., ::2, :], markers[..., ::2, :]
         cov, slack = embedding.complex_covariance(cov), embedding.complex_covariance(slack)
         zero = jnp.zeros((n // 2, 1), mean.dtype)
         F = without_observations(zero, embedding.complex_rows(F), None, Form.FACTOR, implementation).factor
@@ -100,7 +106,7 @@ def as_states(results: Results, is_complex: bool, implementation: str | None) ->
     F = lax.stop_gradient(F)
     regular = is_regular(F + diagonal_matrix(is_open))
     F = as_factor_of(F + diagonal_matrix(is_open), gram(finite(F)) + jnp.where(regular, slack, 0))
-    covariance = Cholesky._from_fields(jnp.where(diagonal_matrix(is_open), jnp.inf, F), jnp.where(regular, 0, slack))
+    covariance = Cholesky._from_fields(jnp.where(diagonal_matrix(is_open), markers, F), jnp.where(regular, 0, slack))
     return Gaussian._from_fields(mean[..., 0], covariance), Solution(cov=cov, var=var)
 
 
@@ -132,6 +138,17 @@ def as_info(results: Results, is_complex: bool) -> SeriesInfo:
     log_evidence, chi2, dof, status, step = (results[name][..., 0, 0] for name in OF_FIT)
     parts = 2 if is_complex else 1
     return SeriesInfo(step, log_evidence, status, chi2 / parts, dof / parts, is_complex)
+
+
+def _without_residues(A: Array) -> Array:
+    """A rotation by π holds two sines of about 1e-16, through which data would determine a state that they never see.
+
+    One tiny entry may only reflect its states' units. A change of units cannot make both of a mirrored pair tiny.
+    """
+    size = jnp.abs(lax.stop_gradient(A))
+    on_diagonal = diagonal(size)
+    is_residue = jnp.maximum(size, size.mT) < SINE_RESIDUE * jnp.minimum(on_diagonal, on_diagonal.mT)
+    return jnp.where(is_residue & (size != 0) & (size.mT != 0), only_tangent(finite(A)), A)
 
 
 def _factor_and_slack(cov: Covariance, n: int, dtype: Any, implementation: str | None) -> tuple[Array, Array]:

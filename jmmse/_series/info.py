@@ -11,6 +11,9 @@ from .._info import Info
 from .._solver import Status
 
 CAUSES = {
+    Status.INVALID_PRIOR: "the prior holds NaN or inf, or its covariance has a negative variance or is not symmetric "
+    "and positive semidefinite. Or it is a filter's state that is still flat in a direction that is no coordinate: "
+    "run the filter on both parts of the series at once.",
     Status.INVALID_NOISE: "the noise has a negative or NaN variance, or is a matrix that is not symmetric and, apart "
     "from rows of zeros, positive definite at this precision. Give a table of variances as jmmse.Diagonal.",
     Status.UNDETERMINED: "the prior is flat in a direction that the whole series says nothing about. Give that "

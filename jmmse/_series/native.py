@@ -54,10 +54,7 @@ def cotangents(s: Series, failed: Array, given: Results, shapes: dict[str, Any],
         types: dict[str, Any] = {slot: (batch + shapes[name][-2:], s.y.dtype) for name, slot in slots.items()}
         given = {f"{name}_bar": a for name, a in given.items()}
         each = _call(s, given, types | {"reverse_status": ((*batch, 1, 1), jnp.int32)}, target)
-        return {
-            name: sum_to(jnp.where(failed, 0, each[slot]), (*map(min, shapes[name], batch), *shapes[name][-2:]))
-            for name, slot in slots.items()
-        }
+        return {name: sum_to(jnp.where(failed, 0, each[slot]), shapes[name]) for name, slot in slots.items()}
 
     given = _as_the_kernel_takes(given)
     # A covariance that series share counts once, so each takes its share of that cotangent.

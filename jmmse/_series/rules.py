@@ -27,7 +27,9 @@ from . import native, plain
 from .problem import DATA, DIFFERENTIABLE, OF_MODEL, OF_READINGS, Series, describe_output
 
 # The results that have derivatives.
-OF_EVIDENCE = frozenset({"log_evidence", "chi2", "log_normalizer"})  # the last is the first plus χ² / 2, for `pull_back`
+OF_EVIDENCE = frozenset(
+    {"log_evidence", "chi2", "log_normalizer"}
+)  # the last is the first plus χ² / 2, for `pull_back`
 PULLED_BACK_IN_KERNEL = OF_EVIDENCE | {"mean", "slack", "cov", "var"}
 MOVING = PULLED_BACK_IN_KERNEL | set(OF_READINGS)
 

@@ -149,6 +149,28 @@ def test_what_a_flat_start_leaves_open(implementation):
     assert_allclose(info.log_evidence, Gaussian(np.zeros(2), [[4.0, 2], [2, 4]]).log_prob([4.0, 1.0]))
 
 
+def test_a_state_whose_flat_direction_is_no_coordinate_can_be_read_and_is_refused_as_a_prior(implementation):
+    """After one reading and a gap, the level less the slope is known, though neither is."""
+    prior, y = Gaussian(np.zeros(3), Diagonal([np.inf, np.inf, 2])), np.ma.masked_invalid([[3.0], [np.nan]])
+    model = dict(noise=1.0, transition=np.eye(3) + np.diag([1, 0], 1), process_noise=0.0, implementation=implementation)
+    last = kalman_filter(prior, np.eye(1, 3), y, **model)[0][-1]
+    assert_allclose([last.var, np.diag(last.factor) ** 2, last.affine(np.eye(4, 3)).var[:3]], [[np.inf, np.inf, 2]] * 3)
+    assert_allclose(last.marginal([2]).expand(()).cov, [[2]])
+    for state in last, last.affine(np.eye(3)):
+        with pytest.raises(jmmse.EstimationError, match=r"INVALID_PRIOR.*still flat"):
+            kalman_filter(state, np.eye(1, 3), y, **model)
+
+
+@pytest.mark.parametrize("real", [np.float32, np.float64])
+def test_the_sine_of_pi_reveals_no_state(real):
+    y, sine = real(np.random.default_rng(0).normal(size=(20, 1))), np.sin(np.pi)
+    A = real([[[[-1, sine], [-sine, -1]]], [[[-1, 0], [0, -1]]]])
+    states, info = kalman_filter(
+        Gaussian(real([0, 0]), np.inf), real([[1, 0]]), y, noise=1.0, transition=A, process_noise=0.1
+    )
+    assert info.log_evidence[0] == info.log_evidence[1] and np.isinf(states.var[..., 1]).all()
+
+
 def test_a_filter_goes_on_from_its_last_state():
     y = np.random.default_rng(5).normal(size=(40, 1)).cumsum(0)
     whole, info = kalman_filter(FLAT, [[1.0, 0.0]], y, **TREND)
@@ -272,6 +294,11 @@ def test_gaps_may_be_given_in_three_ways():
 def test_an_empty_batch(implementation):
     states, info = kalman_smoother(FLAT, [[1.0, 0.0]], np.zeros((0, 4, 1)), implementation=implementation, **TREND)
     assert states.cov.shape == (0, 4, 2, 2) and info.ok.shape == (0,)
+
+    def evidence(r):
+        return kalman_filter(FLAT, [[1.0, 0.0]], np.zeros((0, 4, 1)), **TREND | dict(noise=r))[1].log_evidence.sum()
+
+    assert jax.grad(evidence)(1.0) == 0
 
 
 # Transformations

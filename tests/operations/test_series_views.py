@@ -52,7 +52,7 @@ def test_predictions(implementation, complex_):
     series = example(complex_)
     readings, info = series.run(kalman_predict, implementation=implementation)
     assert_array_equal(readings.cov[0], np.diag([np.inf, np.inf]))
-    for t, (mean, cov) in zip((1, 4), jax.jit(lambda: [predicted(series, t) for t in (1, 4)])(), strict=True):
+    for t, (mean, cov) in zip((1, 4), jax.jit(lambda: [predicted(series, 1), predicted(series, 4)])(), strict=True):
         assert_allclose(readings.mean[t], mean, atol=1e-9)
         assert_allclose(readings.cov[t], cov, atol=1e-9)
     assert_allclose(pickle.loads(pickle.dumps(readings)).var, readings.var)

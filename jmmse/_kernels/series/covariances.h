@@ -4,15 +4,16 @@
 // On the fast path a variance must be this share of its terms', so that their rounding adds as little as a leak may.
 constexpr Float kLeakPerVariance = kRoundoff * kRoundoff * kFastMargin * kFastMargin / kMaxLeak;
 
-// Writes the covariance of step t, whose lower triangular factor is L. An open coordinate has a zero row there.
-JMMSE_OUTLINE void put_covariance(Workspace& w, int t, Columns L, Columns variances) {
+// Writes the covariance of step t, whose lower triangular factor is L. An open coordinate has a zero row there, and
+// the factor marks it as `Cholesky` in _covariance.py says.
+JMMSE_OUTLINE void put_covariance(Workspace& w, int t, Columns L, Columns variances, Real marker = infinity()) {
   int n = L.rows;
   Columns factor = w.factors.at(t, n, n), cov = w.covariances.at(t, n, n);
   if (w.shape.has(kPosteriorFactor)) fill(factor, transposed(L));
   if (w.shape.has(kCov)) multiply<kLeftLower>(L, transposed(L), cov);
   for (int i = 0; kCareful && i < n; ++i) {
     Mask is_open = variances(i) == infinity();
-    if (w.shape.has(kPosteriorFactor)) factor(i, i) = select(is_open, infinity(), factor(i, i));
+    if (w.shape.has(kPosteriorFactor)) factor(i, i) = select(is_open, marker, factor(i, i));
     if (w.shape.has(kCov)) cov(i, i) = select(is_open, infinity(), cov(i, i));
   }
 }
@@ -183,7 +184,9 @@ class Covariances {
       lower_factor(moved_, spare_, turns_, flags_, 0);
       fill(L, [&](int i, int j) INLINED { return select(is_closed, L(i, j), spare_(i, j)); });
     }
-    put_covariance(w_, t, L, g.variances);
+    Real open_count = sum(0, s_.n, [&](int i) INLINED { return keep(g.variances(i) == infinity(), Real(1)); });
+    put_covariance(w_, t, L, g.variances,
+                   select(open_count > sum(0, s_.n, f_.flat), Real(-infinity()), Real(infinity())));
   }
 
   // moved = A L.

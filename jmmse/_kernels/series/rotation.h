@@ -63,10 +63,14 @@ class Sweep {
   }
 
   // Rotates the rows from `first` on.
-  JMMSE_INLINE void apply(Columns lead, Columns columns, int first) const { rotate<false>(lead, columns, first); }
+  JMMSE_INLINE void apply(Columns lead, Columns columns, int first) const {
+    rotate<false>(lead, columns, first, columns.cols);
+  }
 
   // For lower triangular columns and a lead that starts at zero.
-  JMMSE_INLINE void apply_to_lower(Columns lead, Columns columns) const { rotate<true>(lead, columns, 0); }
+  JMMSE_INLINE void apply_to_lower(Columns lead, Columns columns) const {
+    clear(lead), rotate<true>(lead, columns, 0, columns.cols);
+  }
 
   Real length;  // the lead's share
   Mask is_flat;
@@ -82,23 +86,37 @@ class Sweep {
     t_.sin(k) = keep(p != 0, sin);
   }
 
-  template <bool kLower>
-  JMMSE_INLINE void rotate(Columns lead, Columns columns, int first) const {
-    in_strips(first, columns.rows, [&](int top, int bottom, auto strip) INLINED {
-      auto x = kLower ? strip.zero() : strip.at(lead(top));
-      // A rotation's number is never under its column's, and is over it by no more than those that were skipped.
-      for (int turn = (kLower ? smaller(bottom + last_, columns.cols) : columns.cols) - 1; turn >= last_; --turn) {
-        int k = skips() ? t_.columns[turn] : turn;
-        auto w = strip.at(columns(top, k));
-        Real cos = t_.cos(turn), sin = t_.sin(turn);
-        // The product with x comes first, so that it is the one that is fused: x is what the next turn waits for.
-        auto kept = x * (kTidy ? t_.lead_keeps(turn) : cos), given = x * sin;
-        auto taken = w * (kTidy ? t_.lead_takes(turn) : sin), left = w * cos;
-        tidy(left - given, left, given).store(columns(top, k));
-        x = tidy(kept + taken, kept, taken);
-      }
-      x.store(lead(top));
-    });
+  struct Rotation {
+    Real cos, sin, lead_keeps, lead_takes;
+    int column;
+  };
+
+  JMMSE_INLINE Rotation rotation(int turn) const {
+    Real cos = t_.cos(turn), sin = t_.sin(turn);
+    return {cos, sin, kTidy ? t_.lead_keeps(turn) : cos, kTidy ? t_.lead_takes(turn) : sin,
+            skips() ? t_.columns[turn] : turn};
+  }
+
+  // Takes the rotations before `end` down the rows, kAtOnce at a time, so that their coefficients stay in registers.
+  template <bool kLower, int kAtOnce = 4>
+  JMMSE_INLINE void rotate(Columns lead, Columns columns, int first, int end) const {
+    for (; end - last_ >= kAtOnce; end -= kAtOnce) {
+      Rotation r[kAtOnce];
+      unrolled<kAtOnce>([&](int i) INLINED { r[i] = rotation(end - 1 - i); });
+      in_strips<kStripIsVector ? kStrip : 1>(
+          kLower ? r[kAtOnce - 1].column : first, columns.rows, [&](int top, int, auto strip) INLINED {
+            auto x = strip.at(lead(top));
+            unrolled<kAtOnce>([&](int i) INLINED {
+              auto w = strip.at(columns(top, r[i].column));
+              // The product with x comes first, so that it is the one that is fused: x is what the next turn waits for.
+              auto kept = x * r[i].lead_keeps, given = x * r[i].sin, taken = w * r[i].lead_takes, left = w * r[i].cos;
+              tidy(left - given, left, given).store(columns(top, r[i].column));
+              x = tidy(kept + taken, kept, taken);
+            });
+            x.store(lead(top));
+          });
+    }
+    if constexpr (kAtOnce > 1) rotate<kLower, kAtOnce / 2>(lead, columns, first, end);
   }
 
   template <class T>

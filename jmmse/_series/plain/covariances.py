@@ -114,8 +114,13 @@ def finite_factor(columns: Columns) -> Array:
     return lax.cond(left_out.any(), lambda: jnp.where(every(~left_out), L, lower_factor(L)), lambda: L)
 
 
-def marked_open(matrix: Array, variances: Array) -> Array:
-    return jnp.where(diagonal_matrix(variances == jnp.inf), jnp.inf, matrix)
+def marked_open(matrix: Array, variances: Array, marker: Array | float = jnp.inf) -> Array:
+    return jnp.where(diagonal_matrix(variances == jnp.inf), marker, matrix)
+
+
+def factor_marker(columns: Columns) -> Array:
+    """As `Cholesky` has it: -inf if more coordinates are open than directions are flat, so that they are dependent."""
+    return jnp.where(total(is_open(columns)) > total(columns.flat), -jnp.inf, jnp.inf).astype(columns.matrix.dtype)
 
 
 def row_of(a: Any, i: Any) -> Any:

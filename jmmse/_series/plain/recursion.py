@@ -206,5 +206,6 @@ def _states(columns: Array, factor: Columns, variances: Array, wanted: Collectio
     states = {"mean": columns[..., :1], "var": variances}
     if {"factor", "cov"} & set(wanted):
         L = covariances.finite_factor(factor)
-        states |= {name: covariances.marked_open(a, variances) for name, a in (("factor", L), ("cov", gram(L)))}
+        states["factor"] = covariances.marked_open(L, variances, covariances.factor_marker(factor))
+        states["cov"] = covariances.marked_open(gram(L), variances)
     return {name: a for name, a in states.items() if name in wanted}
