@@ -141,3 +141,28 @@ def test_the_gradient_in_a_precise_row_of_a_shared_float32_model():
 
     S = np.float64(H) @ H.T + np.diag(noise)
     assert_allclose(jax.jit(jax.grad(evidence))(y), -np.linalg.solve(S, y.T).T, atol=1e-2)
+
+
+def test_a_noise_level_each_keeps_the_digits_of_a_line_in_calendar_years():
+    t = 2000 + np.arange(180) / 1800
+    H, centred = np.float32(np.c_[t**0, t, np.cos(t * 900)]), np.c_[t**0, np.float32(t) - 2000, np.cos(t * 900)]
+    y = np.float32(t + draw(np.random.default_rng(0), 32, 180))
+    prior = Gaussian(np.zeros(3, "f"), Diagonal(np.float32([np.inf, np.inf, 1e6])))
+    post, info = jmmse.posterior(prior, H, y, noise=Isotropic(np.ones(32, "f")))
+    theta, chi2, *_ = np.linalg.lstsq(centred, np.float64(y.T))
+    assert_allclose(info.chi2, chi2, atol=0.1)
+    assert_allclose(np.float64(post.mean) @ H.T, theta.T @ centred.T, atol=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("extreme", [1e20, 1e28])
+def test_the_gradient_of_one_extreme_prior_scale_among_many(extreme):
+    rng = np.random.default_rng(0)
+    H, y, scales = narrow((draw(rng, 64, 8), draw(rng, 32, 64), np.r_[extreme, extreme, np.ones(30)]), np.float32)
+
+    def loss(log_scales):
+        post, info = jmmse.posterior(Gaussian(np.zeros(8, "f"), Isotropic(jnp.exp(log_scales))), H, y, noise=1.0)
+        return (info.log_evidence + post.var.sum(-1))[0]
+
+    # Under a vague prior the evidence falls as the scale to the power n / 2, and the variances stay.
+    assert_allclose(jax.grad(loss)(np.log(scales)), np.r_[-4, np.zeros(31)], rtol=1e-4)

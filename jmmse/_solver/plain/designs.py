@@ -89,24 +89,29 @@ class Variations(NamedTuple):
         if not is_rescaled(p, wanted):
             reference, rows = p.replace(H=finite(p.H), noise=_typical(p.noise, _design_batch(p)), mask=None), p.mask
             if has_noise_level(p):
-                level = reference.noise / p.noise
+                level = _weight(p.noise, reference.noise)
             else:
-                rows = jnp.where(observed(p), reference.noise / jnp.where(observed(p), p.noise, 1), 0)
+                rows = jnp.where(observed(p), _weight(jnp.where(observed(p), p.noise, 1), reference.noise), 0)
         elif has_noise_level(p):
             reference = p.replace(noise=_typical(p.noise, _design_batch(p, p.mask)))
-            level = reference.noise / p.noise
+            level = _weight(p.noise, reference.noise)
         if has_prior_scale(p):
             design = _design_batch(p)
             flat = sum_to(p.prior != jnp.inf, (*design, 1, 1)) == 0
             typical = _typical(p.prior, design)
             reference = reference.replace(prior=jnp.where(flat, jnp.inf, typical))
-            prior_weight = typical / jnp.where(flat, typical, p.prior)
+            prior_weight = _weight(jnp.where(flat, typical, p.prior), typical)
         return cls(reference, level, rows, prior_weight)
 
     def moving(self, p: Problem, moving: Collection[str]) -> set[str]:
         """Of the inputs that move, those that move the reference."""
         own = {name for name in ("noise", "prior") if getattr(self.reference, name) is not getattr(p, name)}
         return set(moving) - own - {"mean", "y"}
+
+
+def _weight(variance: Array, typical: Array) -> Array:
+    """`typical` / `variance`. Divided directly, its derivative would square a variance, and so leave the range."""
+    return lax.reciprocal(variance / typical)
 
 
 def _typical(variances: Array, design: tuple[int, ...]) -> Array:
@@ -126,6 +131,8 @@ class VariedSide(NamedTuple):
     prior_weight: Array
     U: Array
     is_diagonal: bool
+    axes: Any  # the eigenvectors that turned the reference's triangular basis into that of `side`, or None
+    triangular_V: Array  # V before that
     coupling: Any  # zeros, with the derivatives of what a diagonal M leaves out
     log_sd: Array
     inflation: Array  # by how much M magnifies the errors of the arithmetic
@@ -147,8 +154,10 @@ class VariedSide(NamedTuple):
         needs_all_of_M = "factor" in wanted or (basis_is_stale and {"cov", "var"} & set(wanted))
         is_diagonal = is_rescaled(p, wanted) and not needs_all_of_M
         side = side.in_basis(lax.stop_gradient(side.T))
+        axes, triangular_V = None, side.projection()[1]
         if is_diagonal:
-            side = side.in_basis(matmul(side.T, eigh(finite(side.parts()[1]))[1]))
+            axes = eigh(finite(side.parts()[1]))[1]
+            side = side.in_basis(matmul(side.T, axes))
         of_data, of_other = narrow_like(side.parts(), p.H)
         data_weights, other_weight = (w / v, 1.0) if isinstance(side, UnknownsSide) else (1 / v, 1 / w)
 
@@ -168,9 +177,11 @@ class VariedSide(NamedTuple):
         # The basis is right to a rounding of the largest entry, in the reference's arithmetic.
         is_accurate = every(sizes * (MAX_INFLATION * model.headroom) >= sizes.max(-2, keepdims=True))
         is_accurate &= side.is_accurate & (inflation <= MAX_INFLATION)
+        if moving:  # the derivatives hold products of up to four weights
+            is_accurate &= jnp.maximum(jnp.abs(jnp.log(w)), jnp.abs(jnp.log(v))) <= -np.log(p.limits.tiny) / 4
 
         log_sd = lax.stop_gradient(side.log_sd) + total(jnp.log(pivots)) / 2 + _change_in_noise(p, varied, model, side)
-        result = cls(side, data_weights, varied.rows, v, U, is_diagonal, coupling, log_sd, inflation, is_accurate)
+        result = cls(side, data_weights, varied.rows, v, U, is_diagonal, axes, triangular_V, coupling, log_sd, inflation, is_accurate)
         return result._replace(is_accurate=is_accurate & result._keeps_digits(p, wanted, moving))
 
     @property
@@ -200,6 +211,14 @@ class VariedSide(NamedTuple):
         if self.coupling is not None:
             t -= self.data_weights * matmul(self.coupling, self.U**2 * t)
         return self.U**2 * t
+
+    def shift(self, z: Array) -> Array:
+        """Vz. For a hard H, eigenvectors mix long columns of V into short ones, and their sum would cancel."""
+        V, triangular_V, axes = narrow_like((self.side.projection()[1], self.triangular_V, self.axes), z)
+        if axes is None or not isinstance(self.side, UnknownsSide):
+            return matmul(V, z)
+        is_hard = row_squares(self.side.A.mT) * row_squares(self.side.T) > MAX_INFLATION
+        return lax.cond(is_hard.any(), lambda: matmul(triangular_V, matmul(axes, z)), lambda: matmul(V, z))
 
     def _from_gram(self, product: Array, of_prior: str) -> Array:
         if isinstance(self.side, UnknownsSide):
@@ -281,8 +300,7 @@ def apply_varied(
 ) -> Fitted:
     """With the data's weights w, t = Qᴴ diag(w) b, and the mean is μ + V M⁻¹t."""
     side, w, v = varied.side, varied.data_weights, varied.prior_weight
-    Q, V = side.projection()
-    noise, shared = narrow_like(model.noise, p.H), model.for_products(Q, p)
+    noise, shared = narrow_like(model.noise, p.H), model.for_products(side.projection()[0], p)
 
     def misfit(theta: Array) -> Array:
         if noise.factor is not None:
@@ -292,7 +310,7 @@ def apply_varied(
     products = routines.products(shared, p.mean, p.y, varied.rows)
     t, signal = w * products.result, w * products.signal if noise.factor is None else misfit(p.mean)
     z = varied.solve(t)
-    mean, explained = p.mean + matmul(narrow_like(V, p.H), z), total((jnp.conj(t) * z).real)
+    mean, explained = p.mean + varied.shift(z), total((jnp.conj(t) * z).real)
     if not isinstance(side, UnknownsSide):
         return Fitted(mean, explained / w**2, None)
 
