@@ -10,7 +10,7 @@ The third term is m more coordinates, which are known. From the posterior N(a, C
 N(Qᴴa, I - QᴴQ + Qᴴ C Q).
 
 A first derivative holds Q fixed. The part of the change in H_rest √v that lies across Q leaves the covariance S of y as
-it is, and adds its adjoint times S⁻¹ to the gain of z.
+it is, and adds its adjoint times S⁻¹ to the gain of z. A variance of 0 has no root to move, and is treated apart.
 """
 
 from collections.abc import Callable, Collection
@@ -25,6 +25,7 @@ from ..._base import (
     abs2,
     adjoint,
     beside,
+    density_power,
     diagonal,
     diagonal_matrix,
     every,
@@ -33,7 +34,9 @@ from ..._base import (
     only_tangent,
     operands,
     over_batch,
+    safe_sqrt,
     stack,
+    total,
 )
 from ..problem import Form, Problem
 from .inputs import Noise
@@ -43,7 +46,7 @@ Solver = Callable[[Problem, Collection[str]], Results]
 
 # Up to this many coordinates, a square matrix costs less than avoiding it.
 MAX_SQUARE = 32
-# Likewise for derivatives, since only the square matrices give one in a prior variance of 0.
+# Likewise for derivatives, which solve the small problem m more times.
 MAX_SQUARE_DERIVATIVE = 128
 
 
@@ -59,7 +62,7 @@ def solve_reduced(p: Problem, wanted: Collection[str], solver: Solver, different
     H, variances = noise.masked(p.H), p.prior * jnp.ones((n, 1), p.prior.dtype)
     leading = _leading(*lax.stop_gradient((finite(H), variances, noise)))
     is_rest = ~_scatter(jnp.zeros_like(variances, bool), leading, jnp.ones_like(leading, bool))
-    rest_sd = jnp.where(is_rest, jnp.sqrt(jnp.where(is_rest, variances, 1)), 0)
+    rest_sd = safe_sqrt(jnp.where(is_rest, variances, 0))
     # A flat coordinate among the rest means too many among the leading ones. Other bad values reach T, and fail there.
     rest = H * jnp.where(rest_sd == jnp.inf, 0, rest_sd).mT
     Q = orthogonalize(lax.stop_gradient(finite(rest))).directions
@@ -76,17 +79,18 @@ def solve_reduced(p: Problem, wanted: Collection[str], solver: Solver, different
     across: dict[str, Any] = dict.fromkeys(("mean", "gain", "var"), 0.0)
     if differentiated:
         moved = only_tangent(finite(rest))
-        inverse = _inverse_of_S(lax.stop_gradient(operands(small)), solver)
+        inverse, small_gain = _inverse_and_gain(lax.stop_gradient(operands(small)), solver)
         gain = matmul(adjoint(moved - matmul(matmul(moved, adjoint(Q)), Q)), inverse)
         innovation = finite(noise.masked(p.y) - matmul(H, p.mean))
         shrinkage = 2 * (gain * finite(rest).mT).real.sum(-1, keepdims=True)
         across = {"mean": matmul(gain, innovation), "gain": gain, "var": -shrinkage}
 
-    def spread_out(name: str, base: Array | float) -> Array:
-        of_leading, of_rest = results[name][..., : 2 * m, :], results[name][..., 2 * m : 3 * m, :]
-        return _scatter(base + rest_sd * (matmul(adjoint(Q), of_rest) + across[name]), leading, of_leading)
+    def spread_out(of_small: Array, base: Array | float = 0.0, across: Array | float = 0.0) -> Array:
+        of_leading, of_rest = of_small[..., : 2 * m, :], of_small[..., 2 * m : 3 * m, :]
+        return _scatter(base + rest_sd * (matmul(adjoint(Q), of_rest) + across), leading, of_leading)
 
-    results |= {name: spread_out(name, base) for name, base in (("mean", p.mean), ("gain", 0.0)) if name in wanted}
+    bases = {"mean": p.mean, "gain": 0.0}
+    results |= {name: spread_out(results[name], base, across[name]) for name, base in bases.items() if name in wanted}
     if "var" in wanted:
         cov = results.pop("cov")
         change = (matmul(adjoint(Q), cov[..., 2 * m : 3 * m, 2 * m : 3 * m] - identity) * Q.mT).real.sum(
@@ -95,14 +99,36 @@ def solve_reduced(p: Problem, wanted: Collection[str], solver: Solver, different
         results["var"] = _scatter(
             jnp.where(is_rest, variances, 0) * (1 + change + across["var"]), leading, diagonal(cov)[..., : 2 * m, :]
         )
+    if differentiated:
+        fixed = lax.stop_gradient((finite(H), finite(spread_out(small_gain)), inverse, innovation))
+        changes = _changes_at_zero(jnp.where(is_rest & (variances == 0), variances, 0), *fixed)
+        results |= {name: results[name] + changes[name] for name in changes if name in wanted}
     return results
 
 
-def _inverse_of_S(p: Problem, solver: Solver) -> Array:
-    """From the multipliers of the m unit vectors as data."""
+def _changes_at_zero(dv: Array, H: Array, K: Array, inverse: Array, innovation: Array) -> Results:
+    """What variances `dv` add, to first order from 0, through δS = H diag(dv) Hᴴ. K is the gain, and `inverse` S⁻¹."""
+    dS, multiplier = matmul(H * dv.mT, adjoint(H)), matmul(inverse, innovation)
+    d_inverse = -matmul(matmul(inverse, dS), inverse)
+    d_gain = matmul(dv * adjoint(H) - matmul(K, dS), inverse)
+    d_chi2 = -total((jnp.conj(multiplier) * matmul(dS, multiplier)).real)
+    return {
+        "mean": matmul(d_gain, innovation),
+        "gain": d_gain,
+        "var": (matmul(K, dS) * jnp.conj(K)).real.sum(-1, keepdims=True),
+        "multiplier": matmul(d_inverse, innovation),
+        "precision": diagonal(d_inverse),
+        "chi2": d_chi2,
+        "log_evidence": -density_power(H.dtype) * (d_chi2 + total((inverse.mT * dS).real)),
+    }
+
+
+def _inverse_and_gain(p: Problem, solver: Solver) -> tuple[Array, Array]:
+    """S⁻¹ and the gain, as the multipliers and the means of the m unit vectors as data."""
     m, each = p.H.shape[-2], jax.tree.map(lambda a: a[None], p.without_data())
     units = jnp.eye(m, dtype=p.H.dtype).reshape(m, *[1] * len(p.batch), m, 1)
-    return jnp.moveaxis(solver(each.replace(y=units, only_evidence=True), {"multiplier"})["multiplier"][..., 0], 0, -1)
+    results = solver(each.replace(y=units, only_evidence=True), {"multiplier", "mean"})
+    return jnp.moveaxis(results["multiplier"][..., 0], 0, -1), jnp.moveaxis(results["mean"][..., 0], 0, -1)
 
 
 def _leading(H: Array, variances: Array, noise: Noise) -> Array:

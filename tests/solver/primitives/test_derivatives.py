@@ -304,3 +304,29 @@ def test_the_careful_gradient_of_a_long_batch_is_taken_in_turns():
     assert ours.memory_analysis().temp_size_in_bytes < 10 * sum(a.nbytes for a in model)
     textbook = gradient(lambda model: model.answer(jnp))
     chex.assert_trees_all_close(ours(model.H[0], model.y), textbook(model.H[0], model.y), rtol=1e-8, atol=1e-8)
+
+
+@pytest.mark.slow
+def test_a_wide_problem_has_derivatives_in_its_zero_variances():
+    case = Case(130, 3, "complex128", "diagonal", batch=(2,), exact=True)
+    inputs = case.inputs()
+    inputs["prior"][:, :40] = 0
+    H, y, R = inputs["H"], inputs["y"], inputs["noise"][..., None] * np.eye(3)
+
+    def ours(v):
+        prior, noise = Gaussian(inputs["mean"], Diagonal(v)), Diagonal(inputs["noise"])
+        post, info = jmmse.posterior(prior, H, y, noise=noise)
+        left_out, _ = jmmse.leave_one_out(prior, H, y, noise=noise)
+        gain = jmmse.estimator(prior, H, noise=noise).gain
+        return post.mean, post.var, info.log_evidence, left_out.mean, left_out.var, gain
+
+    def textbook(v):
+        mean, cov, log_evidence = case.answer(inputs | {"prior": v})
+        inverse = np.linalg.inv(H * v[:, None] @ H.conj().mT + R)
+        var, multiplier = 1 / np.einsum("bii->bi", inverse).real, np.matvec(inverse, y - np.matvec(H, inputs["mean"]))
+        gain = v[..., None] * H.conj().mT @ inverse
+        return mean, np.einsum("bii->bi", cov).real, log_evidence, y - var * multiplier, var, gain
+
+    change = directions(inputs)["prior"]
+    want = tuple(slope(lambda t, i=i: textbook(inputs["prior"] + t * change)[i]) for i in range(6))
+    assert_close(jax.jit(lambda v: jax.jvp(ours, (v,), (change,))[1])(inputs["prior"]), want, 1e-6)
