@@ -12,7 +12,7 @@ from ._arguments import COORDINATES, as_array, as_shape, broadcast_batches, cast
 from ._base import Pytree, abs2, density_power, describe, finite, float_type, jit, real_type, safe_sqrt, with_rank
 from ._covariance import Covariance
 from ._gaussian import Gaussian, affine_arguments, iterate, marginal_indices, pickers, tail_of
-from ._tails import t_quantile, t_tails
+from ._tails import log_t_tails, t_quantile, t_tails, usable_dof
 
 
 class StudentT(Pytree):
@@ -21,7 +21,7 @@ class StudentT(Pytree):
     Args:
         mean: Shape ``(..., n)``.
         cov: The covariance at σ = 1, in any form that `Gaussian` takes.
-        dof: The degrees of freedom of the estimate of σ², ``(...)``.
+        dof: The degrees of freedom of the estimate of σ², ``(...)``. With ``inf``, σ² is known and t is normal.
         noise_scale: That estimate, ``(...)``.
 
     If complex, each degree of freedom counts as two real ones.
@@ -98,15 +98,18 @@ class StudentT(Pytree):
     @jit
     def p_value(self) -> Array:
         """For each coordinate, the probability of an estimate this far from 0, either way, if the truth were 0."""
-        mean, stderr, dof = self.mean, self.stderr, self.dof[..., None]
-        spread = (stderr > 0) & (stderr < jnp.inf)
-        ratio = finite(mean) / jnp.where(spread, stderr, 1)
-        if jnp.iscomplexobj(mean):  # |ratio|² follows F on 2 and 2 dof degrees
-            p = jnp.exp(-finite(dof) * jnp.log1p(abs2(ratio) / jnp.where(dof > 0, dof, 1)))
-        else:
-            p = t_tails(jnp.abs(ratio), dof)
-        p = jnp.where(spread, p, (stderr > 0) | (mean == 0))
-        return jnp.where(jnp.isnan(stderr) | jnp.isnan(mean), jnp.nan, p)
+        return _p_value(self, as_log=False)
+
+    @property
+    @jit
+    def log_p_value(self) -> Array:
+        """The natural logarithm of `p_value`. It still ranks the strongest effects, whose p-values underflow to 0.
+
+        >>> strong = jmmse.StudentT([15.0, 30.0], 1.0, dof=1000)
+        >>> strong.p_value.tolist(), np.round(strong.log_p_value.tolist()).tolist()
+        ([0.0, 0.0], [-104.0, -324.0])
+        """
+        return _p_value(self, as_log=True)
 
     def interval(self, level: Any) -> tuple[Array, Array]:
         """The bounds, each ``(..., n)``, between which each coordinate lies with probability `level`.
@@ -166,16 +169,30 @@ class StudentT(Pytree):
         return jnp.broadcast_to(jnp.where(self._dof > 0, sd, jnp.nan), self.batch_shape)
 
     def _as_prior(self) -> tuple[Gaussian, Array, Array]:
-        """The Gaussian at σ = 1, which is NaN where this is, the root of χ², and the degrees of freedom."""
-        valid, g = jnp.isfinite(self._sd) & jnp.isfinite(self._dof), self._unscaled
+        """The Gaussian at σ = 1, which is NaN where this is, the estimate of σ, and its degrees of freedom."""
+        valid, g = jnp.isfinite(self._sd), self._unscaled
         sd, dof = (jnp.where(valid, a, 1)[..., None, None] for a in (self._sd, self.dof))
-        return Gaussian._from_fields(jnp.where(valid[..., None], g._mean, jnp.nan), g._cov), sd * jnp.sqrt(dof), dof
+        return Gaussian._from_fields(jnp.where(valid[..., None], g._mean, jnp.nan), g._cov), sd, dof
 
 
 def _times(a: Array, factor: Array) -> Array:
     """A product in which NaN and inf reach no gradient. What is flat stays so."""
     value = jnp.where(jnp.isfinite(a), finite(a) * finite(factor), a)
     return jnp.where(jnp.isnan(factor), jnp.nan, value)
+
+
+def _p_value(t: StudentT, as_log: bool) -> Array:
+    mean, stderr, dof = t.mean, t.stderr, t.dof[..., None]
+    spread = (stderr > 0) & (stderr < jnp.inf)
+    ratio = finite(mean) / jnp.where(spread, stderr, 1)
+    if jnp.iscomplexobj(mean):  # |ratio|² follows F on 2 and 2 dof degrees
+        log_p = -usable_dof(dof) * jnp.log1p(abs2(ratio) / usable_dof(dof))
+        p = log_p if as_log else jnp.exp(log_p)
+    else:
+        p = (log_t_tails if as_log else t_tails)(jnp.abs(ratio), dof)
+    without_spread = ((stderr > 0) | (mean == 0)).astype(p.dtype)
+    p = jnp.where(spread, p, jnp.log(without_spread) if as_log else without_spread)
+    return jnp.where(jnp.isnan(stderr) | jnp.isnan(mean), jnp.nan, p)
 
 
 def _at_one_rank(unscaled: Gaussian, noise_sd: Array, dof: Array) -> tuple[Gaussian, Array, Array]:

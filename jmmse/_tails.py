@@ -1,10 +1,14 @@
-"""Tail probabilities, entry by entry. They are found in float64, since large degrees of freedom magnify rounding."""
+"""Tail probabilities, entry by entry. They are found in float64, since large degrees of freedom magnify rounding.
+
+The tail of χ² is JAX's. Those of t are not, since `jax.scipy.special.betainc` has no logarithm and no inverse, loses
+digits as the degrees of freedom grow, and iterates over the whole batch until its slowest entry has converged.
+"""
 
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import erfc, gammaincc, ndtri
@@ -13,8 +17,8 @@ from ._base import Output, Outputs, Results, in_float64
 
 Entrywise = Callable[[Array, Array], Array]
 
-# With these many terms of the two series in `_t_tails`, what is left out is under the rounding of float64.
-SERIES_TERMS, REMAINDER_TERMS = 12, 13
+# With these many terms of the three series below, what is left out is under the rounding of float64.
+SERIES_TERMS, REMAINDER_TERMS, ASYMPTOTIC_TERMS = 12, 13, 6
 # From the start that it is given, Newton's method has converged by then for every level and from 1 degree up.
 NEWTON_STEPS = 4
 # What the loops of the incomplete gamma function carry for each entry, and their copies.
@@ -39,27 +43,50 @@ def t_tails(t: Array, dof: Array) -> Array:
     return _in_float64(_t_tails, t, dof)
 
 
+def log_t_tails(t: Array, dof: Array) -> Array:
+    """The logarithm of `t_tails`, which does not underflow."""
+    return _in_float64(_log_t_tails, t, dof)
+
+
 def t_quantile(tails: Array, dof: Array) -> Array:
     """The t for which `t_tails` is `tails`."""
     return _in_float64(_t_quantile, tails, dof)
 
 
+class _Tails(NamedTuple):
+    """The probability exp(exponent) · factor, where the factor stays in range."""
+
+    exponent: Array
+    factor: Array
+    slope: Array  # of its logarithm, in log t
+
+
 def _t_tails(t: Array, dof: Array) -> Array:
-    """The incomplete beta function I_x(a, ½), for a = dof / 2 and x = dof / (dof + t²), in a fixed number of steps.
+    tails = _incomplete_beta(t, dof)
+    return jnp.where(t > 0, jnp.exp(tails.exponent) * tails.factor, 1)
+
+
+def _log_t_tails(t: Array, dof: Array) -> Array:
+    tails = _incomplete_beta(t, dof)
+    return jnp.where(t > 0, tails.exponent + jnp.log(tails.factor), 0)
+
+
+def _incomplete_beta(t: Array, dof: Array) -> _Tails:
+    """I_x(a, ½), for a = dof / 2, x = dof / (dof + t²) and t > 0, in a fixed number of steps.
 
     With g_j = 1 / ((a + j) B(a + j, ½)) it is the series xᵃ √(1 - x) Σ g_j xʲ, whose remainder after N terms is
     I_x(a + N, ½). Put x = exp(-w) and T = a + N - ¼. That remainder is the integral from w to infinity of
     exp(-Ts) (2 sinh(s / 2))^-½, over B(a + N, ½), and a power series in s makes it a sum of incomplete gamma functions
     (DiDonato and Morris, 1992). The same sum from w = 0 is B itself.
     """
-    dof = _usable(dof)
+    dof = usable_dof(dof)
     a, ratio = dof / 2, jnp.where(t > 0, jnp.minimum(t, MAX_T), 1) ** 2 / dof
     x, w, T = 1 / (1 + ratio), jnp.log1p(ratio), a + SERIES_TERMS - 0.25
-    x_to_a, per_T = jnp.exp(-a * w), 1 / T
+    per_T = 1 / T
 
-    # Γ(s, Tw) / Tˢ and Γ(s) / Tˢ for s = ½, 1½, …, and the wˢ exp(-Tw) that leads from one s to the next.
+    # exp(Tw) Γ(s, Tw) / Tˢ and Γ(s) / Tˢ for s = ½, 1½, …, and the wˢ that leads from one s to the next.
     whole = jnp.sqrt(jnp.pi * per_T)
-    part, step = whole * erfc(jnp.sqrt(T * w)), jnp.sqrt(w) * jnp.exp(-T * w)
+    part, step = whole * _scaled_erfc(jnp.sqrt(T * w)), jnp.sqrt(w)
     remainder, beta = part, whole
     for power, coefficient in enumerate(_SINH_SERIES[1:]):
         part, whole, step = ((power + 0.5) * part + step) * per_T, (power + 0.5) * whole * per_T, step * w
@@ -72,16 +99,30 @@ def _t_tails(t: Array, dof: Array) -> Array:
         below = (a + j + 0.5) * per_T
         numerator, denominator = numerator * (a + j + 1) * per_T, denominator * below
         series = series * x * below + numerator
-    return jnp.where(t > 0, x_to_a * jnp.sqrt(ratio * x) * series / denominator + remainder / beta, 1)
+    leading = jnp.sqrt(ratio * x) / denominator
+    factor = leading * series + jnp.exp((0.25 - SERIES_TERMS) * w) * remainder / beta
+    return _Tails(-a * w, factor, -dof * leading * numerator / factor)
+
+
+def _scaled_erfc(z: Array) -> Array:
+    """exp(z²) erfc(z). The `erfcx` of JAX 0.10.2 is 0 near z = 26.6, where erfc has underflowed."""
+    limit = math.sqrt(-math.log(jnp.finfo(z.dtype).tiny)) - 1
+    near, far = jnp.minimum(z, limit), jnp.maximum(z, limit)
+    asymptotic = jnp.ones_like(far)
+    for k in range(ASYMPTOTIC_TERMS, 0, -1):
+        asymptotic = 1 - (k - 0.5) * far**-2 * asymptotic
+    return jnp.where(z < limit, jnp.exp(near**2) * erfc(near), asymptotic / (far * math.sqrt(math.pi)))
 
 
 def _t_quantile(tails: Array, dof: Array) -> Array:
     """Newton's method in the logarithms, where the far tail is a straight line."""
-    dof = _usable(dof)
+    dof = usable_dof(dof)
 
     def step(_: int, log_t: Array) -> Array:
-        value, slope = jax.jvp(lambda s: jnp.log(_t_tails(jnp.exp(s), dof)), (log_t,), (jnp.ones_like(log_t),))
-        return log_t - (value - jnp.log(tails)) / slope
+        # Tied to the state, or XLA would compile and store each term that depends on dof alone by itself.
+        log_t, tied_dof = lax.optimization_barrier((log_t, dof))
+        at = _incomplete_beta(jnp.exp(log_t), tied_dof)
+        return log_t - (at.exponent + jnp.log(at.factor / tails)) / at.slope
 
     # The first term of the remainder above, erfc(√(Tw)), with no series before it.
     w = ndtri(tails / 2) ** 2 / jnp.maximum(dof - 0.5, dof / 2)
@@ -89,7 +130,8 @@ def _t_quantile(tails: Array, dof: Array) -> Array:
     return jnp.exp(lax.fori_loop(0, NEWTON_STEPS, step, start))
 
 
-def _usable(dof: Array) -> Array:
+def usable_dof(dof: Array) -> Array:
+    """Degrees of freedom to compute with: finite in place of inf, and 1 in place of what is invalid."""
     return jnp.where(dof > 0, jnp.minimum(dof, MAX_DOF), 1)
 
 

@@ -4,6 +4,7 @@ import pickle
 
 import chex
 import jax
+import mpmath
 import numpy as np
 import pandas as pd
 import pytest
@@ -32,16 +33,29 @@ def test_quantiles_and_p_values_from_one_degree_up(real, tolerance, tail, t):
     assert_allclose(p_value, np.c_[np.ones(8), 2 * stats.t.sf(float(t), DOF)], rtol=tolerance)
 
 
+@pytest.mark.parametrize(("real", "tolerance"), [(np.float32, 3e-7), (np.float64, 1e-11)])
+def test_log_p_values_rank_effects_whose_p_values_underflow(real, tolerance):
+    t, dof = np.array([0.5, 15, 30, 37.625, 60, 1e3]), np.array([3, 1000, np.inf])
+    with jax.enable_x64(real == np.float64):
+        found = StudentT(t, 1.0, dof).log_p_value
+    with mpmath.workdps(30):
+        want = [[mpmath.betainc(d / 2, 0.5, 0, d / (d + mpmath.mpf(x) ** 2), True) for x in t] for d in dof[:2]]
+        want = np.vectorize(lambda p: float(mpmath.log(p)))(want)
+    assert_allclose(found, [*want, np.log(2) + stats.norm.logsf(t)], rtol=tolerance)
+
+
 def test_complex_parts_have_twice_the_degrees():
     student = StudentT([3 + 4j], 2.0, dof=5, noise_scale=2.0)
     reach = stats.t.ppf(0.95, 10) * np.sqrt(2)
     assert_allclose(student.interval(0.9)[1], 3 + 4j + reach * (1 + 1j))
     assert_allclose(student.p_value, stats.f.sf(25 / 4, 2, 10))
+    assert_allclose(StudentT([30 + 40j], 2.0, dof=np.inf).log_p_value, -2500 / 2)
 
 
 def test_what_is_certain_flat_or_invalid():
     student = StudentT([0.0, 1, 1], Diagonal([0, 0, np.inf]), dof=[np.inf, 0, 3], noise_scale=[1, 1, -1])
     assert_array_equal(student.p_value, [[1, 0, 1], [np.nan] * 3, [np.nan] * 3])
+    assert_array_equal(student.log_p_value, [[0, -np.inf, 0], [np.nan] * 3, [np.nan] * 3])
     assert_array_equal(student.interval(0.5)[1], [[0, 1, np.inf], [np.nan] * 3, [np.nan] * 3])
     assert_allclose(StudentT([0.0], 1.0, np.inf).interval(0.95)[1], stats.norm.ppf(0.975))
 
