@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ._arguments import COORDINATES, as_array, cast, pair_labels
+from ._arguments import COORDINATES, as_array, cast, indexable, pair_labels
 from ._base import (
     Pytree,
     abs2,
@@ -164,7 +164,8 @@ class Factor(Covariance):
     def __init__(self, factor: Any) -> None:
         array = as_array(factor, "The matrix in Factor")
         if array.ndim < 2:
-            raise ValueError(f"Factor takes shape (..., k, r), not {array.shape}. For rank 1, pass F[..., None].")
+            hint = f"For rank 1, pass {indexable('F', factor)}[..., None]."
+            raise ValueError(f"Factor takes shape (..., k, r), not {array.shape}. {hint}")
         self._set_fields(array, labels=pair_labels(factor=(factor, COORDINATES, "columns")).of(COORDINATES))
 
     def _variances(self, k: int) -> Array:

@@ -5,28 +5,29 @@ from typing import Any
 
 from jax import Array
 
-from ._base import is_traced
+from ._base import is_traced, ready
 from ._gaussian import Gaussian
 from ._info import Info
 from ._solver import Solution
 
 # The distribution, its `Info`, and whether every problem is OK.
-Outcome = tuple[Gaussian, Info, Array]
+Outcome = tuple[Any, Info, Array]
 
 
-def in_two_steps(start: Callable[..., Outcome], finish: Callable[..., Outcome], args: Any, check: bool) -> Outcome:
+def in_two_steps(start: Callable[..., Any], finish: Callable[..., Outcome], args: Any, check: bool) -> Outcome:
     """`start(*args, fast_only)`, and if that leaves a problem pending, `finish(*args, earlier)` on what it gave.
 
-    Only a call that is checked is split, as it waits for its status anyway.
+    `start` may give `finish` more, after its outcome. Only a call that is checked is split, as it waits for its status
+    anyway.
     """
     if not check or is_traced(args):
         return start(*args, fast_only=False)
-    post, info, all_ok = start(*args, fast_only=True)
+    post, info, all_ok, *more = start(*args, fast_only=True)
     if is_traced(all_ok):  # constants, within the caller's trace
         return start(*args, fast_only=False)
-    if all_ok or info.status.min() >= 0:
+    if ready(all_ok) or info.status.min() >= 0:
         return post, info, all_ok
-    return finish(*args, earlier=(post, info))
+    return finish(*args, earlier=(post, info, *more))
 
 
 def as_outcome(s: Solution) -> Outcome:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ._base import Pytree, jit
+from ._base import Pytree, jit, ready
 from ._solver import Solution, Status
 from ._tails import chi2_tail
 
@@ -46,6 +46,12 @@ _CAUSES = {
     Status.INVALID_PROCESS_NOISE: "the process noise holds NaN, inf or a negative variance, or is a matrix that is not "
     "symmetric and positive semidefinite. If that matrix is a factor, wrap it in jmmse.Factor.",
 }
+# For `posterior`, whose noise may be a mere unit. These are the refusals that y can earn by scattering far beyond it.
+CAUSES_WITH_REGRESS = {
+    status: _CAUSES[status] + " If y scatters far more than the noise says, as in ridge regression with noise=1.0, "
+    "pass the same prior and noise to regress, which gives the same mean and finds the noise level."
+    for status in (Status.ILL_CONDITIONED, Status.IMPRECISE_Y)
+}
 _OF_PRECISION = (
     Status.OVERFLOW,
     Status.UNDERFLOW,
@@ -53,10 +59,15 @@ _OF_PRECISION = (
     Status.IMPRECISE_Y,
     Status.IMPRECISE_COVARIANCE,
 )
-_FLOAT64 = (
-    " This was computed in float32. For float64, pass float64 arrays and call "
-    'jax.config.update("jax_enable_x64", True) first: without it JAX narrows float64 arrays silently.'
-)
+
+
+def float64_advice(dtype: Any) -> str:
+    """The end of a message about rounding, which is empty if the computation was in float64 already."""
+    advice = (
+        " This was computed in float32. For float64, pass float64 arrays and call "
+        'jax.config.update("jax_enable_x64", True) first: without it JAX narrows float64 arrays silently.'
+    )
+    return advice if jnp.finfo(dtype).bits == 32 else ""
 
 
 class EstimationError(ValueError):
@@ -147,7 +158,7 @@ class Info(Pytree):
 
     def _raise_with(self, causes: Mapping[Status, str]) -> None:
         """`causes` rewords those of `posterior`, for an operation whose arguments have other names."""
-        count, first, code = map(int, _first_failure(self.status)) if self.status.size else (0, 0, 0)
+        count, first, code = map(int, _first_failure(ready(self.status))) if self.status.size else (0, 0, 0)
         if not count:
             return
         status = Status(code)
@@ -156,11 +167,11 @@ class Info(Pytree):
         if index:
             subject = f"{count} of {self.status.size} problems failed. The first, at index "
             subject += f"{index if len(index) > 1 else index[0]},"
-        needs_digits = status in _OF_PRECISION and self.log_evidence.dtype == jnp.float32
+        advice = float64_advice(self.log_evidence.dtype) if status in _OF_PRECISION else ""
         cause = causes.get(status, _CAUSES[status])
         raise EstimationError(
             f"{subject} has status {status.name}{self._where_it_failed(first)}: "
-            f"{cause}{_FLOAT64 if needs_digits else ''}"
+            f"{cause}{advice}"
             " With check=False, a failed problem gets NaN and .ok says which did."
         )
 
@@ -171,7 +182,7 @@ class Info(Pytree):
 def raise_if_known(info: Info, all_ok: Array, causes: Mapping[Status, str] | None = None) -> None:
     """The check of an eager call. `all_ok` comes from its computation, so success costs no other."""
     with contextlib.suppress(jax.errors.ConcretizationTypeError):  # under jit or vmap there is no value yet
-        if not all_ok:
+        if not ready(all_ok):
             info._raise_with(causes or {})
 
 

@@ -18,6 +18,7 @@ from ._base import (
     Results,
     anywhere,
     diagonal,
+    every,
     finite,
     in_float64,
     jit,
@@ -31,9 +32,10 @@ from ._covariance import LeftOut
 from ._gaussian import Gaussian
 from ._info import Info, raise_if_known
 from ._observations import Observations, observations
-from ._penalty import pose, refused
+from ._penalty import as_results_of, pose, refused
 from ._solver import (
     ARITHMETIC_ROUNDINGS,
+    MAX_SD_CHANGE,
     PREFER_KERNEL,
     RANK_ROUNDINGS,
     Form,
@@ -49,10 +51,16 @@ from ._solver import (
 # lower leverage would have had the problem refused.
 HIGH_LEVERAGE = 1e-2
 
+_NOISE_FAR_OFF = (
+    "If y scatters far more than the noise says, as in ridge regression with noise=1.0, divide y by its standard "
+    "deviation."
+)
 _CAUSES = {
     Status.ILL_CONDITIONED: "exact rows (noise 0) repeat each other or what the prior holds to be certain, or rounding "
     "H could change the answer. Mask the repeats or give a positive noise. Subtract a reference from a column that is "
-    "far from 0 beside its spread, and drop columns that are nearly dependent.",
+    "far from 0 beside its spread, and drop columns that are nearly dependent. " + _NOISE_FAR_OFF,
+    Status.IMPRECISE_Y: "y is so large beside its noise that rounding it could change the answer. Subtract a "
+    "reference from y. " + _NOISE_FAR_OFF,
 }
 
 
@@ -109,16 +117,17 @@ def _leave_one_out(prior: Gaussian, data: Observations, implementation: str | No
     p, (m, n) = operands(posed.problem), given.H.shape[-2:]
     s = posed.solve_problem(implementation, ["multiplier", "precision"])
     flat = split_flat(lax.stop_gradient(p.prior), p.prior_form, n)[0]
-    is_open = _is_open(lax.stop_gradient(p), flat, lax.stop_gradient(s.precision), implementation)[..., :m, :]
+    rows = _judge_rows(lax.stop_gradient(p), flat, lax.stop_gradient(s.precision), implementation)
+    is_open, is_imprecise = (a[..., :m, :] for a in rows)
     # The solver drops an exact row that repeats others, and S⁻¹ then says nothing of either.
-    s = posed.corrected(refused(s, _has_repeats(p, flat, s.dof), Status.ILL_CONDITIONED))
+    s = posed.corrected(refused(s, _has_repeats(p, flat, s.dof) | ~every(~is_imprecise), Status.ILL_CONDITIONED))
 
     variance = 1 / jnp.where(is_open | jnp.isnan(s.precision), 1, s.precision)
     mean = jnp.where(is_open, 0, given.y - finite(s.multiplier) * variance)
     variance = jnp.where(jnp.isnan(s.precision), jnp.nan, jnp.where(is_open, jnp.inf, variance))
+    s = as_results_of(p, s._replace(mean=jnp.where(s.status == 0, mean, jnp.nan)))
     info = Info._from_solution(s)
-    mean = jnp.where(s.status == 0, mean, jnp.nan)
-    return Gaussian._from_fields(mean[..., 0], LeftOut._from_fields(variance[..., 0])), info, info.ok.all()
+    return Gaussian._from_fields(s.mean[..., 0], LeftOut._from_fields(variance[..., 0])), info, info.ok.all()
 
 
 def _has_repeats(p: Problem, flat: Array, dof: Array) -> Array:
@@ -129,26 +138,27 @@ def _has_repeats(p: Problem, flat: Array, dof: Array) -> Array:
     return lax.cond(has_exact, counted, lambda: jnp.zeros_like(dof, bool))
 
 
-def _is_open(p: Problem, flat: Array, precision: Array, implementation: str | None) -> Array:
-    """Which rows the others say nothing about, (m, 1)."""
+def _judge_rows(p: Problem, flat: Array, precision: Array, implementation: str | None) -> tuple[Array, Array]:
+    """Which rows the others say nothing about, and for which rounding H could change what they say, each (m, 1)."""
     variances = p.noise if p.noise_form == Form.DIAGONAL else diagonal(p.noise)
     is_open = ~observed(p) | (precision <= 0)
     suspect = ~is_open & flat.any(-2, keepdims=True) & (precision * variances < HIGH_LEVERAGE)
 
-    def judged() -> Array:
-        model, output = p.without_data().replace(slack=None), Output.like("alone", suspect)
-        alone = in_float64(_Alone(p.input_roundoff, implementation), model, (output,))["alone"]
-        return is_open | (suspect & alone)
+    def judged() -> tuple[Array, Array]:
+        outputs = Output.like("alone", suspect), Output.like("imprecise", suspect)
+        found = in_float64(_Alone(p.input_roundoff, implementation), p.without_data().replace(slack=None), outputs)
+        return is_open | (suspect & found["alone"]), suspect & found["imprecise"]
 
-    return lax.cond(anywhere(suspect), judged, lambda: is_open)
+    return lax.cond(anywhere(suspect), judged, lambda: (is_open, jnp.zeros_like(suspect)))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Alone:
-    """Which rows alone determine a flat direction, but for rounding.
+    """Which rows alone determine a flat direction, but for rounding, and which come too near that to be predicted.
 
     A row's column of the gain is the direction that it determines, and Π_ii is the squared length of what the other
-    rows and the prior see of that. It is 0 if rounding H could make it so.
+    rows and the prior see of that. It is the χ² of a y that is 1 in that row, so rounding H moves its root by what the
+    solver calls the leak: each row j by its terms, weighted by Π_jj. A precise row that the fit follows has no say.
     """
 
     u: float
@@ -159,9 +169,9 @@ class _Alone:
         s = solve(p.replace(only_evidence=True), self.implementation or PREFER_KERNEL, ["gain", "precision"])
         noise, K = Noise.of(p), jnp.abs(s.gain)
         H = jnp.abs(noise.masked(p.H))
-        white_H = H * ratio_or_zero(1.0, noise.sd)
-        own = (white_H * K.mT).sum(-1, keepdims=True) ** 2
-        others = (matmul(matmul(white_H.mT, white_H), K) * K).sum(-2)[..., None] - own
+        own = ratio_or_zero((H * K.mT).sum(-1, keepdims=True), noise.sd) ** 2
+        leak = (matmul(matmul(H.mT, s.precision * H), K) * K).sum(-2)[..., None]
         residue = ARITHMETIC_ROUNDINGS * roundoff(p.H.dtype)
         of_noise = residue**2 * own if noise.factor is None else residue * own * noise.sd**2 * noise.precision()
-        return {"alone": s.precision <= (2 * RANK_ROUNDINGS * self.u + residue) ** 2 * jnp.abs(others) + of_noise}
+        alone = s.precision <= (2 * RANK_ROUNDINGS * self.u + residue) ** 2 * leak + of_noise
+        return {"alone": alone, "imprecise": ~alone & (self.u**2 * leak > MAX_SD_CHANGE**2 * s.precision)}

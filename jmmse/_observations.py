@@ -15,6 +15,7 @@ from ._arguments import (
     broadcast_batches,
     check_vectors,
     column_hint,
+    indexable,
     pair_labels,
     split_mask,
 )
@@ -72,7 +73,7 @@ def observations(
     if len(shape) < 2 or shape[-1] != n:
         raise ValueError(
             f"H must have shape (..., m, {n}), a column for each coordinate of the prior, not {shape}."
-            + _hint_for_H(shape, (*prior_batch, n))
+            + _hint_for_H(indexable("H", H), shape, (*prior_batch, n))
         )
     y = np.zeros(shape[-2], bool) if y is NO_DATA else y
     data = check_data(matrices, y, noise, mask, "y", f"H has {shape[-2]} rows", {"prior": prior_batch, "H": shape[:-2]})
@@ -91,7 +92,8 @@ def count_columns(H: Any) -> int:
     """n, for an operation that has no prior to take it from."""
     shape = np.shape(split_mask(H, "H")[0])
     if len(shape) < 2 or shape[-1] == 0:
-        raise ValueError(f"H must have shape (..., m, n) with n ≥ 1, not {shape}. For one regressor pass H[:, None].")
+        hint = f"For one regressor pass {indexable('H', H)}[:, None]."
+        raise ValueError(f"H must have shape (..., m, n) with n ≥ 1, not {shape}. {hint}")
     return shape[-1]
 
 
@@ -115,9 +117,9 @@ def check_data(
     return Observations(H, y, noise, tuple(masks))
 
 
-def _hint_for_H(shape: tuple[int, ...], mean_shape: tuple[int, ...]) -> str:
+def _hint_for_H(H: str, shape: tuple[int, ...], mean_shape: tuple[int, ...]) -> str:
     if len(shape) == 1:
-        return " For one regressor pass H[:, None], for one observation H[None]."
+        return f" For one regressor pass {H}[:, None], for one observation {H}[None]."
     if shape and (hint := column_hint("The prior's mean", mean_shape, shape[-1])):
         return hint
     return " Is it transposed?" if shape[-2:-1] == mean_shape[-1:] else ""

@@ -11,7 +11,19 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ._base import anywhere, beside, density_power, every, finite, float_type, matmul, operands, product, total
+from ._base import (
+    anywhere,
+    as_result_of,
+    beside,
+    density_power,
+    every,
+    finite,
+    float_type,
+    matmul,
+    operands,
+    product,
+    total,
+)
 from ._covariance import Covariance
 from ._gaussian import Precision, rounding_of
 from ._solver import (
@@ -81,7 +93,7 @@ class Posed(NamedTuple):
         if self.dense is None:
             return s
         at = lax.stop_gradient((self.dense, s.var, s.cov, jnp.abs(s.mean - self.problem.mean) / noise_sd))
-        return refused(s, ~_survives_rounding(*at), Status.IMPRECISE_COVARIANCE)
+        return as_results_of(self.problem, refused(s, ~_survives_rounding(*at), Status.IMPRECISE_COVARIANCE))
 
     def padded(self, column: Array) -> Array:
         """A column over the rows that were given, with 0 for those of the prior."""
@@ -130,6 +142,11 @@ def refused(s: Solution, where: Array, status: Status | Array, keep_models: bool
         return a if kept else jnp.where(where, jnp.int32(status) if name == "status" else jnp.nan, a)  # type: ignore[arg-type]
 
     return Solution(*map(blank, s._fields, s))
+
+
+def as_results_of(inputs: Any, s: Solution) -> Solution:
+    """`s`, with `as_result_of` on each problem's own results."""
+    return s._replace(**{name: as_result_of(inputs, getattr(s, name)) for name in ("mean", "log_evidence", "chi2")})
 
 
 def block_diagonal(matrix: Array, count: int, value: float) -> Array:

@@ -7,11 +7,11 @@ from ._arguments import COORDINATES, check_implementation
 from ._base import is_traced, jit
 from ._deferral import Outcome, as_outcome, as_solution, in_two_steps
 from ._gaussian import Gaussian
-from ._info import Info, raise_if_known
+from ._info import CAUSES_WITH_REGRESS, Info, raise_if_known
 from ._mixture import Mixture, mixture_posterior
 from ._observations import Observations, observations
 from ._penalty import pose
-from ._solver import Solution, solve_pending
+from ._solver import Solution, Status, solve_pending
 
 Prior = TypeVar("Prior", Gaussian, Mixture)
 
@@ -67,8 +67,13 @@ def posterior(
     else:
         post, info, all_ok = in_two_steps(_start, _finish, (prior, data, implementation), check)
     if check:
-        raise_if_known(info, all_ok)
+        raise_if_known(info, all_ok, causes_for(prior))
     return post._with_labels(data.labels.of(COORDINATES)), info
+
+
+def causes_for(prior: Any) -> dict[Status, str]:
+    """`regress` is no remedy under a `Mixture`, which it does not take."""
+    return {} if isinstance(prior, Mixture) else CAUSES_WITH_REGRESS
 
 
 def check_prior(prior: Any) -> None:

@@ -5,7 +5,7 @@ from .containers import check_no_units
 from .indices import as_indices, check_index, selection, take
 from .labels import COMPONENTS, COORDINATES, OBSERVATIONS, Paired, is_pandas, labels_at, pair_labels
 from .precision import cast
-from .shapes import as_shape, broadcast_batches, check_implementation, check_vectors, column_hint
+from .shapes import as_shape, broadcast_batches, check_implementation, check_vectors, column_hint, indexable
 
 __all__ = [
     "COMPONENTS",
@@ -23,6 +23,7 @@ __all__ = [
     "check_no_units",
     "check_vectors",
     "column_hint",
+    "indexable",
     "is_pandas",
     "labels_at",
     "pair_labels",

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from jax import lax
+import numpy as np
+from jax import Array, lax
 
 
 def broadcast_batches(**batches: tuple[int, ...]) -> tuple[int, ...]:
@@ -26,7 +27,15 @@ def column_hint(name: str, shape: tuple[int, ...], size: int) -> str:
     """A sentence for an error, if what should be vectors of this size are columns."""
     if shape[-2:] != (size, 1):
         return ""
-    return f" {name} is a column vector, of shape {shape}, but vectors lie along the last axis: index it with [..., 0]."
+    return (
+        f" {name} is a column vector, of shape {shape}, but vectors lie along the last axis: index it with [..., 0], "
+        "or with .iloc[:, 0] for pandas."
+    )
+
+
+def indexable(name: str, value: Any) -> str:
+    """For a hint, the argument in a form that takes a new axis by indexing, which a table or a list does not."""
+    return name if isinstance(value, (np.ndarray, Array)) else f"np.asarray({name})"
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from .arrays import (
     only_tangent,
     pick,
     ratio_or_zero,
+    ready,
     real_type,
     roundoff,
     safe_sqrt,
@@ -22,7 +23,7 @@ from .arrays import (
     with_rank,
 )
 from .display import describe
-from .failures import nan_where_failed, own_failures, pull_back_around_failures, spanning
+from .failures import as_result_of, nan_where_failed, own_failures, pull_back_around_failures, spanning
 from .linalg import (
     SMALL,
     adjoint,
@@ -71,6 +72,7 @@ __all__ = [
     "adjoint",
     "anywhere",
     "as_factor_of",
+    "as_result_of",
     "batch_of",
     "beside",
     "call_in_parts",
@@ -120,6 +122,7 @@ __all__ = [
     "pull_back_in_rounds",
     "qr_triangle",
     "ratio_or_zero",
+    "ready",
     "real_type",
     "replace_seldom",
     "right_singular",

@@ -13,7 +13,7 @@ from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
 from .modes import with_promotion
-from .unstable import keeping_rule
+from .unstable import is_traced, keeping_rule, vary_together
 
 # A sum of up to this many terms is written out. XLA then fuses it, where a reduction would be a slow call of its own.
 SHORT_SUM = 8
@@ -101,6 +101,11 @@ def _anywhere_vmap(size: int, mapped: list[bool], flags: Array) -> tuple[Array, 
     return anywhere(flags), False
 
 
+def ready(result: Array) -> Array:
+    """`result`, to be read on the host. This raises if its computation ran out of memory, where reading would hang."""
+    return result if is_traced(result) else result.block_until_ready()
+
+
 def ratio_or_zero(a: Array | float, b: Array) -> Array:
     """a / b where b is positive. Elsewhere it is 0, and so is its gradient."""
     return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), 0)
@@ -126,7 +131,7 @@ def pick(rows: Array, a: Array) -> Array:
 def vanishing(function: Callable[..., Array], *args: Array) -> Array:
     """`function(*args)` where that is known to be zero. Only its derivatives are computed."""
     result = jax.eval_shape(function, *args)
-    return jnp.zeros(result.shape, result.dtype)
+    return vary_together((jnp.zeros(result.shape, result.dtype), args))[0]
 
 
 @vanishing.defjvp

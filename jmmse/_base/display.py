@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .arrays import ready
 from .unstable import is_traced
 
 
@@ -20,6 +21,8 @@ def describe(value: Any, sizes: tuple[str, ...], arrays: tuple[str, ...]) -> str
             text = jax.typeof(a).str_short()
         else:
             indent = " " * (len(name) + 1) + prefix
-            text = np.array2string(np.asarray(a), precision=4, separator=", ", prefix=indent, threshold=24, edgeitems=2)
+            text = np.array2string(
+                np.asarray(ready(a)), precision=4, separator=", ", prefix=indent, threshold=24, edgeitems=2
+            )
         lines.append(prefix + text)
     return f"{name}(" + (",\n" + " " * (len(name) + 1)).join(lines) + ")"

@@ -17,8 +17,8 @@ from .routes import condition_mixture, finish, start
 
 _CAUSES = {
     Status.INVALID_PRIOR: "joint holds NaN or inf, or its covariance has a negative variance or is not symmetric and "
-    "positive semidefinite at this precision. If it comes from a smooth kernel, add a nugget to its diagonal or use "
-    "float64. If it is a factor or a table of variances, wrap it in jmmse.Factor or jmmse.Diagonal.",
+    "positive semidefinite at this precision. If it comes from a smooth kernel, add a nugget to its diagonal. If it "
+    "is a factor or a table of variances, wrap it in jmmse.Factor or jmmse.Diagonal.",
     Status.INVALID_H: "indices are repeated or out of range.",
     Status.INVALID_Y: "values holds NaN or inf. If those are missing, pass mask=np.isfinite(values), or "
     "mask=values.notna() for pandas.",

@@ -30,7 +30,7 @@ from .._gaussian import Gaussian, Precision, factored, map_finite
 from .._info import Info
 from .._mixture import Mixture, mixture_posterior
 from .._observations import Observations
-from .._penalty import block_diagonal, pose
+from .._penalty import as_results_of, block_diagonal, pose
 from .._solver import (
     MAX_MEAN_SHIFT,
     OF_MODEL,
@@ -142,12 +142,12 @@ def start(
 ) -> Outcome:
     c = _Conditioning.of(joint, index, data, trend, exact, implementation)
     if c.p.prior_form != Form.DENSE or c.p.noise_form != Form.DIAGONAL:
-        return as_outcome(c.as_prior(c.p.mask))
+        return as_outcome(as_results_of((c.p, trend), c.as_prior(c.p.mask)))
     if is_large(c.p) and trend is None and len(index):
         quick = _by_schur_complement(c.p, jnp.concatenate([index, c.split.rest]))
     else:
         quick = _joint_as_noise(c.p, c.split, trend, exact, implementation)
-    return as_outcome(c.vetted(quick) if fast_only else c.with_fallback(c.vetted(quick)))
+    return as_outcome(c.vetted(quick) if fast_only else as_results_of((c.p, trend), c.with_fallback(c.vetted(quick))))
 
 
 @partial(jit, static_argnames=("exact", "implementation"))

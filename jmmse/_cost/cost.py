@@ -10,7 +10,7 @@ from jax import Array, lax
 from .._arguments import COORDINATES, OBSERVATIONS, as_array, broadcast_batches, check_implementation, pair_labels
 from .._base import Pytree, abs2, is_traced, jit, roundoff
 from .._gaussian import Gaussian
-from .._info import EstimationError, Info, raise_if_known
+from .._info import EstimationError, Info, float64_advice, raise_if_known
 from .._mixture import Mixture, for_each_component
 from .._observations import Observations, observations
 from .._penalty import pose
@@ -82,7 +82,7 @@ def posterior_cost(
             raise EstimationError(
                 f"For {without_cost} of {info.status.size} problems the posterior's covariance does not match the "
                 "curvature of the prior times the likelihood at this precision, so Bayes' rule gives no cost. Centre "
-                "the columns of H, or use float64. With check=False, those problems get NaN."
+                f"the columns of H.{float64_advice(cost.dtype)} With check=False, those problems get NaN."
             )
     return cost
 

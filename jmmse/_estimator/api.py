@@ -21,6 +21,7 @@ from .._base import (
     Pytree,
     abs2,
     anywhere,
+    as_result_of,
     cholesky,
     density_power,
     describe,
@@ -340,7 +341,8 @@ def _estimate(est: Estimator, y: Array) -> tuple[Array, Info, Array]:
 
         value, status = lax.cond(anywhere(doubtful), solved, lambda: (fixed[-1], status))
         mean = value + only_tangent(finite(mean))
-    return jnp.where(status == 0, mean, jnp.nan)[..., 0], _info(status[..., 0, 0], y.dtype), (status == 0).all()
+    mean = as_result_of((est._mean, est._gain, est._H, y), jnp.where(status == 0, mean, jnp.nan))
+    return mean[..., 0], _info(status[..., 0, 0], y.dtype), (status == 0).all()
 
 
 @jit

@@ -12,10 +12,10 @@ from .._arguments import COORDINATES, check_implementation
 from .._base import Pytree, abs2, density_power, is_traced, jit, operands, over_batch, total
 from .._covariance import Cholesky, Isotropic
 from .._gaussian import Gaussian
-from .._info import EstimationError, Info, raise_if_known
+from .._info import EstimationError, Info, float64_advice, raise_if_known
 from .._observations import Observations, count_columns, observations
 from .._solver import Status, first_fault, observed, triangularize
-from .faults import MESSAGES, Fault
+from .faults import MESSAGES, OF_PRECISION, Fault
 from .rounding import lost_to_rounding, noise_floors
 from .scoring import Unknowns
 from .search import Climb, maximize
@@ -108,7 +108,8 @@ def fit(
     if check:
         raise_if_known(fitted.info, all_ok)
         if not is_traced(fault) and fault:
-            raise EstimationError(MESSAGES[Fault(int(fault))])
+            advice = float64_advice(fitted.log_evidence.dtype) if int(fault) in OF_PRECISION else ""
+            raise EstimationError(MESSAGES[Fault(int(fault))] + advice)
     labelled = fitted.prior._with_labels(data.labels.of(COORDINATES)[-1:])
     return Fit._from_fields(
         labelled, fitted.noise if noise is None else noise, *(getattr(fitted, name) for name in Fit._fields[2:])

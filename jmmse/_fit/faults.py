@@ -25,7 +25,7 @@ MESSAGES = {
     "problems, or drop columns. To learn only the noise of a regression, hold the prior: "
     "prior=jmmse.Gaussian(np.zeros(n), np.inf).",
     Fault.COLLINEAR: "The columns of H are zero or collinear, at this precision, over all that is observed in the "
-    "batch, so no data bear on part of the prior. Drop the redundant columns, centre them, or use float64.",
+    "batch, so no data bear on part of the prior. Drop the redundant columns, or centre them.",
     Fault.LONE_COEFFICIENT: "A column of H, or a combination of columns, is nonzero in only one problem, so nothing "
     "tells how its coefficient varies between problems. Drop that column, or hold the prior.",
     Fault.COVARIANCE_UNDETERMINED: "Many prior covariances fit equally well, because some columns of H never vary "
@@ -36,9 +36,10 @@ MESSAGES = {
     Fault.NO_SPARE_ROWS_IN_ANY: "noise_per_problem needs problems with more observations than H has columns, and "
     "there are none. Add observations, or hold the noise with noise=.",
     Fault.OUT_OF_RANGE: "The fitted variances are too large or too small for this precision. Rescale H and y to units "
-    "nearer 1, or use float64.",
-    Fault.ROUNDING: "The noise is no larger than the rounding of y, or of the terms of Hθ, which are large beside "
-    "their changes within a problem, so rounding would be taken for noise. Subtract a reference from y and from "
-    "columns of H that are far from 0, before anything is rounded to float32. Or use float64: pass float64 arrays "
-    'and call jax.config.update("jax_enable_x64", True) first.',
+    "nearer 1.",
+    Fault.ROUNDING: "The noise is no larger than a few roundings of y, or of the terms of Hθ, so rounding would be "
+    "taken for noise. Subtract a reference from y and from columns of H that are far from 0, before they are rounded. "
+    "If the data are free of noise, hold a small one with noise=.",
 }
+# The faults that more digits may mend.
+OF_PRECISION = (Fault.COLLINEAR, Fault.OUT_OF_RANGE, Fault.ROUNDING)

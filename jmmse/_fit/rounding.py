@@ -1,8 +1,8 @@
 """Telling the noise from the rounding of the inputs.
 
 Rounding moves a row by up to u times its size, |y| or |H||θ|, and looks just like noise. So a noise near that floor
-cannot be measured, and one that is held there does not describe the data. If the floor is negligible beside the
-changes of y within a problem, the data are as good as free of noise. If not, an offset has used up their digits.
+cannot be measured. One that is held there does not describe the data either, which is harmless only if the floor is
+negligible beside the changes of y within a problem.
 
 Variances and sizes here are in the unit of the standardized y. `rows` is true where y is observed.
 """
@@ -29,14 +29,14 @@ def noise_floors(standard: Standardized) -> Array:
 
 
 def lost_to_rounding(unknowns: Unknowns, standard: Standardized, end: Climb, rows: Array) -> Array:
-    """For each problem, whether its noise is down at a floor that is not negligible."""
+    """For each problem, whether its noise is down at the floor, and that leaves it no fit."""
     terms = matmul(jnp.abs(standard.given.H), jnp.abs(standard.theta(end.point, end.score.posterior_mean)))
     floor = _floor(jnp.maximum(_size_of_y(standard), terms / standard.unit), rows)
     y = standard.given.y / standard.unit
     highest = jnp.where(rows, y.real, -jnp.inf).max(-2, keepdims=True)
     lowest = jnp.where(rows, y.real, jnp.inf).min(-2, keepdims=True)
-    negligible = (NEGLIGIBLE_ROUNDINGS * roundoff(y.dtype) * finite(highest - lowest)) ** 2
     if standard.held_variances is not None:
+        negligible = (NEGLIGIBLE_ROUNDINGS * roundoff(y.dtype) * finite(highest - lowest)) ** 2
         variance = _mean(standard.held_variances, rows)
         return (variance > 0) & (variance < floor) & (floor > negligible)
 
@@ -44,12 +44,12 @@ def lost_to_rounding(unknowns: Unknowns, standard: Standardized, end: Climb, row
     if unknowns.noise_per_problem:
         observes &= highest > lowest  # one constant series among others is no failure
     else:
-        floor, negligible = (jnp.mean(a, where=observes) for a in (floor, negligible))
+        floor = jnp.mean(floor, where=observes)
     observes &= (rows & (y != 0)).any()  # zeros are not rounded
     # The search may have had to stop higher, and need not have landed on its floor exactly.
     floor = jnp.maximum(floor, 1.1 * end.floor)
     # A noise that falls to 0 because the prior explains every row, and leaves it none, has no rounding in it.
-    return observes & (end.point.noise < floor) & (end.score.dof > 0.5) & (floor > negligible)
+    return observes & (end.point.noise < floor) & (end.score.dof > 0.5)
 
 
 def _size_of_y(standard: Standardized) -> Array:

@@ -15,6 +15,7 @@ from .._arguments import (
     broadcast_batches,
     check_index,
     check_vectors,
+    indexable,
     is_pandas,
     pair_labels,
 )
@@ -32,7 +33,7 @@ def affine_arguments(
     A, n = as_array(A, "A"), d._size
     if A.ndim < 2 or A.shape[-1] != n or A.shape[-2] == 0:
         hint = d._column_hint(A.shape[-1]) if A.ndim > 1 else ""
-        hint = " For one row pass A[None]." if A.shape == (n,) else hint
+        hint = f" For one row pass {indexable('A', given['A'][0])}[None]." if A.shape == (n,) else hint
         raise ValueError(f"A must have shape (..., k, {n}), a column for each coordinate, not {A.shape}.{hint}")
     k, batches = A.shape[-2], {_name(d): d.batch_shape, "A": A.shape[:-2]}
     if b is not None:

@@ -13,6 +13,7 @@ from .._base import (
     Results,
     abs2,
     anywhere,
+    as_result_of,
     density_power,
     finite,
     first_largest,
@@ -21,6 +22,7 @@ from .._base import (
     jit,
     matmul,
     operands,
+    over_batch,
     pick,
     ratio_or_zero,
     real_type,
@@ -56,6 +58,8 @@ def mixture_posterior(prior: Mixture, data: Observations, implementation: str | 
         each = posed.solve(implementation)
         weights = _reweight_gaussians(posed, cov, each, log_prior, implementation)
         components = _updated(each, p, weights.status[..., None, None] != 0)
+    evidence = over_batch(weights.log_evidence[..., None, None], [p.mean, *p.model])  # once for each component
+    weights = weights._replace(log_evidence=as_result_of((p, log_prior[..., None, None]), evidence)[..., :1, 0, 0])
     info = weights.info(jnp.iscomplexobj(p.H))
     return Mixture._from_fields(weights.log_weights, components), info, info.ok.all()
 

@@ -1,7 +1,12 @@
-"""One step of iterative refinement, for the problems whose σ turns out to be near the rounding of their data.
+"""Refinement and a second verdict, for the problems whose σ turns out to be near the rounding of their data.
 
-The solver took σ for 1, and so may have spent too few digits on them. Their residuals are found in float64, and solved
-for again in units of their own size. That leaves the rounding of the data themselves, which is then part of the noise.
+The solver took σ for 1, and so may have spent too few digits on them, and judged their rounding too kindly. Their
+residuals are found in float64, and solved for again in units of their own size. The solver then judges the data at the
+σ that this gives, as it would for `posterior`.
+
+Two kinds of problem would fail that test through no fault of their rounding: one that fits exactly, and one with so few
+degrees of freedom that its residuals may be small by chance. They are *excused* the rounding that shows in residuals,
+and judged at a σ that tolerates it. The rounding of a precise row of high leverage never shows there.
 """
 
 from functools import partial
@@ -24,23 +29,27 @@ from .._base import (
     norms,
     only_tangent,
     operands,
+    ratio_or_zero,
     total,
     where_flagged,
     widen,
 )
-from .._penalty import refused
+from .._penalty import Posed, refused
 from .._solver import (
+    AGREEMENT_ROUNDINGS,
     MAX_INFLATION,
     MAX_MEAN_SHIFT,
     PREFER_KERNEL,
     Problem,
     Solution,
     Status,
+    first_fault,
     observed,
     solve,
     split_flat,
 )
-from .scale import noise_variances, row_weights
+from .._tails import MAX_DOF
+from .scale import is_of_scale, noise_variances, row_weights
 
 # The solve errs as this many roundings of Hθ would, at most: the margin of its fast path, for both y and H.
 SOLVE_ROUNDINGS = 64.0
@@ -48,32 +57,42 @@ SOLVE_ROUNDINGS = 64.0
 FLOOR_ROUNDINGS = 2.0
 # With fewer degrees of freedom than this, some series of a large batch fit to within rounding by chance.
 TELLING_DOF = 3
+# An excused problem is judged at this many times the length of its whitened rounding: twice what the solver asks.
+EXCUSED_ROUNDINGS = 2 / MAX_MEAN_SHIFT
 
 
-class _First(NamedTuple):
-    """What the first solve gave."""
+class Doubt(NamedTuple):
+    """What the first solve gave, with no derivatives."""
 
     mean: Array
     misfit: Array  # the root of χ²
-    noise_sd: Array
+    earlier_misfit: Array
+    dof: Array  # of both
     mean_error: Array  # (n, 1), a bound
+    doubtful: Array
+
+    @classmethod
+    def of(cls, p: Problem, s: Solution, unit: Array, earlier_misfit: Array, dof: Array) -> "Doubt":
+        p, s, earlier_misfit, dof = lax.stop_gradient((p, s, earlier_misfit, dof))
+        lengths, sd, misfit = _column_lengths(p), jnp.sqrt(s.var), unit * jnp.sqrt(finite(s.chi2))
+        # As in the solver's fast path: through the terms of Hθ, and through the pull of the residuals.
+        shift = SOLVE_ROUNDINGS * p.input_roundoff * total(lengths * (jnp.abs(s.mean) + jnp.abs(p.mean)))
+        shift += p.input_roundoff * total(lengths * sd) * misfit / MAX_MEAN_SHIFT
+        noise_sd = jnp.hypot(misfit, earlier_misfit) / jnp.sqrt(dof)
+        return cls(s.mean, misfit, earlier_misfit, dof, shift * sd, (s.status == 0) & ~(shift <= noise_sd))
+
+    def noise_sd(self, misfit: Array) -> Array:
+        return jnp.hypot(misfit, self.earlier_misfit) / jnp.sqrt(self.dof)
 
 
-def refined(
-    p: Problem, s: Solution, unit: Array, earlier_misfit: Array, dof: Array, implementation: str | None
-) -> tuple[Solution, Array]:
+def refined(posed: Posed, s: Solution, unit: Array, first: Doubt, implementation: str | None) -> tuple[Solution, Array]:
     """`s` with a mean that is accurate beside σ, and its misfit. Their derivatives are those of `s`."""
-    fixed, mean, chi2, var, earlier_misfit = lax.stop_gradient((p.marked(), s.mean, s.chi2, s.var, earlier_misfit))
-    lengths, sd, misfit = _column_lengths(fixed), jnp.sqrt(var), unit * jnp.sqrt(finite(chi2))
-    noise_sd = jnp.hypot(misfit, earlier_misfit) / jnp.sqrt(lax.stop_gradient(dof))
-    # As in the solver's fast path: through the terms of Hθ, and through the pull of the residuals.
-    shift = SOLVE_ROUNDINGS * p.input_roundoff * total(lengths * (jnp.abs(mean) + jnp.abs(fixed.mean)))
-    shift += p.input_roundoff * total(lengths * sd) * misfit / MAX_MEAN_SHIFT
-    doubtful = (s.status == 0) & ~(shift <= noise_sd)
-
-    kept = {"mean": mean, "misfit": misfit, "floored": jnp.zeros_like(doubtful), "status": jnp.zeros_like(s.status)}
-    args = operands(((fixed.replace(slack=None), _First(mean, misfit, noise_sd, shift * sd)), doubtful, kept))
-    results = _where_doubtful(args, tuple(Output.like(*item) for item in args[-1].items()), implementation)
+    fixed = lax.stop_gradient(posed.problem.marked().replace(slack=None))
+    kept = {"mean": first.mean, "misfit": first.misfit}
+    kept |= {"floored": jnp.zeros_like(first.doubtful), "status": jnp.zeros_like(s.status)}
+    args = operands(((fixed, first), first.doubtful, kept))
+    outputs = tuple(Output.like(*item) for item in args[-1].items())
+    results = _where_doubtful(args, outputs, (posed.added_rows, implementation or PREFER_KERNEL))
 
     misfit, moves = results["misfit"], ~results["floored"] & (results["misfit"] > 0)
     ratio = jnp.where(moves, unit / jnp.where(moves, misfit, 1), 0)
@@ -91,44 +110,60 @@ def _column_lengths(p: Problem) -> Array:
     return norms(finite(p.H).mT) / jnp.sqrt(least)
 
 
-def _lower(args: Any, _: Outputs, target: Target, implementation: str | None) -> Results:
+def _lower(args: Any, _: Outputs, target: Target, options: tuple[int, str]) -> Results:
     problems, doubtful, kept = args
-    return where_flagged(
-        partial(_refine, target=target, implementation=implementation), problems, doubtful, kept, target
-    )
+    return where_flagged(partial(_refine, target, *options), problems, doubtful, kept, target)
 
 
-def _refine(args: tuple[Problem, _First], target: Target, implementation: str | None) -> Results:
+def _refine(target: Target, added_rows: int, implementation: str, args: tuple[Problem, Doubt]) -> Results:
     narrow, u = args[0], args[0].input_roundoff
     p, first = widen(args) if target.has_float64 else args
+
+    def in_units(unit: Array, y: Array, mean: Array) -> Problem:
+        return narrow.replace(**narrow_like({"y": y / unit, "mean": mean / unit}, narrow.H))
+
     # A coefficient that is only the first solve's error would be rounded out of the residuals, and so never mended.
     start = jnp.where(jnp.abs(first.mean) > first.mean_error, first.mean, 0)
     H, y, weights = jnp.where(observed(p), p.H, 0), jnp.where(observed(p), p.y, 0), row_weights(p)
     residual, terms = y - matmul(H, start), matmul(jnp.abs(H), jnp.abs(first.mean))
-    unit = jnp.maximum(((jnp.abs(residual) + u * terms) * weights).max(-2, keepdims=True, initial=0), first.noise_sd)
-    unit = jnp.where(unit > 0, unit, 1)
+    largest = ((jnp.abs(residual) + u * terms) * weights).max(-2, keepdims=True, initial=0)
+    unit = _positive(jnp.maximum(largest, first.noise_sd(first.misfit)))
     flat = split_flat(p.prior, p.prior_form, H.shape[-1])[0]
-    data = narrow_like({"y": residual / unit, "mean": jnp.where(flat, 0, p.mean - start) / unit}, narrow.H)
-    s = solve(narrow.replace(**data), implementation or PREFER_KERNEL, ["precision"])
+    s = solve(in_units(unit, residual, jnp.where(flat, 0, p.mean - start)), implementation, ["precision"])
 
     def chi2_of_rounding(values: Array) -> Array:
         return total(finite(s.precision) * abs2(FLOOR_ROUNDINGS * u * values / unit))
 
     # Exact rows that agreed to within their rounding no longer do once that is all there is of them.
     solved = s.status == 0
+    mean = jnp.where(solved, start + unit * s.mean, first.mean)
     chi2 = jnp.where(solved, finite(s.chi2), (first.misfit / unit) ** 2)
     of_y, of_H = chi2_of_rounding(y), chi2_of_rounding(terms)
+    of_both = jnp.maximum(of_y, of_H)
     # Without headroom, the residuals themselves are only right to a rounding of their terms.
-    floor = of_y if p.headroom > 1 else jnp.maximum(of_y, of_H)
+    floor = of_y if p.headroom > 1 else of_both
+    misfit = unit * jnp.sqrt(jnp.maximum(chi2, floor))
     # Where the terms far exceed y, residuals of the size of their rounding measure that, and not the noise.
-    drowned = (chi2 < of_H) & (of_H > MAX_INFLATION**2 * of_y) & (s.dof >= TELLING_DOF)
-    status = jnp.where(drowned, Status.ILL_CONDITIONED, jnp.where(s.status == Status.CONTRADICTORY, 0, s.status))
-    return {
-        "mean": jnp.where(solved, start + unit * s.mean, first.mean),
-        "misfit": unit * jnp.sqrt(jnp.maximum(chi2, floor)),
-        "floored": chi2 <= floor,
-        "status": jnp.where(solved & (chi2 <= floor), 0, status),
-    }
+    drowned = (chi2 < of_H) & (of_H > MAX_INFLATION**2 * of_y) & (s.dof >= TELLING_DOF) & (chi2 > floor)
+
+    # Precise rows can hide the others' residuals under their own rounding, so the unweighted ones must be small too.
+    is_rounding = norms((y - matmul(H, mean)).mT) <= AGREEMENT_ROUNDINGS * u * norms((jnp.abs(y) + terms).mT)
+    is_excused = (((chi2 <= of_both) & is_rounding) | (first.dof < TELLING_DOF)) & (first.dof < MAX_DOF)
+    residual_share = total(finite(s.precision) * noise_variances(p).clip(max=p.limits.max)) / total(observed(p))
+    tolerable_sd = unit * jnp.sqrt(ratio_or_zero(of_both, residual_share)) * EXCUSED_ROUNDINGS
+    judged_sd = _positive(jnp.maximum(first.noise_sd(misfit), jnp.where(is_excused, tolerable_sd, 0)))
+    verdict = Posed(in_units(judged_sd, p.y, p.mean), added_rows).solve_problem(implementation).status
+    status = first_fault(
+        (drowned, Status.ILL_CONDITIONED),
+        (~solved & (s.status != Status.CONTRADICTORY), s.status),
+        (is_of_scale(verdict), verdict),
+    )
+    return {"mean": mean, "misfit": misfit, "floored": chi2 <= floor, "status": status}
+
+
+def _positive(unit: Array) -> Array:
+    """1 in place of the unit of data that are all 0."""
+    return jnp.where(unit > 0, unit, 1)
 
 
 _where_doubtful = Operation("refine", _lower)

@@ -6,8 +6,11 @@ from jax import Array, lax
 from .._base import anywhere, density_power, diagonal, finite, matmul, ratio_or_zero
 from .._solver import MAX_INFLATION, PREFER_KERNEL, Form, Problem, Solution, Status, observed, solve
 
-# The refusals that data can earn by being large beside their noise.
-_OF_SCALE = (Status.OVERFLOW, Status.ILL_CONDITIONED, Status.IMPRECISE_Y, Status.IMPRECISE_COVARIANCE)
+
+def is_of_scale(status: Array) -> Array:
+    """Whether this is a refusal that data can earn by being large beside their noise."""
+    refusals = Status.OVERFLOW, Status.ILL_CONDITIONED, Status.IMPRECISE_Y, Status.IMPRECISE_COVARIANCE
+    return jnp.stack([status == refusal for refusal in refusals]).any(0)
 
 
 def solve_at_any_scale(p: Problem, implementation: str | None) -> tuple[Solution, Array]:
@@ -17,7 +20,7 @@ def solve_at_any_scale(p: Problem, implementation: str | None) -> tuple[Solution
     again in a unit that σ cannot exceed by much. To rescale every y would cost more than the solve.
     """
     first = solve(p, implementation)
-    retry = sum(first.status == status for status in _OF_SCALE) > 0
+    retry = is_of_scale(first.status)
 
     def again() -> tuple[Solution, Array]:
         fixed = lax.stop_gradient(p)

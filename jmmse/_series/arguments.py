@@ -11,6 +11,7 @@ from .._arguments import (
     as_mask,
     broadcast_batches,
     check_vectors,
+    indexable,
     pair_labels,
     split_mask,
 )
@@ -42,11 +43,11 @@ def checked(
         raise TypeError(f"prior must be a jmmse.Gaussian(mean, cov) of the first state, not {type(prior).__name__}.")
     n, has_n = prior._size, f"the prior has {prior._size} coordinates"
     matrices, H_present = split_mask(H, "H")
-    m = _check_matrices("H", np.shape(matrices), None, prior)
+    m = _check_matrices("H", H, np.shape(matrices), None, prior)
     values, y_present = split_mask(y, "y")
-    steps = _check_y(np.shape(values), m)
+    steps = _check_y(np.shape(values), m, indexable("H", H), indexable("y", y))
     A = as_array(transition, "transition")
-    _check_matrices("transition", A.shape, n, prior)
+    _check_matrices("transition", transition, A.shape, n, prior)
     noise, process_noise = as_covariance(noise, "noise"), as_covariance(process_noise, "process_noise")
     noise._check_size(m, "noise", f"H has {m} rows")
     process_noise._check_size(n, "process_noise", has_n)
@@ -59,7 +60,8 @@ def checked(
     masks = [a for a in (y_present, None if H_present is None else H_present.all(-1)) if a is not None]
     if mask is not None:
         masks.append(observed := as_mask(mask, "y"))
-        check_vectors("mask", observed.shape, m, f"since H has {m} rows", _single_row_hint("mask", observed.shape, m))
+        hint = _single_row_hint(indexable("mask", mask), observed.shape, m)
+        check_vectors("mask", observed.shape, m, f"since H has {m} rows", hint)
         axes["mask"] = observed.shape[:-1], 1
     offsets = None if drift is None else as_array(drift, "drift")
     if offsets is not None:
@@ -83,7 +85,7 @@ def checked(
     return arguments, labels.of(STEPS, COORDINATES)
 
 
-def _check_matrices(name: str, shape: tuple[int, ...], rows: int | None, prior: Gaussian) -> int:
+def _check_matrices(name: str, given: Any, shape: tuple[int, ...], rows: int | None, prior: Gaussian) -> int:
     """The number of rows, which may be any but 0 if `rows` is None."""
     n = prior._size
     if len(shape) >= 2 and shape[-1] == n and shape[-2] != 0 and rows in (None, shape[-2]):
@@ -92,7 +94,8 @@ def _check_matrices(name: str, shape: tuple[int, ...], rows: int | None, prior: 
     if not shape:
         hint = f" For a multiple of the identity, pass {name} * np.eye({n})."
     elif shape == (n,):
-        hint = f" For a diagonal matrix, pass np.diag({name})." if rows else f" For one row, pass {name}[None]."
+        as_row = f" For one row, pass {indexable(name, given)}[None]."
+        hint = f" For a diagonal matrix, pass np.diag({name})." if rows else as_row
     elif len(shape) > 2 and shape[1] == n:
         hint = f" If its last axis is time, as in statsmodels, pass np.moveaxis({name}, -1, 0)."
     elif shape[-2:-1] == (n,) and rows is None:
@@ -103,24 +106,24 @@ def _check_matrices(name: str, shape: tuple[int, ...], rows: int | None, prior: 
     )
 
 
-def _check_y(shape: tuple[int, ...], m: int) -> int:
-    """The number of steps."""
+def _check_y(shape: tuple[int, ...], m: int, H: str, y: str) -> int:
+    """The number of steps. `H` and `y` are those arguments as a hint writes them."""
     if len(shape) >= 2 and shape[-1] == m:
         if shape[-2] == 0:
             raise ValueError(f"y must have at least one step, but has shape {shape}, which stands for (..., T, m).")
         return shape[-2]
-    hint = _single_row_hint("y", shape, m)
+    hint = _single_row_hint(y, shape, m)
     if m != 1 and shape == (m,):
-        hint = " For one step, pass y[None]. If H has a row for each step, pass H[:, None] and y[:, None]."
+        hint = f" For one step, pass {y}[None]. If H has a row for each step, pass {H}[:, None] and {y}[:, None]."
     elif m != 1 and shape[-2:] == (m, 1):
-        hint = " If H has a row for each step, pass H[..., None, :]."
+        hint = f" If H has a row for each step, pass {H}[..., None, :]."
     elif shape[-2:-1] == (m,):
         hint += " If time is its last axis, swap its last two."
     raise ValueError(f"y must have shape (..., T, {m}) for T steps, since H has {m} rows, not {shape}.{hint}")
 
 
 def _single_row_hint(name: str, shape: tuple[int, ...], m: int) -> str:
-    return f" With one observation at each step, pass np.asarray({name})[..., None]." if m == 1 and shape else ""
+    return f" With one observation at each step, pass {name}[..., None]." if m == 1 and shape else ""
 
 
 def _check_time(name: str, batch: tuple[int, ...], event_rank: int, steps: int) -> None:

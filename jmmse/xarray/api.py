@@ -70,7 +70,8 @@ def posterior(
         _posterior.check_prior(prior)
     check_implementation(implementation)
     model = read_model(prior, H, y, noise, obs_dim, param_dim)
-    return finish(map_problems(_of_posterior, *model, param_dim, cov=bool(cov), implementation=implementation), check)
+    result = map_problems(_of_posterior, *model, param_dim, cov=bool(cov), implementation=implementation)
+    return finish(result, check, _posterior.causes_for(prior))
 
 
 def regress(

@@ -66,11 +66,12 @@ def predict(
         and band.lower.chunks is None
         and (lost := int((band.lower.isnull() & band.predicted_mean.notnull()).sum()))
     ):
+        is_single = np.finfo(band.lower.dtype).bits == 32
         raise EstimationError(
             f"{lost} of {band.lower.size} predictions have no band: noise is negative or NaN there, or the variance is "
             "under the rounding of posterior_cov. That happens if a column of H is far from 0 beside its spread: "
-            "subtract a reference from it (the middle date, say) and fit again, or use float64. It also happens at an "
-            "exact observation. With check=False, those bounds are NaN."
+            f"subtract a reference from it (the middle date, say){', or make H and y float64,' * is_single} and fit "
+            "again. It also happens at an exact observation. With check=False, those bounds are NaN."
         )
     return band
 

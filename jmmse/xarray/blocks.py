@@ -13,7 +13,7 @@ import xarray as xr
 from jax import Array
 
 from .._arguments import cast
-from .._base import jit
+from .._base import jit, ready
 from .._gaussian import is_penalty
 from .inputs import Operand, as_numbers, second
 
@@ -32,7 +32,7 @@ class _Job:
     precision: np.dtype
 
     def solve(self, shared: dict[str, Any], *blocks: Any) -> tuple[np.ndarray, ...]:
-        return tuple(map(np.array, self.run(_summarise, shared, blocks).values()))
+        return tuple(np.array(ready(a)) for a in self.run(_summarise, shared, blocks).values())
 
     def run(self, summarise: Callable[..., Any], shared: dict[str, Any], blocks: Iterable[Any]) -> dict[str, Any]:
         arrays = {name: as_numbers(block, name) for (name, _), block in zip(self.forms, blocks, strict=True)}

@@ -10,6 +10,7 @@ from reference import draw, gain_form
 import jmmse
 from jmmse import Diagonal, EstimationError, Gaussian
 from jmmse._condition import routes
+from jmmse._regress import refine
 from jmmse._solver.plain import careful
 
 
@@ -64,3 +65,16 @@ def test_condition_takes_up_a_singular_joint(count):
 def test_constants_within_a_trace_are_solved_whole():
     joint = Gaussian(np.zeros(2), np.ones((2, 2)))
     assert_allclose(jax.jit(lambda: jmmse.condition(joint, [0], np.array([3.0]))[0].mean)(), [3])
+
+
+def test_regress_refines_only_once_a_problem_needs_it(count):
+    calls, H = count(refine, "_refine"), np.c_[np.ones(6), np.arange(6.0)]
+    y = draw(np.random.default_rng(1), 2, 6)
+    easy, _ = jmmse.regress(H, y)
+    assert not calls
+    y[1] = 288.15
+    post, info = jmmse.regress(H, y)
+    assert calls and info.ok.all()
+    chex.assert_trees_all_close(post[0], easy[0], rtol=1e-12)
+    assert_allclose(post.mean[1], [288.15, 0], atol=1e-12)
+    assert_allclose(np.sqrt(post.noise_scale[1]), 288.15 * np.finfo(float).eps, rtol=0.01)

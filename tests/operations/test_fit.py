@@ -210,12 +210,25 @@ def test_a_problem_whose_own_noise_is_lost_to_rounding_fails_alone(options):
     assert np.isfinite(fitted.prior.cov).all()
 
 
-def test_noise_free_data_get_a_noise_just_above_their_rounding():
-    H, y = narrow(sample(0, sd=0.0), np.float32)
-    fitted = jmmse.fit(H, y, mask=ALL)
+@pytest.mark.parametrize("roundings", [0, 2, 6, 12])
+def test_a_noise_of_a_few_roundings_is_measured_or_refused(roundings):
+    H, y = sample(0, sd=roundings * 2.0**-24 * np.sqrt(np.mean(sample(0, sd=0.0)[1] ** 2)))
+    if roundings > 8:
+        assert_allclose(jmmse.fit(*narrow((H, y), np.float32), mask=ALL).noise, balanced(H, y)[2], rtol=0.1)
+    else:
+        with pytest.raises(jmmse.EstimationError, match="hold a small one"):
+            jmmse.fit(*narrow((H, y), np.float32), mask=ALL)
+
+
+@pytest.mark.slow
+def test_noise_free_data_are_fitted_under_a_noise_that_is_held():
+    H, y = sample(0, sd=0.0)
+    with pytest.raises(jmmse.EstimationError, match="hold a small one") as error:
+        jmmse.fit(H, y)
+    assert "float64" not in str(error.value)
+    fitted = jmmse.fit(*narrow((H, y), np.float32), noise=1e-10)
     assert fitted.converged
-    assert 4 < np.sqrt(fitted.noise / np.mean(y**2)) / 2.0**-24 < 16
-    assert_allclose(fitted.prior.cov, balanced(*sample(0, sd=0.0))[1], rtol=1e-3)
+    assert_allclose(fitted.prior.cov, balanced(H, y)[1], rtol=1e-3)
 
 
 def test_a_trial_that_the_solver_refuses_is_only_a_rejected_step(monkeypatch):
@@ -231,14 +244,14 @@ def test_a_trial_that_the_solver_refuses_is_only_a_rejected_step(monkeypatch):
         return s._replace(status=jax.numpy.where(refused & first, np.int32(Status.ILL_CONDITIONED), s.status))
 
     monkeypatch.setattr(sys.modules["jmmse._fit.scoring"], "solve", fussy)
-    for sd in (1.0, 0.0):
-        refusals.clear()
-        H, y = sample(1, sd=sd)
-        fitted = jmmse.fit(*narrow((H, y[1:]), np.float32))
-        mean, P, noise = balanced(H, y[1:])
-        assert any(refusals) and fitted.converged and fitted.info.ok.all()
-        assert_allclose([*fitted.prior.mean, *fitted.prior.cov.ravel()], [*mean, *P.ravel()], rtol=1e-2)
-        assert_allclose(fitted.noise, noise, rtol=1e-2, atol=1e-8)
+    H, y = sample(1)
+    fitted = jmmse.fit(*narrow((H, y[1:]), np.float32))
+    assert any(refusals) and fitted.info.ok.all()
+    assert_fit(fitted, balanced(H, y[1:]), 1e-2)
+    # The least noise that the solver takes is no estimate of a smaller one.
+    H, y = sample(1, sd=5e-6)
+    with pytest.raises(jmmse.EstimationError, match="rounding"):
+        jmmse.fit(*narrow((H, y[1:]), np.float32))
 
 
 @pytest.mark.slow

@@ -99,6 +99,19 @@ def test_a_row_of_high_leverage_in_a_shared_float32_model():
     assert_array_less(abs(left_out.mean[:, 0] - mean), 0.1 * np.sqrt(var))
 
 
+def test_a_precise_row_with_an_offset_hides_nothing_that_the_others_say():
+    x = np.array([[0, 3, 5, 7], [7, 0, 0.25, 0.5], [7, 0, 0.05, 0.1], [7, 0, 0, 0]])
+    H, variances = np.stack([x**0, 60000 + x], -1), np.array([1e-2, 1, 1e-4, 1])
+    with jax.enable_x64(False):
+        flat, noise = Gaussian([0, 0], np.inf), Diagonal(variances)
+        left_out, info = jmmse.leave_one_out(flat, H, np.zeros(4), noise=noise, check=False)
+    # Float32 counts in steps of 0.004 there, which is too coarse for the third slope.
+    assert_array_equal(info.status, [0, 0, Status.ILL_CONDITIONED, 0])
+    white = np.stack([x**0, x], -1) / np.sqrt(variances)[:, None]
+    want = [variances[0] * least_squares_without(0, each, np.zeros(4))[1] for each in white[:2]]
+    assert_allclose(left_out.var[np.array([0, 1, 3]), 0], [*want, np.inf], rtol=0.01)
+
+
 @pytest.mark.slow
 def test_gradients_beside_a_failure_in_a_shared_model():
     rng = np.random.default_rng(5)

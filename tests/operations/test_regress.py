@@ -97,11 +97,13 @@ YEARS = np.float32(np.c_[np.ones(300), np.arange(1700, 2000), np.sin(np.arange(3
 def test_float32_is_accurate_at_every_scale_and_offset():
     # More than 64 problems, so that the doubtful ones are gathered.
     sd = np.repeat([1e-17, 1e-8, 1e-2, 1, 1e3, 1e9, 1e15], 10)[:, None]
-    offset = np.tile(np.geomspace(1, 1e6, 10), 7)[:, None]
-    y = np.float32(sd * (offset + draw(np.random.default_rng(3), 70, 300)))
+    offset = np.tile(np.r_[np.geomspace(1, 1e5, 9), 1e6], 7)[:, None]
+    y, ok = np.float32(sd * (offset + draw(np.random.default_rng(3), 70, 300))), offset[:, 0] < 1e6
     with jax.enable_x64(False):
-        mean, stderr, *others = summary(jmmse.regress(YEARS, y))
-    want = least_squares(YEARS, y)
+        result = jmmse.regress(YEARS, y, check=False)
+        mean, stderr, *others = (np.asarray(a)[ok] for a in summary(result))
+    assert_array_equal(result[1].status, np.where(ok, Status.OK, Status.IMPRECISE_Y))
+    want = least_squares(YEARS, y[ok])
     assert_array_less(abs(mean - want[0]), 0.05 * want[1] + EPS * abs(want[0]))
     assert_allclose(stderr, want[1], rtol=2e-3)
     assert_allclose(others[0], want[2], rtol=4e-3)
@@ -125,7 +127,7 @@ def test_the_rounding_of_an_offset_column_is_not_taken_for_noise():
     rng = np.random.default_rng(4)
     seconds = rng.uniform(0, 1e5, 300)
     H, y = np.c_[np.ones(300), 1.7e9 + seconds, YEARS[:, 2]], seconds / 100 + draw(rng, 70, 300) / 100
-    y[0] += 100 * draw(rng, 300)
+    y[0] += 1000 * draw(rng, 300)
     _, info = jmmse.regress(np.float32(H), np.float32(y), check=False)
     assert_array_equal(info.status, [0] + [Status.ILL_CONDITIONED] * 69)
     post, _ = jmmse.regress(np.float32(H - [0, 1.7e9, 0]), np.float32(y))  # the mend that the message names
@@ -133,10 +135,47 @@ def test_the_rounding_of_an_offset_column_is_not_taken_for_noise():
 
 
 def test_a_precise_row_does_not_raise_the_noise_of_the_others():
-    y, variances = 300 + draw(np.random.default_rng(5), 20), np.r_[1e-14, 0, np.ones(18)]
+    y, variances = 300 + draw(np.random.default_rng(5), 20), np.r_[1e-7, 0, np.ones(18)]
     H = np.c_[np.eye(20)[:, :2], np.arange(20) > 1]
     post, _ = jmmse.regress(np.float32(H), np.float32(y), noise=Diagonal(np.float32(variances)))
     assert_allclose(post.noise_scale, y[2:].var(ddof=1), rtol=1e-3)
+
+
+@pytest.mark.parametrize("sigma", [1e-6, 1.0, 1e6])
+def test_precise_rows_get_the_verdict_of_posterior_at_any_noise_level(sigma):
+    x, ends = np.linspace(0, 1, 20), np.array([1e-4, 1e-12, 1e-12, 1e-12])[:, None]
+    variances = np.where(np.isin(np.arange(20), [0, 19]), ends, 1.0)
+    variances[2, 5:15] = 1e-12  # their rounding exceeds all the noise
+    noise = np.sqrt(variances) * draw(np.random.default_rng(9), 4, 20)
+    H, y = np.c_[np.ones(20), x], sigma * (np.array([[1000.1], [1000.1], [1000.1], [0]]) + 0.3 * x + noise)
+    with jax.enable_x64(False):
+        post, info = jmmse.regress(H, y, noise=Diagonal(variances), check=False)
+        known = jmmse.posterior(Gaussian([0, 0], np.inf), H, y, noise=Diagonal(sigma**2 * variances), check=False)[1]
+    assert_array_equal([info.status, known.status], [[0, Status.IMPRECISE_Y, Status.IMPRECISE_Y, 0]] * 2)
+    for i in 0, 3:
+        fit = sm.WLS(y[i], H, 1 / variances[i]).fit()
+        assert_array_less(abs(post.mean[i] - fit.params), 0.1 * fit.bse)
+
+
+@pytest.mark.parametrize("dof", [3.0, 1e5, 1e9, np.inf])
+def test_a_noise_level_that_is_known_ever_better(dof):
+    rng = np.random.default_rng(10)
+    H, y = draw(rng, 6, 2), 3 * draw(rng, 6)
+    with jax.enable_x64(False):
+        post, info = jmmse.regress(H, y, prior=jmmse.StudentT(np.zeros(2), 1.0, dof=dof, noise_scale=4.0))
+    S = np.eye(6) + H @ H.T
+    assert_allclose(info.log_evidence, stats.multivariate_t(np.zeros(6), 4 * S, dof).logpdf(y), atol=1e-4)
+    assert_allclose(post.noise_scale, 4 + (y @ np.linalg.solve(S, y) - 4 * 6) / (dof + 6), rtol=1e-5)
+    assert post.dof == np.float32(dof + 6)
+
+
+def test_prices_under_a_unit_noise_are_sent_here():
+    rng = np.random.default_rng(11)
+    H = np.float32(draw(rng, 6, 2))
+    y, prior = np.float32(3e7 * (H @ [1, -2] + draw(rng, 6))), Gaussian(np.zeros(2, "f"), 1.0)
+    with pytest.raises(jmmse.EstimationError, match="same prior and noise to regress"):
+        jmmse.posterior(prior, H, y, noise=1.0)
+    assert_allclose(jmmse.regress(H, y, prior=prior)[0].mean, np.linalg.solve(H.T @ H + np.eye(2), H.T @ y), rtol=1e-5)
 
 
 def mixed_batch():

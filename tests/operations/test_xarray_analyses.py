@@ -95,8 +95,11 @@ def test_a_band_that_the_stored_covariance_cannot_give_is_refused():
     years, y = (H * [1, 1] + [0, 6000]).astype("f4"), Y.astype("f4")
     result = regress(years, y)
     assert {a.dtype for a in result.drop_vars("status").values()} == {np.dtype("f4")}
-    with pytest.raises(jmmse.EstimationError, match="subtract a reference"):
+    with pytest.raises(jmmse.EstimationError, match=r"subtract a reference.*float64"):
         predict(result, years)
+    assert predict(regress(years.astype(float), Y), years).lower.notnull().all()
+    with pytest.raises(jmmse.EstimationError, match=r"^(?!.*float64).*subtract a reference"):
+        predict(regress(H + np.array([0, 1e9]), Y), H + np.array([0, 1e9]))
     band = predict(result, years, check=False)
     assert band.lower.isnull().any() and band.predicted_mean.notnull().all()
 

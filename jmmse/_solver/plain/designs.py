@@ -181,7 +181,20 @@ class VariedSide(NamedTuple):
             is_accurate &= jnp.maximum(jnp.abs(jnp.log(w)), jnp.abs(jnp.log(v))) <= -np.log(p.limits.tiny) / 4
 
         log_sd = lax.stop_gradient(side.log_sd) + total(jnp.log(pivots)) / 2 + _change_in_noise(p, varied, model, side)
-        result = cls(side, data_weights, varied.rows, v, U, is_diagonal, axes, triangular_V, coupling, log_sd, inflation, is_accurate)
+        result = cls(
+            side,
+            data_weights,
+            varied.rows,
+            v,
+            U,
+            is_diagonal,
+            axes,
+            triangular_V,
+            coupling,
+            log_sd,
+            inflation,
+            is_accurate,
+        )
         return result._replace(is_accurate=is_accurate & result._keeps_digits(p, wanted, moving))
 
     @property

@@ -1,0 +1,129 @@
+"""The posterior of the linear Gaussian model whose covariances are known only up to a factor σ².
+
+The mean does not depend on σ, and the covariance is proportional to σ². So one solve at σ = 1 gives all. With ν
+degrees of freedom, and κ = ½ for real numbers and 1 for complex ones, the evidence is peak · σ^(-2κν) exp(-κχ²/σ²). Its
+integral under the prior 1/σ² is peak · Γ(κν) (κχ²)^(-κν).
+"""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import gammaln
+
+from .._base import density_power, finite, jit, operands, ratio_or_zero, safe_sqrt
+from .._deferral import Outcome, as_solution
+from .._gaussian import Gaussian
+from .._info import Info
+from .._observations import Observations
+from .._penalty import Posed, as_results_of, pose, refused
+from .._solver import Pending, Solution, Status
+from .._student import StudentT
+from .._tails import MAX_DOF
+from .refine import Doubt, refined
+from .scale import log_peak, solve_at_any_scale
+
+# From this argument on, what Stirling's series leaves out of log Γ is under the rounding of float64.
+STIRLING = 1e4
+
+Prior = Gaussian | StudentT | None
+
+
+class _FirstSolve(NamedTuple):
+    s: Solution
+    unit: Array  # of y, in its χ² and evidence
+    peak: Array
+
+
+class _Regression(NamedTuple):
+    """The problems, and what earlier data said of σ. A *misfit* is the root of a χ², and stays in the type's range."""
+
+    posed: Posed
+    earlier_sd: Array
+    earlier_dof: Array  # 0 with no earlier data, and inf if σ is known
+
+    @classmethod
+    def of(cls, prior: Prior, data: Observations) -> "_Regression":
+        earlier: Any = 0.0, 0.0
+        if isinstance(prior, StudentT):
+            prior, *earlier = prior._as_prior()
+        elif prior is None:
+            prior = Gaussian(jnp.full(data.H.shape[-1], 0.0), jnp.inf)
+        posed = pose(data.problem(prior), prior._cov)
+        p = operands(posed.problem)
+        return cls(posed._replace(problem=p), *(jnp.asarray(a, p.noise.real.dtype) for a in earlier))
+
+    @property
+    def earlier(self) -> tuple[Array, Array]:
+        """The earlier misfit and its degrees of freedom. So many that no data move σ stand in for inf."""
+        dof = jnp.minimum(self.earlier_dof, MAX_DOF)
+        return self.earlier_sd * safe_sqrt(dof), dof
+
+    def own_dof(self, s: Solution) -> Array:
+        return finite(s.dof - self.posed.repeats)
+
+    def first_solve(self, implementation: str | None) -> _FirstSolve:
+        s, unit = solve_at_any_scale(self.posed.problem, implementation)
+        s = refused(s, ~(self.own_dof(s) + self.earlier_dof > 0), Status.UNDETERMINED, keep_models=True)
+        return _FirstSolve(s, unit, log_peak(self.posed.problem, s, implementation))
+
+    def doubt(self, first: _FirstSolve) -> Doubt:
+        earlier_misfit, earlier_dof = self.earlier
+        return Doubt.of(self.posed.problem, first.s, first.unit, earlier_misfit, self.own_dof(first.s) + earlier_dof)
+
+    def refined_outcome(self, first: _FirstSolve, implementation: str | None) -> Outcome:
+        return self.outcome(*refined(self.posed, first.s, first.unit, self.doubt(first), implementation), first.peak)
+
+    def outcome(self, s: Solution, misfit: Array, peak: Array) -> Outcome:
+        own_dof, (earlier_misfit, earlier_dof) = self.own_dof(s), self.earlier
+        noise_sd = jnp.hypot(misfit, earlier_misfit) * jnp.sqrt(ratio_or_zero(1.0, own_dof + earlier_dof))
+        power = density_power(s.mean.dtype)
+        log_evidence = peak + _log_integral(misfit, own_dof, earlier_misfit, earlier_dof, power)
+        s = self.posed.corrected(s._replace(log_evidence=log_evidence, chi2=misfit**2), noise_sd)
+        s = s._replace(**{k: jnp.where(s.status == 0, getattr(s, k), jnp.nan) for k in ("log_evidence", "chi2")})
+        dof = own_dof + self.earlier_dof
+        noise_sd, dof = (jnp.where(s.status == 0, a, jnp.nan)[..., 0, 0] for a in (noise_sd, dof))
+        s = as_results_of(self.posed.problem, s)
+        info = Info._from_solution(s)
+        return StudentT._from_fields(Gaussian._from_solution(s), noise_sd, dof), info, info.ok.all()
+
+
+@partial(jit, static_argnames=("implementation", "fast_only"))
+def start(prior: Prior, data: Observations, implementation: str | None, fast_only: bool) -> Any:
+    """The outcome. With `fast_only` the doubtful problems are pending, and what `finish` lacks comes after it."""
+    regression = _Regression.of(prior, data)
+    first = regression.first_solve(implementation)
+    if not fast_only or regression.posed.added_rows:  # a solution that has been corrected cannot be taken up again
+        return regression.refined_outcome(first, implementation)
+    s, doubt = first.s, regression.doubt(first)
+    pending = s._replace(status=jnp.where(doubt.doubtful, jnp.int32(Pending.DATA), s.status))
+    rest = first._replace(s=Solution(var=s.var, chi2=s.chi2))
+    return *regression.outcome(pending, doubt.misfit, first.peak), rest
+
+
+@partial(jit, static_argnames="implementation")
+def finish(
+    prior: Prior, data: Observations, implementation: str | None, earlier: tuple[StudentT, Info, _FirstSolve]
+) -> Outcome:
+    post, info, rest = earlier
+    s = as_solution(post._unscaled, info)
+    s = s._replace(var=rest.s.var, chi2=rest.s.chi2, status=jnp.maximum(s.status, Status.OK))
+    return _Regression.of(prior, data).refined_outcome(rest._replace(s=s), implementation)
+
+
+def _log_integral(misfit: Array, dof: Array, earlier_misfit: Array, earlier_dof: Array, power: float) -> Array:
+    """log Γ(κν) (κχ²)^(-κν) of all the data, less that of the earlier data if there are any.
+
+    With a = κν and χ² of the earlier data, and d = κν of the new, the two nearly cancel if a is large. So this is
+    log Γ(a + d) / (Γ(a) aᵈ) - d log(κχ² / a) - (a + d) log(1 + the ratio of the new χ² to the earlier).
+    """
+    tiny, has_earlier = jnp.finfo(misfit.dtype).tiny, earlier_dof > 0
+    log_own, log_earlier = (2 * jnp.log(jnp.where(a > 0, a, tiny)) + math.log(power) for a in (misfit, earlier_misfit))
+    a, d = power * jnp.where(has_earlier, earlier_dof, 1), power * jnp.where(dof + earlier_dof > 0, dof, 1)
+    log_gamma = gammaln(d + jnp.where(has_earlier, a, 0))
+    stirling = (a + d - 0.5) * jnp.log1p(d / a) - d - d / (a + d) / (12 * a)
+    log_ratio = jnp.where(a > STIRLING, stirling, log_gamma - gammaln(a) - d * jnp.log(a))
+    given_earlier = log_ratio - d * (log_earlier - jnp.log(a)) - (a + d) * jnp.logaddexp(0, log_own - log_earlier)
+    return jnp.where(has_earlier, given_earlier, log_gamma - d * log_own)
