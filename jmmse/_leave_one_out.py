@@ -118,7 +118,9 @@ def _leave_one_out(prior: Gaussian, data: Observations, implementation: str | No
     s = posed.solve_problem(implementation, ["multiplier", "precision"])
     flat = split_flat(lax.stop_gradient(p.prior), p.prior_form, n)[0]
     rows = _judge_rows(lax.stop_gradient(p), flat, lax.stop_gradient(s.precision), implementation)
-    is_open, is_imprecise = (a[..., :m, :] for a in rows)
+    is_open, is_imprecise, correction = rows
+    is_open, is_imprecise = is_open[..., :m, :], is_imprecise[..., :m, :]
+    s = s._replace(precision=s.precision + correction)
     # The solver drops an exact row that repeats others, and S⁻¹ then says nothing of either.
     s = posed.corrected(refused(s, _has_repeats(p, flat, s.dof) | ~every(~is_imprecise), Status.ILL_CONDITIONED))
 
@@ -138,18 +140,21 @@ def _has_repeats(p: Problem, flat: Array, dof: Array) -> Array:
     return lax.cond(has_exact, counted, lambda: jnp.zeros_like(dof, bool))
 
 
-def _judge_rows(p: Problem, flat: Array, precision: Array, implementation: str | None) -> tuple[Array, Array]:
-    """Which rows the others say nothing about, and for which rounding H could change what they say, each (m, 1)."""
+def _judge_rows(p: Problem, flat: Array, precision: Array, implementation: str | None) -> tuple[Array, ...]:
+    """For each row, (m, 1): whether the others say nothing of it, whether rounding H could change what they say, and
+    what its `precision` has lost to the difference 1 - leverage.
+    """
     variances = p.noise if p.noise_form == Form.DIAGONAL else diagonal(p.noise)
     is_open = ~observed(p) | (precision <= 0)
     suspect = ~is_open & flat.any(-2, keepdims=True) & (precision * variances < HIGH_LEVERAGE)
 
-    def judged() -> tuple[Array, Array]:
-        outputs = Output.like("alone", suspect), Output.like("imprecise", suspect)
+    def judged() -> tuple[Array, ...]:
+        outputs = Output.like("alone", suspect), Output.like("imprecise", suspect), Output.like("precision", precision)
         found = in_float64(_Alone(p.input_roundoff, implementation), p.without_data().replace(slack=None), outputs)
-        return is_open | (suspect & found["alone"]), suspect & found["imprecise"]
+        correction = jnp.where(suspect, finite(found["precision"] - precision), 0)
+        return is_open | (suspect & found["alone"]), suspect & found["imprecise"], correction
 
-    return lax.cond(anywhere(suspect), judged, lambda: (is_open, jnp.zeros_like(suspect)))
+    return lax.cond(anywhere(suspect), judged, lambda: (is_open, jnp.zeros_like(suspect), jnp.zeros_like(precision)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,4 +179,5 @@ class _Alone:
         residue = ARITHMETIC_ROUNDINGS * roundoff(p.H.dtype)
         of_noise = residue**2 * own if noise.factor is None else residue * own * noise.sd**2 * noise.precision()
         alone = s.precision <= (2 * RANK_ROUNDINGS * self.u + residue) ** 2 * leak + of_noise
-        return {"alone": alone, "imprecise": ~alone & (self.u**2 * leak > MAX_SD_CHANGE**2 * s.precision)}
+        imprecise = ~alone & (self.u**2 * leak > MAX_SD_CHANGE**2 * s.precision)
+        return {"alone": alone, "imprecise": imprecise, "precision": s.precision}

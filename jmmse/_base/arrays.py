@@ -101,9 +101,9 @@ def _anywhere_vmap(size: int, mapped: list[bool], flags: Array) -> tuple[Array, 
     return anywhere(flags), False
 
 
-def ready(result: Array) -> Array:
+def ready(result: Any) -> Any:
     """`result`, to be read on the host. This raises if its computation ran out of memory, where reading would hang."""
-    return result if is_traced(result) else result.block_until_ready()
+    return result.block_until_ready() if isinstance(result, Array) and not is_traced(result) else result
 
 
 def ratio_or_zero(a: Array | float, b: Array) -> Array:
