@@ -17,6 +17,8 @@ from .operation import Operation, Output, Outputs, Results, Target, conformed, o
 CPU_TURN_BYTES, ACCELERATOR_TURN_BYTES = 2**23, 2**28
 # Flagged problems are gathered into rounds of this share of the batch, so that a few cost only their own time.
 ROUNDS, MIN_ROUND = 128, 64
+# Or of fewer, if they would take more than this. XLA sets a round's memory aside even when no problem is flagged.
+ROUND_BYTES = 2**26
 
 State = TypeVar("State")
 Indices = tuple[jax.Array, ...]  # of some problems, along each batch axis
@@ -88,19 +90,26 @@ def where_flagged(
     return lax.cond(flags.any(), partial(in_rounds, function, args, flags, kept) if gathers else for_all, lambda: kept)
 
 
-def can_gather(batch: tuple[int, ...], target: Target) -> bool:
+def can_gather(batch: tuple[int, ...], target: Target, bytes_each: int = 0) -> bool:
     """Whether `in_rounds` takes this batch, and is worth it."""
-    return target.is_one_device and math.prod(batch) > MIN_ROUND
+    return target.is_one_device and math.prod(batch) > _round_width(math.prod(batch), bytes_each)
 
 
-def in_rounds(function: Callable[[Any], Results], args: Any, flags: jax.Array, kept: Results) -> Results:
-    """`where_flagged`, which runs `function` on the flagged problems alone."""
+def _round_width(size: int, bytes_each: int) -> int:
+    width = max(MIN_ROUND, size // ROUNDS)
+    return min(width, max(2, ROUND_BYTES // bytes_each)) if bytes_each else width  # a width of 1 would look shared
+
+
+def in_rounds(
+    function: Callable[[Any], Results], args: Any, flags: jax.Array, kept: Results, bytes_each: int = 0
+) -> Results:
+    """`where_flagged`, which runs `function` on the flagged problems alone, each with `bytes_each` of temporaries."""
 
     def replace(where: Indices, _: jax.Array, results: Results) -> Results:
         found = function(jax.tree.map(partial(_gathered, where), args))
         return {name: a.at[where].set(found[name].astype(a.dtype)) for name, a in results.items()}
 
-    return _over_rounds(replace, flags, batch_of(kept.values()), kept)
+    return _over_rounds(replace, flags, batch_of(kept.values()), kept, bytes_each)
 
 
 def pull_back_in_rounds(pull_back: Callable[[Any], Results], args: Any, flags: jax.Array, others: Results) -> Results:
@@ -128,11 +137,15 @@ def _is_shared(a: jax.Array) -> bool:
 
 
 def _over_rounds(
-    step: Callable[[Indices, jax.Array, State], State], flags: jax.Array, batch: tuple[int, ...], state: State
+    step: Callable[[Indices, jax.Array, State], State],
+    flags: jax.Array,
+    batch: tuple[int, ...],
+    state: State,
+    bytes_each: int = 0,
 ) -> State:
     """`step` takes the indices of a round's problems, and which of them are repeats that only fill the last round."""
     size, flags = math.prod(batch), jnp.broadcast_to(flags[..., 0, 0], batch).ravel()
-    width, count = max(MIN_ROUND, size // ROUNDS), flags.sum()
+    width, count = _round_width(size, bytes_each), flags.sum()
     # The flagged problems first, then the first of them again. `jnp.nonzero` takes longer to compile.
     places = jnp.where(flags, jnp.cumsum(flags) - 1, size + width)
     order = jnp.full(size + width, flags.argmax()).at[places].set(jnp.arange(size), mode="drop")

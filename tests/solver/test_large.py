@@ -93,3 +93,21 @@ def test_an_eager_call_falls_back_when_a_large_joint_is_singular():
         rest, info = jmmse.condition(Gaussian(np.zeros(N), C), range(k), values, noise=0.5)
         mean, cov, log_evidence = gain_form(np.zeros(N), C, np.eye(k, N), values, 0.5 * np.eye(k))
         assert_posterior((rest, info), (mean[k:], cov[k:, k:], log_evidence), 1e-8)
+
+
+def test_hard_problems_among_many_large_ones_plan_little_memory():
+    rng = np.random.default_rng(0)
+    H, y, scales = draw(rng, M, N) / 20, draw(rng, 2, 500, M), np.geomspace(0.1, 10, 1000).reshape(2, 500)
+    scales[0, 5], scales[1, 3], scales[1, 7] = 1e30, 0, -1
+
+    def ridge(H, y, scales):
+        post, info = jmmse.posterior(Gaussian(np.zeros(N, "f"), jmmse.Isotropic(scales)), H, y, noise=1.0)
+        return post.mean, info.status
+
+    args = narrow((H, y, scales), np.float32)
+    compiled = jax.jit(ridge).lower(*args).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**28  # a matrix for each would take gigabytes
+    mean, status = map(np.asarray, compiled(*args))
+    assert np.argwhere(status).tolist() == [[1, 7]]
+    for i in (0, 5), (0, 6), (1, 3):
+        assert_allclose(mean[i], scales[i] * H.T @ np.linalg.solve(scales[i] * H @ H.T + np.eye(M), y[i]), atol=1e-4)

@@ -1,11 +1,13 @@
 """The fast path for all problems, then another for those that it leaves pending."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import Results, Target, can_gather, in_rounds, update_if
+from ..._base import Results, Target, can_gather, in_rounds, update_if, with_rank
 from ..problem import OF_MODEL, Form, Pending, Problem, as_solution_of, multiplied_out, status_of_models
 from . import careful
 from .orthogonal import is_large
@@ -15,6 +17,8 @@ Solver = Callable[[Problem, Collection[str]], Results]
 # Takes problems, the wanted fields and the results so far, which hold the status. It gives at least the results of the
 # problems that are pending.
 Mend = Callable[[Problem, Collection[str], Results], Results]
+# The temporaries of a mend in float64, for each entry of a model's stacked rows.
+MEND_BYTES = 64
 
 
 def solve(
@@ -25,16 +29,10 @@ def solve(
     A mend that works `in_place` keeps the other problems' results, and is quick if none is pending.
     """
 
-    def carefully(p: Problem, wanted: Collection[str], earlier: Results) -> Results:
-        def solver(p: Problem) -> Results:
-            return as_solution_of(p, careful.solve(p.in_double() if target.has_float64 else p, wanted))
+    def carefully(p: Problem, wanted: Collection[str], _: Results) -> Results:
+        return as_solution_of(p, careful.solve(p.in_double() if target.has_float64 else p, wanted))
 
-        if p.batch != p.model_batch or not can_gather(p.batch, target):
-            return solver(p)
-        blank = as_solution_of(p, dict.fromkeys([*wanted, "status"], jnp.zeros(())))
-        return in_rounds(solver, p, earlier["status"] < 0, blank)
-
-    p, mend = multiplied_out(p), mend or carefully
+    p, mend = multiplied_out(p), mend if mend and in_place else partial(_for_pending_alone, mend or carefully, target)
 
     def factor_alone() -> Array:
         blank = p.without_data().replace(fast_only=False)
@@ -65,6 +63,23 @@ def solve(
     if is_large(p):  # XLA would move its n x n constants out of a loop, and make them in every call
         return lax.cond((status < 0).any(), mended, lambda results: results, results)
     return update_if((status < 0).any(), mended, results)
+
+
+def _for_pending_alone(mend: Mend, target: Target, p: Problem, wanted: Collection[str], earlier: Results) -> Results:
+    """`mend` on the pending problems, gathered a few at a time. Shared models and sharded batches go whole."""
+    if p.batch != p.model_batch or not target.is_one_device:
+        return mend(p, wanted, earlier)
+    (m, n), rank = p.H.shape[-2:], p.H.ndim
+    bytes_each = MEND_BYTES * (m + n) * (n + m * (p.noise_form == Form.DENSE))
+    if not can_gather(p.batch, target, bytes_each):
+        return mend(p, wanted, earlier)
+
+    def of_round(args: tuple[Problem, Results]) -> Results:
+        few, statuses = jax.tree.map(lambda a: with_rank(a, rank), args)  # the rank that `target` describes
+        return {name: a.reshape(-1, *a.shape[-2:]) for name, a in mend(few, wanted, statuses).items()}
+
+    blank = as_solution_of(p, dict.fromkeys([*wanted, "status"], jnp.zeros(())))
+    return in_rounds(of_round, (p, earlier), earlier["status"] < 0, blank, bytes_each)
 
 
 def _is_cheaper_without_factor(p: Problem) -> bool:
