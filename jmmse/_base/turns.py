@@ -168,7 +168,7 @@ def _within(where: Indices, a: jax.Array) -> Indices:
 
 
 def update_if(needed: jax.Array, update: Callable[[State], State], state: State) -> State:
-    """`update(state)` if it is `needed`, by a loop of one turn or none. A `cond` would copy the state either way."""
+    """`update(state)` if it is `needed`, as a `while_loop` that runs at most once: a `cond` copies the state."""
     return lax.while_loop(lambda both: both[1], lambda both: (update(both[0]), ~both[1]), (state, needed))[0]
 
 

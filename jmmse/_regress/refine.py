@@ -134,7 +134,8 @@ def _refine(target: Target, added_rows: int, implementation: str, args: tuple[Pr
     def chi2_of_rounding(values: Array) -> Array:
         return total(finite(s.precision) * abs2(FLOOR_ROUNDINGS * u * values / unit))
 
-    # Exact rows that agreed to within their rounding no longer do once that is all there is of them.
+    # The residuals of repeated exact rows are pure rounding, so the second solve may call them contradictory. The first
+    # estimate then stands.
     solved = s.status == 0
     mean = jnp.where(solved, start + unit * s.mean, first.mean)
     chi2 = jnp.where(solved, finite(s.chi2), (first.misfit / unit) ** 2)

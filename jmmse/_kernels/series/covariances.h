@@ -236,7 +236,7 @@ class Covariances {
   Real tolerance_ = 0;
 };
 
-// Whether any step of the block may.
+// Whether any step of the block may have a flat, vague or exact part, beside which residues must be zeroed.
 JMMSE_INLINE bool needs_tidying(Workspace& w, Block block) {
   Mask needs = needs_tidying(w.factor);
   for (int t = 0; t < block.count; ++t) {

@@ -49,7 +49,7 @@ def sweep(columns: Columns, shares: Array, column: Array, share: Array, toleranc
     lead_is_flat = _from_the_last(jnp.abs(flat_shares)) > 0
 
     def met(of_columns: Any, of_lead: Array) -> Array:
-        """The sum over what the lead has met and counts, after each turn, and last before any."""
+        """Entry k sums the lead and the columns from k on, or only the flat columns among those if there are any."""
         of_flat, of_finite = _from_the_last(jnp.stack([of_columns(flat_shares), of_columns(shares - flat_shares)]))
         return jnp.where(lead_is_flat, of_flat, of_finite + of_lead)
 

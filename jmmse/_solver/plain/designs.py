@@ -150,7 +150,8 @@ class VariedSide(NamedTuple):
         routines: Routines,
     ) -> "VariedSide":
         w, v, basis_is_stale = varied.level, varied.prior_weight, bool(varied.moving(p, moving))
-        # The basis stays where it is. A first-order term makes up for that in the mean, but not in the covariance.
+        # Derivatives hold the reference's basis fixed, so M gains tangents off its diagonal. `coupling` adds their
+        # effect to the mean. The covariance needs the whole matrix.
         needs_all_of_M = "factor" in wanted or (basis_is_stale and {"cov", "var"} & set(wanted))
         is_diagonal = is_rescaled(p, wanted) and not needs_all_of_M
         side = side.in_basis(lax.stop_gradient(side.T))
@@ -279,7 +280,7 @@ def _weighted_gram(Q: Array, rows: Array, routines: Routines) -> Array:
 
 
 def _change_in_noise(p: Problem, varied: Variations, model: Whitened, side: Side) -> Array:
-    """By how much log det N exceeds the reference's, less any of that which is in M. `model` is each one's own."""
+    """Each model's log det N, less the reference's. On the side of the observations det M already holds the level."""
     if varied.rows is None:
         rows = model.rows - (0 if isinstance(side, UnknownsSide) else p.H.shape[-2])
         return -rows * jnp.log(varied.level) / 2

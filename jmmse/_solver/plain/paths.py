@@ -83,5 +83,5 @@ def _for_pending_alone(mend: Mend, target: Target, p: Problem, wanted: Collectio
 
 
 def _is_cheaper_without_factor(p: Problem) -> bool:
-    """Whether the fast path could work on fewer than n dimensions, or on a singular prior, but for the factor."""
+    """Whether the mean needs only a matrix smaller than n x n, so that the shared factor is best found apart."""
     return is_wide(p) or (p.prior_form == Form.FACTOR and p.prior.shape[-1] < p.H.shape[-1])

@@ -63,7 +63,8 @@ def solve_reduced(p: Problem, wanted: Collection[str], solver: Solver, different
     leading = _leading(*lax.stop_gradient((finite(H), variances, noise)))
     is_rest = ~_scatter(jnp.zeros_like(variances, bool), leading, jnp.ones_like(leading, bool))
     rest_sd = safe_sqrt(jnp.where(is_rest, variances, 0))
-    # A flat coordinate among the rest means too many among the leading ones. Other bad values reach T, and fail there.
+    # A flat coordinate is left among the rest only if all 2m leading ones are flat, and the small problem is then
+    # refused as undetermined. Any other bad value reaches its H, and is refused there.
     rest = H * jnp.where(rest_sd == jnp.inf, 0, rest_sd).mT
     Q = orthogonalize(lax.stop_gradient(finite(rest))).directions
     ones, identity = jnp.ones((m, 1), variances.dtype), jnp.eye(m, dtype=H.dtype)

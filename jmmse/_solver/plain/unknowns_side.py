@@ -116,7 +116,7 @@ class UnknownsSide(NamedTuple):
             return through_H
         inflation = inflation_by_data(model, noise_gain)
         if self.L.shape[-1] == self.L.shape[-2]:
-            # Strong data say little of it, as when the prior is vague. Its own inflation factors are a bound too.
+            # Under a vague prior the bound from the data is loose. Its own inflation factors are a second bound.
             def measured() -> Array:
                 spread = diagonal_matrix(model.spread).astype(self.L.dtype)
                 own = total(abs2(solve_lower(self.L, spread))).astype(inflation.dtype)

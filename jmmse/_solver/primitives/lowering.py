@@ -40,7 +40,8 @@ def _values(
         return plain.solve(p, wanted, target, first, in_double if is_single else None)
 
     def in_double(p: Problem, wanted: Collection[str], _: Results) -> Results:
-        # The gain form has had its turn, and only the side that gives a factor takes flat coordinates.
+        # The gain form has already failed on these. Asking for the factor selects the information form, which also
+        # takes flat coordinates.
         wanted = {*wanted, "factor"} if plain.is_wide(p) else wanted
         return as_solution_of(p, plain.solve(p.in_double(), wanted, target, fast_path))
 
