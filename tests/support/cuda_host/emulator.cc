@@ -6,6 +6,7 @@
 // copy lands only when it is waited for. A thread's local memory is its stack, which the sanitizers watch.
 #include <ucontext.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "warp.h"
@@ -123,13 +124,16 @@ const char* run_grid(Kernel* solve, const jmmse::Job* work, unsigned count, int 
   kernel = solve, job = work, blocks = count, fault = nullptr;
   long bytes = shared_bytes ? shared_bytes : job->team_bytes * (kThreads / job->shape.team);
   touches.assign(bytes / kWord, {});
+  // There is no scratch memory for the threads that have no series.
+  long scratch_bytes = blocks * bytes;
+  if (job->shape.is_series()) scratch_bytes = std::min<long>(scratch_bytes, job->items() * job->team_bytes);
   std::vector<char> shared;
   for (block = 0; block < blocks && !fault; ++block) {
     shared.assign(shared_bytes + 2 * kGuardBytes, char(0xff));
     const char* begin = shared_bytes ? shared.data() + kGuardBytes : job->scratch + block * bytes;
     workspace = {begin, begin + bytes};
     surroundings = shared_bytes ? Region{shared.data(), shared.data() + shared.size()}
-                                : Region{job->scratch, job->scratch + blocks * bytes};
+                                : Region{job->scratch, job->scratch + scratch_bytes};
     run_block();
   }
   return fault;
@@ -176,7 +180,8 @@ extern "C" {
   void __tsan_write##bytes(void* at) { touch(at, bytes, true); }
 JMMSE_HOOKS(1)
 JMMSE_HOOKS(2)
-JMMSE_HOOKS(4) JMMSE_HOOKS(8) JMMSE_HOOKS(16)
+JMMSE_HOOKS(4)
+JMMSE_HOOKS(8) JMMSE_HOOKS(16)
 
     void __tsan_read_range(void* at, long bytes) {
   touch(at, bytes, false);
