@@ -79,10 +79,10 @@ def test_a_later_path_compiles(path, complex_):
 @pytest.mark.parametrize(
     ("n", "results", "turn", "architecture", "most"),
     [
-        (4, LIKELIHOOD, 0, "sm_90", 64),
-        (4, GRADIENT, 0, "sm_80", cuda.LOCAL_BYTES),
-        (4, SMOOTHER, 1, "sm_75", cuda.LOCAL_BYTES),
-        (13, SMOOTHER, 1, "sm_90", cuda.LOCAL_BYTES),
+        (4, LIKELIHOOD, 0, "sm_90", 0),
+        (4, GRADIENT, 0, "sm_80", 11 * 1024),
+        (4, SMOOTHER, 1, "sm_75", 11 * 1024),
+        (13, SMOOTHER, 1, "sm_90", 11 * 1024),
     ],
 )
 def test_a_small_likelihood_is_in_registers_and_no_series_has_a_large_stack(n, results, turn, architecture, most):

@@ -2,7 +2,7 @@
 // computes the block again.
 #pragma once
 
-JMMSE_INLINE int count_blocks(const Shape& s) { return (s.steps + s.block - 1) / s.block; }
+JMMSE_INLINE int count_blocks(const Shape& s, int steps) { return (steps + s.block - 1) / s.block; }
 
 // The numbers in one step of an array.
 JMMSE_INLINE int entries_of(const Shape& s, Slot slot) {
@@ -50,15 +50,15 @@ JMMSE_INLINE int entries_of(const Shape& s, Slot slot) {
   }
 }
 
-// The steps [first, first + count).
+// The steps [first, first + count) of a series. Its length is given apart, since a GPU's shape is a constant.
 struct Block {
-  int first, count;
+  int first, count, left;
 
   // The count of a block of one step is spelled out, so that the compiler drops the loops over steps.
-  JMMSE_INLINE Block(const Shape& s, int index)
-      : first(index * s.block), count(s.block == 1 ? 1 : smaller(s.block, s.steps - first)) {}
+  JMMSE_INLINE Block(const Shape& s, int steps, int index)
+      : first(index * s.block), count(s.block == 1 ? 1 : smaller(s.block, steps - first)), left(steps - first) {}
   // Whether a transition follows its t-th step.
-  JMMSE_INLINE bool goes_on(const Shape& s, int t) const { return first + t + 1 < s.steps; }
+  JMMSE_INLINE bool goes_on(int t) const { return t + 1 < left; }
 };
 
 // Where one series has the numbers of a block, or of its one step if the array is constant.

@@ -6,9 +6,9 @@ Real nowhere[1];
 
 // Several of a Record(shape, arena), or else one that stands for them all.
 template <class Record>
-class Records {
+class Records : Shaped {
  public:
-  JMMSE_INLINE Records(const Shape& shape, Arena& arena, Count count) : shape_(shape) {
+  JMMSE_INLINE Records(const Shape& shape, Arena& arena, Count count) : Shaped{shape} {
     Arena measure(nowhere);
     Record one(shape, measure);
     size_ = measure.used();
@@ -18,11 +18,10 @@ class Records {
 
   JMMSE_INLINE Record operator[](Count index) const {
     Arena arena(data_ + index * stride_);
-    return Record(shape_, arena);
+    return Record(s_, arena);
   }
 
  private:
-  const Shape& shape_;
   Real* data_;
   Count size_, stride_;
 };

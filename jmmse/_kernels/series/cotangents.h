@@ -69,9 +69,9 @@ JMMSE_INLINE auto symmetric_product(Columns a, Columns b) {
 }
 
 // Adds terms to the cotangents of one series at step t. That of H or of the transition is transposed.
-class StepSums {
+class StepSums : Shaped {
  public:
-  JMMSE_INLINE StepSums(Workspace& w, Cotangents bars, int t) : w_(w), s_(w.shape), bars_(bars), t_(t) {}
+  JMMSE_INLINE StepSums(Workspace& w, Cotangents bars, int t) : Shaped(w), w_(w), bars_(bars), t_(t) {}
 
   template <class F>
   JMMSE_INLINE void drift(F term) const {
@@ -126,7 +126,6 @@ class StepSums {
   }
 
   Workspace& w_;
-  const Shape& s_;
   Cotangents bars_;
   int t_;
 };

@@ -9,12 +9,12 @@ constexpr Float kLeakPerVariance = kRoundoff * kRoundoff * kFastMargin * kFastMa
 JMMSE_OUTLINE void put_covariance(Workspace& w, int t, Columns L, Columns variances, Real marker = infinity()) {
   int n = L.rows;
   Columns factor = w.factors.at(t, n, n), cov = w.covariances.at(t, n, n);
-  if (w.shape.has(kPosteriorFactor)) fill(factor, transposed(L));
-  if (w.shape.has(kCov)) multiply<kLeftLower>(L, transposed(L), cov);
+  if (w.shape().has(kPosteriorFactor)) fill(factor, transposed(L));
+  if (w.shape().has(kCov)) multiply<kLeftLower>(L, transposed(L), cov);
   for (int i = 0; kCareful && i < n; ++i) {
     Mask is_open = variances(i) == infinity();
-    if (w.shape.has(kPosteriorFactor)) factor(i, i) = select(is_open, marker, factor(i, i));
-    if (w.shape.has(kCov)) cov(i, i) = select(is_open, infinity(), cov(i, i));
+    if (w.shape().has(kPosteriorFactor)) factor(i, i) = select(is_open, marker, factor(i, i));
+    if (w.shape().has(kCov)) cov(i, i) = select(is_open, infinity(), cov(i, i));
   }
 }
 
@@ -42,10 +42,10 @@ JMMSE_INLINE Mask needs_tidying(Factor f) {
 enum Visit { kFirst, kAgain, kLinking };
 
 template <int N, Visit kVisit, bool kTidy>
-class Covariances {
+class Covariances : Shaped {
  public:
   JMMSE_INLINE Covariances(Workspace& w, Arena& arena)
-      : w_(w), s_(w.shape), f_(s_, arena), moved_(arena.take_columns(s_.n, s_.n)), turns_(arena, s_.n) {
+      : Shaped(w), w_(w), f_(s_, arena), moved_(arena.take_columns(s_.n, s_.n)), turns_(arena, s_.n) {
     shares_ = arena.take_columns(s_.n), sizes_ = arena.take_columns(s_.n), flags_ = arena.take_columns(s_.n),
     spare_ = arena.take_columns(s_.n, s_.n);
   }
@@ -64,7 +64,7 @@ class Covariances {
       if (kVisit == kFirst) check(g);
       if (kVisit == kFirst && !s_.smooth && (s_.has(kPosteriorFactor) || s_.has(kCov))) put_filtered(t, g);
       g.predict_fault = 0;
-      if (block.goes_on(s_, t))
+      if (block.goes_on(t))
         predict(w_.transitions[t], w_.processes[t], g, link);
       else if (kVisit == kLinking)
         fill(link.G, link.E), clear(link.E);
@@ -227,7 +227,6 @@ class Covariances {
   }
 
   Workspace& w_;
-  const Shape& s_;
   Factor f_;
   Columns moved_;
   Turns turns_;
@@ -240,7 +239,7 @@ class Covariances {
 JMMSE_INLINE bool needs_tidying(Workspace& w, Block block) {
   Mask needs = needs_tidying(w.factor);
   for (int t = 0; t < block.count; ++t) {
-    needs = needs | (w.noises[t].has_exact != 0) | (sum(0, w.shape.n, w.processes[t].variances) > kVague);
+    needs = needs | (w.noises[t].has_exact != 0) | (sum(0, w.shape().n, w.processes[t].variances) > kVague);
   }
   return any(needs);
 }
@@ -253,7 +252,7 @@ struct CovariancePass {
   using Tidy = Covariances<N, kVisit, kCareful>;
 
   JMMSE_INLINE static void run(Workspace& w, Real* memory, Block block) {
-    if (kCareful && needs_tidying(w, block)) return run_sized<Tidy, kFixedSize>(w.shape, memory, block);
-    run_pass<Plain>(w.shape, memory, block);
+    if (kCareful && needs_tidying(w, block)) return run_sized<Tidy, kFixedSize>(w.shape(), memory, block);
+    run_pass<Plain>(w.shape(), memory, block);
   }
 };

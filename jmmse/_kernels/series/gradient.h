@@ -20,16 +20,16 @@ JMMSE_INLINE Mask resolves(Columns variances, Columns peak_curvature) {
 }
 
 template <int N>
-class ModelGradient {
+class ModelGradient : Shaped {
  public:
-  JMMSE_INLINE ModelGradient(Workspace& w, Arena& arena) : w_(w), s_(w.shape), N_(arena.take_columns(s_.n, s_.n)) {
+  JMMSE_INLINE ModelGradient(Workspace& w, Arena& arena) : Shaped(w), w_(w), N_(arena.take_columns(s_.n, s_.n)) {
     product_ = arena.take_columns(s_.n, s_.n), other_ = arena.take_columns(s_.n, s_.n), NK_ = arena.take_columns(s_.n);
   }
 
   JMMSE_INLINE void run(Block block) {
     fill(N_, w_.curvature);
     for (int t = block.count - 1; t >= 0; --t) {
-      if (block.goes_on(s_, t)) through_transition(t, w_.terms[t]);
+      if (block.goes_on(t)) through_transition(t, w_.terms[t]);
       through_rows(t, w_.terms[t]);
     }
     fill(w_.curvature, N_);
@@ -89,7 +89,6 @@ class ModelGradient {
   }
 
   Workspace& w_;
-  const Shape& s_;
   Columns N_, product_, other_, NK_;
   Mask holds_ = everywhere(true);
 };
@@ -107,10 +106,10 @@ struct Weights {
 };
 
 template <int N>
-class SeriesGradient {
+class SeriesGradient : Shaped {
  public:
   JMMSE_INLINE SeriesGradient(Workspace& w, Arena& arena, int member, const Weights* weights)
-      : w_(w), s_(w.shape), track_(w.tracks[member]), bars_(w.cotangents[member]), mean_(arena, s_.n, 1), k_(*weights) {
+      : Shaped(w), w_(w), track_(w.tracks[member]), bars_(w.cotangents[member]), mean_(arena, s_.n, 1), k_(*weights) {
     r_ = arena.take_columns(s_.n), earlier_r_ = arena.take_columns(s_.n);
   }
 
@@ -121,7 +120,7 @@ class SeriesGradient {
       History history = w_.history[t];
       if (moves_matrices(s_)) mean_.step_back(w_.links[t], history);
       fill(history.later_r, r_), fill(history.smoothed, mean_.x);
-      if (block.goes_on(s_, t)) through_transition(t, w_.terms[t]);
+      if (block.goes_on(t)) through_transition(t, w_.terms[t]);
       through_rows(t, w_.terms[t]);
     }
     fill(track_.r, r_);
@@ -158,7 +157,6 @@ class SeriesGradient {
   }
 
   Workspace& w_;
-  const Shape& s_;
   Track track_;
   Cotangents bars_;
   SmoothedMean mean_;

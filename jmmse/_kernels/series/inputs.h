@@ -14,12 +14,12 @@ JMMSE_INLINE void decorrelate(Noise noise, Value value, Size size) {
   }
 }
 
-class Inputs {
+class Inputs : Shaped {
  public:
-  JMMSE_INLINE Inputs(Workspace& w, Group& group) : w_(w), s_(w.shape), group_(group) {}
+  JMMSE_INLINE Inputs(Workspace& w, Group& group) : Shaped(w), w_(w), group_(group) {}
 
   // The first predicted covariance.
-  JMMSE_INLINE void load_prior() {
+  JMMSE_INLINE void load_prior(int steps) {
     Arena arena(w_.staging);
     Timeline given(s_, arena, kPrior);
     group_.load(kPrior, given.steps.data);
@@ -35,7 +35,7 @@ class Inputs {
       w_.totals.flat_left = w_.totals.flat_left + f.flat(i);
       w_.totals.prior_is_unresolved = w_.totals.prior_is_unresolved + w_.prior.unresolved(i);
     }
-    if (!kCareful) w_.totals.retry = w_.totals.flat_left + w_.prior.fault + Real(s_.steps > kMaxFastSteps);
+    if (!kCareful) w_.totals.retry = w_.totals.flat_left + w_.prior.fault + Real(steps > kMaxFastSteps);
   }
 
   // What is constant is prepared only with the `first` block.
@@ -177,6 +177,5 @@ class Inputs {
   }
 
   Workspace& w_;
-  const Shape& s_;
   Group& group_;
 };

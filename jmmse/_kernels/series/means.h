@@ -33,10 +33,10 @@ JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Colum
 
 // With kFirst it checks and adds up. Otherwise it leaves the history for the way back.
 template <int N, bool kFirst>
-class MeanRecursion {
+class MeanRecursion : Shaped {
  public:
   JMMSE_INLINE MeanRecursion(Workspace& w, Arena& arena, int member)
-      : w_(w), s_(w.shape), track_(w.tracks[member]), x_(arena.take_columns(s_.n, kTrackColumns)) {
+      : Shaped(w), w_(w), track_(w.tracks[member]), x_(arena.take_columns(s_.n, kTrackColumns)) {
     moved_ = arena.take_columns(s_.n, kTrackColumns), reach_ = arena.take_columns(s_.n);
     sizes_ = arena.take_columns(s_.n), rounding_ = arena.take_columns(s_.n);
   }
@@ -53,7 +53,7 @@ class MeanRecursion {
       Real fault = update(block, t, g);
       if (kFirst && !s_.is_reverse() && !s_.smooth && s_.has(kMean)) fill(w_.mean.at(t, s_.n), x_);
       if (kFirst && !(kCareful && s_.smooth)) note(fault, rounding_fault(w_, totals_, reach_, x_, g.variances));
-      if (block.goes_on(s_, t)) predict(t, fault);
+      if (block.goes_on(t)) predict(t, fault);
       if (kFirst && kCareful) note(fault, g.predict_fault);
       if (kFirst) totals_.note(block.first + t, fault);
     }
@@ -147,7 +147,6 @@ class MeanRecursion {
   }
 
   Workspace& w_;
-  const Shape& s_;
   Track track_;
   Columns x_, moved_, reach_, sizes_, rounding_;
   Totals totals_;

@@ -1,31 +1,33 @@
 // Which passes a call needs, from the arrays that it has.
 #pragma once
 
-JMMSE_INLINE bool predicts_readings(const Shape& s) {
+JMMSE_INLINE constexpr bool predicts_readings(const Shape& s) {
   return s.has(kReadingMean) || s.has(kReadingVar) || s.has(kReadingCov);
 }
 
 // In reverse mode: what the loss reads, and whether it moves H or the transition, whose gradients hold the states.
-JMMSE_INLINE bool reads_evidence(const Shape& s) { return s.has(kLogEvidenceBar) || s.has(kChi2Bar); }
-JMMSE_INLINE bool reads_covariances(const Shape& s) { return s.has(kCovBar) || s.has(kVarBar); }
-JMMSE_INLINE bool reads_states(const Shape& s) { return s.has(kMeanBar) || reads_covariances(s); }
-JMMSE_INLINE bool reads_smoothed_means(const Shape& s) { return s.smooth && s.has(kMeanBar); }
-JMMSE_INLINE bool reads_filtered_means(const Shape& s) { return !s.smooth && s.has(kMeanBar); }
-JMMSE_INLINE bool reads_smoothed_states(const Shape& s) { return s.smooth && reads_states(s); }
+JMMSE_INLINE constexpr bool reads_evidence(const Shape& s) { return s.has(kLogEvidenceBar) || s.has(kChi2Bar); }
+JMMSE_INLINE constexpr bool reads_covariances(const Shape& s) { return s.has(kCovBar) || s.has(kVarBar); }
+JMMSE_INLINE constexpr bool reads_states(const Shape& s) { return s.has(kMeanBar) || reads_covariances(s); }
+JMMSE_INLINE constexpr bool reads_smoothed_means(const Shape& s) { return s.smooth && s.has(kMeanBar); }
+JMMSE_INLINE constexpr bool reads_filtered_means(const Shape& s) { return !s.smooth && s.has(kMeanBar); }
+JMMSE_INLINE constexpr bool reads_smoothed_states(const Shape& s) { return s.smooth && reads_states(s); }
 // A filtered mean has no shorter way back than through the covariances.
-JMMSE_INLINE bool pulls_back_covariances(const Shape& s) { return reads_covariances(s) || reads_filtered_means(s); }
-JMMSE_INLINE bool moves_matrices(const Shape& s) { return s.has(kHBar) || s.has(kTransitionBar); }
+JMMSE_INLINE constexpr bool pulls_back_covariances(const Shape& s) {
+  return reads_covariances(s) || reads_filtered_means(s);
+}
+JMMSE_INLINE constexpr bool moves_matrices(const Shape& s) { return s.has(kHBar) || s.has(kTransitionBar); }
 
 // Whether the pass backwards needs the links from one step's z to the next.
-JMMSE_INLINE bool is_linked(const Shape& s) {
+JMMSE_INLINE constexpr bool is_linked(const Shape& s) {
   return s.is_reverse() ? moves_matrices(s) || reads_smoothed_states(s) : s.smooth;
 }
 
-JMMSE_INLINE bool noise_varies(const Shape& s) { return s.varies(kNoise) || s.varies(kMask); }
-JMMSE_INLINE bool rows_vary(const Shape& s) { return noise_varies(s) || s.varies(kH); }
+JMMSE_INLINE constexpr bool noise_varies(const Shape& s) { return s.varies(kNoise) || s.varies(kMask); }
+JMMSE_INLINE constexpr bool rows_vary(const Shape& s) { return noise_varies(s) || s.varies(kH); }
 
 // The cotangent of a dense noise is found for the decorrelated rows. Taking it back to the caller's costs m³, so that
 // waits for the sum over all steps if they decorrelate alike.
-JMMSE_INLINE bool sums_decorrelated_noise(const Shape& s) {
+JMMSE_INLINE constexpr bool sums_decorrelated_noise(const Shape& s) {
   return s.has_dense_noise() && !noise_varies(s) && !s.varies(kNoiseBar);
 }

@@ -3,8 +3,9 @@
 // Each lane has one model, and a bundle of series that share it. For each block of steps the covariances come first,
 // and then the means of each series in turn.
 //
-// The device supplies `unrolled`, `any`, the types Real and Mask, and a Group. It says up to what n the passes have
-// copies of their own, kUnrolledSizes, and gives the n of a build that serves only one, kFixedSize, or else 0.
+// The device supplies `unrolled`, `any`, `Shaped`, which gives a class the shape as s_, the types Real and Mask, and a
+// Group. It says up to what n the passes have copies of their own, kUnrolledSizes, and gives the n of a build that
+// serves only one, kFixedSize, or else 0.
 #pragma once
 
 // clang-format off
@@ -17,20 +18,28 @@
 #include "states_gradient.h"
 // clang-format on
 
-class Recursion {
+class Recursion : Shaped {
  public:
   // The Reals of its two parts of memory.
   JMMSE_INLINE static Count workspace_size(const Shape& shape) { return Workspace(shape, nowhere).arena.used(); }
-  JMMSE_INLINE static Count checkpoints_size(const Shape& shape) { return Checkpoints(shape, nowhere).arena.used(); }
+  JMMSE_INLINE static Count checkpoints_size(const Shape& shape, int steps) {
+    return Checkpoints(shape, steps, nowhere).arena.used();
+  }
 
-  JMMSE_INLINE Recursion(const Shape& shape, Real* memory, Real* checkpoints, Group& group)
-      : s_(shape), memory_(memory), w_(shape, memory), saved_(shape, checkpoints), group_(group) {}
+  JMMSE_INLINE Recursion(const Shape& shape, int steps, Real* memory, Real* checkpoints, Group& group)
+      : Shaped{shape},
+        steps_(steps),
+        memory_(memory),
+        w_(shape, memory),
+        saved_(shape, steps, checkpoints),
+        group_(group) {}
 
   JMMSE_INLINE void run() {
     start();
-    for (int index = 0; index < count_blocks(s_) && is_worth_it(); ++index) forwards(index);
+    for (int index = 0; index < count_blocks(s_, steps_) && is_worth_it(); ++index) forwards(index);
     if (s_.goes_back()) turn_round();
-    for (int index = count_blocks(s_) - 1; s_.goes_back() && index >= 0 && is_worth_it(); --index) backwards(index);
+    for (int index = count_blocks(s_, steps_) - 1; s_.goes_back() && index >= 0 && is_worth_it(); --index)
+      backwards(index);
     for_each_member([&](int member) INLINED { finish(member); });
   }
 
@@ -46,7 +55,7 @@ class Recursion {
   }
 
   JMMSE_OUTLINE void start() {
-    Inputs(w_, group_).load_prior();
+    Inputs(w_, group_).load_prior(steps_);
     for_each_member([&](int member) INLINED {
       Track track = w_.tracks[member];
       clear(track.columns);
@@ -85,7 +94,7 @@ class Recursion {
   }
 
   JMMSE_OUTLINE void forwards(int index) {
-    Block block(s_, index);
+    Block block(s_, steps_, index);
     bool is_final = !s_.goes_back();
     load_model(block, index == 0);
     if (!is_final) saved_.factors[index].copy(w_.factor);
@@ -105,7 +114,7 @@ class Recursion {
 
   // Takes the cotangents of z through a block, and leaves the factor as it was.
   JMMSE_OUTLINE void carry_z_bars(int index) {
-    Block block(s_, index);
+    Block block(s_, steps_, index);
     CovariancePass<kLinking>::run(w_, memory_, block);
     w_.factor.copy(saved_.factors[index]);
     for_each_member([&](int member) INLINED {
@@ -133,7 +142,7 @@ class Recursion {
   }
 
   JMMSE_OUTLINE void backwards(int index) {
-    Block block(s_, index);
+    Block block(s_, steps_, index);
     load_model(block, false);
     w_.factor.copy(saved_.factors[index]);
     is_linked(s_) ? CovariancePass<kLinking>::run(w_, memory_, block) : CovariancePass<kAgain>::run(w_, memory_, block);
@@ -153,14 +162,14 @@ class Recursion {
   }
 
   JMMSE_OUTLINE void pull_back(int index, int member) {
-    Block block(s_, index);
+    Block block(s_, steps_, index);
     Real normalizer_bar = 0, chi2_bar = 0;
     if (s_.has(kLogEvidenceBar)) group_.load(kLogEvidenceBar, &normalizer_bar);  // see native.py
     if (s_.has(kChi2Bar)) group_.load(kChi2Bar, &chi2_bar);
     Weights weights{-2 * chi2_bar, normalizer_bar};
     Cotangents c = w_.cotangents[member];
     const Timeline bars[] = {c.H, c.y, c.noise, c.transition, c.process, c.drift};  // in the order of their slots
-    bool is_last = block.first + block.count == s_.steps;
+    bool is_last = !block.goes_on(block.count - 1);
     for (int i = 0; i <= kDriftBar - kHBar; ++i) {
       if (bars[i].steps.stride || is_last) clear(bars[i].steps.columns(0, bars[i].steps.stride ? block.count : 1));
     }
@@ -177,7 +186,7 @@ class Recursion {
   }
 
   JMMSE_INLINE void pull_back_states(int index, int member) {
-    Block block(s_, index);
+    Block block(s_, steps_, index);
     load_state_bars(block);
     if (s_.smooth) {
       w_.z_bars[member].copy(saved_z_bar(index, member));
@@ -241,10 +250,11 @@ class Recursion {
     group_.store(s_.progress(), &totals.status);
     if (!kCareful || !any(!ok)) return;
     // The results of a model that others share do not depend on how one series fared.
-    for (int slot = kMean; slot <= (s_.shared ? kReadingMean : kReadingVar); ++slot) group_.blank(Slot(slot), !ok);
+    for (int slot = kMean; slot <= (s_.shared ? kReadingMean : kReadingVar); ++slot)
+      group_.blank(Slot(slot), steps_, !ok);
   }
 
-  const Shape& s_;
+  int steps_;
   Real* memory_;
   Workspace w_;
   Checkpoints saved_;

@@ -3,9 +3,9 @@
 
 // The smoothed covariances. `later_z` is the factor of the next step's z, given all data.
 template <int N>
-class SmoothedCovariances {
+class SmoothedCovariances : Shaped {
  public:
-  JMMSE_INLINE SmoothedCovariances(Workspace& w, Arena& arena) : w_(w), s_(w.shape), turns_(arena, s_.n) {
+  JMMSE_INLINE SmoothedCovariances(Workspace& w, Arena& arena) : Shaped(w), w_(w), turns_(arena, s_.n) {
     z_ = arena.take_columns(s_.n, s_.n), product_ = arena.take_columns(s_.n, s_.n),
     z_variances_ = arena.take_columns(s_.n);
   }
@@ -46,7 +46,6 @@ class SmoothedCovariances {
   }
 
   Workspace& w_;
-  const Shape& s_;
   Turns turns_;
   Columns z_, product_, z_variances_;
 };
@@ -72,10 +71,10 @@ class SmoothedMean {
 };
 
 template <int N>
-class SmoothedMeans {
+class SmoothedMeans : Shaped {
  public:
   JMMSE_INLINE SmoothedMeans(Workspace& w, Arena& arena, int member)
-      : w_(w), s_(w.shape), track_(w.tracks[member]), mean_(arena, s_.n, kTrackColumns) {}
+      : Shaped(w), w_(w), track_(w.tracks[member]), mean_(arena, s_.n, kTrackColumns) {}
 
   JMMSE_INLINE void run(Block block) {
     fill(mean_.z, track_.z);
@@ -92,7 +91,6 @@ class SmoothedMeans {
 
  private:
   Workspace& w_;
-  const Shape& s_;
   Track track_;
   SmoothedMean mean_;
 };

@@ -6,7 +6,7 @@
 
 // V at step t.
 JMMSE_INLINE void read_covariance_bar(const Workspace& w, int t, Columns V) {
-  const Shape& s = w.shape;
+  const Shape& s = w.shape();
   Columns cov_bar = w.cov_bar.at(t, s.n, s.n), var_bar = w.var_bar.at(t, s.n);
   fill(V,
        [&](int i, int j) INLINED { return s.has(kCovBar) ? (cov_bar(i, j) + cov_bar(j, i)) * Float(0.5) : Real(0); });
@@ -15,9 +15,9 @@ JMMSE_INLINE void read_covariance_bar(const Workspace& w, int t, Columns V) {
 
 // Smoothing takes z backwards in time, so its cotangents go forwards. This leaves them for each step of the block.
 template <int N>
-class CotangentsOfZ {
+class CotangentsOfZ : Shaped {
  public:
-  JMMSE_INLINE CotangentsOfZ(Workspace& w, Arena& arena, int member) : w_(w), s_(w.shape), bar_(w.z_bars[member]) {
+  JMMSE_INLINE CotangentsOfZ(Workspace& w, Arena& arena, int member) : Shaped(w), w_(w), bar_(w.z_bars[member]) {
     V_ = arena.take_columns(s_.n, s_.n), product_ = arena.take_columns(s_.n, s_.n);
   }
 
@@ -41,7 +41,6 @@ class CotangentsOfZ {
 
  private:
   Workspace& w_;
-  const Shape& s_;
   ZBar bar_;
   Columns V_, product_;
 };
@@ -49,10 +48,10 @@ class CotangentsOfZ {
 // The smoothed means. Tilting the density by exp(ε gᵀx) adds ε gᵀx to the log evidence, to first order. So the gradient
 // is the change in that of the evidence, as λ, r and x change by ε times λ', r' and x'. Those take n² a step.
 template <int N>
-class SmoothedMeansGradient {
+class SmoothedMeansGradient : Shaped {
  public:
   JMMSE_INLINE SmoothedMeansGradient(Workspace& w, Arena& arena, int member)
-      : w_(w), s_(w.shape), bars_(w.cotangents[member]), later_(w.state_bars[member]) {
+      : Shaped(w), w_(w), bars_(w.cotangents[member]), later_(w.state_bars[member]) {
     r_ = arena.take_columns(s_.n), z_ = arena.take_columns(s_.n), x_ = arena.take_columns(s_.n);
     spare_ = arena.take_columns(s_.n);
   }
@@ -61,8 +60,8 @@ class SmoothedMeansGradient {
     fill(r_, later_.mean), fill(z_, later_.z_mean), clear(x_);
     for (int t = block.count - 1; t >= 0; --t) {
       Columns z_bar = w_.z_bar_history[t].mean;
-      if (moves_matrices(s_)) shift_state(w_.links[t], z_bar, block.goes_on(s_, t));
-      if (block.goes_on(s_, t)) through_transition(t, w_.history[t]);
+      if (moves_matrices(s_)) shift_state(w_.links[t], z_bar, block.goes_on(t));
+      if (block.goes_on(t)) through_transition(t, w_.history[t]);
       through_rows(t, w_.history[t], z_bar);
       add(r_, w_.mean_bar.at(t, s_.n));
     }
@@ -101,7 +100,6 @@ class SmoothedMeansGradient {
   }
 
   Workspace& w_;
-  const Shape& s_;
   Cotangents bars_;
   StateBar later_;
   Columns r_, z_, x_, spare_;
@@ -114,10 +112,10 @@ class SmoothedMeansGradient {
 // In the smoother, W and X come from this step's and later states alone. The earlier ones enter through Z, the
 // cotangent of the covariance of z, and the responses of z.
 template <int N>
-class CovariancesGradient {
+class CovariancesGradient : Shaped {
  public:
   JMMSE_INLINE CovariancesGradient(Workspace& w, Arena& arena, int member)
-      : w_(w), s_(w.shape), bars_(w.cotangents[member]), bar_(w.state_bars[member]), step_(w.step_response) {
+      : Shaped(w), w_(w), bars_(w.cotangents[member]), bar_(w.state_bars[member]), step_(w.step_response) {
     first_ = arena.take_columns(s_.n, s_.n), second_ = arena.take_columns(s_.n, s_.n),
     V_ = arena.take_columns(s_.n, s_.n);
     r_ = arena.take_columns(s_.n), c_ = arena.take_columns(s_.n), filtered_ = arena.take_columns(s_.n);
@@ -131,7 +129,7 @@ class CovariancesGradient {
       read_covariance_bar(w_, t, V_);
       if (moves_matrices(s_)) find_z_covariance(w_.links[t]);
       if (reads_filtered_means(s_)) find_filtered_mean(w_.gains[t], w_.history[t]);
-      if (block.goes_on(s_, t)) through_transition(t, w_.links[t]);
+      if (block.goes_on(t)) through_transition(t, w_.links[t]);
       if (!s_.smooth) take_in_filtered(t, w_.links[t]);
       find_responses(t);
       add_rows(t, w_.links[t]);
@@ -220,7 +218,7 @@ class CovariancesGradient {
 
   JMMSE_INLINE void add_rows(int t, Link link) {
     Columns nu = w_.of_rows.column(0), y_bar = w_.of_rows.column(1), K = step_.mean_to_y, Y = step_.z_to_y;
-    Columns WK = step_.products[0], ZY = step_.products[1], of_z = step_.products[2], of_state = step_.products[3];
+    Columns WK = step_.WK, ZY = step_.ZY, of_z = step_.of_z, of_state = step_.of_state;
     fill(y_bar, inner(K, r_));
     multiply(bar_.covariance, K, WK);
     if (s_.smooth) multiply(w_.z_bar_history[t].covariance, Y, ZY);
@@ -252,7 +250,6 @@ class CovariancesGradient {
   }
 
   Workspace& w_;
-  const Shape& s_;
   Cotangents bars_;
   StateBar bar_;
   StepResponse step_;

@@ -212,13 +212,14 @@ struct StateBar {
 
 // How the filtered mean responds to the predicted one, and how it and z respond to each row's y.
 struct StepResponse {
-  Columns kept, mean_to_y, z_to_y, products[4];
+  Columns kept, mean_to_y, z_to_y;
+  Columns WK, ZY, of_z, of_state;  // temporaries
 
   JMMSE_INLINE StepResponse(const Shape& s, Arena& a) {
     int is_used = pulls_back_covariances(s);
     auto for_each_row = [&]() INLINED { return a.take_columns(s.n, s.m * is_used); };
     kept = a.take_columns(s.n, s.n * is_used), mean_to_y = for_each_row(), z_to_y = for_each_row();
-    unrolled<4>([&](int i) INLINED { products[i] = for_each_row(); });
+    WK = for_each_row(), ZY = for_each_row(), of_z = for_each_row(), of_state = for_each_row();
   }
 };
 
@@ -233,8 +234,7 @@ class Scratch {
   Real local_[size(N)];
 };
 
-struct Workspace {
-  const Shape& shape;
+struct Workspace : Shaped {
   Limits limits;
   Arena arena;
   ModelTotals& totals;
@@ -260,7 +260,7 @@ struct Workspace {
   StepResponse step_response;
 
   JMMSE_INLINE Workspace(const Shape& s, Real* memory)
-      : shape(s),
+      : Shaped{s},
         limits(s),
         arena(memory),
         totals(arena.take_one<ModelTotals>()),
@@ -316,17 +316,17 @@ struct Checkpoints {
   Records<Means> means;
   Records<ZBar> z_bars;
 
-  JMMSE_INLINE Checkpoints(const Shape& s, Real* memory)
+  JMMSE_INLINE Checkpoints(const Shape& s, int steps, Real* memory)
       : arena(memory),
-        factors(s, arena, Count(count_blocks(s)) * s.goes_back()),
-        means(s, arena, Count(count_blocks(s)) * s.bundle * s.goes_back()),
-        z_bars(s, arena, Count(count_blocks(s)) * s.bundle) {}
+        factors(s, arena, Count(count_blocks(s, steps)) * s.goes_back()),
+        means(s, arena, Count(count_blocks(s, steps)) * s.bundle * s.goes_back()),
+        z_bars(s, arena, Count(count_blocks(s, steps)) * s.bundle) {}
 };
 
 // A pass over one block, Pass<N>(workspace, ...).run(block). N is n where that is known in advance, or else 0.
 template <template <int> class Pass, int N, class... Args>
-JMMSE_OUTLINE void run_sized(Shape shape, Real* memory, Block block, Args... args) {
-  if (N) shape.n = N;
+JMMSE_OUTLINE void run_sized(const Shape& given, Real* memory, Block block, Args... args) {
+  const Shape& shape = Shaped::with_size<N>(given);
   Workspace workspace(shape, memory);
   Scratch<N> scratch;
   Arena arena = scratch.arena(workspace.scratch);

@@ -57,12 +57,12 @@ class Group {
     write_lanes(member_->places[slot], active_, run.skip, run.count, from);
   }
 
-  JMMSE_INLINE void load(Slot slot, Real* to) { load(slot, to, Block(job_.shape, 0)); }
-  JMMSE_INLINE void store(Slot slot, const Real* from) { store(slot, from, Block(job_.shape, 0)); }
+  JMMSE_INLINE void load(Slot slot, Real* to) { load(slot, to, Block(job_.shape, 1, 0)); }
+  JMMSE_INLINE void store(Slot slot, const Real* from) { store(slot, from, Block(job_.shape, 1, 0)); }
 
   // Overwrites every step of a result with NaN.
-  void blank(Slot slot, Mask where) {
-    Count count = job_.shape.has(slot) ? Count(job_.shape.steps) * entries_of(job_.shape, slot) : 0;
+  void blank(Slot slot, int steps, Mask where) {
+    Count count = job_.shape.has(slot) ? Count(steps) * entries_of(job_.shape, slot) : 0;
     for (int lane = 0; lane < kLanes; ++lane) {
       char* place = member_->places[slot][lane];
       for (Count i = 0; i < count && in_lane(where, lane) && active_ >> lane & 1; ++i) {

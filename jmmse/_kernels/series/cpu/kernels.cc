@@ -20,6 +20,19 @@ namespace {
 
 constexpr int kFixedSize = 0, kUnrolledSizes = JMMSE_UNROLLED_SIZES;
 
+// The shape is known only at run time, but for the n of a pass's own copy.
+struct Shaped {
+  const Shape& s_;
+
+  JMMSE_INLINE const Shape& shape() const { return s_; }
+
+  template <int N>
+  JMMSE_INLINE static Shape with_size(Shape shape) {
+    if (N) shape.n = N;
+    return shape;
+  }
+};
+
 // clang-format off
 #include "../../cpu/lanes.h"
 #include "../../algorithm/thresholds.h"
@@ -38,7 +51,7 @@ constexpr int kFixedSize = 0, kUnrolledSizes = JMMSE_UNROLLED_SIZES;
 
 // The memory holds the workspace, the checkpoints, and on a CPU the members of the group.
 Count recursion_bytes(const Shape& shape) {
-  return (Recursion::workspace_size(shape) + Recursion::checkpoints_size(shape)) * sizeof(Real);
+  return (Recursion::workspace_size(shape) + Recursion::checkpoints_size(shape, shape.steps)) * sizeof(Real);
 }
 
 Count workspace(const Shape& shape, Path, bool on_gpu) {
@@ -49,7 +62,7 @@ bool run(const Job& job, Path path, const Count* items, int count, void* memory,
   auto members = reinterpret_cast<Group::Member*>(static_cast<char*>(memory) + recursion_bytes(job.shape));
   Group group(job, items, count, is_retry(path), members);
   Real* reals = static_cast<Real*>(memory);
-  Recursion(job.shape, reals, reals + Recursion::workspace_size(job.shape), group).run();
+  Recursion(job.shape, job.shape.steps, reals, reals + Recursion::workspace_size(job.shape), group).run();
   return true;
 }
 

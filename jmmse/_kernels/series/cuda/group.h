@@ -1,12 +1,12 @@
 // The one series that a thread is working on, and its loads and stores.
 #pragma once
 
-class Group {
+class Group : Shaped {
  public:
-  // `places` is memory for where the series lies in each array. Within the Group it would keep that, and with it the
-  // shape, out of the compiler's sight.
+  // `places` is memory for where the series lies in each array. An array within the Group would keep all of it out of
+  // registers.
   JMMSE_INLINE Group(const Job& job, const Shape& shape, Count series, char** places)
-      : s_(shape), places_(places), stores_model_(!shape.shared || series % job.repeats == 0) {
+      : Shaped{shape}, places_(places), stores_model_(!shape.shared || series % job.repeats == 0) {
     unrolled<kJobArrays>([&](int slot) {
       if (s_.has(Slot(slot))) places_[slot] = job.address(Slot(slot), series);
     });
@@ -27,13 +27,13 @@ class Group {
     if (s_.has(slot)) put(slot, Run(s_, slot, block), [=](int i) { return from[i]; });
   }
 
-  JMMSE_INLINE void load(Slot slot, Real* to) { load(slot, to, Block(s_, 0)); }
-  JMMSE_INLINE void store(Slot slot, const Real* from) { store(slot, from, Block(s_, 0)); }
+  JMMSE_INLINE void load(Slot slot, Real* to) { load(slot, to, Block(s_, 1, 0)); }
+  JMMSE_INLINE void store(Slot slot, const Real* from) { store(slot, from, Block(s_, 1, 0)); }
 
   // Overwrites every step of a result with NaN.
-  JMMSE_INLINE void blank(Slot slot, Mask where) {
-    for (int index = 0; s_.has(slot) && where && index < count_blocks(s_); ++index) {
-      put(slot, Run(s_, slot, Block(s_, index)), [](int) { return not_a_number(); });
+  JMMSE_INLINE void blank(Slot slot, int steps, Mask where) {
+    for (int index = 0; s_.has(slot) && where && index < count_blocks(s_, steps); ++index) {
+      put(slot, Run(s_, slot, Block(s_, steps, index)), [](int) { return not_a_number(); });
     }
   }
 
@@ -58,7 +58,6 @@ class Group {
     for (int i = 0; i < run.count; ++i) to[i] = Stored(value(i));
   }
 
-  const Shape& s_;
   char** places_;
   const bool stores_model_;
   bool stores_;

@@ -16,9 +16,25 @@ namespace {
 // Threads share nothing, so each may go its own way.
 JMMSE_INLINE bool any(Mask where) { return where; }
 
+constexpr Shape kShape = JMMSE_SHAPE;
+
+// The shape is a constant, so the passes that a call does not need are dropped before they are compiled. A copy or a
+// reference in each object would not do: NVRTC then takes ten times as long, and keeps no matrix in registers.
+struct Shaped {
+  static constexpr const Shape& s_ = kShape;
+
+  JMMSE_INLINE Shaped(const Shape&) {}
+  JMMSE_INLINE static const Shape& shape() { return kShape; }
+
+  template <int N>
+  JMMSE_INLINE static const Shape& with_size(const Shape&) {
+    return kShape;
+  }
+};
+
 // Up to this many states, the temporaries of a pass are the thread's own in either case.
 constexpr int kMaxLocalStates = 16;
-constexpr int kFixedSize = (JMMSE_SHAPE).n <= kMaxLocalStates ? (JMMSE_SHAPE).n : 0, kUnrolledSizes = kFixedSize;
+constexpr int kFixedSize = kShape.n <= kMaxLocalStates ? kShape.n : 0, kUnrolledSizes = kFixedSize;
 
 // clang-format off
 // Unrolled loops keep few states in registers. With more they would only take four times as long to compile, and NVRTC
@@ -41,17 +57,16 @@ constexpr int kFixedSize = (JMMSE_SHAPE).n <= kMaxLocalStates ? (JMMSE_SHAPE).n 
 // clang-format on
 
 JMMSE_INLINE void run(const Job& job, Count series) {
-  Shape shape = JMMSE_SHAPE;
-  shape.steps = job.shape.steps;
+  int steps = job.shape.steps;
   Real* scratch = reinterpret_cast<Real*>(own_scratch(job));
 #ifdef JMMSE_WORKSPACE
   Real workspace[JMMSE_WORKSPACE];
 #else
-  Real* workspace = scratch + Recursion::checkpoints_size(shape);
+  Real* workspace = scratch + Recursion::checkpoints_size(kShape, steps);
 #endif
   char* places[kJobArrays];
-  Group group(job, shape, series, places);
-  Recursion(shape, workspace, scratch, group).run();
+  Group group(job, kShape, series, places);
+  Recursion(kShape, steps, workspace, scratch, group).run();
 }
 
 }  // namespace
