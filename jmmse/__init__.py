@@ -8,6 +8,7 @@ from ._estimator import Estimator, estimator
 from ._fit import Fit, fit
 from ._gaussian import Gaussian, Precision
 from ._info import EstimationError, Info
+from ._iterate import fit_each, laplace
 from ._leave_one_out import leave_one_out
 from ._mixture import Mixture
 from ._posterior import posterior
@@ -35,8 +36,10 @@ __all__ = [
     "default_implementation",
     "estimator",
     "fit",
+    "fit_each",
     "kalman_filter",
     "kalman_smoother",
+    "laplace",
     "leave_one_out",
     "posterior",
     "posterior_cost",

@@ -45,6 +45,9 @@ _CAUSES = {
     Status.INVALID_TRANSITION: "the transition or the drift holds NaN or inf. Mend it: a mask hides only observations.",
     Status.INVALID_PROCESS_NOISE: "the process noise holds NaN, inf or a negative variance, or is a matrix that is not "
     "symmetric and positive semidefinite. If that matrix is a factor, wrap it in jmmse.Factor.",
+    Status.NOT_CONVERGED: "the search did not reach an optimum in max_steps. Raise that, or start again from the mean, "
+    "which is its last point. If the optimum lies at a kink or where the model ends, write the model in unknowns for "
+    "which it is smooth and has no bound, such as a log.",
 }
 _OF_PRECISION = (
     Status.OVERFLOW,
@@ -158,6 +161,8 @@ class Info(Pytree):
             subject += f"{index if len(index) > 1 else index[0]},"
         needs_digits = status in _OF_PRECISION and self.log_evidence.dtype == jnp.float32
         cause = causes.get(status, _CAUSES[status])
+        if status == Status.NOT_CONVERGED:  # it failed at no one place, and gets no NaN
+            raise EstimationError(f"{subject} has status {status.name}: {cause} With check=False it keeps that point.")
         raise EstimationError(
             f"{subject} has status {status.name}{self._where_it_failed(first)}: "
             f"{cause}{_FLOAT64 if needs_digits else ''}"

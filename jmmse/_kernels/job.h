@@ -64,6 +64,7 @@ enum Status {
   kUnderflow,
   kInvalidTransition,
   kInvalidProcessNoise,
+  kNotConverged,
 };
 
 // The arrays of a call. A bar marks a cotangent.

@@ -39,6 +39,7 @@ class Status(enum.IntEnum):
     UNDERFLOW = 11
     INVALID_TRANSITION = 12
     INVALID_PROCESS_NOISE = 13
+    NOT_CONVERGED = 14
 
 
 class Pending(enum.IntEnum):

@@ -1,0 +1,108 @@
+"""The parameters under which each problem's data are likeliest."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._arguments import COORDINATES, as_array, pair_labels
+from .._base import finite, float_type, jit, norms, roundoff, with_promotion
+from .._covariance import Cholesky, Diagonal, Factor
+from .._gaussian import Gaussian, as_cholesky
+from .._info import Info, raise_if_known
+from .._solver import Status
+from .arguments import check_function, check_real, checked_args, checked_steps, of_one_problem
+from .ascent import Climb, Data, Examine, Search, size_of
+from .batches import shared
+from .loop import iterate
+from .maximum import Maximum, at_maximum, with_field
+from .traced import Traced, trace
+
+CAUSES = {
+    Status.NOT_CONVERGED: "the search did not reach a maximum in max_steps, or the evidence has no finite gradient at "
+    "the start. Raise max_steps, or start again from params.mean. If the maximum lies where the model ends, as a "
+    "variance of 0 does, make that variance the square or the exp of a parameter.",
+}
+
+
+def fit_each(
+    model: Callable[..., Info], start: Any, *, args: tuple[Any, ...] = (), max_steps: int = 200, check: bool = True
+) -> tuple[Gaussian, Info]:
+    """The parameters that maximise ``model(params, *args).log_evidence``, for each problem of a batch on its own.
+
+    That is maximum likelihood, or with a flat prior in the model, restricted maximum likelihood. A step on which the
+    model fails is shortened. Status ``OK`` means within a twentieth of a standard deviation of a local maximum. Make a
+    variance the square or the exp of a parameter, so that its best value may be 0. Derivatives are those of the answer,
+    and reach what the model closes over.
+
+    Args:
+        model: Written in JAX for one problem. It takes shape ``(p,)``, and returns the `Info` of any operation.
+        start: Real, of shape ``(..., p)``. Its leading axes are the batch.
+        args: Arrays that differ between problems, each with the batch's axes first. Close over what they share.
+        max_steps: For each problem. One that needs more has status ``NOT_CONVERGED``, and keeps its last point.
+        check: As for `posterior`.
+
+    Returns:
+        A `Gaussian` whose mean is the maximum and whose covariance is the inverse of the curvature there, to a few
+        percent. A parameter that the evidence leaves open has variance ``inf``. Then the model's `Info` at the maximum.
+        A problem on which the model fails at the start has the model's status.
+
+    Raises:
+        EstimationError: If a problem fails and `check` is true.
+
+    >>> def model(sd, y):
+    ...     return jmmse.posterior(jmmse.Gaussian([0.0], np.inf), np.ones((3, 1)), y, noise=sd[0] ** 2)[1]
+    >>> y = np.array([[1.0, 2.0, 3.0], [0.0, 5.0, 10.0]])
+    >>> params, info = jmmse.fit_each(model, np.ones((2, 1)), args=(y,))
+    >>> np.round(params.mean[:, 0].tolist(), 1).tolist()
+    [1.0, 5.0]
+    """
+    check_function(model, "model", "model(params, *args)")
+    x = as_array(start, "start")
+    check_real(start=x)
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise ValueError(f"start must have shape (..., p) with p ≥ 1, not {x.shape}. For one parameter, pass [start].")
+    args = checked_args(args, x.shape[:-1], "start")
+    vector = jax.ShapeDtypeStruct(x.shape[-1:], with_promotion(float_type)(x))
+    traced, constants = trace(model, _checked_info, vector, *of_one_problem(args, x.ndim - 1))
+    params, info, all_ok = _fit_each(traced, x.astype(vector.dtype), constants, args, checked_steps(max_steps))
+    if check:
+        raise_if_known(info, all_ok, CAUSES)
+    return params._with_labels(pair_labels(start=(start, COORDINATES)).of(COORDINATES)), info
+
+
+def _checked_info(info: Any) -> Info:
+    if not isinstance(info, Info):
+        raise TypeError(
+            f"model must return an Info, not {type(info).__name__}. That is the second result of an operation, as in "
+            "jmmse.posterior(...)[1]."
+        )
+    if shape := jnp.shape(info.log_evidence):
+        raise ValueError(
+            f"model must return the Info of one problem, but it has the batch axes {shape}. Give start those axes, as "
+            f"np.tile(start, {(*shape, 1)}) does, and pass what differs between problems in args."
+        )
+    return info
+
+
+@partial(jit, static_argnames="model")
+def _fit_each(model: Traced, start: Array, constants: Any, args: Any, max_steps: Any) -> tuple[Gaussian, Info, Array]:
+    rank, p = start.ndim - 1, start.shape[-1]
+    data = Data(shared(constants, rank), args, shared(max_steps, rank))
+    found = iterate((Climb(model), Examine(model)), Search.at(lax.stop_gradient(start)), data, rank)
+
+    # Along a flat direction, the evidence bends by less than its rounding over the size of the parameters.
+    is_flat = norms(found.root)[..., 0] * jnp.sqrt(256 * roundoff(start.dtype)) > size_of(found.x)
+    F = jnp.where(is_flat[..., None], 0, found.root)
+    F = jnp.concatenate([F, is_flat[..., None] * jnp.eye(p, dtype=F.dtype)], -1)
+    factor = as_cholesky(Factor._from_fields(F), p, F.dtype).factor
+    maximum = Maximum(found.x, factor, is_flat, found.status == Status.OK)
+    x, factor, info = at_maximum(model, maximum, data.constants, args)
+
+    factor = jnp.where(is_flat[..., None] & jnp.eye(p, dtype=bool), jnp.inf, factor)
+    x, factor = jnp.where(info.ok[..., None], x, jnp.nan), jnp.where(info.ok[..., None, None], factor, jnp.nan)
+    info = with_field(info, "status", jnp.where(info.ok, found.status, info.status))
+    return Gaussian._from_fields(x, Cholesky.of(factor)), info, info.ok.all()
