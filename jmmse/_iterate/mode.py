@@ -24,11 +24,10 @@ from .slopes import linearise, weighted_hessian
 from .traced import Traced
 
 DESCEND, EXAMINE = range(2)
-FIRST_DAMPING, DAMPING_FACTOR = 1e-2, 5.0
+# The damping starts at the first, falls by the second after a good step, and grows by the third after a rejected one.
+FIRST_DAMPING, LOWERING, RAISING = 1e-2, 1 / 3, 4.0
 # The damping keeps the columns this many roundings from dependence, so that the solver refuses no step.
 LEAST_DAMPING_ROUNDINGS = 1e3
-# A step is as good as the linearised problem promised if it gains the first share of that, and poor under the second.
-GOOD_GAIN, POOR_GAIN = 0.6, 0.3
 # What f and χ² may be off by, in roundings of their terms.
 ROUNDINGS = 8.0
 # If one rounding of f is more than this many standard deviations of the noise, no mode can be told from its neighbours.
@@ -70,7 +69,7 @@ class Search(NamedTuple):
     def at(cls, theta: Array, z: Array) -> "Search":
         """The first trial is the start itself."""
         zero, count = jnp.zeros(theta.shape[:-1], theta.dtype), jnp.zeros(theta.shape[:-1], jnp.int32)
-        numbers = zero + jnp.inf, zero, zero, zero, zero, zero + FIRST_DAMPING * DAMPING_FACTOR
+        numbers = zero + jnp.inf, zero, zero, zero, zero, zero + FIRST_DAMPING / LOWERING
         return cls(theta, z, jnp.zeros_like(z), *numbers, count - 1, count, count + DESCEND)
 
     @property
@@ -107,14 +106,15 @@ class Descend(_Stage):
         gained = s.merit - trial.merit
         accepted = jnp.isfinite(trial.merit) & jnp.isfinite(A).all() & (gained >= -s.slack)
 
-        is_poor, is_good = gained < POOR_GAIN * s.promised, gained > GOOD_GAIN * s.promised
-        damping = s.damping * jnp.where(is_poor, DAMPING_FACTOR, jnp.where(is_good, 1 / DAMPING_FACTOR, 1))
+        # Nielsen's rule: the damping stays as it is if the step gained half of what it promised.
+        ratio = jnp.where(s.promised > 0, gained / s.promised, 1)
+        damping = s.damping * jnp.where(accepted, jnp.clip(1 - (2 * ratio - 1) ** 3, LOWERING, 2), RAISING)
         damping = jnp.clip(damping, (LEAST_DAMPING_ROUNDINGS * roundoff(r.dtype)) ** 2, 1 / roundoff(r.dtype))
         # NaN would send the whole block down the solver's slow path.
         trial = self._with_step(trial._replace(damping=damping), data, *(jnp.where(accepted, a, 0) for a in (A, r)))
         share = backtrack(s.promised, gained)
         shorter = s._replace(step=share * s.step, promised=share * s.promised, steps=trial.steps)
-        s = choose(accepted, trial, shorter._replace(damping=jnp.maximum(2 * s.damping, FIRST_DAMPING * 0)))
+        s = choose(accepted, trial, shorter._replace(damping=damping))
 
         has_slowed = accepted & ~(s.promised * (1 + s.damping) > TOLERANCE**2)
         has_no_start = ~jnp.isfinite(s.chi2)  # the last solve says why, unless it is χ² that overflows
@@ -160,7 +160,7 @@ class Examine(_Stage):
         penalty = _penalty(data, solved.multiplier)
         slack = ROUNDINGS * (u * s.chi2 + times(rounding, jnp.where(data.is_exact, penalty, jnp.abs(r) + rounding)))
         promised = times(lengths, slopes) + penalty * s.violation
-        s = s._replace(step=step, promised=promised, penalty=penalty, slack=slack, damping=s.damping / DAMPING_FACTOR)
+        s = s._replace(step=step, promised=promised, penalty=penalty, slack=slack, damping=s.damping * LOWERING)
         last = _moved(s, data, _whitened(data, (data.y - f(s.theta + times(data.F, step)))[:, None])[:, 0])
 
         is_near = jnp.maximum(_length(newton), _length(pull)) <= 1.5 * TOLERANCE + len(G) ** 0.5 * blur
