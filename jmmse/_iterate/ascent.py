@@ -25,7 +25,7 @@ from .traced import Traced
 
 CLIMB, EXAMINE = range(2)
 # The longest step along any direction, as a share of the size.
-REACH = 0.5
+REACH = 0.3
 # A probe of the gradient goes this many standard deviations, but no more than this share of the size.
 PROBE_SDS, PROBE_REACH = 0.02, 0.1
 # A measurement counts if its probes were within this factor of their proper length, and about conjugate.
