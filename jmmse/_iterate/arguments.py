@@ -1,6 +1,7 @@
 """Checks on the arguments that `laplace` and `fit_each` have in common."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._arguments import as_array, split_mask
-from .._base import is_traced
+from .._base import is_traced, vary_together
+from .batches import of_one_problem
+from .traced import Traced, trace
 
 
 def check_function(function: Any, name: str, call: str) -> None:
@@ -49,6 +52,16 @@ def checked_args(args: Any, batch: tuple[int, ...], origin: str) -> tuple[Any, .
     return jax.tree.map_with_path(one, tuple(args), is_leaf=lambda a: isinstance(a, list))
 
 
-def of_one_problem(args: Any, rank: int) -> Any:
-    """The shapes and the types of its part of `args`."""
-    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[rank:], a.dtype), args)
+def trace_one(
+    function: Callable[..., Any], checked: Callable[[Any], Any], vector: Array, args: Any, rank: int, others: Any = ()
+) -> tuple[Traced, list[Array], Array, Any]:
+    """`function` of one problem's part of `vector` and `args`. Then what it closes over, `vector` and `args`.
+
+    Under ``shard_map`` those two come back varying over every axis that the answer does, as the function expects.
+    """
+    vector, args, _ = vary_together((vector, args, others))
+    traced, constants = trace(function, *of_one_problem((vector, *args), rank), checked=checked)
+    widest = vary_together((vector, constants))[0]
+    if jax.typeof(widest) != jax.typeof(vector):
+        return trace_one(function, checked, widest, args, rank)
+    return traced, constants, vector, args

@@ -34,6 +34,8 @@ PROBE_RANGE, LEAST_INDEPENDENCE = 4.0, 0.25
 LEAST_SHARE = 0.2
 # What the evidence and its gradient may be off by, in roundings of their terms.
 ROUNDINGS = 8.0
+# A variance is taken for infinite if it is this many times what rounding could not explain.
+FLAT_RATIO = 100.0
 
 
 class Data(NamedTuple):
@@ -52,6 +54,7 @@ class Search(NamedTuple):
     gradient: Array
     curvature: Array  # of -log evidence, and positive definite
     root: Array  # R, whose R Rᵀ is the inverse of the last curvature that was measured
+    is_flat: Array  # which parameters that measurement leaves open
     value: Array
     steps: Array
     status: Array
@@ -60,13 +63,14 @@ class Search(NamedTuple):
     @classmethod
     def at(cls, x: Array) -> "Search":
         """The first trial is the start itself. The first probes go a hundredth of each parameter."""
-        zero, count = jnp.zeros_like(x), jnp.zeros(x.shape[:-1], jnp.int32)
+        zero, count = jnp.zeros_like(x), jnp.zeros_like(x[..., 0], jnp.int32)
         length = jnp.where(jnp.abs(x) > roundoff(x.dtype) ** 2, jnp.abs(x), 1) / 100
         curvature = jnp.eye(x.shape[-1], dtype=x.dtype) * (PROBE_SDS / length[..., None]) ** 2
-        return cls(x, zero, zero, curvature, curvature * jnp.nan, zero[..., 0] - jnp.inf, count - 1, count, count + CLIMB)
+        unmeasured = curvature * jnp.nan, jnp.zeros_like(x, bool)
+        return cls(x, zero, zero, curvature, *unmeasured, zero[..., 0] - jnp.inf, count - 1, count, count + CLIMB)
 
 
-def size_of(x: Array) -> Array:
+def _size(x: Array) -> Array:
     return jnp.maximum(jnp.abs(x), 1)
 
 
@@ -142,17 +146,25 @@ class Examine(_Stage):
         is_sound &= found.bends >= LEAST_INDEPENDENCE * own
         has_arrived = is_sound.all() & ~found.is_negative.any() & (distance <= TOLERANCE)
         status = first_fault((~has_arrived & (s.steps >= data.max_steps), Status.NOT_CONVERGED))
+        root = axes.directions * jax.lax.rsqrt(axes.bends)
         return s._replace(
             step=step,
             curvature=matmul(axes.inverse.T * axes.bends, axes.inverse),
-            root=axes.directions * jax.lax.rsqrt(axes.bends),
+            root=root,
+            is_flat=_is_flat(root, found.bends > ROUNDINGS * floor, s.x),
             status=status,
             stage=jnp.where(has_arrived | (status != 0), DONE, CLIMB).astype(s.stage.dtype),
         )
 
 
+def _is_flat(root: Array, is_resolved: Array, x: Array) -> Array:
+    """Whether a parameter's variance comes from bends that are rounding, in the gradient or in the evidence itself."""
+    variances, resolved = (root**2).sum(1), (jnp.where(is_resolved, root, 0) ** 2).sum(1)
+    return (variances > FLAT_RATIO * resolved) | (variances * FLAT_RATIO * ROUNDINGS * roundoff(x.dtype) > _size(x) ** 2)
+
+
 def _axes(curvature: Array, x: Array) -> Conjugate:
-    size = size_of(x)
+    size = _size(x)
     scaled = curvature * size * size[:, None]
     axes = conjugate(scaled, ROUNDINGS * roundoff(x.dtype) * jnp.abs(jnp.diagonal(scaled)))
     return axes._replace(
@@ -162,14 +174,17 @@ def _axes(curvature: Array, x: Array) -> Conjugate:
 
 def _reach(axes: Conjugate, x: Array, share: float) -> Array:
     """The multiple of each direction that moves some parameter by this share of its size."""
-    return share / (jnp.abs(axes.directions) / size_of(x)[:, None]).max(0)
+    return share / (jnp.abs(axes.directions) / _size(x)[:, None]).max(0)
 
 
 def _newton(axes: Conjugate, gradient: Array, x: Array) -> tuple[Array, Array]:
     """The step, and the distance to the maximum in standard deviations."""
     slopes = times(axes.directions.T, gradient)
-    step = times(axes.directions, axes.newton(slopes, _reach(axes, x, REACH)))
-    return step, jnp.sqrt((slopes**2 / axes.bends).sum())
+    squares = slopes**2 / axes.bends
+    # While other parameters are far off, such a slope may have the wrong sign, and would lead further onto its plateau.
+    is_level = (squares < (TOLERANCE / 20) ** 2) & ~axes.is_negative
+    step = times(axes.directions, jnp.where(is_level, 0, axes.newton(slopes, _reach(axes, x, REACH))))
+    return step, jnp.sqrt(squares.sum())
 
 
 def _bfgs(B: Array, step: Array, change: Array) -> Array:

@@ -9,17 +9,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arguments import COORDINATES, as_array, pair_labels
-from .._base import finite, float_type, jit, norms, roundoff, with_promotion
-from .._covariance import Cholesky, Diagonal, Factor
+from .._base import float_type, jit, with_promotion
+from .._covariance import Cholesky, Factor
 from .._gaussian import Gaussian, as_cholesky
 from .._info import Info, raise_if_known
 from .._solver import Status
-from .arguments import check_function, check_real, checked_args, checked_steps, of_one_problem
-from .ascent import Climb, Data, Examine, Search, size_of
-from .batches import shared
+from .arguments import check_function, check_real, checked_args, checked_steps, trace_one
+from .ascent import Climb, Data, Examine, Search
+from .batches import on_each_device, with_axes
 from .loop import iterate
 from .maximum import Maximum, at_maximum, with_field
-from .traced import Traced, trace
+from .traced import Traced
 
 CAUSES = {
     Status.NOT_CONVERGED: "the search did not reach a maximum in max_steps, or the evidence has no finite gradient at "
@@ -65,12 +65,15 @@ def fit_each(
     check_real(start=x)
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"start must have shape (..., p) with p ≥ 1, not {x.shape}. For one parameter, pass [start].")
-    args = checked_args(args, x.shape[:-1], "start")
-    vector = jax.ShapeDtypeStruct(x.shape[-1:], with_promotion(float_type)(x))
-    traced, constants = trace(model, _checked_info, vector, *of_one_problem(args, x.ndim - 1))
-    params, info, all_ok = _fit_each(traced, x.astype(vector.dtype), constants, args, checked_steps(max_steps))
+    args, rank, max_steps = checked_args(args, x.shape[:-1], "start"), x.ndim - 1, checked_steps(max_steps)
+
+    def run(x: Array, args: Any) -> tuple[Gaussian, Info]:
+        traced, constants, x, args = trace_one(model, _checked_info, x, args, rank)
+        return _fit_each(traced, x, constants, args, max_steps)
+
+    params, info = on_each_device(run, (x.astype(with_promotion(float_type)(x)), args), rank)
     if check:
-        raise_if_known(info, all_ok, CAUSES)
+        raise_if_known(info, info.ok.all(), CAUSES)
     return params._with_labels(pair_labels(start=(start, COORDINATES)).of(COORDINATES)), info
 
 
@@ -89,13 +92,12 @@ def _checked_info(info: Any) -> Info:
 
 
 @partial(jit, static_argnames="model")
-def _fit_each(model: Traced, start: Array, constants: Any, args: Any, max_steps: Any) -> tuple[Gaussian, Info, Array]:
+def _fit_each(model: Traced, start: Array, constants: Any, args: Any, max_steps: Any) -> tuple[Gaussian, Info]:
     rank, p = start.ndim - 1, start.shape[-1]
-    data = Data(shared(constants, rank), args, shared(max_steps, rank))
+    data = Data(with_axes(constants, rank), args, with_axes(max_steps, rank))
     found = iterate((Climb(model), Examine(model)), Search.at(lax.stop_gradient(start)), data, rank)
 
-    # Along a flat direction, the evidence bends by less than its rounding over the size of the parameters.
-    is_flat = norms(found.root)[..., 0] * jnp.sqrt(256 * roundoff(start.dtype)) > size_of(found.x)
+    is_flat = found.is_flat
     F = jnp.where(is_flat[..., None], 0, found.root)
     F = jnp.concatenate([F, is_flat[..., None] * jnp.eye(p, dtype=F.dtype)], -1)
     factor = as_cholesky(Factor._from_fields(F), p, F.dtype).factor
@@ -105,4 +107,4 @@ def _fit_each(model: Traced, start: Array, constants: Any, args: Any, max_steps:
     factor = jnp.where(is_flat[..., None] & jnp.eye(p, dtype=bool), jnp.inf, factor)
     x, factor = jnp.where(info.ok[..., None], x, jnp.nan), jnp.where(info.ok[..., None, None], factor, jnp.nan)
     info = with_field(info, "status", jnp.where(info.ok, found.status, info.status))
-    return Gaussian._from_fields(x, Cholesky.of(factor)), info, info.ok.all()
+    return Gaussian._from_fields(x, Cholesky.of(factor)), info

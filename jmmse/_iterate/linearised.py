@@ -6,7 +6,6 @@ the inputs change T by dT, the mode moves by (I - CS)⁻¹ dT = dT + G (I - Gᵀ
 """
 
 import dataclasses
-from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,9 +16,9 @@ from jax import Array
 from .._base import cholesky, every, eye_like, finite, matmul, solve_adjoint, solve_lower, with_promotion
 from .._gaussian import Gaussian
 from .._observations import Observations
-from .._penalty import pose
+from .._penalty import Posed, pose
 from .._solver import Solution, observed
-from .batches import over_problems, shared
+from .batches import over_problems, with_axes
 from .slopes import jvp_past_nan, linearise, weighted_hessian
 from .traced import Traced
 
@@ -40,13 +39,12 @@ class Model:
     f: Traced
     implementation: str | None
 
-    def solve_at(self, theta: Array, inputs: Inputs, extras: Collection[str] = ()) -> Solution:
-        """The posterior under f(θ) + J(x - θ), for θ of shape (..., n)."""
-        value, J = _touch(self.f, theta, shared(inputs.constants, theta.ndim - 1), inputs.args)
+    def posed_at(self, theta: Array, inputs: Inputs) -> Posed:
+        """The problem whose model is f(θ) + J(x - θ), for θ of shape (..., n)."""
+        value, J = _touch(self.f, theta, with_axes(inputs.constants, theta.ndim - 1), inputs.args)
         p = inputs.data.problem(inputs.prior)
         y = p.y - finite(value)[..., None] + (finite(J) * finite(theta)[..., None, :]).sum(-1, keepdims=True)
-        p = p.replace(H=jnp.where(jnp.isfinite(value)[..., None], J, jnp.nan), y=y)
-        return pose(p, inputs.prior._cov).solve(self.implementation, extras)
+        return pose(p.replace(H=jnp.where(jnp.isfinite(value)[..., None], J, jnp.nan), y=y), inputs.prior._cov)
 
 
 def _values_and_jacobians(f: Traced, theta: Array, constants: Any, args: Any) -> tuple[Array, Array]:
@@ -73,7 +71,7 @@ def _as_mode_jvp(model: Model, primals: Any, tangents: Any) -> tuple[Array, Arra
     rank, identity = theta.ndim - 1, jnp.eye(theta.shape[-1], dtype=theta.dtype)
 
     def step(inputs: Inputs) -> tuple[Array, Solution]:
-        s = model.solve_at(theta, inputs, ["multiplier"])
+        s = model.posed_at(theta, inputs).solve(model.implementation, ["multiplier"])
         return s.mean, s
 
     def hessian(theta: Array, weights: Array, rows: Array, constants: Any, args: Any) -> Array:
@@ -81,7 +79,7 @@ def _as_mode_jvp(model: Model, primals: Any, tangents: Any) -> tuple[Array, Arra
 
     _, change, s = jax.jvp(step, (inputs,), (tangents[2],), has_aux=True)
     rows = jnp.broadcast_to(observed(inputs.data.problem(inputs.prior)), s.multiplier.shape)
-    S = over_problems(hessian, rank)(theta, s.multiplier, rows, shared(inputs.constants, rank), inputs.args)
+    S = over_problems(hessian, rank)(theta, s.multiplier, rows, with_axes(inputs.constants, rank), inputs.args)
     is_mode = is_mode[..., None, None]
     G, S = jnp.where(is_mode, finite(s.factor), 0), jnp.where(is_mode, finite(S), 0)
     GS = matmul(G.mT, S)

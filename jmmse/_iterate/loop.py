@@ -19,9 +19,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base import Operation, Output, Outputs, Results, Target, anywhere, batch_of, operands
-from .batches import over_problems
-from .traced import pruned
+from .._base import Operation, Output, Outputs, Results, Target, anywhere, batch_of, vary_together
+from .batches import of_one_problem, over_problems, with_axes
+from .traced import Traced, trace
 
 DONE = -1  # in place of a stage
 # The last problems leave most of a block idle, so it holds no more than this share of the batch.
@@ -35,30 +35,31 @@ State = TypeVar("State", bound=tuple)
 Stage = Callable[[Any, Any], Any]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Iteration:
     """All about an iteration but its arrays."""
 
-    stages: tuple[Stage, ...]
+    stages: tuple[Traced, ...]
     events: tuple[tuple[int, ...], ...]  # the shape that each leaf has in one problem
     bytes_each: int
-    has_x64: bool
 
 
 def iterate(stages: tuple[Stage, ...], state: State, data: Any, rank: int, bytes_each: int = 0) -> State:
     """The state in which each problem is `DONE`. It has no derivative.
 
     Args:
-        stages: Hashable, and with no array of their own.
+        stages: Each takes one problem's state and data, and gives its next state.
         state, data: A named tuple of arrays, and a pytree. Each leaf has `rank` batch axes, which broadcast.
         bytes_each: What a stage needs for one problem, beside those.
     """
-    args = lax.stop_gradient((state, data))
+    state, data = lax.stop_gradient((vary_together((state, data))[0], data))
+    programs, constants = zip(*(trace(stage, *of_one_problem((state, data), rank)) for stage in stages), strict=True)
+    args = state, (with_axes(constants, rank), data)
     events = tuple(a.shape[rank:] for a in jax.tree.leaves(args))
-    columns = operands(jax.tree.map(lambda a: a.reshape(*a.shape[:rank], math.prod(a.shape[rank:]), 1), args))
+    columns = jax.tree.map(lambda a: a.reshape(*a.shape[:rank], math.prod(a.shape[rank:]), 1), args)
     batch = batch_of(jax.tree.leaves(columns))
     outputs = tuple(Output.over(i, batch, a.shape[-2:], a.dtype) for i, a in enumerate(columns[0]))
-    results = _iterate(columns, outputs, _Iteration(stages, events, bytes_each, jax.config.read("jax_enable_x64")))
+    results = _iterate(columns, outputs, _Iteration(programs, events, bytes_each))
     return type(state)(*(a.reshape(batch + event) for a, event in zip(results.values(), events, strict=False)))
 
 
@@ -78,9 +79,8 @@ def _lower(args: Any, _: Outputs, target: Target, iteration: _Iteration) -> Resu
     def whole(a: Array) -> Array:
         return jnp.moveaxis(a, range(rank), range(0, 2 * rank, 2)).reshape(batch + a.shape[-2:])
 
-    with jax.enable_x64(iteration.has_x64):
-        run = over_problems(partial(_run, iteration, target.platform), rank)
-        return dict(enumerate(map(whole, run(*jax.tree.map(in_parts, (state, data))))))
+    run = over_problems(partial(_run, iteration, target.platform), rank)
+    return dict(enumerate(map(whole, run(*jax.tree.map(in_parts, (state, data))))))
 
 
 def _run(iteration: _Iteration, platform: str | None, state: Any, data: Any) -> Any:
@@ -105,7 +105,8 @@ def _run(iteration: _Iteration, platform: str | None, state: Any, data: Any) -> 
 
     def one_round(table: Any) -> Any:
         for number, stage in enumerate(iteration.stages):
-            table = _drain(number, pruned(over_problems(stage, 1)), table, data_of, width)
+            step = over_problems(lambda state, data, i=number, stage=stage: stage(data[0][i], state, data[1]), 1)
+            table = _drain(number, step, table, data_of, width)
         return table
 
     table = lax.while_loop(lambda table: anywhere(table.stage != DONE), one_round, table)
@@ -114,7 +115,7 @@ def _run(iteration: _Iteration, platform: str | None, state: Any, data: Any) -> 
 
 def _drain(number: int, stage: Stage, table: Any, data_of: Callable[[Array], Any], width: int) -> Any:
     """Run this stage until no problem is in it. An idle place in the block holds the index just past the batch."""
-    count = len(table.stage)
+    count = table.stage.shape[0]
     (queue,) = jnp.nonzero(table.stage == number, size=count + width, fill_value=count)
 
     def step(carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
@@ -127,7 +128,7 @@ def _drain(number: int, stage: Stage, table: Any, data_of: Callable[[Array], Any
         following = jnp.take(queue, taken + jnp.cumsum(leaving) - 1, mode="clip")
         return table, jnp.where(leaving, following, block), taken + leaving.sum()
 
-    return lax.while_loop(lambda carry: anywhere(carry[1] < count), step, (table, queue[:width], width))[0]
+    return lax.while_loop(lambda carry: anywhere(carry[1] < count), step, vary_together((table, queue[:width], jnp.asarray(width))))[0]
 
 
 def _block_size(count: int, bytes_each: int, platform: str | None) -> int:

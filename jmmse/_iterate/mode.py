@@ -117,9 +117,10 @@ class Descend(_Stage):
         s = choose(accepted, trial, shorter._replace(damping=damping))
 
         has_slowed = accepted & ~(s.promised * (1 + s.damping) > TOLERANCE**2)
-        has_no_start = ~jnp.isfinite(s.chi2)  # the last solve says why, unless it is χ² that overflows
+        has_no_start = ~jnp.isfinite(s.chi2)  # the last solve says if that is the fault of f or of the model
+        fault = jnp.where(jnp.isfinite(data.noise.masked(data.y[:, None])).all(), Status.OVERFLOW, Status.INVALID_Y)
         stage = jnp.where(has_slowed | (s.steps >= data.max_steps), EXAMINE, s.stage)
-        return s._replace(stage=jnp.where(has_no_start, DONE, stage), status=first_fault((has_no_start, Status.OVERFLOW)))
+        return s._replace(stage=jnp.where(has_no_start, DONE, stage), status=first_fault((has_no_start, fault)))
 
     def _with_step(self, s: Search, data: Data, A: Array, r: Array) -> Search:
         """The prior and the damping are both diagonal, and so make one prior on the step."""

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._base import vary_together
+
 # `OK` promises a twentieth of a standard deviation. Newton's step understates the distance to a flat-bottomed optimum.
 TOLERANCE = 0.02
 
@@ -46,7 +48,7 @@ def conjugate(M: Array, floor: Any) -> Conjugate:
         half = jnp.outer(multiples, column - bend / 2 * multiples)
         return M - half - half.T, E - jnp.outer(direction, multiples), inverse + jnp.outer(own, multiples), left & ~own
 
-    M, E, inverse, _ = lax.fori_loop(1, n, eliminate, (M, identity, identity, jnp.ones(n, bool)))
+    M, E, inverse, _ = lax.fori_loop(1, n, eliminate, vary_together((M, identity, identity, jnp.ones(n, bool))))
     bends = (M * identity).sum(1)
     return Conjugate(E, inverse, jnp.maximum(jnp.abs(bends), floor), bends < -floor)
 

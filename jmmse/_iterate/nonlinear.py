@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from .._arguments import (
     COORDINATES,
@@ -19,18 +19,19 @@ from .._arguments import (
     pair_labels,
     split_mask,
 )
-from .._base import float_type, jit, with_promotion, with_rank
+from .._base import float_type, jit, with_promotion
 from .._gaussian import Gaussian
 from .._info import Info, raise_if_known
+from .._mixture import Mixture
 from .._observations import Observations, check_data
-from .._solver import Noise, Solution, Status
-from .arguments import check_function, check_real, checked_args, checked_steps, of_one_problem
-from .batches import shared
-from .coordinates import coordinates
-from .linearised import Inputs, Model, as_mode
-from .loop import iterate
-from .mode import Data, Descend, Examine, Search
-from .traced import Traced, trace
+from .._posterior import check_prior
+from .._solver import Status
+from .approximation import approximate
+from .arguments import check_function, check_real, checked_args, checked_steps, trace_one
+from .batches import on_each_device, with_axes
+from .linearised import Inputs, Model
+
+Prior = TypeVar("Prior", Gaussian, Mixture)
 
 CAUSES = {
     Status.INVALID_H: "f or its derivative is NaN or inf at the start, in a row that is observed. Pass a start at which "
@@ -47,7 +48,7 @@ CAUSES = {
 
 
 def laplace(
-    prior: Gaussian,
+    prior: Prior,
     f: Callable[..., Any],
     y: Any,
     *,
@@ -58,7 +59,7 @@ def laplace(
     mask: Any = None,
     check: bool = True,
     implementation: str | None = None,
-) -> tuple[Gaussian, Info]:
+) -> tuple[Prior, Info]:
     """The Gaussian at the posterior's mode, given y = f(θ, *args) + w, for a batch of independent problems.
 
     Its covariance is that of `posterior` for f linearised at the mode. With a flat prior this is nonlinear least
@@ -67,12 +68,13 @@ def laplace(
     mode, by the true curvature. Derivatives are those of the answer, and reach what f closes over.
 
     Args:
-        prior: A real `Gaussian` over n coordinates.
+        prior: A real `Gaussian` over n coordinates, or a `Mixture`, whose components each find a mode of their own
+            and are reweighted by their evidence.
         f: Written in JAX for one problem, from shape ``(n,)`` to ``(m,)``. It needs two derivatives in forward mode.
         y: Real, of shape ``(..., m)``.
         noise, mask, check, implementation: As for `posterior`.
         args: Arrays that differ between problems, each with the batch's axes first. Close over what they share.
-        start: Shape ``(..., n)``. The default is the prior's mean.
+        start: Shape ``(..., n)``. The default is the prior's mean. For a `Mixture` it is ``(..., K, n)``.
         max_steps: For each problem. One that needs more has status ``NOT_CONVERGED``, and keeps its last point.
 
     Returns:
@@ -88,22 +90,19 @@ def laplace(
     >>> print(f"{post.mean[1]:.2f} ± {post.std[1]:.2f}, χ² = {info.chi2:.1f}")
     0.70 ± 0.02, χ² = 2.1
     """
-    if not isinstance(prior, Gaussian):
-        raise TypeError(f"prior must be a jmmse.Gaussian(mean, cov), not {type(prior).__name__}.")
+    check_prior(prior)
     check_function(f, "f", "f(theta, *args)")
     check_implementation(implementation)
     data, start, batch = _checked(prior, y, noise, mask, start)
-    args = checked_args(args, batch, "prior, y, noise, mask and start")
-    dtype = with_promotion(float_type)(data.y, *jax.tree.leaves((prior, data.noise, start)))
-    traced, constants = _traced(f, prior._size, data.y.shape[-1], dtype, args, len(batch))
-    inputs = Inputs(prior, data, constants, args)
-    post, info, all_ok = _laplace(Model(traced, implementation), inputs, start, checked_steps(max_steps), len(batch))
+    args, rank = checked_args(args, batch, "prior, y, noise, mask and start"), len(batch)
+    run = partial(_run, f, checked_steps(max_steps), implementation)
+    post, info = on_each_device(run, (_aligned(prior, data._replace(H=None), start, args, rank),), rank)
     if check:
-        raise_if_known(info, all_ok, CAUSES)
+        raise_if_known(info, info.ok.all(), CAUSES)
     return post._with_labels(data.labels.of(COORDINATES)), info
 
 
-def _checked(prior: Gaussian, y: Any, noise: Any, mask: Any, start: Any) -> tuple[Observations, Any, tuple[int, ...]]:
+def _checked(prior: Any, y: Any, noise: Any, mask: Any, start: Any) -> tuple[Observations, Any, tuple[int, ...]]:
     """The observations, the start, and the batch's shape."""
     n, shape, batches = prior._size, np.shape(split_mask(y, "y")[0]), {"prior": prior.batch_shape}
     if not shape or not shape[-1]:
@@ -112,6 +111,10 @@ def _checked(prior: Gaussian, y: Any, noise: Any, mask: Any, start: Any) -> tupl
     if array is not None:
         check_vectors("start", array.shape, n, "an entry for each coordinate of the prior")
         batches["start"] = array.shape[:-1]
+        if isinstance(prior, Mixture):
+            batches["start"], count = array.shape[:-2], prior._log_weights.shape[-1]
+            if array.shape[-2:-1] != (count,):
+                raise ValueError(f"start must have shape (..., {count}, {n}), for each component, not {array.shape}.")
     data = check_data(np.zeros((shape[-1], n), bool), y, noise, mask, "y", f"y has {shape[-1]} entries", batches)
     check_real(prior=prior, y=data.y, noise=data.noise, start=array)
     labels = pair_labels(
@@ -126,55 +129,45 @@ def _checked(prior: Gaussian, y: Any, noise: Any, mask: Any, start: Any) -> tupl
     return data._replace(labels=labels), array, batch
 
 
-def _traced(f: Callable[..., Any], n: int, m: int, dtype: Any, args: Any, rank: int) -> tuple[Traced, list[Array]]:
-    """f for unknowns of this type, or of the wider one that it returns."""
+class _Aligned(NamedTuple):
+    """Every leaf starts with the batch's axes, and under a mixture then has one that counts the components."""
 
-    def checked(value: Any) -> Array:
-        if not isinstance(value, (jax.Array, np.ndarray)):
-            raise TypeError(f"f must return one array, of shape ({m},), not {type(value).__name__}. Use jnp.stack.")
-        if value.shape != (m,):
-            raise ValueError(
-                f"f must return shape ({m},), since y has {m} entries, not {value.shape}. It is written for one "
-                "problem: pass what differs between problems in args, and give y the batch's axes."
-            )
-        check_real(**{"What f returns": value})
-        return jnp.asarray(value, with_promotion(float_type)(value, dtype))
-
-    traced, constants = trace(f, checked, jax.ShapeDtypeStruct((n,), dtype), *of_one_problem(args, rank))
-    return (traced, constants) if traced.result.dtype == dtype else _traced(f, n, m, traced.result.dtype, args, rank)
+    prior: Gaussian
+    log_weights: Array | None
+    start: Array | None
+    data: Observations
+    args: tuple[Any, ...]
 
 
-@partial(jit, static_argnames=("model", "rank"))
-def _laplace(model: Model, inputs: Inputs, start: Any, max_steps: Any, rank: int) -> tuple[Gaussian, Info, Array]:
-    inputs = inputs._replace(data=inputs.data._replace(H=inputs.data.H.astype(model.f.result.dtype)))
-    found = _search(model, *lax.stop_gradient((inputs, start)), max_steps, rank)
-    theta = as_mode(model, found.theta, found.status == Status.OK, inputs)
-    s = model.solve_at(theta, inputs)
-
-    chi2, searched = found.chi2[..., None, None], found.status[..., None, None]
-    is_short = searched == Status.NOT_CONVERGED
-    status = jnp.where(is_short | (s.status == 0), searched, s.status)
-    # At the mode the linearised model has the χ² of f. Short of it, that model promises a smaller one.
-    s = s._replace(
-        mean=theta[..., None],
-        chi2=jnp.where(is_short, chi2, s.chi2),
-        log_evidence=s.log_evidence - jnp.where(is_short, chi2 - s.chi2, 0) / 2,
-    )
-    kept = {name: getattr(s, name) for name in ("mean", "factor", "log_evidence", "chi2", "dof")}
-    kept = {name: jnp.where((status == 0) | is_short, a, jnp.nan) for name, a in kept.items()}
-    s = Solution(**kept, slack=s.slack, status=status)
-    info = Info._from_solution(s)
-    return Gaussian._from_solution(s), info, info.ok.all()
+@partial(jit, static_argnames="rank")
+def _aligned(prior: Any, data: Observations, start: Any, args: Any, rank: int) -> _Aligned:
+    y, *masks = (with_axes(a, rank + 1 - a.ndim) for a in (data.y, *data.masks))
+    data = Observations(None, y, with_axes(data.noise, rank - len(data.noise._batch_shape)), tuple(masks))
+    prior, log_weights = with_axes(prior, rank - len(prior.batch_shape)), None
+    if isinstance(prior, Mixture):
+        prior, log_weights = prior._components, prior._log_weights
+        data, args = jax.tree.map(lambda a: jnp.expand_dims(a, rank), (data, args))
+    start = None if start is None else with_axes(start, prior._mean.ndim - start.ndim)
+    return _Aligned(prior, log_weights, start, data, args)
 
 
-def _search(model: Model, inputs: Inputs, start: Array | None, max_steps: Any, rank: int) -> Search:
-    p = inputs.data.problem(inputs.prior)
-    (m, n), noise = p.H.shape, Noise.of(p)
-    z = coordinates(inputs.prior, start, p.H.dtype, model.implementation)
-    is_exact, noise = noise.sd == 0, noise._replace(sd=jnp.where(noise.sd == 0, 1, noise.sd))
-    z, noise, y, is_exact = jax.tree.map(lambda a: with_rank(a, rank + 2), (z, noise, p.y, is_exact))
-    constants, max_steps = shared((inputs.constants, max_steps), rank)
-    data = Data(y[..., 0], noise, is_exact[..., 0], z.F, z.is_flat[..., 0], constants, inputs.args, max_steps)
-    stages = Descend(model.f, model.implementation), Examine(model.f, model.implementation)
-    jacobians = 4 * m * (n + 1) * p.H.dtype.itemsize
-    return iterate(stages, Search.at(z.theta[..., 0], z.z[..., 0]), data, rank, jacobians)
+def _run(f: Callable[..., Any], max_steps: Any, implementation: str | None, a: _Aligned) -> Any:
+    dtype, rank = with_promotion(float_type)(*jax.tree.leaves(a._replace(args=()))), a.data.y.ndim - 1
+    checked = partial(_checked_value, a.data.y.shape[-1], dtype)
+    traced, constants, mean, args = trace_one(f, checked, a.prior._mean.astype(dtype), a.args, rank, a)
+    if traced.result.dtype != dtype:  # f holds numbers of a wider type
+        traced, constants, mean, args = trace_one(f, checked, mean.astype(traced.result.dtype), args, rank)
+    inputs = Inputs(Gaussian._from_fields(mean, a.prior._cov), a.data, constants, args)
+    return approximate(Model(traced, implementation), inputs, a.log_weights, a.start, max_steps)
+
+
+def _checked_value(m: int, dtype: Any, value: Any) -> Array:
+    if not isinstance(value, (jax.Array, np.ndarray)):
+        raise TypeError(f"f must return one array, of shape ({m},), not {type(value).__name__}. Use jnp.stack.")
+    if value.shape != (m,):
+        raise ValueError(
+            f"f must return shape ({m},), since y has {m} entries, not {value.shape}. It is written for one "
+            "problem: pass what differs between problems in args, and give y the batch's axes."
+        )
+    check_real(**{"What f returns": value})
+    return jnp.asarray(value, with_promotion(float_type)(value, dtype))

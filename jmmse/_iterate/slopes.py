@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._base import vary_together
 from .newton import times
 
 # Second derivatives are taken along this many pairs of directions at once, which bounds their memory.
@@ -18,11 +19,13 @@ Function = Callable[[Array], Array]
 
 def linearise(f: Function, theta: Array, directions: Array) -> tuple[Array, Array]:
     """f(θ), and its Jacobian times the matrix of `directions`."""
+    theta, directions = vary_together((theta, directions))
     return jax.vmap(lambda direction: jax.jvp(f, (theta,), (direction,)), 1, (None, 1))(directions)
 
 
 def weighted_hessian(f: Function, theta: Array, directions: Array, weights: Array, observed: Array) -> Array:
     """EᵀSE for the `directions` E and S = Σ wᵢ ∇²fᵢ, summed over the rows that are `observed`."""
+    theta, directions = vary_together((theta, directions))
 
     def along(pair: tuple[Array, Array]) -> Array:
         first, second = (directions[:, i] for i in pair)

@@ -1,5 +1,6 @@
 """The user's function as a program, apart from the arrays that it closes over."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,11 @@ class Traced:
 
     def __init__(self, function: Callable[..., Any], jaxpr: Any, result: Any) -> None:
         self.result = result  # its shapes and types
-        self._jaxpr, self._text, self._function = jaxpr, str(jaxpr), _reference(function)
+        self._jaxpr, self._function = jaxpr, _reference(function)
+
+    @functools.cached_property
+    def _text(self) -> str:
+        return str(self._jaxpr)
 
     def __call__(self, constants: list[Array], *args: Any) -> Any:
         leaves = jax.core.eval_jaxpr(self._jaxpr, (), *constants, *jax.tree.leaves(args))
@@ -32,28 +37,15 @@ class Traced:
         return isinstance(other, Traced) and self._text == other._text and self._function() is other._function()
 
 
-def trace(function: Callable[..., Any], checked: Callable[[Any], Any], *args: Any) -> tuple[Traced, list[Array]]:
-    """`function` for arguments of these shapes and types, with its result `checked`, and what it closes over."""
-    jaxpr, constants, result = _program(lambda *args: checked(function(*args)), *args)
-    return Traced(function, jaxpr, result), constants
-
-
-def pruned(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` without its dead code, which JAX does not drop within a lowering."""
-
-    def run(*args: Any) -> Any:
-        jaxpr, constants, result = _program(function, *args)
-        leaves = jax.core.eval_jaxpr(jaxpr, (), *constants, *jax.tree.leaves(args))
-        return jax.tree.unflatten(jax.tree.structure(result), leaves)
-
-    return run
-
-
-def _program(function: Callable[..., Any], *args: Any) -> tuple[Any, list[Array], Any]:
-    """A jaxpr with no dead code, whose first arguments are the constants. Then those, and the result's types."""
-    closed, result = jax.make_jaxpr(function, return_shape=True)(*args)
+def trace(
+    function: Callable[..., Any], *args: Any, checked: Callable[[Any], Any] = lambda result: result
+) -> tuple[Traced, list[Array]]:
+    """`function` for arguments of these types, with its result `checked`. Then the arrays that it closes over."""
+    closed, result = jax.make_jaxpr(lambda *args: checked(function(*args)), return_shape=True)(*args)
     jaxpr = pe.convert_constvars_jaxpr(closed.jaxpr)
-    return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0], list(closed.consts), result
+    # JAX drops no dead code within a lowering, where an operation would then store all its results.
+    jaxpr, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return Traced(function, jaxpr, result), list(closed.consts)
 
 
 def _reference(function: Callable[..., Any]) -> Callable[[], Any]:

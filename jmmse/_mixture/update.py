@@ -54,8 +54,8 @@ def mixture_posterior(prior: Mixture, data: Observations, implementation: str | 
     else:
         posed = pose(p, cov)
         each = posed.solve(implementation)
-        weights = _reweight_gaussians(posed, cov, each, log_prior, implementation)
-        components = _updated(each, p, weights.status[..., None, None] != 0)
+        weights = reweight_gaussians(posed, cov, each, log_prior, implementation)
+        components = updated_components(each, p, weights.status[..., None, None] != 0)
     info = weights.info(jnp.iscomplexobj(p.H))
     return Mixture._from_fields(weights.log_weights, components), info, info.ok.all()
 
@@ -68,7 +68,7 @@ def for_each_component(prior: Mixture, data: Observations) -> Problem:
     return operands(p)
 
 
-def _reweight_gaussians(
+def reweight_gaussians(
     posed: Posed, cov: Covariance, each: Solution, log_prior: Array, implementation: str | None
 ) -> Reweighted:
     p, constant = posed.problem, lax.stop_gradient(posed.log_constant) + jnp.zeros((1, 1), each.chi2.dtype)
@@ -123,7 +123,7 @@ class _Relative:
         return {"relative": less_best(s.log_evidence + constant), "error": error}
 
 
-def _updated(each: Solution, p: Problem, failed: Array) -> Gaussian:
+def updated_components(each: Solution, p: Problem, failed: Array) -> Gaussian:
     """The updated components. One that is ruled out stays a valid Gaussian, at its prior mean."""
     mean = replace_seldom(each.mean, (each.status != 0, p.mean), (failed, jnp.full((1, 1), jnp.nan, p.mean.dtype)))
     factor = finite(each.factor)
