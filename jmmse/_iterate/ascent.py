@@ -30,6 +30,8 @@ REACH = 0.3
 PROBE_SDS, PROBE_REACH = 0.02, 0.1
 # A measurement counts if its probes were within this factor of their proper length, and about conjugate.
 PROBE_RANGE, LEAST_INDEPENDENCE = 4.0, 0.25
+# A direction that promises less than this share of a step's gain waits for a later step.
+LEAST_GAIN = 1e-4
 # No step leaves less than this share of the curvature along it: Powell's safeguard.
 LEAST_SHARE = 0.2
 # What the evidence and its gradient may be off by, in roundings of their terms.
@@ -180,11 +182,11 @@ def _reach(axes: Conjugate, x: Array, share: float) -> Array:
 def _newton(axes: Conjugate, gradient: Array, x: Array) -> tuple[Array, Array]:
     """The step, and the distance to the maximum in standard deviations."""
     slopes = times(axes.directions.T, gradient)
-    squares = slopes**2 / axes.bends
-    # While other parameters are far off, such a slope may have the wrong sign, and would lead further onto its plateau.
-    is_level = (squares < (TOLERANCE / 20) ** 2) & ~axes.is_negative
-    step = times(axes.directions, jnp.where(is_level, 0, axes.newton(slopes, _reach(axes, x, REACH))))
-    return step, jnp.sqrt(squares.sum())
+    lengths = axes.newton(slopes, _reach(axes, x, REACH))
+    gains = slopes * lengths + jnp.where(axes.is_negative, axes.bends * lengths**2, 0)
+    # While other parameters are far off, the slope of a plateau may have the wrong sign, and lead further out on it.
+    lengths = jnp.where(gains < LEAST_GAIN * gains.sum(), 0, lengths)
+    return times(axes.directions, lengths), jnp.sqrt((slopes**2 / axes.bends).sum())
 
 
 def _bfgs(B: Array, step: Array, change: Array) -> Array:

@@ -98,8 +98,10 @@ def _run(iteration: _Iteration, platform: str | None, state: Any, data: Any) -> 
             sizes, event = a.shape[: len(batch)], a.shape[len(batch) :]
             if math.prod(sizes) == 1:
                 return a.reshape(1, *event)
-            rows = jnp.ravel_multi_index(jnp.unravel_index(problems, batch), sizes, mode="clip")
-            return jnp.take(a.reshape(math.prod(sizes), *event), rows, 0, mode="clip")
+            if sizes == batch:
+                return jnp.take(a.reshape(count, *event), problems, 0, mode="clip")
+            where = (jnp.minimum(i, size - 1) for i, size in zip(jnp.unravel_index(problems, batch), sizes, strict=True))
+            return a[tuple(where)]
 
         return jax.tree.map(gather, data)
 
