@@ -32,7 +32,11 @@ PROBE_SDS, PROBE_REACH = 0.02, 0.1
 PROBE_RANGE, LEAST_INDEPENDENCE = 4.0, 0.25
 # A direction that promises less than this share of a step's gain waits for a later step.
 LEAST_GAIN = 1e-4
-# No step leaves less than this share of the curvature along it: Powell's safeguard.
+# A parameter is on a plateau if its slope would change the evidence by fewer nats than this over its whole size.
+PLATEAU = 1e-2
+# The curvature is measured again after this many steps for each probe that it takes, since BFGS is slow to forget.
+STEPS_PER_PROBE = 5
+# No step leaves less than this share of the curvature along it.
 LEAST_SHARE = 0.2
 # What the evidence and its gradient may be off by, in roundings of their terms.
 ROUNDINGS = 8.0
@@ -103,14 +107,17 @@ class Climb(_Stage):
         accepted = is_valid & jnp.where(is_hidden, slope + times(gradient, s.step) >= 0, gained > 0)
 
         curvature = _bfgs(s.curvature, x - s.x, s.gradient - gradient)
-        axes = _axes(curvature, x)
-        step, distance = _newton(axes, gradient, x)
+        # An outdated curvature would carry the log of a small variance so far that it could not come back.
+        moves = jnp.maximum(jnp.abs(gradient), jnp.abs(s.gradient)) * _size(x) > PLATEAU
+        apart = jnp.where((moves & moves[:, None]) | jnp.eye(len(x), dtype=bool), curvature, 0)
+        step, distance = _newton(_axes(apart, x), jnp.where(moves, gradient, 0), x)
         moved = s._replace(x=x, step=step, gradient=gradient, curvature=curvature, value=value)
         shorter = s._replace(step=backtrack(slope / 2, jnp.where(is_valid, gained, jnp.nan)) * s.step)
         is_stuck = (x == s.x).all()  # as at the start
         s = choose(accepted, moved, shorter)._replace(steps=s.steps + 1)
 
         has_slowed = is_stuck | (accepted & ~(distance > TOLERANCE / 2))
+        has_slowed |= s.steps % (STEPS_PER_PROBE * (len(x) + 1)) == 0
         has_no_start = ~jnp.isfinite(s.value)
         stage = jnp.where(has_slowed | (s.steps >= data.max_steps), EXAMINE, s.stage)
         status = first_fault((has_no_start, Status.NOT_CONVERGED))
@@ -122,8 +129,10 @@ class Examine(_Stage):
 
     def __call__(self, s: Search, data: Data) -> Search:
         known = _axes(s.curvature, s.x)
-        lengths = jnp.minimum(PROBE_SDS * jax.lax.rsqrt(known.bends), _reach(known, s.x, PROBE_REACH))
-        lengths *= jnp.where(times(known.directions.T, s.gradient) < 0, -1, 1)
+        proper, longest = PROBE_SDS * jax.lax.rsqrt(known.bends), _reach(known, s.x, PROBE_REACH)
+        # A probe goes uphill. On a plateau it goes towards 0, where the log of a variance would begin to matter.
+        heading = jnp.where(proper < longest, times(known.directions.T, s.gradient), -times(known.directions.T, s.x))
+        lengths = jnp.where(heading < 0, -1, 1) * jnp.minimum(proper, longest)
         probes = known.directions * lengths
         _, gradients, is_valid = jax.vmap(lambda probe: self.evaluate(s.x + probe, data), 1, (0, 1, 0))(probes)
 
@@ -142,8 +151,7 @@ class Examine(_Stage):
         )
         step, distance = _newton(axes, s.gradient, s.x)
 
-        is_longest = jnp.abs(lengths) * PROBE_RANGE >= _reach(known, s.x, PROBE_REACH)
-        is_long_enough = is_longest | (own >= (PROBE_SDS / PROBE_RANGE) ** 2)
+        is_long_enough = (proper * PROBE_RANGE >= longest) | (own >= (PROBE_SDS / PROBE_RANGE) ** 2)
         is_sound = is_valid & is_long_enough & (own <= (PROBE_SDS * PROBE_RANGE) ** 2)
         is_sound &= found.bends >= LEAST_INDEPENDENCE * own
         has_arrived = is_sound.all() & ~found.is_negative.any() & (distance <= TOLERANCE)
@@ -185,15 +193,16 @@ def _newton(axes: Conjugate, gradient: Array, x: Array) -> tuple[Array, Array]:
     lengths = axes.newton(slopes, _reach(axes, x, REACH))
     gains = slopes * lengths + jnp.where(axes.is_negative, axes.bends * lengths**2, 0)
     # While other parameters are far off, the slope of a plateau may have the wrong sign, and lead further out on it.
-    lengths = jnp.where(gains < LEAST_GAIN * gains.sum(), 0, lengths)
-    return times(axes.directions, lengths), jnp.sqrt((slopes**2 / axes.bends).sum())
+    waits, squares = gains < LEAST_GAIN * gains.sum(), slopes**2 / axes.bends
+    is_settled = (squares < (TOLERANCE / 20) ** 2) & ~axes.is_negative
+    return times(axes.directions, jnp.where(waits | is_settled, 0, lengths)), jnp.sqrt(squares.sum())
 
 
 def _bfgs(B: Array, step: Array, change: Array) -> Array:
     """The curvature nearest to B under which this step makes this change in the gradient of -log evidence."""
     expected = times(B, step)
     before, after = times(expected, step), times(change, step)
-    trust = jnp.where(after < LEAST_SHARE * before, (1 - LEAST_SHARE) * before / (before - after), 1)
-    change = trust * change + (1 - trust) * expected
+    # Where the evidence is not concave, the change says nothing of use but that the next step may be longer.
+    change = jnp.where(after < LEAST_SHARE * before, LEAST_SHARE * expected, change)
     updated = B + jnp.outer(change, change / times(change, step)) - jnp.outer(expected, expected / before)
     return jnp.where((before > 0) & jnp.isfinite(updated).all(), updated, B)
