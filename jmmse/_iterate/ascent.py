@@ -170,7 +170,9 @@ class Examine(_Stage):
 def _is_flat(root: Array, is_resolved: Array, x: Array) -> Array:
     """Whether a parameter's variance comes from bends that are rounding, in the gradient or in the evidence itself."""
     variances, resolved = (root**2).sum(1), (jnp.where(is_resolved, root, 0) ** 2).sum(1)
-    return (variances > FLAT_RATIO * resolved) | (variances * FLAT_RATIO * ROUNDINGS * roundoff(x.dtype) > _size(x) ** 2)
+    return (variances > FLAT_RATIO * resolved) | (
+        variances * FLAT_RATIO * ROUNDINGS * roundoff(x.dtype) > _size(x) ** 2
+    )
 
 
 def _axes(curvature: Array, x: Array) -> Conjugate:

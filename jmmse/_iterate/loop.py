@@ -73,7 +73,9 @@ def _lower(args: Any, _: Outputs, target: Target, iteration: _Iteration) -> Resu
     def in_parts(a: Array) -> Array:
         """The axes that count parts come first."""
         sizes = zip(target.parts, a.shape[:rank], strict=True)
-        a = a.reshape(*(k for parts, size in sizes for k in ((1, 1) if size == 1 else (parts, size // parts))), *a.shape[-2:])
+        a = a.reshape(
+            *(k for parts, size in sizes for k in ((1, 1) if size == 1 else (parts, size // parts))), *a.shape[-2:]
+        )
         return jnp.moveaxis(a, range(0, 2 * rank, 2), range(rank))
 
     def whole(a: Array) -> Array:
@@ -100,7 +102,9 @@ def _run(iteration: _Iteration, platform: str | None, state: Any, data: Any) -> 
                 return a.reshape(1, *event)
             if sizes == batch:
                 return jnp.take(a.reshape(count, *event), problems, 0, mode="clip")
-            where = (jnp.minimum(i, size - 1) for i, size in zip(jnp.unravel_index(problems, batch), sizes, strict=True))
+            where = (
+                jnp.minimum(i, size - 1) for i, size in zip(jnp.unravel_index(problems, batch), sizes, strict=True)
+            )
             return a[tuple(where)]
 
         return jax.tree.map(gather, data)
@@ -130,7 +134,9 @@ def _drain(number: int, stage: Stage, table: Any, data_of: Callable[[Array], Any
         following = jnp.take(queue, taken + jnp.cumsum(leaving) - 1, mode="clip")
         return table, jnp.where(leaving, following, block), taken + leaving.sum()
 
-    return lax.while_loop(lambda carry: anywhere(carry[1] < count), step, vary_together((table, queue[:width], jnp.asarray(width))))[0]
+    return lax.while_loop(
+        lambda carry: anywhere(carry[1] < count), step, vary_together((table, queue[:width], jnp.asarray(width)))
+    )[0]
 
 
 def _block_size(count: int, bytes_each: int, platform: str | None) -> int:

@@ -91,9 +91,13 @@ class _Stage:
         size = jnp.maximum(jnp.abs(r).max(), 1)
         noise = jnp.where(data.is_exact, 0, 1).astype(r.dtype)
         mean, prior, r, noise = (a[:, None] for a in (mean / size, 1 / precision, r / size, noise))
-        s = solve(Problem(mean, prior, None, A, r, noise, None, Form.DIAGONAL, Form.DIAGONAL), self.implementation, extras)
+        s = solve(
+            Problem(mean, prior, None, A, r, noise, None, Form.DIAGONAL, Form.DIAGONAL), self.implementation, extras
+        )
         multiplier = None if s.multiplier is None else s.multiplier[:, 0] * size
-        return Solution(s.mean[:, 0] * size, s.factor, chi2=s.chi2[0, 0] * size**2, status=s.status[0, 0], multiplier=multiplier)
+        return Solution(
+            s.mean[:, 0] * size, s.factor, chi2=s.chi2[0, 0] * size**2, status=s.status[0, 0], multiplier=multiplier
+        )
 
 
 class Descend(_Stage):
@@ -156,7 +160,9 @@ class Examine(_Stage):
         # The solver's step is G pull, and whatever restores the exact rows.
         step = solved.mean + times(G, newton - pull)
 
-        rounding = u * jnp.where(observed, jnp.abs(data.y) + times(jnp.abs(J), jnp.abs(s.theta)), 0) / data.noise.sd[:, 0]
+        rounding = (
+            u * jnp.where(observed, jnp.abs(data.y) + times(jnp.abs(J), jnp.abs(s.theta)), 0) / data.noise.sd[:, 0]
+        )
         blur = jnp.where(data.is_exact, 0, rounding).max()
         penalty = _penalty(data, solved.multiplier)
         slack = ROUNDINGS * (u * s.chi2 + times(rounding, jnp.where(data.is_exact, penalty, jnp.abs(r) + rounding)))

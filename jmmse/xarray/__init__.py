@@ -2,5 +2,6 @@
 
 from .api import posterior, regress
 from .bands import predict
+from .nonlinear import laplace
 
-__all__ = ["posterior", "predict", "regress"]
+__all__ = ["laplace", "posterior", "predict", "regress"]

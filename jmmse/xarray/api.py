@@ -9,6 +9,7 @@ from jax import Array
 from .. import _posterior, _regress
 from .._arguments import check_implementation
 from .._gaussian import Gaussian
+from .._info import Info
 from .._mixture import Mixture
 from .._student import StudentT
 from .blocks import map_problems
@@ -119,9 +120,17 @@ def regress(
 def _of_posterior(
     prior: Any, H: Array, y: Array, noise: Any, mask: Any, cov: bool, implementation: str | None, **earlier: Array
 ) -> dict[str, Array]:
-    if earlier:
-        prior = Gaussian(earlier["posterior_mean"], earlier["posterior_cov"])
+    prior = prior_of(prior, earlier)
     post, info = _posterior.posterior(prior, H, y, noise=noise, mask=mask, implementation=implementation)
+    return posterior_summaries(post, info, cov)
+
+
+def prior_of(shared: Any, blocks: dict[str, Any]) -> Any:
+    """The Gaussian of an earlier result, if that is among the `blocks`, and otherwise the prior that all share."""
+    return Gaussian(blocks["posterior_mean"], blocks["posterior_cov"]) if "posterior_mean" in blocks else shared
+
+
+def posterior_summaries(post: Gaussian | Mixture, info: Info, cov: bool) -> dict[str, Array]:
     summaries = {"posterior_mean": post.mean, "posterior_std": post.std, "log_evidence": info.log_evidence}
     summaries |= {"chi2": info.chi2, "residual_dof": info.residual_dof, "status": info.status}
     return summaries | ({"posterior_cov": post.cov} if cov else {})
@@ -133,8 +142,8 @@ def _of_regression(
     if "dof" in earlier:
         unscaled = earlier["posterior_cov"] / earlier["noise_scale"][..., None, None]
         prior = StudentT(earlier["posterior_mean"], unscaled, earlier["dof"], earlier["noise_scale"])
-    elif earlier:
-        prior = Gaussian(earlier["posterior_mean"], earlier["posterior_cov"])
+    else:
+        prior = prior_of(prior, earlier)
     post, info = _regress.regress(H, y, prior=prior, noise=noise, mask=mask, implementation=implementation)
     summaries = {"posterior_mean": post.mean, "stderr": post.stderr, "p_value": post.p_value}
     summaries |= {"noise_scale": post.noise_scale, "dof": post.dof}

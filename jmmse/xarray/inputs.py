@@ -9,6 +9,7 @@ import xarray as xr
 
 from .._arguments import check_no_units, split_mask
 from .._covariance import Diagonal, Isotropic, as_covariance
+from .._mixture import Mixture
 from .._observations import NO_DATA, observations
 
 
@@ -47,6 +48,38 @@ def read_model(
     operands = aligned(operands)
     _check_shared(shared["prior"], shared.get("noise"), operands["H"].array, obs_dim, param_dim)
     return operands, shared
+
+
+def read_nonlinear_model(
+    prior: Any, y: Any, noise: Any, args: Any, start: Any, obs_dim: Hashable, param_dim: Hashable
+) -> tuple[dict[str, Operand], dict[str, Any]]:
+    """The same for y = f(θ, *args) + w. An H of zeros stands for the Jacobian, and holds the labels of θ."""
+    if not isinstance(args, (tuple, list)):
+        raise TypeError(f"args must be a tuple of DataArrays, not {type(args).__name__}. For one, pass args=(array,).")
+    _check_dims("y", y, [obs_dim], param_dim)
+    more = {}
+    for i, a in enumerate(args):
+        more[f"args[{i}]"] = Operand(a, [dim for dim in (obs_dim, param_dim) if dim in getattr(a, "dims", ())])
+    if start is not None:
+        if isinstance(prior, Mixture):
+            raise ValueError("Each component of a Mixture starts at its own mean: leave start out.")
+        if obs_dim in getattr(start, "dims", ()):
+            raise ValueError(f"start has the dimension {obs_dim!r}, which counts observations.")
+        more["start"] = Operand(start, [param_dim])
+    for name, operand in more.items():
+        _check_dims(name, operand.array, operand.core_dims, param_dim)
+
+    if isinstance(prior, xr.Dataset):
+        n, labels = _result_operands(prior, "prior", param_dim)["posterior_mean"].array.sizes[param_dim], None
+    else:
+        n, labels = prior._size, prior._labels[-1] if prior._labels else None
+    if start is not None and start.sizes[param_dim] != n:
+        raise ValueError(f"start has {start.sizes[param_dim]} entries along {param_dim!r}, but the prior has {n}.")
+    coords = {obs_dim: y[obs_dim].variable} if obs_dim in y.xindexes else {}
+    coords |= {} if labels is None else {param_dim: list(labels)}
+    H = xr.DataArray(np.zeros((y.sizes[obs_dim], n), bool), coords, (obs_dim, param_dim))
+    operands, shared = read_model(prior, H, y, noise, obs_dim, param_dim)
+    return aligned(operands | more), shared
 
 
 def read_prediction(result: Any, H: Any, noise: Any, param_dim: Hashable) -> tuple[dict[str, Operand], dict[str, Any]]:
