@@ -192,12 +192,13 @@ def _reach(axes: Conjugate, x: Array, share: float) -> Array:
 def _newton(axes: Conjugate, gradient: Array, x: Array) -> tuple[Array, Array]:
     """The step, and the distance to the maximum in standard deviations."""
     slopes = times(axes.directions.T, gradient)
-    lengths = axes.newton(slopes, _reach(axes, x, REACH))
+    squares = slopes**2 / axes.bends
+    is_settled = (squares < (TOLERANCE / 20) ** 2) & ~axes.is_negative
+    lengths = jnp.where(is_settled, 0, axes.newton(slopes, _reach(axes, x, REACH)))
     gains = slopes * lengths + jnp.where(axes.is_negative, axes.bends * lengths**2, 0)
     # While other parameters are far off, the slope of a plateau may have the wrong sign, and lead further out on it.
-    waits, squares = gains < LEAST_GAIN * gains.sum(), slopes**2 / axes.bends
-    is_settled = (squares < (TOLERANCE / 20) ** 2) & ~axes.is_negative
-    return times(axes.directions, jnp.where(waits | is_settled, 0, lengths)), jnp.sqrt(squares.sum())
+    lengths = jnp.where(gains < LEAST_GAIN * gains.sum(), 0, lengths)
+    return times(axes.directions, lengths), jnp.sqrt(squares.sum())
 
 
 def _bfgs(B: Array, step: Array, change: Array) -> Array:

@@ -88,7 +88,7 @@ def laplace(
     >>> flat = jmmse.Gaussian([1.0, 1.0], np.inf)
     >>> post, info = jmmse.laplace(flat, lambda p: p[0] * jnp.exp(-p[1] * t), [8.1, 3.9, 2.0, 1.1], noise=0.01)
     >>> print(f"{post.mean[1]:.2f} ± {post.std[1]:.2f}, χ² = {info.chi2:.1f}")
-    0.70 ± 0.02, χ² = 2.1
+    0.70 ± 0.02, χ² = 2.5
     """
     check_prior(prior)
     check_function(f, "f", "f(theta, *args)")

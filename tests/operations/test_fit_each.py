@@ -19,7 +19,7 @@ Z = np.repeat(np.eye(GROUPS, dtype=np.float32), EACH, 0)
 
 def groups(x, y, is_log):
     """Random effects in float32. The variances are exps or squares, and the third parameter has no effect."""
-    between, within = jnp.where(is_log, jnp.exp(x[:2]), x[:2] ** 2)
+    between, within = jnp.where(is_log, jnp.exp(is_log * x[:2]), x[:2] ** 2)
     return jmmse.posterior(Gaussian(jnp.zeros(GROUPS, x.dtype), between), Z, y, noise=within)[1]
 
 

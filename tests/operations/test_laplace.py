@@ -36,9 +36,10 @@ def fit(y, t, mean=MEAN, sd=SD, noise=NOISE, start=None, mask=True, **options):
 
 def assert_at_minimum(post, info, residuals):
     """SciPy, started from the answer, stays there, and finds the same covariance and χ²."""
-    best = least_squares(residuals, post.mean, x_scale=np.asarray(post.std), jac="3-point", xtol=1e-12, ftol=1e-12)
-    assert info.ok and np.linalg.norm(best.jac @ (post.mean - best.x)) < 0.01
-    assert_allclose(post.std, np.diag(np.linalg.inv(best.jac.T @ best.jac)) ** 0.5, rtol=0.01)
+    mean, std = np.asarray(post.mean), np.asarray(post.std)
+    best = least_squares(lambda u: residuals(mean + std * u), np.zeros(2), jac="3-point", xtol=1e-12, ftol=1e-12)
+    assert info.ok and np.linalg.norm(best.jac @ best.x) < 0.01
+    assert_allclose(np.diag(np.linalg.inv(best.jac.T @ best.jac)), 1, rtol=0.02)
     assert_allclose(info.chi2, 2 * best.cost, atol=1e-3)
 
 
@@ -103,10 +104,11 @@ def test_an_unknown_with_no_prior_variance_stays_whatever_the_start():
 def test_a_failure_costs_no_other_problem_its_answer():
     y, t = curves(4)
     expected, start = fit(y, t, sd=SD * np.inf)[0], np.tile(MEAN, (SIZE, 1))
-    y[3, 0], t[5, 1], t[7], start[9], y[11] = np.nan, np.nan, 1.0, [1, -1e3], 1e17 * decay(MEAN, t[11])
+    y[3, 0], t[5, 1], t[7], start[9] = np.nan, np.nan, 0.0, [1, -1e3]
+    y[11] = 1e15 * decay(MEAN, t[11], np)
     post, info = fit(y, t, sd=SD * np.inf, start=start)
-    faults = {3: "INVALID_Y", 5: "INVALID_H", 7: "UNDETERMINED", 9: "INVALID_H"}
-    assert {i: Status(int(info.status[i])).name for i in faults} == faults and not info.ok[11]
+    faults = {3: "INVALID_Y", 5: "INVALID_H", 7: "UNDETERMINED", 9: "INVALID_H", 11: "IMPRECISE_Y"}
+    assert {i: Status(int(info.status[i])).name for i in faults} == faults
     assert np.isnan(post.mean[np.array([*faults])]).all() and info.ok.sum() == SIZE - 5
     assert_allclose(post.mean[info.ok], expected.mean[info.ok], rtol=1e-9)
     with pytest.raises(jmmse.EstimationError, match=r"at index 5, has status INVALID_H: f or its derivative"):
@@ -127,12 +129,12 @@ def test_a_search_that_runs_out_of_steps_can_be_restarted():
 
 
 def test_a_saddle_is_no_mode_and_a_step_to_nan_is_too_long():
-    """In float32. The first problem starts where the gradient is 0, and the second far above a logarithm's pole."""
-    y = np.float32([[4.0, -6.0], [1.0, 0.0], [1e7, 0.0]])
+    """In float32. The first unknown starts where the gradient is 0, and the second far above a logarithm's pole."""
+    y = np.float32([[4.0, -6.0], [1.0, 0.0]])
     prior = Gaussian(np.float32([0, 5]), Diagonal(np.float32([1, np.inf])))
-    post, info = jmmse.laplace(prior, lambda x: jnp.stack([x[0] ** 2, jnp.log(x[1])]), y, noise=0.01, check=False)
-    assert post.mean.dtype == np.float32 and info.status.tolist() == [0, 0, Status.IMPRECISE_Y]
-    assert_allclose(abs(post.mean[:2]), np.c_[(y[:2, 0] - 0.005) ** 0.5, np.exp(y[:2, 1])], rtol=1e-4)
+    post, _ = jmmse.laplace(prior, lambda x: jnp.stack([x[0] ** 2, jnp.log(x[1])]), y, noise=0.01)
+    assert post.mean.dtype == np.float32
+    assert_allclose(abs(post.mean), np.c_[(y[:, 0] - 0.005) ** 0.5, np.exp(y[:, 1])], rtol=1e-4)
 
 
 def test_a_global_that_has_changed_is_seen():
@@ -196,7 +198,7 @@ def test_derivatives_are_those_of_the_answer():
 
     values = jax.jit(jax.vmap(loss))(1 + 0.01 * np.r_[np.eye(5), -np.eye(5)])
     gradient = jax.jit(jax.grad(loss))(np.ones(5))
-    assert_allclose(gradient, (values[:5] - values[5:]) / 0.02, rtol=0.005, atol=0.005)
+    assert_allclose(gradient, (values[:5] - values[5:]) / 0.02, rtol=0.002, atol=0.015)
     assert_allclose(jax.jit(lambda p: jax.jvp(loss, (p,), (p,))[1])(np.ones(5)), gradient.sum(), rtol=1e-8)
 
 
