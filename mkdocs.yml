@@ -8,6 +8,7 @@ nav:
   - guide.md
   - regression.md
   - series.md
+  - nonlinear.md
   - recipes.md
   - examples.md
   - theory.md
