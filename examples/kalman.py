@@ -4,7 +4,6 @@ The log of a series is a level that moves by a slope, plus a season, all of whic
 noise. Nothing is assumed of the first quarter. The last two years of each are held back, to test the forecasts.
 """
 
-import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import statsmodels.api as sm
@@ -73,12 +72,12 @@ for i, above, below in zip(SHOWN, *axes[:2], strict=True):
     above.fill_between(years[future], low, high, alpha=0.25, linewidth=0, label="95% band")
     above.plot(years[future], middle, label="forecast")
     above.plot(years[future], np.exp(y[i, future]), "C1.", label="held back")
-    above.set(title=f"Series {records[i].sn}, over its mean")
+    above.set(title=f"Series {records[i].sn}, over its mean", yscale="log")
     below.sharex(above)
     below.axhspan(-1.96, 1.96, color="0.92")
     below.plot(years, innovations[i], "k.", markersize=4)
     below.set(title="Its standardised residuals", xlabel="year", ylim=(-4.5, 4.5))
-axes[0, 0].legend(frameon=False)
+axes[0, 1].legend(frameon=False)
 
 grid, lags = np.linspace(-5, 5, 81), np.arange(1, 13)
 axes[2, 0].hist(innovations[np.isfinite(innovations)], grid, density=True, color="0.7", log=True)

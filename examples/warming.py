@@ -43,13 +43,17 @@ for flat_index in range(0, noise.size, 50):
     worst = max(worst, float((abs(mean[pixel] - best.x) / std[pixel]).max()))
     assert np.allclose(std[pixel], np.diag(np.linalg.inv(best.jac.T @ best.jac)) ** 0.5, rtol=0.01)
 (rise, year), (rise_sd, year_sd) = (a.sel(term=["rise", "halfway"]).median(noise.dims).values for a in (mean, std))
-print(f"{noise.size:,} pixels. The median rise is {rise:.1f} ± {rise_sd:.1f} K, half of it by {year:.0f} ± {year_sd:.0f}")
+print(
+    f"{noise.size:,} pixels. The median rise is {rise:.1f} ± {rise_sd:.1f} K, half of it by {year:.0f} ± {year_sd:.0f}"
+)
 print(f"every 50th is within {worst:.4f} standard deviations of SciPy's answer")
 assert worst < 0.05
 
 figure, axes = plt.subplots(2, 3, figsize=(13, 6.5), layout="constrained")
 for row, term, title in zip(axes, ["rise", "halfway"], ["Rise in K", "Year by which half has come"], strict=True):
-    for ax, a, name, colours in zip(row, [mean, std], [title, "Its standard deviation"], ["magma", "viridis"], strict=False):
+    for ax, a, name, colours in zip(
+        row, [mean, std], [title, "Its standard deviation"], ["magma", "viridis"], strict=False
+    ):
         a.sel(term=term).plot(ax=ax, x="longitude", cmap=colours, robust=True, cbar_kwargs={"label": ""})
         ax.set(title=name, xlabel="degrees east", ylabel="degrees north")
 for ax, north, east in zip(axes[:, 2], [58, 20], [275, 300], strict=True):

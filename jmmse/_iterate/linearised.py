@@ -1,8 +1,8 @@
 """The linear model that touches f at the mode, and the derivatives of that mode.
 
-With T(θ) the posterior mean of the model linearised at θ, the mode is a fixed point: θ = T(θ). There ∂T/∂θ = CS, for the
-posterior covariance C = GGᵀ and S = Σ wᵢ ∇²fᵢ, where w = R⁻¹(y - f), or the Lagrange multiplier in an exact row. So when
-the inputs change T by dT, the mode moves by (I - CS)⁻¹ dT = dT + G (I - GᵀSG)⁻¹ GᵀS dT.
+With T(θ) the posterior mean of the model linearised at θ, the mode is a fixed point: θ = T(θ). There ∂T/∂θ = CS, for
+the posterior covariance C = GGᵀ and S = Σ wᵢ ∇²fᵢ, where w = R⁻¹(y - f), or the Lagrange multiplier in an exact row.
+So when the inputs change T by dT, the mode moves by (I - CS)⁻¹ dT = dT + G (I - GᵀSG)⁻¹ GᵀS dT.
 """
 
 import dataclasses
@@ -19,6 +19,7 @@ from .._observations import Observations
 from .._penalty import Posed, pose
 from .._solver import Solution, observed
 from .batches import over_problems, with_axes
+from .newton import times
 from .slopes import jvp_past_nan, linearise, weighted_hessian
 from .traced import Traced
 
@@ -43,7 +44,7 @@ class Model:
         """The problem whose model is f(θ) + J(x - θ), for θ of shape (..., n)."""
         value, J = _touch(self.f, theta, with_axes(inputs.constants, theta.ndim - 1), inputs.args)
         p = inputs.data.problem(inputs.prior)
-        y = p.y - finite(value)[..., None] + (finite(J) * finite(theta)[..., None, :]).sum(-1, keepdims=True)
+        y = p.y - finite(value)[..., None] + times(finite(J), finite(theta)[..., None, :])[..., None]
         return pose(p.replace(H=jnp.where(jnp.isfinite(value)[..., None], J, jnp.nan), y=y), inputs.prior._cov)
 
 
@@ -67,7 +68,7 @@ def as_mode(model: Model, theta: Array, is_mode: Array, inputs: Inputs) -> Array
 @as_mode.defjvp
 @with_promotion
 def _as_mode_jvp(model: Model, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    theta, is_mode, inputs = as_mode(model, *primals), *primals[1:]
+    theta, (_, is_mode, inputs) = as_mode(model, *primals), primals
     rank, identity = theta.ndim - 1, jnp.eye(theta.shape[-1], dtype=theta.dtype)
 
     def step(inputs: Inputs) -> tuple[Array, Solution]:

@@ -1,11 +1,11 @@
 """One loop for every iteration, in which a problem that has finished stops costing.
 
-Problems need very different numbers of steps, so under ``vmap`` most of the work would go to finished ones. Here a block
-of them takes each step together, and the place of one that leaves goes to the next in the queue.
+Problems need very different numbers of steps, so under ``vmap`` most of the work would go to finished ones. Here a
+block of them takes each step together, and the place of one that leaves goes to the next in the queue.
 
-An iteration has *stages*, such as cheap steps and a costly test. Each is a function of one problem, from its state and its
-data to its next state, whose `stage` says which function is to run next. Each stage has its own queue, so that a block
-never runs a function for the sake of a few.
+An iteration has *stages*, such as cheap steps and a costly test. Each is a function of one problem, from its state and
+its data to its next state, whose `stage` says which function is to run next. Each stage has its own queue, so that a
+block never runs a function for the sake of a few.
 """
 
 import dataclasses

@@ -1,7 +1,7 @@
 """The model at each problem's maximum, and the derivatives of that maximum.
 
-The gradient g of the log evidence stays 0, so when the inputs change it by dg, the maximum moves by C dg, where C is the
-inverse of the curvature B. C changes by -C dB C. The evidence itself changes only through the inputs.
+The gradient g of the log evidence stays 0, so when the inputs change it by dg, the maximum moves by C dg, where C is
+the inverse of the curvature B. C changes by -C dB C. The evidence itself changes only through the inputs.
 """
 
 from functools import partial

@@ -108,14 +108,17 @@ class Descend(_Stage):
         r, A = _whitened(data, (data.y - value)[:, None])[:, 0], _whitened(data, slopes)
         trial = _moved(s, data, r)._replace(steps=s.steps + 1)
         gained = s.merit - trial.merit
-        accepted = jnp.isfinite(trial.merit) & jnp.isfinite(A).all() & (gained >= -s.slack)
+        information = times(A.T**2, 1 - data.is_exact.astype(A.dtype))  # not finite if any row of A is not
+        accepted = jnp.isfinite(trial.merit) & jnp.isfinite(information).all() & (gained >= -s.slack)
 
         # Nielsen's rule: the damping stays as it is if the step gained half of what it promised.
         ratio = jnp.where(s.promised > 0, gained / s.promised, 1)
         damping = s.damping * jnp.where(accepted, jnp.clip(1 - (2 * ratio - 1) ** 3, LOWERING, 2), RAISING)
         damping = jnp.clip(damping, (LEAST_DAMPING_ROUNDINGS * roundoff(r.dtype)) ** 2, 1 / roundoff(r.dtype))
         # NaN would send the whole block down the solver's slow path.
-        trial = self._with_step(trial._replace(damping=damping), data, *(jnp.where(accepted, a, 0) for a in (A, r)))
+        trial = self._with_step(
+            trial._replace(damping=damping), data, *(jnp.where(accepted, a, 0) for a in (A, r, information))
+        )
         share = backtrack(s.promised, gained)
         shorter = s._replace(step=share * s.step, promised=share * s.promised, steps=trial.steps)
         s = choose(accepted, trial, shorter._replace(damping=damping))
@@ -126,10 +129,10 @@ class Descend(_Stage):
         stage = jnp.where(has_slowed | (s.steps >= data.max_steps), EXAMINE, s.stage)
         return s._replace(stage=jnp.where(has_no_start, DONE, stage), status=first_fault((has_no_start, fault)))
 
-    def _with_step(self, s: Search, data: Data, A: Array, r: Array) -> Search:
+    def _with_step(self, s: Search, data: Data, A: Array, r: Array, information: Array) -> Search:
         """The prior and the damping are both diagonal, and so make one prior on the step."""
         of_prior = jnp.where(data.is_flat, 0, 1).astype(r.dtype)
-        information = of_prior + (jnp.where(data.is_exact[:, None], 0, A) ** 2).sum(0)
+        information += of_prior
         of_damping = s.damping * jnp.where(information > 0, information, 1)
         precision = of_prior + of_damping
         z = jnp.where(data.is_flat | ~jnp.isfinite(s.z), 0, s.z)
@@ -148,9 +151,9 @@ class Examine(_Stage):
         z = jnp.where(data.is_flat, 0, s.z)
         solved = self.solve(data, A, r, -z, jnp.where(data.is_flat, 0, 1).astype(r.dtype), ["multiplier"])
 
-        # Along the columns of the posterior's factor G, the linearised χ² / 2 has curvature I, and the true one I - GᵀSG.
+        # Along the columns of the posterior's factor G, χ² / 2 has curvature I - GᵀSG, and I once it is linearised.
         G, observed = solved.factor, data.noise.observed[:, 0]
-        pull = times(matmul(A, G).T, jnp.where(data.is_exact, 0, r)) - times(G.T, z)
+        pull = times(G.T, times(A.T, jnp.where(data.is_exact, 0, r)) - z)
         weights = data.noise.unwhiten(solved.multiplier[:, None])[:, 0]
         S = weighted_hessian(f, s.theta, matmul(data.F, G), weights, observed)
         axes = conjugate(jnp.eye(len(G), dtype=G.dtype) - S, LEAST_BEND)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base import vary_together
+from .._base import total, vary_together
 
 # `OK` promises a twentieth of a standard deviation. Newton's step understates the distance to a flat-bottomed optimum.
 TOLERANCE = 0.02
@@ -39,9 +39,9 @@ def conjugate(M: Array, floor: Any) -> Conjugate:
 
     def eliminate(_: Any, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         M, E, inverse, left = carry
-        own = jnp.arange(n) == jnp.argmax(jnp.where(left, (M * identity).sum(1), -jnp.inf))
-        column, direction = (jnp.where(own, a, 0).sum(1) for a in (M, E))
-        bend = jnp.where(own, column, 0).sum()
+        own = jnp.arange(n) == jnp.argmax(jnp.where(left, jnp.diagonal(M), -jnp.inf))
+        column, direction = times(M, own), times(E, own)
+        bend = times(column, own)
         # If M is definite, the pivot is its largest entry. Otherwise that entry keeps the multiples within 1.
         pivot = jnp.maximum(jnp.where(left, jnp.abs(column), 0), jnp.where(own, floor, 0)).max()
         multiples = jnp.where(left & ~own, column / pivot, 0)
@@ -49,13 +49,13 @@ def conjugate(M: Array, floor: Any) -> Conjugate:
         return M - half - half.T, E - jnp.outer(direction, multiples), inverse + jnp.outer(own, multiples), left & ~own
 
     M, E, inverse, _ = lax.fori_loop(1, n, eliminate, vary_together((M, identity, identity, jnp.ones(n, bool))))
-    bends = (M * identity).sum(1)
+    bends = jnp.diagonal(M)
     return Conjugate(E, inverse, jnp.maximum(jnp.abs(bends), floor), bends < -floor)
 
 
 def times(A: Array, x: Array) -> Array:
     """A x at full precision, which XLA fuses."""
-    return (A * x).sum(-1)
+    return total((A * x)[..., None])[..., 0, 0]
 
 
 def backtrack(promised: Array, gained: Array) -> Array:

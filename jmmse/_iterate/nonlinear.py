@@ -34,8 +34,9 @@ from .linearised import Inputs, Model
 Prior = TypeVar("Prior", Gaussian, Mixture)
 
 CAUSES = {
-    Status.INVALID_H: "f or its derivative is NaN or inf at the start, in a row that is observed. Pass a start at which "
-    "both are finite (the default is the prior's mean), look for NaN in start and args, or leave that row out with mask.",
+    Status.INVALID_H: "f or its derivative is NaN or inf at the start, in a row that is observed. Pass a start at "
+    "which both are finite (the default is the prior's mean), look for NaN in start and args, or leave that row out "
+    "with mask.",
     Status.UNDETERMINED: "where the search ended, f does not change along a direction in which the prior is flat. Give "
     "that coordinate a finite prior variance, add observations, or pass a start nearer the answer.",
     Status.ILL_CONDITIONED: "where the search ended, the derivatives of f in its unknowns are so nearly dependent that "

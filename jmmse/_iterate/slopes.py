@@ -20,7 +20,9 @@ Function = Callable[[Array], Array]
 def linearise(f: Function, theta: Array, directions: Array) -> tuple[Array, Array]:
     """f(θ), and its Jacobian times the matrix of `directions`."""
     theta, directions = vary_together((theta, directions))
-    return jax.vmap(lambda direction: jax.jvp(f, (theta,), (direction,)), 1, (None, 1))(directions)
+    value, slopes = jax.vmap(lambda direction: jax.jvp(f, (theta,), (direction,)), 1, (None, 0))(directions)
+    # XLA would otherwise compute the Jacobian again for each reader, and with a stride that it cannot vectorise.
+    return value, lax.optimization_barrier(slopes).T
 
 
 def weighted_hessian(f: Function, theta: Array, directions: Array, weights: Array, observed: Array) -> Array:

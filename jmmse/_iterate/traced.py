@@ -42,10 +42,13 @@ def trace(
 ) -> tuple[Traced, list[Array]]:
     """`function` for arguments of these types, with its result `checked`. Then the arrays that it closes over."""
     closed, result = jax.make_jaxpr(lambda *args: checked(function(*args)), return_shape=True)(*args)
-    jaxpr = pe.convert_constvars_jaxpr(closed.jaxpr)
+    constants = list(closed.consts)
+    jaxpr = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(
+        constants, *jax.tree.leaves(args)
+    ).jaxpr
     # JAX drops no dead code within a lowering, where an operation would then store all its results.
     jaxpr, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    return Traced(function, jaxpr, result), list(closed.consts)
+    return Traced(function, jaxpr, result), constants
 
 
 def _reference(function: Callable[..., Any]) -> Callable[[], Any]:

@@ -43,8 +43,8 @@ def laplace(
         f: Written in JAX for one problem. It returns the observations in y's order along `obs_dim`.
         param_dim: The name of the result's dimension that counts the coordinates of θ. It has the labels of the prior,
             or else those of `start`.
-        args: DataArrays. f gets each as floats over `obs_dim` and `param_dim`, in that order, or over as many of the two
-            as it has. Its other dimensions count problems.
+        args: DataArrays. f gets each as floats over `obs_dim` and `param_dim`, in that order, or over those of the two
+            that it has. Its other dimensions count problems.
         start: Has `param_dim`, as the ``posterior_mean`` of an earlier result does. The default is the prior's mean.
         max_steps: As for `jmmse.laplace`.
 
@@ -74,7 +74,7 @@ def laplace(
 
 @dataclasses.dataclass(frozen=True)
 class _Model:
-    """Equal to its copies, so a worker compiles it once. Another call is another model, since a global may have changed."""
+    """Equal to its copies, so a worker compiles it once. Each call has its own, since a global may have changed."""
 
     f: Callable[..., Any] = dataclasses.field(compare=False)
     ranks: tuple[int, ...]  # of each of its args, in one problem
