@@ -96,6 +96,7 @@ def _fit_each(model: Traced, start: Array, constants: Any, args: Any, max_steps:
     data = Data(with_axes(constants, rank), args, with_axes(max_steps, rank))
     found = iterate((Climb(model), Examine(model)), Search.at(lax.stop_gradient(start)), data, rank)
 
+    # A flat parameter is independent of the others, and has variance 1 while they are factored.
     is_flat = found.is_flat
     F = jnp.where(is_flat[..., None], 0, found.root)
     F = jnp.concatenate([F, is_flat[..., None] * jnp.eye(p, dtype=F.dtype)], -1)

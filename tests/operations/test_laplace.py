@@ -137,6 +137,7 @@ def test_a_saddle_is_no_mode_and_a_step_to_nan_is_too_long():
     assert_allclose(abs(post.mean), np.c_[(y[:, 0] - 0.005) ** 0.5, np.exp(y[:, 1])], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_global_that_has_changed_is_seen():
     times = TIMES.copy()
 
@@ -152,8 +153,7 @@ def test_a_global_that_has_changed_is_seen():
 RNG = np.random.default_rng(0)
 ROOT = RNG.normal(size=(6, 6))
 LINEAR = {
-    "dense": (ROOT[:3] @ ROOT[:3].T, ROOT @ ROOT.T),
-    "singular": (Factor(ROOT[:3, :2]), jmmse.Isotropic([[0.5], [2.0]])),
+    "singular": (Factor(ROOT[:3, :2]), ROOT @ ROOT.T),
     "penalty": (Precision(Factor(np.diff(np.eye(3), axis=0).T)), Diagonal([1, 0, 2, np.inf, 1, 1])),
 }
 

@@ -30,6 +30,7 @@ def fit(prior=PRIOR, f=decay, y=Y, args=(TIME, OFFSET), **options):
     return jmmse.xarray.laplace(prior, f, y, **dict(noise=1e-4, args=args) | DIMS | options)
 
 
+@pytest.mark.slow
 def test_a_lazy_cube_with_gaps_and_labels_in_any_order():
     pytest.importorskip("dask")
     y = Y.where((Y.time != 4) | (Y.row != 1)).transpose("time", ...).chunk(row=2, time=3)
@@ -42,13 +43,13 @@ def test_a_lazy_cube_with_gaps_and_labels_in_any_order():
 
 
 @pytest.mark.slow
-def test_an_earlier_result_is_a_prior_and_a_failure_is_named():
-    first = fit(cov=True)
-    both = fit(first)
-    xr.testing.assert_allclose(both.posterior_mean, TRUTH, atol=1e-4)
-    assert_allclose(both.posterior_std, first.posterior_std / 2**0.5, rtol=1e-3)
-    with pytest.raises(jmmse.EstimationError, match=r"INVALID_H: f or its derivative.* at row=0, column=2"):
-        fit(args=(TIME, OFFSET.where(OFFSET < 2)))
+def test_an_earlier_result_is_a_prior_and_a_failure_is_flagged():
+    cov = xr.DataArray(1e-14 * np.eye(2), {"term": TRUTH.term}, ("term", "term_2"))
+    earlier = xr.Dataset({"posterior_mean": TRUTH, "posterior_cov": cov})
+    result = fit(earlier, y=Y + 0.01, args=(TIME, OFFSET.where(OFFSET < 2)), check=False)
+    assert result.status[0].values.tolist() == [0, 0, jmmse.Status.INVALID_H]
+    assert_allclose(result.posterior_mean.transpose(*TRUTH.dims)[:, :2], TRUTH[:, :2], atol=1e-6)
+    assert_allclose(result.chi2[:, :2], 6, rtol=1e-4)
 
 
 def test_a_worker_compiles_one_call_once():
