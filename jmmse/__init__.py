@@ -8,6 +8,7 @@ from ._estimator import Estimator, estimator
 from ._fit import Fit, fit
 from ._gaussian import Gaussian, Precision
 from ._info import EstimationError, Info
+from ._iterate import fit_each, laplace
 from ._leave_one_out import leave_one_out
 from ._mixture import Mixture
 from ._native import default_implementation
@@ -36,11 +37,13 @@ __all__ = [
     "default_implementation",
     "estimator",
     "fit",
+    "fit_each",
     "kalman_filter",
     "kalman_leave_one_out",
     "kalman_predict",
     "kalman_sample",
     "kalman_smoother",
+    "laplace",
     "leave_one_out",
     "posterior",
     "posterior_cost",

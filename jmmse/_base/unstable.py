@@ -7,6 +7,7 @@ When a new JAX breaks jmmse, the mend belongs here.
 import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -107,6 +108,20 @@ def set_transpose(primitive: Primitive, rule: Callable[..., list[Any]]) -> None:
 def is_traced(tree: Any) -> bool:
     """Whether any leaf has no value yet, under ``jit``, ``vmap`` or ``grad``."""
     return any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(tree))
+
+
+def closure_free(function: Callable[..., Any], *args: Any) -> tuple[Any, list[Array], Any]:
+    """A program that first takes the arrays that `function` closes over, those arrays, and the result's type."""
+    closed, result = jax.make_jaxpr(function, return_shape=True)(*args)
+    constants = list(closed.consts)
+    jaxpr = jax.make_jaxpr(partial(jax.core.eval_jaxpr, closed.jaxpr))(constants, *jax.tree.leaves(args)).jaxpr
+    # JAX drops no dead code within a lowering, where an operation would then store all its results.
+    return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0], constants, result
+
+
+def evaluate(jaxpr: Any, *leaves: Array) -> list[Array]:
+    """Run a program from `closure_free`."""
+    return jax.core.eval_jaxpr(jaxpr, (), *leaves)
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:

@@ -1,9 +1,9 @@
 """The binding of the C++ kernels: that of the solve and that of series, each for CPUs and for NVIDIA GPUs."""
 
 from . import library
-from .call import call
 from .choice import default_implementation, takes, with_fallback
 from .cuda import has_first_path
+from .custom_call import call
 from .layout import Layout
 
 __all__ = ["Layout", "call", "default_implementation", "has_first_path", "takes", "with_fallback"]
