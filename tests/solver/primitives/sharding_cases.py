@@ -297,7 +297,7 @@ def test_series(layout, own_gaps):
     args = draw(rng, *BATCH, 5, 1), np.float64(1)
     mean, cov, log_evidence, _ = jax.vmap(jax.vmap(lambda y: one._replace(y=y).smoothed()))(args[0])
     assert_close(layout.run(layout.mapped(smooth, args), args), (mean, jnp.diagonal(cov, 0, -2, -1), log_evidence))
-    got = layout.run(gradient(layout.mapped(lambda args: smooth(args)[2:], args)), args)
+    got = layout.run(gradient(layout.mapped(lambda args: smooth(args)[2:], args)), args, reduced=one.Q.size)
     assert_close(got, jax.jit(gradient(lambda args: smooth(args)[2:]))(args))
 
 
