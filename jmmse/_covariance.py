@@ -225,21 +225,24 @@ class Cholesky(Covariance):
         factor, slack = _route_derivative(self.factor, self.slack)
         return factor.astype(dtype), slack.astype(dtype)
 
-    def _parts(self, k: int, for_reading: bool = False) -> tuple[Array, Array, Array]:
+    def _for_reading(self) -> "Cholesky":
+        """With every open coordinate marked as flat."""
+        return Cholesky._from_fields(jnp.where(self.factor == -jnp.inf, jnp.inf, self.factor), self.slack)
+
+    def _parts(self, k: int) -> tuple[Array, Array, Array]:
         """Which coordinates are flat, the factor with 1 on those, and the slack."""
         factor, slack = self._operands(self.factor.dtype)
-        factor = jnp.where(factor == -jnp.inf, jnp.inf, factor) if for_reading else factor
         flat, factor = split_flat(factor, Form.TRIANGULAR, k)
         return flat, lower_in_value(factor), slack
 
     def _variances(self, k: int) -> Array:
-        flat, F, slack = self._parts(k, for_reading=True)
+        flat, F, slack = self._for_reading()._parts(k)
         variances = abs2(jax.lax.stop_gradient(F)).sum(-1, keepdims=True)
         change = vanishing(lambda F, slack: abs2(finite(F)).sum(-1, keepdims=True) + diagonal(slack), F, slack)
         return jnp.where(flat, jnp.inf, jnp.where(jnp.isfinite(variances), variances + change, jnp.nan))
 
     def _matrix(self, k: int) -> Array:
-        flat, F, slack = self._parts(k, for_reading=True)
+        flat, F, slack = self._for_reading()._parts(k)
         matrix = hermitian(product(F, adjoint(F))) + vanishing(hermitian, slack)
         return jnp.where(diagonal_matrix(flat), jnp.inf, matrix)
 

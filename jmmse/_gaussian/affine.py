@@ -48,8 +48,7 @@ def for_reading(cov: Covariance) -> tuple[Covariance, Array]:
     """`cov` with every open coordinate marked as flat, and whether they were marked as dependent."""
     if not isinstance(cov, Cholesky):
         return cov, jnp.bool(False)
-    is_marked = cov.factor == -jnp.inf
-    return Cholesky._from_fields(jnp.where(is_marked, jnp.inf, cov.factor), cov.slack), ~every(~is_marked)
+    return cov._for_reading(), ~every(cov.factor != -jnp.inf)
 
 
 def finite_part(cov: Covariance, k: int) -> Covariance:

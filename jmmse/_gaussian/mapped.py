@@ -23,7 +23,7 @@ from .._base import (
 )
 from .._covariance import Cholesky, Covariance, Diagonal, Isotropic
 from .._solver import Form, Problem
-from .affine import finite_part, for_reading, map_gaussian
+from .affine import finite_part, map_gaussian
 from .density import draw, evidence
 
 # Up to this many coordinates the variances are written out term by term, which XLA fuses into one pass.
@@ -81,7 +81,7 @@ class Mapped(Covariance):
         for_inner, for_noise = jax.random.split(key)
         n, (flat_rows, *_) = self.A.shape[-1], self._parts()
         theta = draw(
-            for_inner, jnp.zeros_like(mean, shape=(*mean.shape[:-2], n, 1)), finite_part(for_reading(self.inner)[0], n)
+            for_inner, jnp.zeros_like(mean, shape=(*mean.shape[:-2], n, 1)), finite_part(self.inner._for_reading(), n)
         )
         x = draw(for_noise, mean + product(self.A, theta), self._noise_form())
         return jnp.where(flat_rows, jnp.nan, x)
@@ -95,12 +95,12 @@ class Mapped(Covariance):
 
     def _parts(self) -> tuple[Array, Array, Array, Array]:
         """Which rows are flat, and A, the factor and the slack with nothing but finite numbers."""
-        flat, F, slack = self.inner._parts(self.A.shape[-1], for_reading=True)
+        flat, F, slack = self.inner._for_reading()._parts(self.A.shape[-1])
         entered = matmul((self.A != 0).astype(self.noise.dtype), flat.astype(self.noise.dtype)) > 0
         return entered | (self.noise == jnp.inf), finite(self.A), finite(F), slack
 
     def _is_valid(self) -> Any:
-        _, F, _ = self.inner._parts(self.A.shape[-1], for_reading=True)
+        _, F, _ = self.inner._for_reading()._parts(self.A.shape[-1])
         return every(jnp.isfinite(F)) & every(self.noise >= 0) & jnp.isfinite(self.A).all(-1, keepdims=True)
 
 

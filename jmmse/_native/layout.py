@@ -20,6 +20,16 @@ SLOTS = (
 )
 
 
+def input_slot(name: str) -> str:
+    """Of a field of a `Problem` or a `Series`. A series' slack shares the slot of its covariance."""
+    return "prior_mean" if name == "mean" else name.removesuffix("_slack")
+
+
+def output_slot(name: str) -> str:
+    """Of a result."""
+    return f"posterior_{name}" if name in ("factor", "slack") else name
+
+
 class Path(enum.IntEnum):
     """One try at a problem. WIDE and CAREFUL ones are retries, in double precision, of those still pending."""
 

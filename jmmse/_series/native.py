@@ -37,8 +37,8 @@ def run(s: Series, wanted: Collection[str], target: Target) -> Results:
         covariances = run(s.replace(**blank), of_model, dataclasses.replace(target, parts=model_parts))
         return covariances | run(s, set(wanted) - of_model, target)
     outputs = [describe_output(name, s) for name in sorted({*wanted, "status"})]
-    results = _call(s, {}, {_output_slot(o.name): (o.shape(s.batch), o.dtype) for o in outputs}, target)
-    return {o.name: results[_output_slot(o.name)] for o in outputs}
+    results = _call(s, {}, {_native.output_slot(o.name): (o.shape(s.batch), o.dtype) for o in outputs}, target)
+    return {o.name: results[_native.output_slot(o.name)] for o in outputs}
 
 
 def cotangents(s: Series, failed: Array, given: Results, shapes: dict[str, Any], target: Target) -> Results:
@@ -50,7 +50,7 @@ def cotangents(s: Series, failed: Array, given: Results, shapes: dict[str, Any],
     def of_slice(args: tuple[Series, Array, Results]) -> Results:
         s, failed, given = args
         batch = batch_of(jax.tree.leaves(args))
-        slots = {name: f"{_input_slot(name)}_bar" for name in shapes}
+        slots = {name: f"{_native.input_slot(name)}_bar" for name in shapes}
         types: dict[str, Any] = {slot: (batch + shapes[name][-2:], s.y.dtype) for name, slot in slots.items()}
         given = {f"{name}_bar": a for name, a in given.items()}
         each = _call(s, given, types | {"reverse_status": ((*batch, 1, 1), jnp.int32)}, target)
@@ -80,7 +80,7 @@ def _as_the_kernel_takes(cotangents: Results) -> Results:
 
 def _call(s: Series, given: Results, types: dict[str, Any], target: Target) -> Results:
     """The keys are slots."""
-    args = {_input_slot(name): a for name in INPUTS if (a := getattr(s, name)) is not None} | given
+    args = {_native.input_slot(name): a for name in INPUTS if (a := getattr(s, name)) is not None} | given
     lengths = {slot: a.shape[-2] for slot, a in args.items()} | {slot: shape[-2] for slot, (shape, _) in types.items()}
     o = s.options
     layout = _native.Layout(
@@ -100,14 +100,6 @@ def _call(s: Series, given: Results, types: dict[str, Any], target: Target) -> R
         varying=frozenset(slot for slot, length in lengths.items() if length != 1),
     )
     return _native.call(layout, args, types, target)
-
-
-def _input_slot(name: str) -> str:
-    return "prior_mean" if name == "mean" else name.removesuffix("_slack")
-
-
-def _output_slot(name: str) -> str:
-    return "posterior_factor" if name == "factor" else name
 
 
 def _passed_limit(s: Series) -> str | None:

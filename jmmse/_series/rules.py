@@ -26,10 +26,8 @@ from .._native import with_fallback
 from . import native, plain
 from .problem import DATA, DIFFERENTIABLE, OF_MODEL, OF_READINGS, Series, describe_output
 
-# The results that have derivatives.
-OF_EVIDENCE = frozenset(
-    {"log_evidence", "chi2", "log_normalizer"}
-)  # the last is the first plus χ² / 2, for `pull_back`
+# The results that have derivatives. The log normalizer, which only `pull_back` has, is the log evidence plus χ² / 2.
+OF_EVIDENCE = frozenset({"log_evidence", "chi2", "log_normalizer"})
 PULLED_BACK_IN_KERNEL = OF_EVIDENCE | {"mean", "slack", "cov", "var"}
 MOVING = PULLED_BACK_IN_KERNEL | set(OF_READINGS)
 

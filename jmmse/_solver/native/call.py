@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Collection
 
 from ..._base import Results, Target
-from ..._native import call
+from ..._native import call, output_slot
 from ..problem import OF_MODEL, Problem, describe_output, status_of_models
 from .choice import replaces_prior
-from .slots import inputs_of, layout_of, output_slot
+from .slots import inputs_of, layout_of
 
 
 def solve(p: Problem, wanted: Collection[str], target: Target, earlier: Results | None = None) -> Results:

@@ -9,7 +9,7 @@ from ... import _native
 from ..._base import Target, batch_of
 from ..plain import UNKNOWNS_PER_ROW, has_noise_level, is_large, is_rescaled, is_reweighted, is_wide, serves_many
 from ..problem import EXTRAS, Form, Problem
-from .slots import inputs_of, layout_of, output_slot
+from .slots import inputs_of, layout_of
 
 MAX_ROWS = 2**24  # a lane holds a row's number as a float
 MAX_ENTRIES = 2**29  # and indexes a matrix with an int
@@ -86,5 +86,5 @@ def _suits_a_warp(p: Problem) -> bool:
 
 
 def _has_first_path(p: Problem, wanted: Collection[str], reverse: bool) -> bool:
-    slots = *inputs_of(p), *(["reverse_status"] if reverse else map(output_slot, wanted))
+    slots = *inputs_of(p), *(["reverse_status"] if reverse else map(_native.output_slot, wanted))
     return _native.has_first_path(layout_of(p, reverse)._replace(slots=slots))

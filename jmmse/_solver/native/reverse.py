@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._base import Results, Target, batch_of, density_power, in_turns, sum_to, widen
-from ..._native import call
+from ..._native import call, input_slot, output_slot
 from ..plain import Noise, with_white_noise
 from ..problem import Form, Problem, Solution
-from .slots import input_slot, inputs_of, layout_of, output_slot
+from .slots import inputs_of, layout_of
 
 # Whitening dense noise and undoing that holds about this many matrices of its size.
 WHITENING_COPIES = 8

@@ -3,18 +3,8 @@
 import jax.numpy as jnp
 
 from ..._base import Results
-from ..._native import Layout
+from ..._native import Layout, input_slot
 from ..problem import Problem
-
-
-def input_slot(name: str) -> str:
-    """Of a field of a Problem."""
-    return "prior_mean" if name == "mean" else name
-
-
-def output_slot(name: str) -> str:
-    """Of a field of a Solution."""
-    return f"posterior_{name}" if name in ("factor", "slack") else name
 
 
 def inputs_of(p: Problem) -> Results:
