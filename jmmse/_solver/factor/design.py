@@ -36,11 +36,11 @@ from ..._base import (
     total,
 )
 from ..problem import EXTRAS, Form, Problem
-from .inputs import in_range, is_regular, observed
+from ..inputs import in_range, is_regular, observed
 from .observations_side import ObservationsSide
 from .routines import Routines
 from .sides import Fitted, Whitened, is_many, is_wide, load
-from .thresholds import MAX_INFLATION
+from ..thresholds import MAX_INFLATION
 from .unknowns_side import UnknownsSide, least_squares_chi2
 
 Side = UnknownsSide | ObservationsSide

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ..._base import (
+from ...._base import (
     abs2,
     adjoint,
     cholesky,
@@ -28,11 +28,11 @@ from ..._base import (
     stack,
     total,
 )
-from ..problem import Problem
+from ...problem import Problem
 from .elimination import eliminate
 from .innovations import Innovations, as_innovations, is_certain
-from .inputs import observed
-from .thresholds import AGREEMENT_ROUNDINGS, AGREEMENT_SDS
+from ...inputs import observed
+from ...thresholds import AGREEMENT_ROUNDINGS, AGREEMENT_SDS
 
 
 class Exchanged(NamedTuple):

@@ -18,7 +18,7 @@ from .designs import Side, Variations, VariedSide, apply_varied, as_each_model, 
 from .observations_side import UNKNOWNS_PER_ROW, ObservationsSide
 from .routines import Routines, offset_of
 from .sides import Fitted, Whitened, inflation_by_data, is_wide, load, serves_many
-from .thresholds import FAST_MARGIN, MAX_MEAN_SHIFT, MAX_SD_CHANGE
+from ..thresholds import FAST_MARGIN, MAX_MEAN_SHIFT, MAX_SD_CHANGE
 from .unknowns_side import UnknownsSide, least_squares_chi2
 
 

@@ -7,15 +7,15 @@ from .fast import solve as fast_solve
 from .fast_derivatives import has_closed_form, linearise
 from .gain_form import solve as solve_by_gain
 from .innovations import as_innovations
-from .inputs import Noise, is_regular, is_symmetric, observed, observed_noise, split_flat, with_white_noise
+from ..inputs import Noise, is_regular, is_symmetric, observed, observed_noise, split_flat, with_white_noise
 from .observations_side import UNKNOWNS_PER_ROW
 from .orthogonal import is_large, triangularize
 from .paths import solve
 from .reduction import can_reduce, solve_reduced
-from .rounding import with_a_digit
+from ..rounding import with_a_digit
 from .routines import Products, Routines, SharedModel
 from .sides import is_wide, serves_many
-from .thresholds import (
+from ..thresholds import (
     AGREEMENT_ROUNDINGS,
     ARITHMETIC_ROUNDINGS,
     FAST_MARGIN,

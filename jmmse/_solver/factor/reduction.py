@@ -39,7 +39,7 @@ from ..._base import (
     total,
 )
 from ..problem import Form, Problem
-from .inputs import Noise
+from ..inputs import Noise
 from .orthogonal import orthogonalize
 
 Solver = Callable[[Problem, Collection[str]], Results]

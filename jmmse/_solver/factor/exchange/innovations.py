@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import (
+from ...._base import (
     abs2,
     adjoint,
     beside,
@@ -26,10 +26,10 @@ from ..._base import (
     real_type,
     roundoff,
 )
-from ..problem import Form, Problem
-from .inputs import is_symmetric, split_prior
+from ...problem import Form, Problem
+from ...inputs import is_symmetric, split_prior
 from .orthogonal import LARGE, decorrelating_transform
-from .thresholds import ARITHMETIC_ROUNDINGS, RANK_ROUNDINGS
+from ...thresholds import ARITHMETIC_ROUNDINGS, RANK_ROUNDINGS
 
 # Enough steps to make the update a good matrix product, and few enough for a step to stay in the cache.
 PANEL = 64

@@ -23,11 +23,11 @@ from ..._base import (
     total,
 )
 from ..problem import Form, Problem
-from .inputs import Noise, in_range, is_regular
-from .roots import any_root, prior_root
+from ..inputs import Noise, in_range, is_regular
+from ..roots import any_root, prior_root
 from .routines import Routines
 from .sides import Fitted, Whitened, inflation_by_data, serves_many
-from .thresholds import MAX_INFLATION
+from ..thresholds import MAX_INFLATION
 
 # χ² = |b|² - |t|² loses as many digits as the signal |b|² exceeds it. Up to this ratio that is two, as elsewhere.
 MAX_SIGNAL = MAX_INFLATION

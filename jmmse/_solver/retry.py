@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import Results, Target, can_gather, in_rounds, update_if, with_rank
-from ..problem import OF_MODEL, Form, Pending, Problem, as_solution_of, multiplied_out, status_of_models
+from .._base import Results, Target, can_gather, in_rounds, update_if, with_rank
+from .problem import OF_MODEL, Form, Pending, Problem, as_solution_of, multiplied_out, status_of_models
 from . import careful
 from .orthogonal import is_large
 from .sides import is_wide, serves_many

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import (
+from ...._base import (
     abs2,
     adjoint,
     diagonal,
@@ -26,7 +26,7 @@ from ..._base import (
 )
 from .innovations import Innovations
 from .orthogonal import by_library_if_large
-from .thresholds import AGREEMENT_ROUNDINGS, ARITHMETIC_ROUNDINGS, MAX_UNIT_RATIO, MIN_SPREAD_SHARE, RANK_ROUNDINGS
+from ...thresholds import AGREEMENT_ROUNDINGS, ARITHMETIC_ROUNDINGS, MAX_UNIT_RATIO, MIN_SPREAD_SHARE, RANK_ROUNDINGS
 
 
 class Eliminated(NamedTuple):

@@ -44,7 +44,7 @@ from ..._base import (
 )
 from ..problem import EXTRAS, Form, Problem, Solution
 from .exchange import exchange
-from .inputs import Noise, is_regular, observed, split_prior, with_white_noise
+from ..inputs import Noise, is_regular, observed, split_prior, with_white_noise
 from .orthogonal import rotation
 
 

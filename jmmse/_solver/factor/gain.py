@@ -23,11 +23,11 @@ from ..._base import (
     total,
 )
 from ..problem import Form, Problem
-from .inputs import Noise
-from .roots import is_semidefinite, prior_root
+from ..inputs import Noise
+from ..roots import is_semidefinite, prior_root
 from .routines import Routines
 from .sides import Fitted, Whitened, inflation_by_data
-from .thresholds import MAX_INFLATION
+from ..thresholds import MAX_INFLATION
 
 # From this many unknowns for each row, updating a factor row by row beats factoring n x n.
 UNKNOWNS_PER_ROW = 16

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import (
+from .._base import (
     as_factor_of,
     cholesky,
     diagonal,
@@ -17,7 +17,7 @@ from ..._base import (
     hermitian,
     ratio_or_zero,
 )
-from ..problem import Form, Problem
+from .problem import Form, Problem
 from .inputs import in_range, is_regular, is_symmetric, null_pivot
 from .thresholds import MAX_INFLATION, RANK_ROUNDINGS, REGULAR_PIVOT
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ..._base import (
+from .._base import (
     SMALL,
     abs2,
     cholesky,
@@ -19,7 +19,7 @@ from ..._base import (
     solve_lower,
     total,
 )
-from ..problem import Form, Problem
+from .problem import Form, Problem
 from .thresholds import MAX_ASYMMETRY, RANGE_MARGIN, RANK_ROUNDINGS, REGULAR_PIVOT
 
 

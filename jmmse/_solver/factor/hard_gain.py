@@ -42,11 +42,11 @@ from ..._base import (
 from ..problem import Form, Pending, Problem, first_fault
 from .careful import is_implausible, is_in_range, report
 from .innovations import as_innovations, rounded_variance
-from .inputs import Noise, in_range, observed_noise, split_prior
+from ..inputs import Noise, in_range, observed_noise, split_prior
 from .orthogonal import triangularize
-from .roots import prior_root
-from .rounding import Pull, Response, Rounding, prior_spread, with_a_digit
-from .thresholds import FAST_MARGIN, MAX_INFLATION, MAX_MEAN_SHIFT
+from ..roots import prior_root
+from ..rounding import Pull, Response, Rounding, prior_spread, with_a_digit
+from ..thresholds import FAST_MARGIN, MAX_INFLATION, MAX_MEAN_SHIFT
 
 
 class _Prior(NamedTuple):

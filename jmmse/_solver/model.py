@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import adjoint, column_norms, every, narrow_like, total
-from ..problem import Form, Problem
+from .._base import adjoint, column_norms, every, narrow_like, total
+from .problem import Form, Problem
 from .inputs import Noise, in_range, split_prior
 from .rounding import prior_spread
 from .routines import SharedModel

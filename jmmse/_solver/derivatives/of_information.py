@@ -40,7 +40,7 @@ from ..._base import linear_matmul as matmul
 from ..problem import EXTRAS, Form, Problem
 from . import fast
 from .designs import has_noise_level, is_rescaled, is_reweighted
-from .inputs import in_range
+from ..inputs import in_range
 from .routines import Routines
 from .sides import Whitened, is_wide, serves_many
 from .unknowns_side import UnknownsSide

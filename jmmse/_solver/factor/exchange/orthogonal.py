@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import (
+from ...._base import (
     adjoint,
     diagonal,
     diagonal_matrix,
@@ -22,8 +22,8 @@ from ..._base import (
     roundoff,
     solve_lower,
 )
-from ..problem import Form, Problem
-from .thresholds import ARITHMETIC_ROUNDINGS
+from ...problem import Form, Problem
+from ...thresholds import ARITHMETIC_ROUNDINGS
 
 # From this many coordinates, the steps of the careful path are done by LAPACK, and no longer by the kernel.
 LARGE = 384
