@@ -56,7 +56,7 @@ from .linalg import (
 from .modes import jit, with_promotion
 from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
 from .pytree import Labels, Pytree, publish
-from .turns import can_gather, in_rounds, in_turns, pull_back_in_rounds, replace_seldom, update_if, where_flagged
+from .turns import ROUND_BYTES, in_rounds, in_turns, pull_back_in_rounds, round_width, where_flagged
 from .unstable import (
     accepts_handler,
     call_in_parts,
@@ -71,6 +71,7 @@ from .unstable import (
 from .widening import in_float64, jvp_in_float64, lower_in_float64, narrow_like, widen
 
 __all__ = [
+    "ROUND_BYTES",
     "SMALL",
     "Form",
     "Labels",
@@ -90,7 +91,6 @@ __all__ = [
     "batch_of",
     "beside",
     "call_in_parts",
-    "can_gather",
     "cholesky",
     "cholesky_tangent",
     "closure_free",
@@ -140,8 +140,8 @@ __all__ = [
     "ratio_or_zero",
     "ready",
     "real_type",
-    "replace_seldom",
     "right_singular",
+    "round_width",
     "roundoff",
     "row_squares",
     "safe_sqrt",
@@ -151,7 +151,6 @@ __all__ = [
     "stack",
     "sum_to",
     "total",
-    "update_if",
     "vanishing",
     "vary_together",
     "where_flagged",

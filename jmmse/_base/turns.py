@@ -1,8 +1,8 @@
 """A batch taken in parts: in slices, so that temporaries stay small, or only where there is work to do."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .arrays import batch_of
-from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
+from .operation import Results, Target
 
 # A slice's temporaries take about this much. On a CPU that hides the loop and stays in a large cache. An accelerator
 # needs more problems at once to keep it busy.
@@ -86,33 +86,35 @@ def where_flagged(
     def for_all() -> Results:
         return {name: jnp.where(flags, a.astype(kept[name].dtype), kept[name]) for name, a in function(args).items()}
 
-    gathers = can_gather(batch, target)
-    return lax.cond(flags.any(), partial(in_rounds, function, args, flags, kept) if gathers else for_all, lambda: kept)
+    width = round_width(math.prod(batch)) if target.is_one_device else None
+    gathers = width is not None and width < math.prod(batch)
+    gathered = partial(in_rounds, function, args, flags, kept, width)
+    return lax.cond(flags.any(), gathered if gathers else for_all, lambda: kept)
 
 
-def can_gather(batch: tuple[int, ...], target: Target, bytes_each: int = 0) -> bool:
-    """Whether `in_rounds` takes this batch, and is worth it."""
-    return target.is_one_device and math.prod(batch) > _round_width(math.prod(batch), bytes_each)
-
-
-def _round_width(size: int, bytes_each: int) -> int:
+def round_width(size: int, bytes_each: int = 0) -> int:
+    """How many of `size` problems to gather at a time, if each has `bytes_each` of temporaries."""
     width = max(MIN_ROUND, size // ROUNDS)
     return min(width, max(2, ROUND_BYTES // bytes_each)) if bytes_each else width  # a width of 1 would look shared
 
 
-def in_rounds(
-    function: Callable[[Any], Results], args: Any, flags: jax.Array, kept: Results, bytes_each: int = 0
-) -> Results:
-    """`where_flagged`, which runs `function` on the flagged problems alone, each with `bytes_each` of temporaries."""
+def in_rounds(function: Callable[[Any], Results], args: Any, flags: jax.Array, kept: Results, width: int) -> Results:
+    """`where_flagged`, which runs `function` on `width` of the flagged problems at a time."""
 
     def replace(where: Indices, _: jax.Array, results: Results) -> Results:
         found = function(jax.tree.map(partial(_gathered, where), args))
-        return {name: a.at[where].set(found[name].astype(a.dtype)) for name, a in results.items()}
+        found = {name: found[name].astype(a.dtype) for name, a in results.items()}
+        return {
+            name: found[name].reshape(a.shape) if _is_shared(a) else a.at[where].set(found[name])
+            for name, a in results.items()
+        }
 
-    return _over_rounds(replace, flags, batch_of(kept.values()), kept, bytes_each)
+    return _over_rounds(replace, flags, batch_of(kept.values()), kept, width)
 
 
-def pull_back_in_rounds(pull_back: Callable[[Any], Results], args: Any, flags: jax.Array, others: Results) -> Results:
+def pull_back_in_rounds(
+    pull_back: Callable[[Any], Results], args: Any, flags: jax.Array, others: Results, width: int
+) -> Results:
     """`pull_back(args)` for the flagged problems, beside the cotangents of the `others`.
 
     The cotangents to pull back are last in `args`. A result that problems share is summed over them.
@@ -128,7 +130,7 @@ def pull_back_in_rounds(pull_back: Callable[[Any], Results], args: Any, flags: j
         }
 
     start = {name: jnp.where(flags, 0, a) if a.shape[:-2] == batch else a for name, a in others.items()}
-    return _over_rounds(add, flags, batch, start)
+    return _over_rounds(add, flags, batch, start, width)
 
 
 def _is_shared(a: jax.Array) -> bool:
@@ -141,11 +143,11 @@ def _over_rounds(
     flags: jax.Array,
     batch: tuple[int, ...],
     state: State,
-    bytes_each: int = 0,
+    width: int,
 ) -> State:
     """`step` takes the indices of a round's problems, and which of them are repeats that only fill the last round."""
     size, flags = math.prod(batch), jnp.broadcast_to(flags[..., 0, 0], batch).ravel()
-    width, count = _round_width(size, bytes_each), flags.sum()
+    count = flags.sum()
     # The flagged problems first, then the first of them again. `jnp.nonzero` takes longer to compile.
     places = jnp.where(flags, jnp.cumsum(flags) - 1, size + width)
     order = jnp.full(size + width, flags.argmax()).at[places].set(jnp.arange(size), mode="drop")
@@ -165,40 +167,3 @@ def _gathered(where: Indices, a: jax.Array) -> jax.Array:
 def _within(where: Indices, a: jax.Array) -> Indices:
     """The same indices for an array that broadcasts against the batch."""
     return tuple(index * (size > 1) for index, size in zip(where, a.shape, strict=False))
-
-
-def update_if(needed: jax.Array, update: Callable[[State], State], state: State) -> State:
-    """`update(state)` if it is `needed`, as a `while_loop` that runs at most once: a `cond` copies the state."""
-    return lax.while_loop(lambda both: both[1], lambda both: (update(both[0]), ~both[1]), (state, needed))[0]
-
-
-# Flags, and the value that stands where they are set.
-Case = tuple[jax.Array, jax.Array]
-
-
-def replace_seldom(usual: jax.Array, *cases: Case) -> jax.Array:
-    """`usual` with the value of each case in turn where it holds. If none does, `usual` is neither read nor copied."""
-    usual, cases = operands((usual, cases))
-    return _replace((usual, cases), (Output.like("replaced", usual),))["replaced"]
-
-
-def _replaced(usual: jax.Array, cases: Sequence[Case]) -> jax.Array:
-    return reduce(lambda a, case: jnp.where(case[0], case[1], a), cases, usual)
-
-
-def _lower_replace(args: Any, outputs: Outputs, *_: Any) -> Results:
-    usual, cases = conformed(args[0], outputs[0], batch_of(jax.tree.leaves(args))), args[1]
-    needed = jnp.stack([flags.any() for flags, _ in cases]).any()
-    return {"replaced": update_if(needed, lambda usual: _replaced(usual, cases), usual)}
-
-
-def _replace_jvp(args: Any, tangents: Any, outputs: Outputs, _: None) -> tuple[Results, Results]:
-    def or_zero(tangent: jax.Array | None, a: jax.Array) -> jax.Array:
-        return jnp.zeros_like(a) if tangent is None else tangent
-
-    cases = [(flags, or_zero(change, value)) for (flags, value), (_, change) in zip(args[1], tangents[1], strict=True)]
-    return _replace(args, outputs), {"replaced": _replaced(or_zero(tangents[0], args[0]), cases)}
-
-
-_replace = Operation("replace_seldom", _lower_replace)
-_replace.defjvp(_replace_jvp)

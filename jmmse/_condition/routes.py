@@ -32,6 +32,7 @@ from .._mixture import Mixture, mixture_posterior
 from .._observations import Observations
 from .._penalty import as_results_of, block_diagonal, pose
 from .._solver import (
+    LARGE,
     MAX_MEAN_SHIFT,
     OF_MODEL,
     Form,
@@ -40,7 +41,6 @@ from .._solver import (
     Solution,
     Status,
     first_fault,
-    is_large,
     observed,
     solve,
 )
@@ -143,7 +143,7 @@ def start(
     c = _Conditioning.of(joint, index, data, trend, exact, implementation)
     if c.p.prior_form != Form.DENSE or c.p.noise_form != Form.DIAGONAL:
         return as_outcome(as_results_of((c.p, trend), c.as_prior(c.p.mask)))
-    if is_large(c.p) and trend is None and len(index):
+    if joint._size >= LARGE and trend is None and len(index):
         quick = _by_schur_complement(c.p, jnp.concatenate([index, c.split.rest]))
     else:
         quick = _joint_as_noise(c.p, c.split, trend, exact, implementation)

@@ -46,11 +46,12 @@ from .._penalty import Posed, pose
 from .._solver import (
     PREFER_KERNEL,
     Form,
+    Job,
     Solution,
     Status,
-    can_reduce,
     first_fault,
     is_clearly_right,
+    is_reducible,
     observed,
     observed_noise,
 )
@@ -312,7 +313,7 @@ def _estimator(prior: Gaussian, data: Observations, options: _Options) -> tuple[
         rows,
         finite(model.gain),
         finite(model.var),
-        None if can_reduce(p, ["var"]) else finite(model.cov),
+        None if is_reducible(Job.of(p, ["var"])) else finite(model.cov),
         finite(model.log_evidence),
         status,
         options,

@@ -1,6 +1,14 @@
 """The batched solve that every operation runs on."""
 
-from .plain import (
+from .bound import is_clearly_right
+from .factor import as_innovations, triangularize
+from .inputs import Noise, is_regular, is_symmetric, observed, observed_noise, split_flat, with_white_noise
+from .job import Job
+from .plan import LARGE, gains_by_view, is_reducible
+from .primitives import PREFER_KERNEL, per_problem, solve, solve_pending, without_observations
+from .problem import OF_MODEL, Form, Pending, Problem, Solution, Status, first_fault
+from .rounding import with_a_digit
+from .thresholds import (
     AGREEMENT_ROUNDINGS,
     ARITHMETIC_ROUNDINGS,
     FAST_MARGIN,
@@ -10,28 +18,14 @@ from .plain import (
     MAX_SD_CHANGE,
     RANK_ROUNDINGS,
     REGULAR_PIVOT,
-    Noise,
-    as_innovations,
-    can_reduce,
-    is_clearly_right,
-    is_large,
-    is_regular,
-    is_symmetric,
-    observed,
-    observed_noise,
-    split_flat,
-    triangularize,
-    with_a_digit,
-    with_white_noise,
 )
-from .primitives import PREFER_KERNEL, per_problem, solve, solve_pending, without_observations
-from .problem import OF_MODEL, Form, Pending, Problem, Solution, Status, first_fault
 
 __all__ = [
     "AGREEMENT_ROUNDINGS",
     "ARITHMETIC_ROUNDINGS",
     "FAST_MARGIN",
     "IMPLAUSIBLE_CHI2",
+    "LARGE",
     "MAX_INFLATION",
     "MAX_MEAN_SHIFT",
     "MAX_SD_CHANGE",
@@ -40,16 +34,17 @@ __all__ = [
     "RANK_ROUNDINGS",
     "REGULAR_PIVOT",
     "Form",
+    "Job",
     "Noise",
     "Pending",
     "Problem",
     "Solution",
     "Status",
     "as_innovations",
-    "can_reduce",
     "first_fault",
+    "gains_by_view",
     "is_clearly_right",
-    "is_large",
+    "is_reducible",
     "is_regular",
     "is_symmetric",
     "observed",

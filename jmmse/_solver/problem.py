@@ -7,6 +7,7 @@ prior covariance, H, noise and mask. The *data* are the prior mean and y.
 
 import dataclasses
 import enum
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -76,6 +77,8 @@ class Problem:
     # With these, the prior's factor is [map @ prior, added]: a Kalman prediction that is never stored.
     map: Any = None
     added: Any = None
+    # With this matrix B, (k, n), the posterior that is wanted is that of Bθ.
+    view: Any = None
     # Whether the numbers were float32 before they were widened. Their rounding and range are then that type's.
     widened: bool = dataclasses.field(default=False, metadata={"static": True})
     # If only the evidence is of interest, no problem is refused for what rounding does to its posterior.
@@ -88,7 +91,7 @@ class Problem:
 
     @property
     def model(self) -> list[Any]:
-        arrays = self.prior, self.slack, self.H, self.noise, self.mask, self.map, self.added
+        arrays = self.prior, self.slack, self.H, self.noise, self.mask, self.map, self.added, self.view
         return [a for a in arrays if a is not None]
 
     @property
@@ -150,6 +153,8 @@ class Solution(NamedTuple):
     precision: Any = None  # (m, 1), the diagonal of S⁻¹
 
 
+# Gives the fields of a problem's Solution that are named, and its status.
+Solver = Callable[[Problem, Collection[str]], Results]
 # The fields of a Solution that have the model's batch.
 OF_MODEL = frozenset({"factor", "slack", "cov", "var", "gain", "precision"})
 # Those that are computed only on request.
@@ -158,7 +163,7 @@ EXTRAS = frozenset({"gain", "multiplier", "precision"})
 
 def describe_output(name: str, p: Problem) -> Output:
     """The shape and the type of a field of the Solution of `p`."""
-    (m, n), dtype = p.H.shape[-2:], p.H.dtype
+    m, n, dtype = p.H.shape[-2], p.H.shape[-1] if p.view is None else p.view.shape[-2], p.H.dtype
     events = dict(mean=(n, 1), var=(n, 1), gain=(n, m), multiplier=(m, 1), precision=(m, 1))
     event = (n, n) if name in ("factor", "slack", "cov") else events.get(name, (1, 1))
     is_real = name in ("var", "precision", "log_evidence", "chi2", "dof")
@@ -182,6 +187,13 @@ def first_fault(*checks: tuple[Array, int | Array]) -> Array:
 def status_of_models(p: Problem, status: Array) -> Array:
     """From that of each problem: `Pending.MODEL`, or else OK."""
     return first_fault((sum_to(status == Pending.MODEL, (*p.model_batch, 1, 1)) > 0, Pending.MODEL))
+
+
+def spanning_slack(p: Problem) -> Problem:
+    """`p` with a prior for each slack, so that the slack can be dropped and the model's batch stay the same."""
+    if p.slack is None:
+        return p
+    return p.replace(prior=jnp.broadcast_to(p.prior, batch_of([p.prior, p.slack]) + p.prior.shape[-2:]))
 
 
 def multiplied_out(p: Problem) -> Problem:

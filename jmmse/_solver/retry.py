@@ -1,87 +1,88 @@
-"""The fast path for all problems, then another for those that it leaves pending."""
+"""The one escalation: each later step of a plan takes the problems that those before it have left pending.
 
-from collections.abc import Callable, Collection
-from functools import partial
+XLA sets memory aside for every branch, whether it runs or not. So the pending problems are gathered, and go a bounded
+number at a time. A sharded batch must stay in place, and several models that each serve many data would be factored
+again for every problem. Those two go whole.
+"""
 
-import jax
+import dataclasses
+import math
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base import Results, Target, can_gather, in_rounds, update_if, with_rank
-from .problem import OF_MODEL, Form, Pending, Problem, as_solution_of, multiplied_out, status_of_models
-from . import careful
-from .orthogonal import is_large
-from .sides import is_wide, serves_many
+from .._base import ROUND_BYTES, Results, Target, every, in_rounds, pull_back_in_rounds, round_width
+from .problem import OF_MODEL, Form, Problem, status_of_models
 
-Solver = Callable[[Problem, Collection[str]], Results]
-# Takes problems, the wanted fields and the results so far, which hold the status. It gives at least the results of the
-# problems that are pending.
-Mend = Callable[[Problem, Collection[str], Results], Results]
-# The temporaries of a mend in float64, for each entry of a model's stacked rows.
-MEND_BYTES = 64
+# The temporaries of a retry in float64, for each entry of the stacked rows: of a value, and of a derivative.
+VALUE_BYTES, DERIVATIVE_BYTES = 64, 160
 
 
-def solve(
-    p: Problem, wanted: Collection[str], target: Target, first: Solver, mend: Mend | None = None, in_place: bool = False
+def width_of_round(p: Problem, batch: tuple[int, ...], target: Target, bytes_per_entry: int) -> int | None:
+    """How many problems to gather at a time, or None if the batch is to go whole."""
+    if not target.is_one_device:
+        return None
+    (m, n), size = p.H.shape[-2:], math.prod(batch)
+    if p.model_batch == batch:
+        width = round_width(size, bytes_of_model(p, bytes_per_entry))
+    elif math.prod(p.model_batch) == 1:  # each round factors the model again, which n sets of data repay
+        width = max(n, 2, ROUND_BYTES // (bytes_per_entry * (m + n)))
+    else:
+        return None
+    return width if width < size else None
+
+
+def bytes_of_model(p: Problem, bytes_per_entry: int) -> int:
+    m, n = p.H.shape[-2:]
+    return bytes_per_entry * (m + n) * (n + m * (p.noise_form == Form.DENSE))
+
+
+def with_pending_solved(
+    solve: Callable[[Problem, Target], Results], p: Problem, results: Results, target: Target, may_gather: bool
 ) -> Results:
-    """The `wanted` fields of the Solution and the status. `first` is the fast path. By default `careful` mends.
+    """`results`, with those of `solve` for each problem whose status is pending."""
+    pending, width = results["status"] < 0, width_of_round(p, p.batch, target, VALUE_BYTES) if may_gather else None
+    of_models = OF_MODEL if p.batch != p.model_batch else ()
 
-    A mend that works `in_place` keeps the other problems' results, and is quick if none is pending.
-    """
+    def retry() -> Results:
+        if width is None:
+            found = solve(p, target)
+        else:
+            found = in_rounds(lambda few: solve(few, _for_a_round(target)), p, pending, results, width)
+        model_pending = status_of_models(p, results["status"]) < 0
+        return {k: jnp.where(model_pending if k in of_models else pending, found[k], a) for k, a in results.items()}
 
-    def carefully(p: Problem, wanted: Collection[str], _: Results) -> Results:
-        return as_solution_of(p, careful.solve(p.in_double() if target.has_float64 else p, wanted))
-
-    p, mend = multiplied_out(p), mend if mend and in_place else partial(_for_pending_alone, mend or carefully, target)
-
-    def factor_alone() -> Array:
-        blank = p.without_data().replace(fast_only=False)
-        return mend(blank, {"factor"}, as_solution_of(blank, {"status": jnp.int32(Pending.MODEL)}))["factor"]
-
-    shares_factor = "factor" in wanted and serves_many(p)
-    if shares_factor and _is_cheaper_without_factor(p):
-        return solve(p, set(wanted) - {"factor"}, target, first, mend, in_place) | {"factor": factor_alone()}
-
-    results = first(p, wanted)
-    status = results["status"] = jnp.broadcast_to(results["status"], (*p.batch, 1, 1))
-    if shares_factor and p.prior_form == Form.DENSE:  # the fast path's factor of a singular one is not triangular
-        root = results["factor"]
-        results["factor"] = lax.cond((jnp.abs(jnp.triu(root, 1)) > 0).any(), factor_alone, lambda: root)
-    if in_place:
-        return mend(p, wanted, results)
-    if p.fast_only:
-        return results
-
-    def mended(results: Results) -> Results:
-        # Tied to the state, so that no compiler moves the work out of the loop.
-        problems, status = lax.optimization_barrier((p, results["status"]))
-        others = mend(problems, wanted, {"status": status})
-        model_pending = status_of_models(p, status) < 0
-        shared = OF_MODEL if p.batch != p.model_batch else ()
-        return {k: jnp.where(model_pending if k in shared else status < 0, others[k], a) for k, a in results.items()}
-
-    if is_large(p):  # XLA would move its n x n constants out of a loop, and make them in every call
-        return lax.cond((status < 0).any(), mended, lambda results: results, results)
-    return update_if((status < 0).any(), mended, results)
+    return lax.cond(pending.any(), retry, lambda: results)
 
 
-def _for_pending_alone(mend: Mend, target: Target, p: Problem, wanted: Collection[str], earlier: Results) -> Results:
-    """`mend` on the pending problems, gathered a few at a time. Shared models and sharded batches go whole."""
-    if p.batch != p.model_batch or not target.is_one_device:
-        return mend(p, wanted, earlier)
-    (m, n), rank = p.H.shape[-2:], p.H.ndim
-    bytes_each = MEND_BYTES * (m + n) * (n + m * (p.noise_form == Form.DENSE))
-    if not can_gather(p.batch, target, bytes_each):
-        return mend(p, wanted, earlier)
+def with_pending_tangents(
+    push: Callable[[tuple, Target], Results], args: tuple, pending: Array, results: Results, width: int, target: Target
+) -> Results:
+    """`results`, with those of `push(args)` for the pending problems."""
 
-    def of_round(args: tuple[Problem, Results]) -> Results:
-        few, statuses = jax.tree.map(lambda a: with_rank(a, rank), args)  # the rank that `target` describes
-        return {name: a.reshape(-1, *a.shape[-2:]) for name, a in mend(few, wanted, statuses).items()}
+    def retry() -> Results:
+        return in_rounds(lambda few: push(few, _for_a_round(target)), args, pending, results, width)
 
-    blank = as_solution_of(p, dict.fromkeys([*wanted, "status"], jnp.zeros(())))
-    return in_rounds(of_round, (p, earlier), earlier["status"] < 0, blank, bytes_each)
+    return lax.cond(pending.any(), retry, lambda: results)
 
 
-def _is_cheaper_without_factor(p: Problem) -> bool:
-    """Whether the mean needs only a matrix smaller than n x n, so that the shared factor is best found apart."""
-    return is_wide(p) or (p.prior_form == Form.FACTOR and p.prior.shape[-1] < p.H.shape[-1])
+def with_pending_cotangents(
+    pull: Callable[[tuple, Target], Results], args: tuple, pending: Array, others: Results, width: int, target: Target
+) -> Results:
+    """The cotangents from the `others`, and those of `pull(args)` for the pending problems."""
+
+    def retry() -> Results:
+        # A pending problem had cotangents of 0, but may have left NaN in a sum. Then all the problems are retried.
+        sums = [a for a in others.values() if a.shape[:-2] != pending.shape[:-2]]
+        is_spoiled = ~jnp.array([every(jnp.isfinite(a)).all() for a in sums], bool).all()
+        start = {name: jnp.where(is_spoiled, 0, a) for name, a in others.items()}
+        return pull_back_in_rounds(
+            lambda few: pull(few, _for_a_round(target)), args, pending | is_spoiled, start, width
+        )
+
+    return lax.cond(pending.any(), retry, lambda: others)
+
+
+def _for_a_round(target: Target) -> Target:
+    return dataclasses.replace(target, parts=(1,))

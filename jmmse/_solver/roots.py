@@ -17,8 +17,8 @@ from .._base import (
     hermitian,
     ratio_or_zero,
 )
-from .problem import Form, Problem
 from .inputs import in_range, is_regular, is_symmetric, null_pivot
+from .problem import Form, Problem
 from .thresholds import MAX_INFLATION, RANK_ROUNDINGS, REGULAR_PIVOT
 
 

@@ -21,8 +21,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._base import abs2, diagonal, every, matmul, norms, ratio_or_zero, total
-from .problem import Form, Problem, Status, first_fault
 from .inputs import Noise, split_prior
+from .problem import Form, Problem, Status, first_fault
 from .thresholds import AGREEMENT_ROUNDINGS, MAX_MEAN_SHIFT, MAX_SD_CHANGE
 
 

@@ -8,8 +8,7 @@ from jmmse._base import Form, Pending
 from jmmse._native.layout import SLOTS, Layout, Path
 from jmmse._native.nvrtc import KERNELS
 from jmmse._series.plain import thresholds as series_thresholds
-from jmmse._solver import Status
-from jmmse._solver.plain import thresholds
+from jmmse._solver import Status, thresholds
 
 SHAPE_H = re.sub(r"//.*", "", (KERNELS / "shape.h").read_text())
 

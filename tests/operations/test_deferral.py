@@ -11,7 +11,7 @@ import jmmse
 from jmmse import Diagonal, EstimationError, Gaussian
 from jmmse._condition import routes
 from jmmse._regress import refine
-from jmmse._solver.plain import careful
+from jmmse._solver.factor import methods
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def count(monkeypatch):
 
 @pytest.mark.parametrize("data_each", [1, pytest.param(9, marks=pytest.mark.slow)])
 def test_posterior_takes_up_what_its_fast_path_leaves(count, data_each):
-    rng, calls = np.random.default_rng(0), count(careful, "solve")
+    rng, calls = np.random.default_rng(0), count(methods, "solve_by_exchange")
     H, y, r = draw(rng, 2, 1, 4, 3), draw(rng, 2, data_each, 4), np.ones((2, 1, 4))
 
     def posterior(y):

@@ -8,7 +8,7 @@ from reference import draw, gain_form, narrow
 
 import jmmse
 from jmmse import Diagonal, Factor, Gaussian, Status
-from jmmse._solver.plain.orthogonal import LARGE
+from jmmse._solver.plan import LARGE
 
 pytestmark = pytest.mark.slow
 N, M = LARGE + 6, 150

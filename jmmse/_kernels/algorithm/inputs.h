@@ -55,6 +55,11 @@ class DenseNoise {
   // An entry of N⁻¹.
   JMMSE_INLINE Scalar whitener(int i, int j) const { return i < j ? Scalar(0) : i == j ? Scalar(scale_(i)) : N(j, i); }
 
+  // An entry of R⁻¹, on or under the diagonal.
+  JMMSE_INLINE Scalar inverse(int i, int j) const {
+    return whitener(i, j) * scale_(i) + sum(i + 1, N.rows, [&](int k) INLINED { return conj(N(i, k)) * N(j, k); });
+  }
+
   // X = N⁻¹ X.
   JMMSE_INLINE void whiten(Matrix<Scalar> X) const { solve_lower_columns(N, scale_, X); }
 

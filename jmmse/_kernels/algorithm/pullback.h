@@ -1,4 +1,4 @@
-// The transpose of `tangent` in derivatives.py, in the same symbols, for diagonal noise.
+// The transpose of `tangents` in rule.py, in the same symbols.
 // A bar marks a cotangent. JAX's are the conjugates of those here.
 #pragma once
 
@@ -11,6 +11,7 @@ struct Sensitivity {
   Matrix<Scalar> prior_precision;   // the lower triangle of the prior's block of Π
   Matrix<Scalar> Z, root;           // the second is Z L, for a prior given as a factor L
   Matrix<Real> sd;                  // of each of the k rows; infinite where it is missing or flat
+  Matrix<Scalar> dense_precision;   // the lower triangle of the observations' block of Π, if R-bar is wanted
 };
 
 class Pullback {
@@ -19,6 +20,8 @@ class Pullback {
   JMMSE_INLINE Pullback(Shape shape, Matrix<Scalar> spent, Arena& arena)
       : n(shape.n), m(shape.m), k(m + n), shape(shape), H_bar(spent) {
     noise_bar = arena.take<Real>(m);
+    int dense_rows = shape.has_dense_noise() && shape.has(kNoiseBar) ? m : 0;
+    R_bar = arena.take(dense_rows, dense_rows);
     Sigma_bar = arena.take(n, n);
     F = arena.take(has_factor() ? n : 0, n);
     F_bar = arena.take(has_factor() ? n : 0, n);
@@ -76,7 +79,12 @@ class Pullback {
     store_cotangent(group, kPriorMeanBar, pull, always);
     store_cotangent(group, kHBar, H_bar, observed);
     store_cotangent(group, kYBar, d_bar.block(0, m), observed);
-    store_cotangent(group, kNoiseBar, noise_bar, observed);
+    if (shape.has_dense_noise()) {
+      mirror(R_bar);
+      store_cotangent(group, kNoiseBar, R_bar, observed);
+    } else {
+      store_cotangent(group, kNoiseBar, noise_bar, observed);
+    }
     if (shape.prior_form == kDiagonal) {
       each(0, n, [&](int j) INLINED { column(j) = real(Sigma_bar(j, j)) * abs2(s.Z(j, j)); });
       return store_cotangent(group, kPriorBar, column, always);
@@ -113,7 +121,8 @@ class Pullback {
   const int n, m, k;
   const Shape shape;
   Matrix<Scalar> H_bar;
-  Matrix<Real> noise_bar;
+  Matrix<Real> noise_bar;    // of diagonal noise
+  Matrix<Scalar> R_bar;      // of dense noise, in its lower triangle. It may take the place of the precision.
   Matrix<Scalar> Sigma_bar;  // of the prior's block of Σ
   Matrix<Scalar> F, F_bar;   // the posterior's factor as it was stored
   Mask failed, regular;
@@ -158,12 +167,16 @@ class Pullback {
     });
     auto outer = [&](int i, int j) INLINED { return (s.multiplier(i) * chi2_bar - d_bar(i)) * conj(s.multiplier(j)); };
     each(0, m, [&](int i) INLINED { noise_bar(i) = s.precision(i) * log_det_bar + real(outer(i, i)); });
-    each(0, n, [&](int i) INLINED {
-      loop(0, i + 1, [&](int j) INLINED {
-        Sigma_bar(i, j) =
-            s.prior_precision(i, j) * log_det_bar + (outer(m + i, m + j) + conj(outer(m + j, m + i))) * Real(0.5);
+    auto of_block = [&](int first, Matrix<Scalar> precision, Matrix<Scalar> bar) INLINED {
+      each(0, bar.rows, [&](int i) INLINED {
+        loop(0, i + 1, [&](int j) INLINED {
+          Scalar both = outer(first + i, first + j) + conj(outer(first + j, first + i));
+          bar(i, j) = precision(i, j) * log_det_bar + both * Real(0.5);
+        });
       });
-    });
+    };
+    of_block(0, s.dense_precision, R_bar);
+    of_block(m, s.prior_precision, Sigma_bar);
   }
 
   // The transpose of dC = Γ dΣ Γᴴ - K dH C - (K dH C)ᴴ.
@@ -174,6 +187,8 @@ class Pullback {
     each(0, m, [&](int i) INLINED {
       noise_bar(i) = noise_bar(i) + sum(0, n, [&](int j) INLINED { return real(gain_bar(i, j) * conj(s.gain(i, j))); });
     });
+    multiply_lower(R_bar.rows, 0, n, false, gain_bar, adjoint(s.gain),
+                   [&](int i, int j, Scalar value) INLINED { R_bar(i, j) = R_bar(i, j) + value; });
     multiply_lower(n, 0, n, false, gain_bar.block(m, n), adjoint(s.gain.block(m, n)),
                    [&](int i, int j, Scalar value) INLINED { Sigma_bar(i, j) = Sigma_bar(i, j) + value; });
   }

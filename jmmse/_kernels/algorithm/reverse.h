@@ -1,5 +1,5 @@
 // Reverse-mode derivatives. Each path solves again, so that only the inputs are saved for it, and hands its
-// Sensitivity to the Pullback. See `sensitivity` in derivatives.py.
+// Sensitivity to the Pullback. See of_information.py and of_exchange.py.
 #pragma once
 
 // For problems that the fast path accepts. The prior's rows are Z = L⁻¹, each with sd 1.
@@ -18,6 +18,7 @@ class FastReverse {
     s.posterior_root = fast.model.L;
     s.root = fast.model.in.prior_matrix();
     s.sd = arena.take<Real>(m + n);
+    s.dense_precision = back.R_bar;
   }
 
   // Returns whether it leaves any problem of this group pending.
@@ -30,7 +31,7 @@ class FastReverse {
     accepted = (accepted & find_sensitivity()) | back.failed;
     fast.store.status(group, accepted, accepted);
     if (!any(accepted)) return true;
-    rotated.run(group, back, s);
+    rotated.run(group, back, s, fast.model.in.dense);
     return any(!accepted);
   }
 
@@ -66,9 +67,13 @@ class FastReverse {
     });
     each(0, m, [&](int i) INLINED {
       s.precision(i) = fast.precision(responses, i);
-      s.multiplier(i) = model.in.y(i) * model.weight(i);
+      s.multiplier(i) = model.in.y(i);
       s.sd(i) = 1 / model.weight(i);
     });
+    model.unwhiten(s.multiplier.block(0, m));
+    multiply_lower(s.dense_precision.rows, 0, n, false, responses, adjoint(responses),
+                   [&](int i, int j, Scalar value)
+                       INLINED { s.dense_precision(i, j) = model.in.dense.inverse(i, j) - value; });
     multiply_lower(n, 0, n, true, T, adjoint(T),
                    [&](int i, int j, Scalar value) INLINED { s.prior_precision(i, j) = value * Real(-1); });
     each(0, n, [&](int j) INLINED {
@@ -94,31 +99,50 @@ class CarefulReverse {
  public:
   JMMSE_INLINE CarefulReverse(Shape shape, Arena& arena)
       : n(shape.n), m(shape.m), x(shape, arena), back(shape, x.in.H, arena), rotated(back, arena) {
-    prior_D = arena.take(m + n, n);
-    s = {x.mean, x.multiplier, x.root, x.gain, x.precision, arena.take(n, n), x.prior.Z, x.prior.root, x.sd};
+    D = arena.take(m + n, back.R_bar.rows > n ? m : n);
+    s = {x.mean,           x.multiplier, x.root,       x.gain, x.precision,
+         arena.take(n, n), x.prior.Z,    x.prior.root, x.sd,   back.R_bar};
   }
 
   JMMSE_INLINE void run(Group& group) {
     x.in.load(group);
     x.in.drop_missing(x.in.H);
     x.in.drop_missing(x.in.y);
+    if (x.in.has_dense_noise()) x.in.dense.whiten(x.in.H), x.in.dense.whiten(x.in.y);
     x.factor();
     x.estimate();
-    find_prior_precision();
+    find_precision(m, s.prior_precision);
+    if (x.in.has_dense_noise()) unwhiten();
     back.load(group);
-    rotated.run(group, back, s);
+    rotated.run(group, back, s, x.in.dense);
   }
 
  private:
-  // Π = DᴴD - V Vᴴ, with D = diag(weight) - Y pivots, in the prior's columns.
-  JMMSE_INLINE void find_prior_precision() {
-    fill(prior_D, [&](int i, int c) INLINED {
-      return identity(i, m + c) * x.weight(i) - x.pivots.if_pivot(m + c, [&](int j) INLINED { return x.Y(i, j); });
+  // Π = DᴴD - V Vᴴ, with D = diag(weight) - Y pivots. Sets the lower triangle of its block from the row `first`.
+  JMMSE_INLINE void find_precision(int first, Matrix<Scalar> block) {
+    Matrix<Scalar> columns = D.columns(0, block.rows), V = x.V.block(first, block.rows);
+    fill(columns, [&](int i, int c) INLINED {
+      return identity(i, first + c) * x.weight(i) -
+             x.pivots.if_pivot(first + c, [&](int j) INLINED { return x.Y(i, j); });
     });
-    Matrix<Scalar> V = x.V.block(m, n);
-    multiply_lower(n, 0, n, false, V, adjoint(V),
-                   [&](int i, int j, Scalar value) INLINED { s.prior_precision(i, j) = value * Real(-1); });
-    add_gram(m + n, n, prior_D, s.prior_precision);
+    multiply_lower(block.rows, 0, n, false, V, adjoint(V),
+                   [&](int i, int j, Scalar value) INLINED { block(i, j) = value * Real(-1); });
+    add_gram(m + n, block.rows, columns, block);
+  }
+
+  // From the whitened rows to those that were given.
+  JMMSE_INLINE void unwhiten() {
+    const DenseNoise& dense = x.in.dense;
+    dense.unwhiten(s.gain.block(0, m));
+    dense.unwhiten(s.multiplier.block(0, m));
+    if (!back.R_bar.rows) return;
+    find_precision(0, s.dense_precision);
+    mirror(s.dense_precision);
+    Matrix<Scalar> half = D.block(0, m).columns(0, m);
+    fill(half, s.dense_precision);
+    dense.unwhiten(half);
+    fill(s.dense_precision, adjoint(half));
+    dense.unwhiten(s.dense_precision);
   }
 
   const int n, m;
@@ -126,5 +150,5 @@ class CarefulReverse {
   Pullback back;
   RotatedPullback rotated;
   Sensitivity s;
-  Matrix<Scalar> prior_D;
+  Matrix<Scalar> D;
 };

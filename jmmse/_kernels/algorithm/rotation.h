@@ -1,5 +1,5 @@
 // The pullback through a factor that is not regular, with the rotation Q held fixed: the transpose of
-// `_rotated_tangent` in derivatives.py. W = Γ Root has a column for each observation, then the prior's.
+// `_rotated_tangent` in of_exchange.py. W = Γ Root has a column for each observation, then the prior's.
 #pragma once
 
 class RotatedPullback {
@@ -22,17 +22,17 @@ class RotatedPullback {
   }
 
   // The whole pullback, and its results.
-  JMMSE_INLINE void run(Group& group, Pullback& back, const Sensitivity& s) {
+  JMMSE_INLINE void run(Group& group, Pullback& back, const Sensitivity& s, const DenseNoise& dense) {
     back.pull_back(s);
     bool rotates = back.has_factor() && any(!back.regular);
-    if (rotates) add_rotated(group, back, s);
+    if (rotates) add_rotated(group, back, s, dense);
     int added_rows = rotates && back.shape.has_factor_prior() ? n : 0;
     back.store(group, s, root_bar.block(0, added_rows), slack_bar.block(0, added_rows));
   }
 
  private:
   // Adds to the cotangents in `back`, and sets root_bar and slack_bar.
-  JMMSE_OUTLINE void add_rotated(Group& group, Pullback& back, const Sensitivity& s) {
+  JMMSE_OUTLINE void add_rotated(Group& group, Pullback& back, const Sensitivity& s, const DenseNoise& dense) {
     Matrix<Real> sd = s.sd;
     back.load_hermitian_cotangent(group, kPosteriorSlackBar, S_bar);
     auto finite_sd = [&](int i) INLINED { return keep(is_finite(sd(i)), sd(i)); };
@@ -43,6 +43,9 @@ class RotatedPullback {
     // W-bar = F-bar Q, where Q is the adjoint of F's directions times W's.
     fill(directions.columns(0, has_root ? m : m + n),
          [&](int j, int i) INLINED { return conj(s.gain(i, j)) * finite_sd(i); });
+    each_pair(n, dense.N.rows, [&](int j, int i) INLINED {
+      directions(j, i) = sum(i, m, [&](int row) INLINED { return conj(s.gain(row, j)) * dense.N(row, i); });
+    });
     if (has_root) multiply(n, n, s.root.cols, adjoint(prior_gain), s.root, into(directions.columns(m, s.root.cols)));
     fill(F_directions, back.F);
     orthogonalizer.normalize(F_directions, Orthogonalizer::kLongestFirst, lengths);
@@ -63,6 +66,7 @@ class RotatedPullback {
              [&](int i, int c, Scalar value) INLINED { root_bar(i, c) = irregular(value); });
     multiply(n, n, n, gain_bar.block(m, n), adjoint(prior_gain),
              [&](int i, int j, Scalar value) INLINED { slack_bar(i, j) = irregular(value); });
+    if (back.R_bar.rows) add_to_dense_noise(back, s, dense);
     if (has_root) return;
 
     // Each entry of dΣ is shared between its two rows, mostly to the one of larger sd.
@@ -70,6 +74,20 @@ class RotatedPullback {
       Real of_i = finite_sd(m + i), of_j = finite_sd(m + j), both = abs2(of_i) + abs2(of_j);
       Scalar through_root = (root_bar(i, j) * of_j + conj(root_bar(j, i)) * of_i) * (Real(0.5) / both);
       return back.Sigma_bar(i, j) + select(both > 0, through_root, slack_bar(i, j));
+    });
+  }
+
+  // The noise's columns of W are K N, and dN = dR N⁻ᴴ / 2 moves N Nᴴ by dR.
+  JMMSE_INLINE void add_to_dense_noise(Pullback& back, const Sensitivity& s, const DenseNoise& dense) {
+    Matrix<Scalar> pulled = gain_bar.block(0, m);  // which is free again
+    fill(pulled, adjoint(W_bar));
+    dense.unwhiten(pulled);
+    each(0, m, [&](int i) INLINED {
+      loop(0, i + 1, [&](int j) INLINED {
+        Scalar both = sum(
+            0, n, [&](int c) INLINED { return s.gain(i, c) * conj(pulled(j, c)) + pulled(i, c) * conj(s.gain(j, c)); });
+        back.R_bar(i, j) = back.R_bar(i, j) + keep(!back.regular, both * Real(0.25));
+      });
     });
   }
 

@@ -1,13 +1,7 @@
-"""Derivatives of any posterior in closed form, to any order.
+"""Derivatives of any posterior, to any order, from the exchange. `CarefulReverse` in reverse.h has the first.
 
-Stack the observations and the prior's innovations as rows X θ ≈ d with covariance Σ. Then
-
-    [Σ   X] [λ]   [d]                                  [Π   Γᴴ]
-    [Xᴴ  0] [θ] = [0],   and the matrix's blocks solve to   [Γ  -C ],
-
-with θ the posterior mean, C its covariance and Γ the gain. Every derivative is a polynomial in
-these, so it exists at a zero variance too. The exchange of the careful path gives them without
-the cancellation that ruins the usual formulas in R⁻¹ on vague priors and precise rows.
+The exchange gives the quantities of rule.py without the cancellation that ruins the usual formulas in R⁻¹ on vague
+priors and precise rows.
 
 The factor F of C has a derivative of its own only where it is regular. Elsewhere, with Σ = Root Rootᴴ, the matrix
 W = Γ Root is a factor of C too, and W = F Q for a rotation Q. Holding Q fixed gives dF = dW Qᴴ, which is not
@@ -15,16 +9,19 @@ triangular but divides by nothing. A variance of zero has no root to move, so it
 Either way dC = dF Fᴴ + F dFᴴ + dS, which is all that the next solve needs.
 """
 
+import dataclasses
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._base import (
+    Outputs,
     Results,
     adjoint,
+    batch_of,
     beside,
     cholesky_tangent,
     density_power,
@@ -36,82 +33,73 @@ from ..._base import (
     gram,
     hermitian,
     matmul,
+    nan_where_failed,
     only_tangent,
     over_batch,
+    pull_back_around_failures,
     ratio_or_zero,
     stack,
-    total,
 )
-from ..problem import EXTRAS, Form, Problem, Solution
-from .exchange import exchange
+from ..factor import exchange, rotation
 from ..inputs import Noise, is_regular, observed, split_prior, with_white_noise
-from .orthogonal import rotation
+from ..problem import EXTRAS, Form, Problem, Solution, spanning_slack
+from .rule import Change, Explicit, Sensitivity, tangents
 
 
-class Sensitivity(NamedTuple):
-    """The quantities above, zero for a problem that failed. Z is a fixed basis, not a function."""
-
-    Z: Array
-    sd: Array  # (k, 1), 0 on a row that is flat or missing
-    root: Any  # Z L for a prior factor L
-    mean: Array  # θ
-    multiplier: Array  # λ
-    cov: Array  # C
-    gain: Array  # Γ
-    precision: Array  # (m, 1), the diagonal of the observations' block of Π
-    prior_precision: Array  # the prior's block of Π
+def exchange_tangent(args: Any, outputs: Outputs) -> Results:
+    """For any problem, as a function that JAX can differentiate again."""
+    (p, at), moving = args
+    return nan_where_failed(_linear(p, at, moving, outputs, batch_of(jax.tree.leaves(args))), failures(at))
 
 
-class Change(NamedTuple):
-    """A tangent in terms of the stacked rows."""
+@dataclasses.dataclass(frozen=True)
+class ExchangeCotangent:
+    """The transpose of `exchange_tangent`, for cotangents of the outputs `given`."""
 
-    H: Array  # the rows of dX that are not zero
-    d: Array
-    noise: Array  # the observations' block of dΣ, a diagonal
-    root: Any  # d(Z L) for a prior factor L
-    prior: Array  # the prior's block of dΣ, apart from that
+    given: Outputs
 
-    def of_prior(self, s: Sensitivity) -> Array:
-        """All of the prior's block of dΣ."""
-        return self.prior if self.root is None else self.prior + 2 * hermitian(matmul(self.root, adjoint(s.root)))
-
-    def times(self, s: Sensitivity, a: Array) -> Array:
-        """dΣ a."""
-        m = self.H.shape[-2]
-        return stack(self.noise * a[..., :m, :], matmul(self.of_prior(s), a[..., m:, :]))
+    def __call__(self, args: Any, outputs: Outputs) -> Results:
+        p, at, cotangents = args
+        batch = batch_of(jax.tree.leaves(args))
+        cotangents = {o.name: jnp.broadcast_to(cotangents[o.name], o.shape(batch)) for o in self.given}
+        zeros = {o.name: jnp.zeros_like(getattr(p, o.name), shape=o.shape(batch)) for o in outputs}
+        _, pull_back = jax.vjp(lambda moving: _linear(p, at, moving, self.given, batch), zeros)
+        return pull_back_around_failures(lambda cotangents: pull_back(cotangents)[0], cotangents, failures(at))
 
 
-def tangent(p: Problem, at: Solution, dp: Problem, wanted: Collection[str]) -> Results:
+def failures(at: Solution) -> Results:
+    """A problem that failed has a derivative of none of its results."""
+    return dict.fromkeys(Solution._fields, at.status != 0)
+
+
+def _linear(p: Problem, at: Solution, moving: Results, outputs: Outputs, batch: tuple[int, ...]) -> Results:
+    results = _tangent(spanning_slack(p), at, moving, [o.name for o in outputs])
+    return {o.name: jnp.broadcast_to(results[o.name], o.shape(batch)) for o in outputs}
+
+
+def _tangent(p: Problem, at: Solution, moving: Results, wanted: Collection[str]) -> Results:
     """The change in the `wanted` fields of the solution `at`, which has a status, and any wanted factor or slack."""
     if p.noise_form == Form.DENSE:
-        return _through_whitening(p, at, dp, wanted)
-    s, m = sensitivity(p, at.status), p.H.shape[-2]
-    change = _change(p, s, dp)
-    K, of_y = s.gain[..., :m], s.multiplier[..., :m, :]
-
-    misfit = change.d - stack(matmul(change.H, s.mean), jnp.zeros_like(s.mean)) - change.times(s, s.multiplier)
-    d_mean = matmul(s.gain, misfit) + matmul(s.cov, matmul(adjoint(change.H), of_y))
-    d_cov = hermitian(matmul(s.gain, change.times(s, adjoint(s.gain))) - 2 * matmul(matmul(K, change.H), s.cov))
-    # -log p(y) / κ = dᴴΠd + log |det| of the whole matrix, up to a constant.
-    d_chi2 = total((jnp.conj(s.multiplier) * (2 * misfit + change.times(s, s.multiplier))).real)
-    d_log_det = total(s.precision * change.noise) + total((s.prior_precision.mT * change.of_prior(s)).real)
-    d_log_det += 2 * total((K.mT * change.H).real)
-    d_evidence = -density_power(p.H.dtype) * (d_chi2 + d_log_det)
-    results = {"mean": d_mean, "cov": d_cov, "var": diagonal(d_cov), "chi2": d_chi2, "log_evidence": d_evidence}
-
+        return _through_whitening(p, at, moving, wanted)
+    (s, sd), flat = sensitivity(p, at.status), split_prior(lax.stop_gradient(p))[0]
+    results = tangents(s, Change.of(p, s, flat, moving))
     if at.factor is not None:
         regular = is_regular(lax.stop_gradient(at.factor))
         F = jnp.where(regular, at.factor, eye_like(at.factor))
-        d_factor, d_slack = _rotated_tangent(s, change, finite(at.factor), at.slack)
-        results["factor"] = jnp.where(regular, cholesky_tangent(F, d_cov), d_factor)
+        still = {name: jnp.zeros_like(getattr(p, name)) for name in ("H", "noise", "prior")}
+        d_factor, d_slack = _rotated_tangent(s, sd, Change.of(p, s, flat, still | moving), finite(at.factor), at.slack)
+        results["factor"] = jnp.where(regular, cholesky_tangent(F, results["cov"]), d_factor)
         results["slack"] = jnp.where(regular, 0, d_slack)
     if EXTRAS & set(wanted):
-        results |= _jvp(lambda p: _extras(p, at.status), p, dp)[1]
+        results |= _jvp(lambda p: _extras(p, at.status), p, moving)[1]
     return {name: results[name] for name in wanted}
 
 
-def sensitivity(p: Problem, status: Array) -> Sensitivity:
-    """For diagonal noise. JAX can differentiate this, through the equations that it solves."""
+def sensitivity(p: Problem, status: Array) -> tuple[Sensitivity, Array]:
+    """For diagonal noise. JAX can differentiate this, through the equations that it solves.
+
+    It comes with the standard deviation of each stacked row, which is 0 on one that is flat or missing.
+    """
     (m, n), dtype, rows = p.H.shape[-2:], p.H.dtype, observed(p)
     model = exchange(lax.stop_gradient(p), differentiated=True)
     sound = model.prior.valid & model.determined & every(jnp.isfinite(model.root)) & every(model.sd >= 0)
@@ -154,38 +142,34 @@ def sensitivity(p: Problem, status: Array) -> Sensitivity:
     leverage = (H * jnp.conj(gain[..., :m, :])).real.sum(-1, keepdims=True)
     precision = jnp.where(model.weight[..., :m, :] > 0, (1 - leverage) / variance[..., :m, :], 0)
     precision += (of_pivots * model.pivots.mT).real.sum(-1, keepdims=True)[..., :m, :]
-    cov = hermitian(-means[..., :n])
-    return Sensitivity(Z, sd, root, mean + shift, multiplier, cov, adjoint(gain), precision, of_prior[..., m:, :])
+    return Sensitivity(
+        Z=jnp.ones((n, 1), dtype) if p.prior_form == Form.DIAGONAL else Z,
+        root=root,
+        mean=mean + shift,
+        cov=hermitian(-means[..., :n]),
+        gain=adjoint(gain[..., :m, :]),
+        multiplier=Explicit(multiplier[..., :m, :]),
+        precision=precision,
+        prior_gain=adjoint(gain[..., m:, :]),
+        prior_multiplier=multiplier[..., m:, :],
+        prior_precision=of_prior[..., m:, :],
+    ), sd
 
 
 def _in_innovations(Z: Array, P: Array) -> Array:
     return hermitian(matmul(matmul(Z, P), adjoint(Z)))
 
 
-def _change(p: Problem, s: Sensitivity, dp: Problem) -> Change:
-    flat, _ = split_prior(lax.stop_gradient(p))
-    d_prior, d_root = jnp.where(flat, 0, dp.prior), None
-    if p.prior_form == Form.DIAGONAL:
-        d_prior = diagonal_matrix(d_prior).astype(p.H.dtype)
-    elif p.prior_form == Form.DENSE:
-        d_prior = _in_innovations(s.Z, d_prior)
-    else:
-        d_root = matmul(s.Z, d_prior)
-        d_prior = jnp.zeros_like(s.Z) if p.slack is None else _in_innovations(s.Z, dp.slack)
-    dH, dy, d_noise = (jnp.where(observed(p), a, 0) for a in (dp.H, dp.y, dp.noise))
-    return Change(dH, stack(dy, matmul(s.Z, dp.mean)), d_noise, d_root, d_prior)
-
-
-def _rotated_tangent(s: Sensitivity, change: Change, F: Array, slack: Array) -> tuple[Array, Array]:
+def _rotated_tangent(s: Sensitivity, sd: Array, change: Change, F: Array, slack: Array) -> tuple[Array, Array]:
     """dF and dS with the rotation Q held fixed, as at the head of this file."""
-    m = change.H.shape[-2]
-    (K, prior_gain), (noise_sd, prior_sd) = jnp.split(s.gain, [m], -1), jnp.split(s.sd, [m], -2)
+    K, prior_gain, (noise_sd, prior_sd) = s.gain, s.prior_gain, jnp.split(sd, [change.H.shape[-2]], -2)
     d_noise_sd = change.noise * ratio_or_zero(0.5, noise_sd)
-    root, d_root, d_rest = s.root, change.root, change.prior
+    root, d_root, d_rest = s.root, change.root, jnp.zeros_like(F) if change.prior is None else change.prior
+    d_rest = diagonal_matrix(d_rest).astype(F.dtype) if d_rest.shape[-1] == 1 else d_rest
     if root is None:  # share each entry of dΣ between its two rows, mostly to the one of larger sd
         both = prior_sd**2 + prior_sd.mT**2
         root = diagonal_matrix(prior_sd).astype(F.dtype)
-        d_root, d_rest = change.prior * ratio_or_zero(prior_sd.mT, both), jnp.where(both > 0, 0, change.prior)
+        d_root, d_rest = d_rest * ratio_or_zero(prior_sd.mT, both), jnp.where(both > 0, 0, d_rest)
     W = beside(K * noise_sd.mT, matmul(prior_gain, root))
     dW = beside(K * d_noise_sd.mT, matmul(prior_gain, d_root))
     Q, K_dH = rotation(*lax.stop_gradient((F, W))), matmul(K, change.H)
@@ -198,12 +182,12 @@ def _rotated_tangent(s: Sensitivity, change: Change, F: Array, slack: Array) -> 
 
 
 def _extras(p: Problem, status: Array) -> Results:
-    s, m = sensitivity(p, status), p.H.shape[-2]
-    return {"gain": s.gain[..., :m], "multiplier": s.multiplier[..., :m, :], "precision": s.precision}
+    s, _ = sensitivity(p, status)
+    return {"gain": s.gain, "multiplier": s.multiplier.values, "precision": s.precision}
 
 
-def _through_whitening(p: Problem, at: Solution, dp: Problem, wanted: Collection[str]) -> Results:
-    """`tangent` for dense noise."""
+def _through_whitening(p: Problem, at: Solution, moving: Results, wanted: Collection[str]) -> Results:
+    """`_tangent` for dense noise."""
 
     def whiten(p: Problem) -> tuple[Problem, Array]:
         noise = Noise.of(p)
@@ -217,16 +201,19 @@ def _through_whitening(p: Problem, at: Solution, dp: Problem, wanted: Collection
         precision = noise.precision() - (spread * gain.mT).real.sum(-1, keepdims=True)
         return {"gain": gain, "multiplier": noise.unwhiten(results["multiplier"]), "precision": precision}
 
-    (white, _), (d_white, d_log_sd) = _jvp(whiten, p, dp)
-    results = tangent(white, at, d_white, {*wanted, "log_evidence"} - EXTRAS)
+    (white, _), (d_white, d_log_sd) = _jvp(whiten, p, moving)
+    of_rows = {"H": d_white.H, "y": d_white.y}
+    results = _tangent(
+        white, at, {k: a for k, a in moving.items() if k != "noise"} | of_rows, {*wanted, "log_evidence"} - EXTRAS
+    )
     results["log_evidence"] -= 2 * density_power(p.H.dtype) * d_log_sd
     if EXTRAS & set(wanted):
-        results |= _jvp(extras, p, dp)[1]
+        results |= _jvp(extras, p, moving)[1]
     return {name: results[name] for name in wanted}
 
 
-def _jvp(function: Any, p: Problem, dp: Problem) -> tuple[Any, Any]:
+def _jvp(function: Any, p: Problem, moving: Results) -> tuple[Any, Any]:
     """Under ``vmap`` a tangent may have more entries than its input, or fewer."""
-    both = p.replace(mask=None), dp.replace(mask=None)
-    primal, change = (jax.tree.map(lambda *pair, i=i: jnp.broadcast_arrays(*pair)[i], *both) for i in (0, 1))
-    return jax.jvp(lambda q: function(q.replace(mask=p.mask)), (primal,), (change,))
+    pairs = {name: jnp.broadcast_arrays(getattr(p, name), change) for name, change in moving.items()}
+    primals, changes = ({name: pair[i] for name, pair in pairs.items()} for i in (0, 1))
+    return jax.jvp(lambda values: function(p.replace(**values)), (primals,), (changes,))

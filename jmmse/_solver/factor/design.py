@@ -1,16 +1,15 @@
-"""The factor and apply stages for models that share H, and differ in their noise, their mask or their prior's scale.
+"""One design H for many models, which weight its rows by w and its prior by v: see variations.py.
 
-Such models are variations of one *reference*, which is factored once. In the basis T of its side, the matrix that the
-reference factors is the identity, as the sum of a part from the data and another part. A model that weights
-its rows by w, and its prior by v, has in their place
+Their reference is factored once, in either form. In its basis T, the matrix that it factors is the identity, as the sum
+of a part from the data and another part. Each model has in their place
 
-    M = Qᴴ diag(w / v) Q + (the prior's part)          on the side of the unknowns,
-    M = (the data's part) / v + (the noise's part) / w    on that of the observations.
+    M = Qᴴ diag(w / v) Q + (the prior's part)            in the information form,
+    M = (the data's part) / v + (the noise's part) / w   in the gain form.
 
 M is near the identity, however hard H is. If all rows have one weight, an eigenbasis makes it diagonal for every model.
+With t = Qᴴb under the data's weights, the mean is μ + V M⁻¹t.
 """
 
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -20,7 +19,6 @@ from jax import Array, lax
 from ..._base import (
     abs2,
     adjoint,
-    batch_of,
     diagonal,
     eigh,
     every,
@@ -29,244 +27,198 @@ from ..._base import (
     matmul,
     narrow_like,
     only_tangent,
-    qr_triangle,
-    real_type,
     row_squares,
-    sum_to,
     total,
 )
-from ..problem import EXTRAS, Form, Problem
-from ..inputs import in_range, is_regular, observed
-from .observations_side import ObservationsSide
-from .routines import Routines
-from .sides import Fitted, Whitened, is_many, is_wide, load
+from ..bound import Exposure, offset_of
+from ..inputs import Noise, in_range, is_regular
+from ..model import Whitened
+from ..problem import Problem
 from ..thresholds import MAX_INFLATION
-from .unknowns_side import UnknownsSide, least_squares_chi2
-
-Side = UnknownsSide | ObservationsSide
-
-
-def has_noise_level(p: Problem) -> bool:
-    return p.noise_form == Form.DIAGONAL and p.noise.shape[-2] == 1
+from .form import Fitted, Request
+from .gain import Gain
+from .information import Information, least_squares_chi2
+from .routines import Routines, SharedModel
+from .variations import Variations
 
 
-def has_prior_scale(p: Problem) -> bool:
-    return p.prior_form == Form.DIAGONAL and p.prior.shape[-2] == 1
+class Inverse(NamedTuple):
+    """M⁻¹ = U Uᴴ for each model, in the precision of the inputs."""
 
-
-def is_rescaled(p: Problem, wanted: Collection[str]) -> bool:
-    """Whether many models differ only in one noise variance and one prior variance."""
-    design = _design_batch(p, p.mask, None if has_noise_level(p) else p.noise)
-    return _is_shared(p, design, wanted) and not (is_wide(p) and "factor" in wanted)
-
-
-def is_reweighted(p: Problem, wanted: Collection[str]) -> bool:
-    """Whether many models differ only in their masks, their noise variances and one prior variance."""
-    return p.noise_form == Form.DIAGONAL and not is_wide(p) and _is_shared(p, _design_batch(p), wanted)
-
-
-def _design_batch(p: Problem, *others: Any) -> tuple[int, ...]:
-    return batch_of(a for a in (p.H, None if has_prior_scale(p) else p.prior, p.slack, *others) if a is not None)
-
-
-def _is_shared(p: Problem, design: tuple[int, ...], wanted: Collection[str]) -> bool:
-    return not EXTRAS & set(wanted) and p.H.shape[-2] > 1 and p.H.shape[-1] > 0 and is_many(p, p.model_batch, design)
-
-
-class Variations(NamedTuple):
-    """A batch of models, as their reference and their weights."""
-
-    reference: Problem
-    # w is the product of two. The second is None, a mask, or weights with 0 where y is not observed.
-    level: Array  # (1, 1)
-    rows: Any  # (m, 1)
-    prior_weight: Array  # v, (1, 1)
-
-    @classmethod
-    def of(cls, p: Problem, wanted: Collection[str]) -> "Variations":
-        reference, rows = p, None
-        level = prior_weight = jnp.ones((1, 1), real_type(p.H.dtype))
-        if not is_rescaled(p, wanted):
-            reference, rows = p.replace(H=finite(p.H), noise=_typical(p.noise, _design_batch(p)), mask=None), p.mask
-            if has_noise_level(p):
-                level = _weight(p.noise, reference.noise)
-            else:
-                rows = jnp.where(observed(p), _weight(jnp.where(observed(p), p.noise, 1), reference.noise), 0)
-        elif has_noise_level(p):
-            reference = p.replace(noise=_typical(p.noise, _design_batch(p, p.mask)))
-            level = _weight(p.noise, reference.noise)
-        if has_prior_scale(p):
-            design = _design_batch(p)
-            flat = sum_to(p.prior != jnp.inf, (*design, 1, 1)) == 0
-            typical = _typical(p.prior, design)
-            reference = reference.replace(prior=jnp.where(flat, jnp.inf, typical))
-            prior_weight = _weight(jnp.where(flat, typical, p.prior), typical)
-        return cls(reference, level, rows, prior_weight)
-
-    def moving(self, p: Problem, moving: Collection[str]) -> set[str]:
-        """Of the inputs that move, those that move the reference."""
-        own = {name for name in ("noise", "prior") if getattr(self.reference, name) is not getattr(p, name)}
-        return set(moving) - own - {"mean", "y"}
-
-
-def _weight(variance: Array, typical: Array) -> Array:
-    """`typical` / `variance`. Divided directly, its derivative would square a variance, and so leave the range."""
-    return lax.reciprocal(variance / typical)
-
-
-def _typical(variances: Array, design: tuple[int, ...]) -> Array:
-    """The power of 16 nearest to their geometric mean over each design. One odd model then seldom changes it."""
-    variances, shape = lax.stop_gradient(variances), (*design, *variances.shape[-2:])
-    counts = (variances > 0) & (variances < jnp.inf)
-    logs = sum_to(jnp.where(counts, jnp.log2(jnp.where(counts, variances, 1)), 0), shape)
-    return jnp.exp2(4 * jnp.round(logs / (4 * jnp.maximum(sum_to(counts, shape), 1).astype(logs.dtype))))
-
-
-class VariedSide(NamedTuple):
-    """M = (U Uᴴ)⁻¹ for each model, in the precision of the inputs. U is lower triangular, or only its diagonal."""
-
-    side: Any  # the reference's
-    data_weights: Array  # of the data's part of M, apart from each row's own
-    rows: Any  # those
-    prior_weight: Array
-    U: Array
+    U: Array  # lower triangular, or only its diagonal as a column
     is_diagonal: bool
-    axes: Any  # the eigenvectors that turned the reference's triangular basis into that of `side`, or None
-    triangular_V: Array  # V before that
-    coupling: Any  # zeros, with the derivatives of what a diagonal M leaves out
-    log_sd: Array
+    # A derivative holds the eigenbasis fixed while H or the prior moves, so M gains tangents off its diagonal. This is
+    # zero, and has those tangents for the data's part. It is None if they vanish.
+    off_diagonal: Any = None
+
+    def times(self, t: Array, data_weight: Array) -> Array:
+        if not self.is_diagonal:
+            return matmul(self.U, matmul(adjoint(self.U), t))
+        if self.off_diagonal is not None:
+            t -= data_weight * matmul(self.off_diagonal, self.U**2 * t)
+        return self.U**2 * t
+
+    def root_within(self, X: Array) -> Array:
+        """X U, for an X that the models share."""
+        X = narrow_like(X, self.U)
+        return X * self.U.mT if self.is_diagonal else matmul(X, self.U)
+
+    def diagonal_within(self, X: Array) -> Array:
+        """The diagonal of X M⁻¹Xᴴ, with no matrix of the size of X for each model."""
+        X, U = narrow_like(X, self.U), self.U
+        if self.is_diagonal:
+            return matmul(abs2(X), U**2)
+        if X.shape[-2] <= X.shape[-1]:
+            return row_squares(matmul(X, U))
+        pairs = (X[..., :, None] * jnp.conj(X)[..., None, :]).reshape(*X.shape[:-1], -1)
+        return matmul(pairs, gram(U).reshape(*U.shape[:-2], -1, 1)).real
+
+
+class Design(NamedTuple):
+    reference: Any  # `Information` or `Gain`, in the basis that the models use
+    triangular: Any  # the same in its own basis
+    axes: Any  # the eigenvectors that turn the second into the first, or None
+    level: Array
+    rows: Any
+    prior_weight: Array
+    inverse: Inverse
     inflation: Array  # by how much M magnifies the errors of the arithmetic
+    log_sd: Array
     is_accurate: Array
 
     @classmethod
     def of(
-        cls,
-        p: Problem,
-        varied: Variations,
-        model: Whitened,
-        side: Side,
-        wanted: Collection[str],
-        moving: Collection[str],
-        routines: Routines,
-    ) -> "VariedSide":
-        w, v, basis_is_stale = varied.level, varied.prior_weight, bool(varied.moving(p, moving))
-        # Derivatives hold the reference's basis fixed, so M gains tangents off its diagonal. `coupling` adds their
-        # effect to the mean. The covariance needs the whole matrix.
-        needs_all_of_M = "factor" in wanted or (basis_is_stale and {"cov", "var"} & set(wanted))
-        is_diagonal = is_rescaled(p, wanted) and not needs_all_of_M
-        side = side.in_basis(lax.stop_gradient(side.T))
-        axes, triangular_V = None, side.projection()[1]
-        if is_diagonal:
-            axes = eigh(finite(side.parts()[1]))[1]
-            side = side.in_basis(matmul(side.T, axes))
-        of_data, of_other = narrow_like(side.parts(), p.H)
-        data_weights, other_weight = (w / v, 1.0) if isinstance(side, UnknownsSide) else (1 / v, 1 / w)
+        cls, p: Problem, varied: Variations, model: Whitened, reference: Information | Gain, request: Request
+    ) -> "Design":
+        w, v, basis_moves = varied.level, varied.prior_weight, bool(varied.moves_reference(p, request))
+        needs_all_of_M = request.wants("factor") or (basis_moves and request.wants("cov", "var", "precision"))
+        is_diagonal, is_gain = varied.rows is None and not needs_all_of_M, isinstance(reference, Gain)
+        reference = triangular = reference.in_basis(lax.stop_gradient(reference.T))
+        axes = eigh(finite(triangular.parts()[1]))[1] if is_diagonal else None
+        if axes is not None:
+            reference = reference.in_basis(matmul(reference.T, axes))
+        of_data, of_other = narrow_like(reference.parts(), p.H)
+        data_weight, other_weight = (1 / v, 1 / w) if is_gain else (w / v, 1.0)
 
-        coupling, inflation = None, jnp.ones_like(v)
         if is_diagonal:
-            sizes = pivots = data_weights * diagonal(of_data) + other_weight * diagonal(of_other)
-            U = lax.rsqrt(pivots)
-            if basis_is_stale:
-                coupling = only_tangent(jnp.where(jnp.eye(pivots.shape[-2], dtype=bool), 0, of_data))
+            sizes = pivots = data_weight * diagonal(of_data) + other_weight * diagonal(of_other)
+            off_diagonal = only_tangent(jnp.where(jnp.eye(pivots.shape[-2], dtype=bool), 0, of_data))
+            inverse, inflation = (
+                Inverse(lax.rsqrt(pivots), True, off_diagonal if basis_moves else None),
+                jnp.ones_like(v),
+            )
         else:
             if varied.rows is not None:
-                of_data = _weighted_gram(_projection(side, p)[0], varied.rows, routines)
-            M = data_weights * of_data + other_weight * of_other
-            U = routines.inverse_root(M)
-            sizes, pivots = diagonal(M), 1 / diagonal(U) ** 2
-            inflation = (sizes * row_squares(U)).max(-2, keepdims=True)
+                of_data = _weighted_gram(narrow_like(reference.projection()[0], p.H), varied.rows, request.routines)
+            M = data_weight * of_data + other_weight * of_other
+            inverse = Inverse(request.routines.inverse_root(M), False)
+            sizes, pivots = diagonal(M), 1 / diagonal(inverse.U) ** 2
+            inflation = (sizes * row_squares(inverse.U)).max(-2, keepdims=True)
         # The basis is right to a rounding of the largest entry, in the reference's arithmetic.
         is_accurate = every(sizes * (MAX_INFLATION * model.headroom) >= sizes.max(-2, keepdims=True))
-        is_accurate &= side.is_accurate & (inflation <= MAX_INFLATION)
-        if moving:  # the derivatives hold products of up to four weights
+        is_accurate &= reference.is_accurate & (inflation <= MAX_INFLATION)
+        if request.moving:  # the derivatives hold products of up to four weights
             is_accurate &= jnp.maximum(jnp.abs(jnp.log(w)), jnp.abs(jnp.log(v))) <= -np.log(p.limits.tiny) / 4
 
-        log_sd = lax.stop_gradient(side.log_sd) + total(jnp.log(pivots)) / 2 + _change_in_noise(p, varied, model, side)
-        result = cls(
-            side,
-            data_weights,
-            varied.rows,
-            v,
-            U,
-            is_diagonal,
-            axes,
-            triangular_V,
-            coupling,
-            log_sd,
-            inflation,
-            is_accurate,
-        )
-        return result._replace(is_accurate=is_accurate & result._keeps_digits(p, wanted, moving))
+        log_sd = lax.stop_gradient(reference.log_sd) + total(jnp.log(pivots)) / 2 + varied.change_in_log_sd(p, model)
+        if is_gain:  # det M already holds the level, once for every row
+            log_sd += p.H.shape[-2] * jnp.log(w) / 2
+        design = cls(reference, triangular, axes, w, varied.rows, v, inverse, inflation, log_sd, is_accurate)
+        return design._replace(is_accurate=is_accurate & design._keeps_digits(p, model.noise, request))
 
     @property
-    def root(self) -> Array:
-        """On the side of the unknowns, a factor of the posterior covariance."""
-        V = narrow_like(self.side.projection()[1], self.U)
-        return (V * self.U.mT if self.is_diagonal else matmul(V, self.U)) * lax.rsqrt(self.prior_weight)
+    def is_gain(self) -> bool:
+        return isinstance(self.reference, Gain)
 
-    def cov(self) -> Array:
-        return self._from_gram(gram(self.root), "prior_cov")
+    @property
+    def data_weight(self) -> Array:
+        return (1 if self.is_gain else self.level) / self.prior_weight
 
-    def var(self) -> Array:
-        if not self.is_diagonal:
-            return self._from_gram(row_squares(self.root), "prior_var")
-        squares = narrow_like(abs2(self.side.projection()[1]), self.U)
-        return self._from_gram(matmul(squares, self.U**2 / self.prior_weight), "prior_var")
+    def fit(self, p: Problem, model: Whitened, request: Request) -> Fitted:
+        w, v, routines, (Q, V) = self.data_weight, self.prior_weight, request.routines, self.reference.projection()
+        shared, (noise, Q, V) = SharedModel.of(model, Q, p), narrow_like((model.noise, Q, V), p.H)
 
-    def amplification(self, p: Problem, model: Whitened, noise_gain: Array) -> Array:
-        if not isinstance(self.side, UnknownsSide):
-            return self.side.amplification(p, model, noise_gain)
-        return self.side.amplification(p, model, noise_gain, jnp.sqrt(self.var()))
+        def white_residual(theta: Array) -> Array:
+            return noise.whiten(noise.masked(p.y - matmul(shared.H, theta)))
 
-    def solve(self, t: Array) -> Array:
-        """M⁻¹t."""
-        if not self.is_diagonal:
-            return matmul(self.U, matmul(adjoint(self.U), t))
-        if self.coupling is not None:
-            t -= self.data_weights * matmul(self.coupling, self.U**2 * t)
-        return self.U**2 * t
+        def misfit(theta: Array) -> Array:
+            is_white = noise.factor is None
+            return w * (
+                routines.misfit(shared, theta, p.y, self.rows) if is_white else total(abs2(white_residual(theta)))
+            )
 
-    def shift(self, z: Array) -> Array:
+        products = routines.products(shared, p.mean, p.y, self.rows)
+        t, signal = w * products.result, w * products.signal if noise.factor is None else misfit(p.mean)
+        z = self.inverse.times(t, w)
+        explained = total((jnp.conj(t) * z).real)
+        if self.is_gain:
+            return Gain.fitted(p, model, request, p.mean + matmul(V, z), explained / w**2, matmul(Q, v * z))
+
+        mean = p.mean + self._shift(V, z)
+
+        def from_residuals() -> Array:
+            to_prior = narrow_like(self.reference.penalty * self.reference.T, p.H)
+            return v * (misfit(mean) + total(abs2(matmul(to_prior, z))))
+
+        chi2 = least_squares_chi2(v * signal, v * explained, from_residuals, p, request, self.inflation)
+        residual = self.level * (white_residual(p.mean) - matmul(Q, z))
+        offset = offset_of(model.column_lengths, mean, p.mean)
+        return Fitted(mean, chi2, offset, residual, error=self.inflation * jnp.sqrt(v * signal))
+
+    def _shift(self, V: Array, z: Array) -> Array:
         """Vz. For a hard H, eigenvectors mix long columns of V into short ones, and their sum would cancel."""
-        V, triangular_V, axes = narrow_like((self.side.projection()[1], self.triangular_V, self.axes), z)
-        if axes is None or not isinstance(self.side, UnknownsSide):
+        if self.axes is None:
             return matmul(V, z)
-        is_hard = row_squares(self.side.A.mT) * row_squares(self.side.T) > MAX_INFLATION
+        triangular_V, axes = narrow_like((self.triangular.root, self.axes), z)
+        is_hard = row_squares(self.reference.A.mT) * row_squares(self.reference.T) > MAX_INFLATION
         return lax.cond(is_hard.any(), lambda: matmul(triangular_V, matmul(axes, z)), lambda: matmul(V, z))
 
-    def _from_gram(self, product: Array, of_prior: str) -> Array:
-        if isinstance(self.side, UnknownsSide):
+    def projection(self) -> tuple[Array, Array]:
+        raise NotImplementedError("No plan asks a design for the gain of each model.")
+
+    def factor(self) -> Array:
+        """In the gain form, it is a factor of what the data take from the prior's covariance."""
+        return self.inverse.root_within(self.reference.projection()[1]) * lax.rsqrt(self.prior_weight)
+
+    def cov(self) -> Array:
+        return self._less_for_gain("prior_cov", gram(self.factor()))
+
+    def var(self) -> Array:
+        return self._less_for_gain("prior_var", self._squared_factor())
+
+    def _squared_factor(self) -> Array:
+        if not self.inverse.is_diagonal:  # V may be ill conditioned, so its pairs of columns would cancel
+            return row_squares(self.factor())
+        return self.inverse.diagonal_within(self.reference.projection()[1]) / self.prior_weight
+
+    def _less_for_gain(self, of_prior: str, product: Array) -> Array:
+        if not self.is_gain:
             return product
-        return (narrow_like(getattr(self.side, of_prior), product) - product) / self.prior_weight
+        return (narrow_like(getattr(self.reference, of_prior), product) - product) / self.prior_weight
 
-    def _keeps_digits(self, p: Problem, wanted: Collection[str], moving: Collection[str]) -> Array:
-        """The checks of the two sides on what is wanted, for each model."""
-        if not isinstance(self.side, UnknownsSide):
-            if not {"cov", "var"} & set(wanted):
-                return jnp.bool(True)
-            return every(self.side.prior_var / self.prior_weight <= MAX_INFLATION * self.var())
+    def precision(self, noise: Noise) -> Array:
+        within = self.inverse.diagonal_within(noise.unwhiten(self.reference.projection()[0]))
+        if self.is_gain:
+            return noise.masked(within)
+        return self.level * (narrow_like(noise.precision(), within) - self.data_weight * within)
+
+    def exposure(self, p: Problem, model: Whitened) -> Exposure:
+        of_reference = self.reference.exposure(p, model)
+        return of_reference if self.is_gain else of_reference._replace(sd=jnp.sqrt(self.var()))
+
+    def _keeps_digits(self, p: Problem, noise: Noise, request: Request) -> Any:
+        """The checks that the two forms make of what is wanted, for each model."""
+        if self.is_gain:
+            prior_var = narrow_like(self.reference.prior_var, p.H) / self.prior_weight
+            return every(prior_var <= MAX_INFLATION * self.var()) if request.wants("cov", "var") else True
         holds = every(self.var() < in_range(p)[0])
-        if "factor" in wanted:
-            holds &= is_regular(self.root) if moving else every(jnp.triu(self.side.root, 1) == 0)
-        if moving:  # as in `leaves_residuals`
-            Q = _projection(self.side, p)[0]
-            if self.is_diagonal:
-                leverage = matmul(abs2(Q), self.U**2)
-            else:
-                leverage = matmul(_pairs(Q), gram(self.U).mT.reshape(*self.U.shape[:-2], -1, 1)).real
-            weights = self.data_weights if self.rows is None else self.data_weights * self.rows
-            holds &= every(weights * leverage <= 1 - 1 / MAX_INFLATION)
+        if request.wants("factor") and request.moving:
+            holds &= is_regular(self.factor())
+        if request.moving or request.wants("multiplier", "precision"):  # as in `Information.leaves_residuals`
+            weights = self.data_weight if self.rows is None else self.data_weight * self.rows
+            leverage = weights * self.inverse.diagonal_within(noise.unwhiten(self.reference.projection()[0]))
+            holds &= every(leverage <= (1 - 1 / MAX_INFLATION) * narrow_like(noise.precision(), p.H))
         return holds
-
-
-def _projection(side: Side, p: Problem) -> tuple[Array, Array]:
-    return narrow_like(side.projection(), p.H)
-
-
-def _pairs(Q: Array) -> Array:
-    """The products of each pair of columns, (m, n²)."""
-    m, n = Q.shape[-2:]
-    return (jnp.conj(Q)[..., :, None] * Q[..., None, :]).reshape(*Q.shape[:-2], m, n * n)
 
 
 def _weighted_gram(Q: Array, rows: Array, routines: Routines) -> Array:
@@ -277,69 +229,3 @@ def _weighted_gram(Q: Array, rows: Array, routines: Routines) -> Array:
     place = np.empty((n, n), np.int32)
     place[i, j] = place[j, i] = range(len(i))
     return jnp.where(np.tri(n, dtype=bool), sums[..., place], jnp.conj(sums[..., place]))
-
-
-def _change_in_noise(p: Problem, varied: Variations, model: Whitened, side: Side) -> Array:
-    """Each model's log det N, less the reference's. On the side of the observations det M already holds the level."""
-    if varied.rows is None:
-        rows = model.rows - (0 if isinstance(side, UnknownsSide) else p.H.shape[-2])
-        return -rows * jnp.log(varied.level) / 2
-    if has_noise_level(p):
-        return model.rows * jnp.log(p.noise) / 2 - model.noise.log_sd
-    logs = jnp.log(jnp.where((p.noise > 0) & (p.noise < jnp.inf), p.noise, 1))
-    return total(jnp.where(observed(p), logs, 0)) / 2 - model.noise.log_sd
-
-
-def as_each_model(p: Problem, varied: Variations, model: Whitened, routines: Routines) -> Whitened:
-    """The reference's `model`, with what the checks and the evidence need to know of each variation."""
-    w, rows, v = lax.stop_gradient((varied.level, varied.rows, varied.prior_weight))
-    largest, smallest = in_range(p)
-    lengths, spread = narrow_like((model.column_lengths, model.spread), p.H)
-    heaviest = w if rows is None or has_noise_level(p) else rows.max(-2, keepdims=True)
-    lengths, spread = lengths * jnp.sqrt(heaviest), spread * lax.rsqrt(v)
-    usable, count = model.usable & (v > 0) & every(jnp.maximum(lengths, spread) ** 2 < largest), model.rows
-    if varied.reference.noise is not p.noise:
-        holds = (p.noise > smallest) & (p.noise < largest)
-        usable &= every(holds if has_noise_level(p) else holds | ~observed(p))
-    if rows is not None:
-        is_invalid = ~jnp.isfinite(p.H).all(-1, keepdims=True)
-        terms = jnp.concatenate([jnp.ones_like(is_invalid), is_invalid], -1).mT.astype(w.dtype)
-        count, invalid = jnp.split(routines.weighted_sums(terms, p.mask if has_noise_level(p) else observed(p)), 2, -2)
-        usable &= invalid == 0
-    return model._replace(rows=count, column_lengths=lengths, spread=spread, usable=usable)
-
-
-def apply_varied(
-    p: Problem, model: Whitened, varied: VariedSide, wanted: Collection[str], routines: Routines
-) -> Fitted:
-    """With the data's weights w, t = Qᴴ diag(w) b, and the mean is μ + V M⁻¹t."""
-    side, w, v = varied.side, varied.data_weights, varied.prior_weight
-    noise, shared = narrow_like(model.noise, p.H), model.for_products(side.projection()[0], p)
-
-    def misfit(theta: Array) -> Array:
-        if noise.factor is not None:
-            return w * total(abs2(noise.whiten(noise.masked(p.y - matmul(shared.H, theta)))))
-        return w * routines.misfit(shared, theta, p.y, varied.rows)
-
-    products = routines.products(shared, p.mean, p.y, varied.rows)
-    t, signal = w * products.result, w * products.signal if noise.factor is None else misfit(p.mean)
-    z = varied.solve(t)
-    mean, explained = p.mean + varied.shift(z), total((jnp.conj(t) * z).real)
-    if not isinstance(side, UnknownsSide):
-        return Fitted(mean, explained / w**2, None)
-
-    def from_residuals() -> Array:
-        return v * (misfit(mean) + total(abs2(matmul(narrow_like(side.penalty * side.T, p.H), z))))
-
-    chi2 = least_squares_chi2(v * signal, v * explained, from_residuals, p, wanted, varied.inflation)
-    return Fitted(mean, chi2, None, error=varied.inflation * jnp.sqrt(v * signal))
-
-
-def with_few_rows(p: Problem) -> Problem:
-    """Rescaled models with no data, and H reduced to at most n rows that give the same posterior covariance."""
-    wide = p.in_double()
-    model = load(wide.replace(noise=jnp.ones((1, 1), wide.noise.dtype)) if has_noise_level(p) else wide)
-    R = narrow_like(qr_triangle(finite(model.white_H)), p.H)
-    noise = p.noise if has_noise_level(p) else jnp.ones_like(p.noise[..., :1, :1].real)
-    blank = p.without_data().replace(H=R, noise=noise, noise_form=Form.DIAGONAL, mask=None, only_evidence=True)
-    return blank.replace(y=blank.y[..., : R.shape[-2], :])

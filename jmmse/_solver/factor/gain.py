@@ -1,6 +1,8 @@
-"""The factor stage of the fast path for few rows, in m x m matrices. sides.py has the notation."""
+"""The gain form, which factors m x m matrices. model.py has the notation.
 
-from collections.abc import Collection
+It forms no n x n matrix unless the covariance is wanted. The posterior of a view Bθ needs only B P Hᴴ and B P Bᴴ.
+"""
+
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +12,7 @@ from jax import Array, lax
 from ..._base import (
     abs2,
     adjoint,
+    cholesky,
     diagonal,
     diagonal_matrix,
     every,
@@ -17,76 +20,101 @@ from ..._base import (
     gram,
     hermitian,
     matmul,
+    narrow_like,
     norms,
-    over_batch,
     row_squares,
     total,
 )
+from ..bound import Exposure, inflation_by_data, offset_of, through_prior
+from ..inputs import Noise, is_regular
+from ..model import Whitened
 from ..problem import Form, Problem
-from ..inputs import Noise
-from ..roots import is_semidefinite, prior_root
-from .routines import Routines
-from .sides import Fitted, Whitened, inflation_by_data
+from ..roots import is_semidefinite
 from ..thresholds import MAX_INFLATION
+from .form import Fitted, Request
+from .routines import SharedModel
 
-# From this many unknowns for each row, updating a factor row by row beats factoring n x n.
-UNKNOWNS_PER_ROW = 16
 
+class Gain(NamedTuple):
+    """S = AAᴴ + I = (T Tᴴ)⁻¹, with T lower triangular."""
 
-class ObservationsSide(NamedTuple):
-    """I + AAᴴ = (T Tᴴ)⁻¹, with T lower triangular. No n x n matrix is formed unless the covariance is wanted."""
-
+    # The prior of the coordinates that are wanted: those of θ, or of the view.
     prior_var: Array  # (n, 1)
-    prior_cov: Any  # (n, n), if the covariance is wanted
-    # P Hᴴ N⁻ᴴ as a product of two, (n, r) and (r, m), or as the second alone. It is cheaper to apply than to form.
+    prior_cov: Any  # (n, n), if the covariance or the factor is wanted
+    # Their covariance with b, as a product of two, (n, r) and (r, m), which is cheaper to apply than to form, or as the
+    # second alone.
     L: Any
     cross: Array
     signal: Array  # AAᴴ
     T: Array  # (m, m)
-    root: Any  # the Cholesky factor of the posterior covariance, if that is wanted
-    log_sd: Array  # half the log determinant of I + AAᴴ
+    log_sd: Array  # half the log determinant of S
+    inflation: Array  # (1, 1), by how much factoring S multiplies the arithmetic's errors
     is_accurate: Array
 
     @classmethod
-    def of(cls, p: Problem, model: Whitened, wanted: Collection[str], routines: Routines) -> "ObservationsSide":
-        H, P, L, is_accurate = model.white_H, model.prior, None, every(~model.flat)
-        if p.prior_form == Form.DIAGONAL:
-            cross, prior_var, prior_cov = P * adjoint(H), P, lambda: diagonal_matrix(P)
-        elif p.prior_form == Form.DENSE:
+    def of(cls, p: Problem, model: Whitened, request: Request, _: float = 1.0, exact: Any = False) -> "Gain":
+        """Rows that are `exact` have 0 in place of the identity's 1."""
+        P, (left, right) = model.prior, _halves(p, model.prior, model.white_H)
+        signal = gram(left) if left is right else hermitian(matmul(left, adjoint(right)))
+        S = signal + jnp.where(exact, 0, eye_like(signal))
+        T = request.routines.inverse_root(S)
+        inflation = (diagonal(S) * row_squares(T)).max(-2, keepdims=True)
+        is_accurate = every(~model.flat) & every(jnp.isfinite(T)) & (inflation <= MAX_INFLATION * p.headroom)
+        if p.prior_form == Form.DENSE:
             is_accurate &= is_semidefinite(lax.stop_gradient(P), p)
-            cross, prior_var, prior_cov = adjoint(matmul(H, hermitian(P))), diagonal(P), lambda: hermitian(P)
-        elif p.slack is None:
-            L, cross = P, adjoint(matmul(H, P))
-            prior_var, prior_cov = row_squares(P), lambda: gram(P)
+
+        if p.view is None:
+            L, cross = P if left is right else None, adjoint(left)
+            prior_var, prior_cov = _moments(p, P, request.wants("cov"))
         else:
-            slack = hermitian(p.slack)
-            cross = adjoint(matmul(matmul(H, P), adjoint(P)) + matmul(H, slack))
-            prior_var, prior_cov = row_squares(P) + diagonal(slack), lambda: gram(P) + slack
-        signal = hermitian(matmul(H, cross)) if L is None else gram(adjoint(cross))
-        T = routines.inverse_root(signal + eye_like(signal))
-
-        inflation = (diagonal(signal) + 1) * row_squares(T)
-        is_accurate &= every(inflation <= MAX_INFLATION * p.headroom)
+            view_left, view_right = _halves(p, P, p.view)
+            L, cross = None, matmul(view_right, adjoint(left))
+            prior_var = (view_left * jnp.conj(view_right)).real.sum(-1, keepdims=True)
+            prior_cov = hermitian(matmul(view_left, adjoint(view_right))) if request.wants("cov", "factor") else None
         log_sd = _log_sd(lax.stop_gradient(T), signal)
-        root = None
-        if "factor" in wanted:
-            root, is_definite = prior_root(p, model.flat, model.prior, True, ())
-            root = update_row_by_row(diagonal_matrix(root) if p.prior_form == Form.DIAGONAL else root, H)
-            # The factor's errors are roundings of the prior's spread, however far the data narrow it.
-            is_accurate &= is_definite & (norms((model.column_lengths * model.spread).mT) <= MAX_INFLATION * p.headroom)
-        side = cls(prior_var, prior_cov() if "cov" in wanted else None, L, cross, signal, T, root, log_sd, is_accurate)
-        if {"cov", "var"} & set(wanted):  # they are differences, which lose as many digits as the variance shrinks
-            is_accurate &= every(prior_var <= MAX_INFLATION * p.headroom * side.var())
-        return side._replace(is_accurate=is_accurate)
+        form = cls(prior_var, prior_cov, L, cross, signal, T, log_sd, inflation, is_accurate)
+        return form._replace(is_accurate=is_accurate & form._keeps_digits(p, model, request))
 
-    def update(self, mean: Array, b: Array) -> Fitted:
-        """The residual b - Az is (I + AAᴴ)⁻¹b."""
-        residual, chi2 = _residual_and_chi2(lax.stop_gradient(self.T), self.signal, b)
-        return Fitted(mean + self._pulled_by(residual), chi2, residual)
+    def _keeps_digits(self, p: Problem, model: Whitened, request: Request) -> Any:
+        """A posterior variance is a difference, which loses as many digits as the data shrink it."""
+        if not request.wants("var", "cov", "factor"):
+            return True if p.view is None else every(jnp.isfinite(self.cross))
+        terms = self.prior_var
+        if p.view is not None and p.prior_form != Form.DIAGONAL:  # the view's prior variance may be a difference too
+            terms = jnp.maximum(terms, matmul(abs2(p.view), model.spread**2))
+        if not request.wants("factor"):
+            return every(terms <= MAX_INFLATION * p.headroom * self.var())
+        holds = every(terms < MAX_INFLATION * p.headroom * diagonal(self.factor()) ** 2)
+        return holds & is_regular(self.factor()) if request.moving else holds
+
+    def fit(self, p: Problem, model: Whitened, request: Request) -> Fitted:
+        prior_mean = p.mean if p.view is None else matmul(p.view, p.mean)
+        if not request.serves_many:
+            residual, chi2 = _residual_and_chi2(lax.stop_gradient(self.T), self.signal, model.innovation(p))
+            return self.fitted(p, model, request, prior_mean + self._pulled_by(residual), chi2, residual)
+        Q, V = self.projection()
+        if p.view is None and not request.wants("multiplier"):
+            products = request.routines.products(SharedModel.of(model, Q, p, V), p.mean, p.y)
+            return Fitted(products.result, products.explained, products.offset)
+        t, _, chi2, *_ = request.routines.products(SharedModel.of(model, Q, p), p.mean, p.y)
+        Q, V = narrow_like((Q, V), t)
+        return self.fitted(p, model, request, prior_mean + matmul(V, t), chi2, matmul(Q, t))
+
+    @staticmethod
+    def fitted(p: Problem, model: Whitened, request: Request, mean: Array, chi2: Array, residual: Any) -> Fitted:
+        """With the offset, for which θ need not be formed: θ - μ = Lz, and |z|² is at most χ²."""
+        if p.view is None and request.wants("mean"):
+            return Fitted(mean, chi2, offset_of(model.column_lengths, mean, p.mean), residual)
+        strengths = narrow_like(model.column_lengths * model.spread, chi2)
+        reach = norms(strengths.mT) if p.prior_form == Form.DIAGONAL else total(strengths)
+        return Fitted(mean, chi2, 2 * offset_of(model.column_lengths, p.mean) + reach * jnp.sqrt(chi2), residual)
 
     def projection(self) -> tuple[Array, Array]:
-        """Q and V, with Lz = V Qᴴb."""
         return self.T, self._pulled_by(self.T)
+
+    def factor(self) -> Array:
+        """Of a view."""
+        return cholesky(self.cov())
 
     def cov(self) -> Array:
         return self.prior_cov - gram(self._pulled_by(self.T))
@@ -98,23 +126,38 @@ class ObservationsSide(NamedTuple):
         return noise.masked(abs2(noise.unwhiten(self.T)).sum(-1, keepdims=True))
 
     def parts(self) -> tuple[Array, Array]:
-        """Tᴴ(AAᴴ + I)T, which is the identity, as the part from the data and the part from the noise."""
+        """Tᴴ S T, which is the identity, as the part from the data and the part from the noise."""
         return hermitian(matmul(adjoint(self.T), matmul(self.signal, self.T))), gram(adjoint(self.T))
 
-    def in_basis(self, T: Array) -> "ObservationsSide":
+    def in_basis(self, T: Array) -> "Gain":
         return self._replace(T=T)
 
-    def amplification(self, p: Problem, model: Whitened, noise_gain: Array) -> Array:
-        """By how many roundings those of H and of the prior may change a standard deviation."""
-        through_H = noise_gain * total(model.column_lengths * model.spread)
-        if p.prior_form == Form.DIAGONAL:
-            return through_H
-        inflation = inflation_by_data(model, noise_gain)
-        return through_H + (inflation if p.prior_form == Form.DENSE else 2 * jnp.sqrt(inflation))
+    def exposure(self, p: Problem, model: Whitened) -> Exposure:
+        return Exposure(model.spread, through_prior(p.prior_form, inflation_by_data(model)))
 
     def _pulled_by(self, residuals: Array) -> Array:
         pull = matmul(self.cross, residuals)
         return pull if self.L is None else matmul(self.L, pull)
+
+
+def _halves(p: Problem, P: Array, X: Array) -> tuple[Array, Array]:
+    """Two maps of the rows X, with X P Yᴴ = (the first of X) (the second of Y)ᴴ. For a factor they are one array."""
+    if p.prior_form == Form.DIAGONAL:
+        return X * P.mT, X
+    if p.prior_form == Form.DENSE:
+        return matmul(X, hermitian(P)), X
+    A = matmul(X, P)
+    return (A, A) if p.slack is None else (matmul(A, adjoint(P)) + matmul(X, hermitian(p.slack)), X)
+
+
+def _moments(p: Problem, P: Array, with_cov: bool) -> tuple[Array, Any]:
+    """The prior's variances, and its covariance if that is asked for."""
+    if p.prior_form == Form.DIAGONAL:
+        return P, diagonal_matrix(P) if with_cov else None
+    if p.prior_form == Form.DENSE:
+        return diagonal(P), hermitian(P)
+    slack = jnp.zeros((1, 1), P.dtype) if p.slack is None else hermitian(p.slack)
+    return row_squares(P) + diagonal(slack), gram(P) + slack if with_cov else None
 
 
 # These two are computed from T, but take their first derivatives from the signal AAᴴ. Those of T cost three products.
@@ -130,6 +173,7 @@ _log_sd.defjvps(None, lambda change, _, T, signal: total((matmul(T, adjoint(T)).
 
 @jax.custom_jvp
 def _residual_and_chi2(T: Array, signal: Array, b: Array) -> tuple[Array, Array]:
+    """The residual b - Az is S⁻¹b."""
     t = matmul(adjoint(T), b)
     return matmul(T, t), total(abs2(t))
 
@@ -140,26 +184,3 @@ def _residual_and_chi2_jvp(primals: Any, tangents: Any) -> Any:
     misfit = db - matmul(d_signal, residual)
     d_chi2 = total((jnp.conj(residual) * (db + misfit)).real)
     return (residual, chi2), (matmul(T, matmul(adjoint(T), misfit)), d_chi2)
-
-
-def update_row_by_row(L: Array, H: Array) -> Array:
-    """The posterior's Cholesky factor from the prior's, in n² for each whitened row of H (Carlson, 1973).
-
-    For one row, with a = hL and s_j = 1 + Σ_{k≥j} |a_k|², T_jj = √(s_{j+1} / s_j). Under that,
-    T_kj = -conj(a_k) a_j / √(s_j s_{j+1}), so L T takes only running sums over the columns of L.
-    """
-
-    def later(terms: Array) -> Array:
-        """The sum over the columns to the right of each."""
-        shifted = jnp.concatenate([terms[..., 1:], jnp.zeros_like(terms[..., :1])], -1)
-        return lax.cumsum(shifted, shifted.ndim - 1, reverse=True)
-
-    def update(L: Array, row: Array) -> tuple[Array, None]:
-        a = matmul(row[..., None, :], L)
-        after = 1 + later(abs2(a))
-        here = after + abs2(a)
-        kept, pulled = jnp.sqrt(after / here), later(L * jnp.conj(a)) * (a * lax.rsqrt(here) * lax.rsqrt(after))
-        # As on the side of the unknowns, a column that barely shrinks has that little subtracted.
-        return jnp.where(kept > 0.5, L - (L * (abs2(a) / (here * (1 + kept))) + pulled), L * kept - pulled), None
-
-    return lax.scan(update, over_batch(L.astype(H.dtype), [H]), jnp.moveaxis(H, -2, 0))[0]

@@ -1,4 +1,4 @@
-"""A second try for a large problem with no more rows than unknowns, at a fraction of the exchange's cost.
+"""The gain form for a hard problem, under the exact test of rounding, at a fraction of the exchange's cost.
 
 Exact rows, precise rows and a vague prior all leave S = HPHᴴ + R well conditioned, unless rows nearly repeat each
 other. So the textbook's gain K = PHᴴS⁻¹ is accurate, and it is all that rounding.py needs to ask its question. With
@@ -10,7 +10,6 @@ innovation, as in universal kriging.
 It refuses nothing: whatever is in doubt stays pending.
 """
 
-from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +21,6 @@ from ..._base import (
     abs2,
     adjoint,
     beside,
-    cholesky,
     density_power,
     diagonal,
     diagonal_matrix,
@@ -36,17 +34,19 @@ from ..._base import (
     ratio_or_zero,
     roundoff,
     row_squares,
-    solve_lower,
+    solve_adjoint,
     total,
 )
+from ..inputs import Noise, in_range, split_prior
+from ..model import load
 from ..problem import Form, Pending, Problem, first_fault
-from .careful import is_implausible, is_in_range, report
-from .innovations import as_innovations, rounded_variance
-from ..inputs import Noise, in_range, observed_noise, split_prior
-from .orthogonal import triangularize
 from ..roots import prior_root
 from ..rounding import Pull, Response, Rounding, prior_spread, with_a_digit
 from ..thresholds import FAST_MARGIN, MAX_INFLATION, MAX_MEAN_SHIFT
+from .exchange import as_innovations, is_implausible, is_in_range, report, rounded_variance, triangularize
+from .form import Request
+from .gain import Gain
+from .routines import Routines
 
 
 class _Prior(NamedTuple):
@@ -75,13 +75,15 @@ class _Factored(NamedTuple):
         return row_squares(self.whitener.mT)
 
 
-def solve(p: Problem, wanted: Collection[str]) -> Results:
-    """The `wanted` fields of the Solution, and a status that is OK or `Pending`."""
+def solve(p: Problem, request: Request) -> Results:
+    """The wanted fields of the Solution, and a status that is OK or `Pending`."""
     noise, prior = Noise.of(p), _prior(p)
     H = noise.masked(p.H)
-    model = unshifted = _factor(p, prior, H, noise)
+    model = unshifted = _factor(p, prior, noise, request.routines)
     if p.prior_form != Form.FACTOR:
-        model = lax.cond(prior.flat.any(), partial(_with_flat_shifts, H, prior.flat), lambda model: model, model)
+        model = lax.cond(
+            prior.flat.any(), partial(_with_flat_shifts, H, prior.flat, request.routines), lambda model: model, model
+        )
 
     # An exact row with one entry *pins* its coordinate. The formulas would leave a residue of the prior's spread.
     pins = (noise.sd == 0) & (H != 0) & ((H != 0).sum(-1, keepdims=True) == 1)
@@ -108,7 +110,7 @@ def solve(p: Problem, wanted: Collection[str]) -> Results:
     dof = (total(noise.observed) - total(prior.flat)).astype(response.sd.dtype)
     trusted = prior.usable & _is_usable(p, noise) & _exact_rows_are_new(p, noise, prior, unshifted.precision)
     trusted &= (dof >= 0) & (lost_roundings <= MAX_INFLATION * p.headroom) & every(response.sd**2 < in_range(p)[0])
-    if "precision" in wanted:  # a row that alone determines a shift has a residue here, in place of 0
+    if request.wants("precision"):  # a row that alone determines a shift has a residue here, in place of 0
         trusted &= every(noise.masked(unshifted.precision) <= MAX_INFLATION * p.headroom * response.precision)
 
     rounding = Rounding(p, noise, response)
@@ -119,7 +121,7 @@ def solve(p: Problem, wanted: Collection[str]) -> Results:
 
     power = density_power(p.H.dtype)
     log_evidence = with_a_digit(log_density(pull.chi2, model.log_sd, dof, power), power * evidence_error)
-    results = report(wanted, response, pull, root, dof, with_a_digit(pull.chi2, chi2_error), log_evidence)
+    results = report(request.wanted, response, pull, root, dof, with_a_digit(pull.chi2, chi2_error), log_evidence)
     return results | {"status": first_fault((~trusted, Pending.MODEL), (~accepted, Pending.DATA))}
 
 
@@ -140,41 +142,40 @@ def _prior(p: Problem) -> _Prior:
     return lax.cond(is_regular.all(), lambda: regular, with_pivoting)
 
 
-def _factor(p: Problem, prior: _Prior, H: Array, noise: Noise) -> _Factored:
-    L, R, is_diagonal = prior.L, observed_noise(p), p.prior_form == Form.DIAGONAL
-    A = H * L.mT if is_diagonal else matmul(H, L)
-    N, R = (diagonal_matrix(noise.sd), diagonal_matrix(R)) if noise.factor is None else (noise.factor, hermitian(R))
-    G, whitener, log_sd, inflation = _whitening(gram(A) + R)
-    white_cross = adjoint(matmul(whitener, A))
-    KG = L * white_cross if is_diagonal else matmul(L, white_cross)
-    root = (diagonal_matrix(L) if is_diagonal else L) - matmul(KG, solve_lower(G + N, A))
-    return _Factored(matmul(KG, whitener), root, whitener, log_sd, inflation)
+def _factor(p: Problem, prior: _Prior, noise: Noise, routines: Routines) -> _Factored:
+    """In the gain form's terms G = T⁻ᴴ, and N is the identity less its exact rows, which are left unscaled."""
+    exact, is_diagonal = noise.sd == 0, p.prior_form == Form.DIAGONAL
+    scaling = noise._replace(sd=jnp.where(exact, 1, noise.sd))
+    L, by_root = (
+        prior.L,
+        p.replace(prior=prior.L**2) if is_diagonal else p.replace(prior=prior.L, prior_form=Form.FACTOR),
+    )
+    model = load(by_root, scaling)
+    form = Gain.of(by_root, model, Request((), routines), exact=exact)
+    (T, KG), A = form.projection(), model.white_H * L.mT if is_diagonal else adjoint(form.cross)
+    shrinkage = matmul(KG, solve_adjoint(eye_like(T) + jnp.where(exact, 0, T), matmul(adjoint(T), A)))
+    whitener, root = adjoint(scaling.unwhiten(T)), (diagonal_matrix(L) if is_diagonal else L) - shrinkage
+    inflation = jnp.where(every(jnp.isfinite(T)), form.inflation, jnp.inf)
+    return _Factored(matmul(KG, whitener), root, whitener, form.log_sd + scaling.log_sd, inflation)
 
 
-def _whitening(S: Array) -> tuple[Array, Array, Array, Array]:
-    """The Cholesky factor G of S, G⁻¹, log det G, and the largest variance inflation factor."""
-    G = cholesky(S)
-    whitener = solve_lower(G, eye_like(G))
-    inflation = (diagonal(S) * row_squares(whitener.mT)).max(-2, keepdims=True)
-    return G, whitener, total(jnp.log(diagonal(G))), jnp.where(every(jnp.isfinite(G)), inflation, jnp.inf)
-
-
-def _with_flat_shifts(H: Array, flat: Array, model: _Factored) -> _Factored:
+def _with_flat_shifts(H: Array, flat: Array, routines: Routines, model: _Factored) -> _Factored:
     """The m rows determine no more than m shifts, so the flat coordinates are gathered into m columns."""
     place = jnp.cumsum(flat, -2) - 1
     selection = (flat & (place == jnp.arange(H.shape[-2]))).astype(H.dtype)
     flat_H = matmul(H, selection)
     design, is_unused = matmul(model.whitener, flat_H), ~selection.any(-2)[..., None]
-    _, T, log_sd, inflation = _whitening(gram(adjoint(design)) + diagonal_matrix(is_unused))
-    Q = matmul(design, adjoint(T))
+    information = gram(adjoint(design)) + diagonal_matrix(is_unused)
+    T = routines.inverse_root(information)
+    Q, inflation = matmul(design, T), (diagonal(information) * row_squares(T)).max(-2, keepdims=True)
     # How the mean responds to each whitened shift, and that shift to the data.
-    response, estimate = matmul(selection - matmul(model.gain, flat_H), adjoint(T)), matmul(adjoint(Q), model.whitener)
+    response, estimate = matmul(selection - matmul(model.gain, flat_H), T), matmul(adjoint(Q), model.whitener)
     return _Factored(
         gain=model.gain + matmul(response, estimate),
         root=triangularize(beside(model.root, response)),
         whitener=model.whitener - matmul(Q, estimate),
-        log_sd=model.log_sd + log_sd,
-        inflation=model.inflation * inflation,
+        log_sd=model.log_sd - total(jnp.log(diagonal(T))),
+        inflation=jnp.where(every(jnp.isfinite(T)), model.inflation * inflation, jnp.inf),
     )
 
 

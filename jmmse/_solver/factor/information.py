@@ -1,7 +1,7 @@
-"""The factor stage of the fast path in n x n matrices. sides.py has the notation."""
+"""The information form, which factors n x n matrices. model.py has the notation."""
 
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,23 +17,26 @@ from ..._base import (
     eye_like,
     gram,
     matmul,
+    narrow_like,
     roundoff,
     row_squares,
     solve_lower,
     total,
 )
-from ..problem import Form, Problem
+from ..bound import Exposure, inflation_by_data, offset_of, through_prior
 from ..inputs import Noise, in_range, is_regular
+from ..model import Whitened
+from ..problem import Form, Problem
 from ..roots import any_root, prior_root
-from .routines import Routines
-from .sides import Fitted, Whitened, inflation_by_data, serves_many
 from ..thresholds import MAX_INFLATION
+from .form import Fitted, Request
+from .routines import SharedModel
 
 # χ² = |b|² - |t|² loses as many digits as the signal |b|² exceeds it. Up to this ratio that is two, as elsewhere.
 MAX_SIGNAL = MAX_INFLATION
 
 
-class UnknownsSide(NamedTuple):
+class Information(NamedTuple):
     """M = AᴴA + penalty = (T Tᴴ)⁻¹, with T lower triangular. Then [A T; T] has orthonormal columns."""
 
     L: Array  # (n, r), or the diagonal (n, 1)
@@ -45,41 +48,44 @@ class UnknownsSide(NamedTuple):
     is_accurate: Array
 
     @classmethod
-    def of(
-        cls, p: Problem, model: Whitened, wanted: Collection[str], moving: Collection[str], routines: Routines
-    ) -> "UnknownsSide":
-        L, is_accurate = prior_root(p, model.flat, model.prior, "factor" in wanted, moving)
-        if p.prior_form == Form.DENSE and serves_many(p) and not moving and p.H.shape[-1] > SMALL:
+    def of(cls, p: Problem, model: Whitened, request: Request, headroom_of_data: float) -> "Information":
+        moving, wants_factor = request.moving, request.wants("factor")
+        L, is_accurate = prior_root(p, model.flat, model.prior, wants_factor, moving)
+        if p.prior_form == Form.DENSE and request.serves_many and not (moving or wants_factor) and L.shape[-1] > SMALL:
             L, is_accurate = any_root(p, model.flat, model.prior, L, is_accurate)
         is_diagonal = p.prior_form == Form.DIAGONAL
         A = model.white_H * L.mT if is_diagonal else matmul(model.white_H, L)
         penalty = (~model.flat[..., : A.shape[-1], :]).astype(model.spread.dtype)
         information = matmul(adjoint(A), A)
-        T = routines.inverse_root(information + diagonal_matrix(penalty))
-        step, kept = _less_identity(T, information, penalty) if "factor" in wanted and not moving else (T, False)
+        T = request.routines.inverse_root(information + diagonal_matrix(penalty))
+        step, kept = _less_identity(T, information, penalty) if wants_factor and not moving else (T, False)
         root = (L * step if is_diagonal else matmul(L, step)) + jnp.where(
             kept, diagonal_matrix(L) if is_diagonal else L, 0
         )
 
         inflation = (diagonal(information) + penalty) * row_squares(T)
         is_accurate &= every(inflation <= MAX_INFLATION * p.headroom) & every(row_squares(root) < in_range(p)[0])
-        side = cls(L, penalty, A, T, root, -total(jnp.log(diagonal(T))), is_accurate)
-        if "precision" in wanted:
-            is_accurate &= side.leaves_residuals(model.noise, p.headroom)
-        if "factor" in wanted and moving:
+        form = cls(L, penalty, A, T, root, -total(jnp.log(diagonal(T))), is_accurate)
+        if moving or request.wants("multiplier"):  # residuals have the precision of the data, whatever the model's
+            is_accurate &= form.leaves_residuals(model.noise, headroom_of_data)
+        elif request.wants("precision"):
+            is_accurate &= form.leaves_residuals(model.noise, p.headroom)
+        if wants_factor and moving:
             is_accurate &= is_regular(root)
-        return side._replace(is_accurate=is_accurate)
+        return form._replace(is_accurate=is_accurate)
 
     def leaves_residuals(self, noise: Noise, headroom: float) -> Array:
         """Whether each row's 1 - leverage, and with it its residual, is more than rounding."""
         return every(self.precision(noise) * MAX_INFLATION * headroom >= noise.precision())
 
-    def update(self, mean: Array, b: Array) -> Fitted:
-        """With one step of refinement."""
+    def fit(self, p: Problem, model: Whitened, request: Request) -> Fitted:
+        return self._fit_by_products(p, model, request) if request.serves_many else self._fit_with_refinement(p, model)
 
+    def _fit_with_refinement(self, p: Problem, model: Whitened) -> Fitted:
         def newton_step(gradient: Array) -> Array:
             return matmul(self.T, matmul(adjoint(self.T), gradient))
 
+        b = model.innovation(p)
         z = newton_step(matmul(adjoint(self.A), b))
         residual = b - matmul(self.A, z)
         gradient = matmul(adjoint(self.A), residual) - self.penalty * z
@@ -87,11 +93,34 @@ class UnknownsSide(NamedTuple):
         # The step lowers the cost by this much, so χ² needs no second residual.
         chi2 = total(abs2(residual)) + total(self.penalty * abs2(z) - (jnp.conj(step) * gradient).real)
         z, residual = z + step, residual - matmul(self.A, step)
-        return Fitted(mean + self._times_L(z), jnp.abs(chi2), residual, z=z)
+        mean = p.mean + self._times_L(z)
+        return Fitted(mean, jnp.abs(chi2), offset_of(model.column_lengths, mean, p.mean), residual, z=z)
+
+    def _fit_by_products(self, p: Problem, model: Whitened, request: Request) -> Fitted:
+        """t = Qᴴb, and the mean μ + V t. Neither product magnifies an error, so no refinement is needed."""
+        (Q, V), routines, is_white = self.projection(), request.routines, model.noise.factor is None
+        shared = SharedModel.of(model, Q, p, V)
+        extras = ["projected"] * (bool(request.moving) or not is_white)
+        extras += ["residual"] * (request.wants("multiplier") or not is_white)
+        mean, signal, explained, offset, t, residual = routines.products(shared, p.mean, p.y, extras=extras)
+        T, penalty = narrow_like((self.T, self.penalty), p.H)
+        z: Any = matmul(T, t) if "projected" in extras else None
+        if not is_white:
+            residual = narrow_like(model.noise, p.H).whiten(residual)
+            chi2 = jnp.where(jnp.isfinite(signal), total(abs2(residual)) + total(penalty * abs2(z)), jnp.nan)
+            return Fitted(mean, chi2, offset, residual, z=z)
+
+        def from_residuals() -> Array:
+            to_z = shared._replace(projection=matmul(penalty * T, shared.projection))
+            return routines.misfit(shared, mean, p.y) + routines.squared_lengths(to_z, p.mean, p.y)[1]
+
+        return Fitted(mean, least_squares_chi2(signal, explained, from_residuals, p, request), offset, residual, z=z)
 
     def projection(self) -> tuple[Array, Array]:
-        """Q and V, with Lz = V Qᴴb."""
         return matmul(self.A, self.T), self.root
+
+    def factor(self) -> Array:
+        return self.root
 
     def cov(self) -> Array:
         return gram(self.root)
@@ -106,25 +135,22 @@ class UnknownsSide(NamedTuple):
         """Tᴴ M T, which is the identity, as the part from the data and the part from the prior."""
         return gram(adjoint(matmul(self.A, self.T))), gram(adjoint(self.penalty * self.T))
 
-    def in_basis(self, T: Array) -> "UnknownsSide":
+    def in_basis(self, T: Array) -> "Information":
         return self._replace(T=T, root=self._times_L(T))
 
-    def amplification(self, p: Problem, model: Whitened, noise_gain: Array, sd: Array | None = None) -> Array:
-        """By how many roundings those of H and of the prior may change a standard deviation."""
-        through_H = noise_gain * total(model.column_lengths * (jnp.sqrt(self.var()) if sd is None else sd))
-        if p.prior_form == Form.DIAGONAL:
-            return through_H
-        inflation = inflation_by_data(model, noise_gain)
-        if self.L.shape[-1] == self.L.shape[-2]:
-            # Under a vague prior the bound from the data is loose. Its own inflation factors are a second bound.
-            def measured() -> Array:
+    def exposure(self, p: Problem, model: Whitened) -> Exposure:
+        inflation = inflation_by_data(model)
+        if p.prior_form != Form.DIAGONAL and self.L.shape[-1] == self.L.shape[-2]:
+            # That bound grows with the prior's variance. A second one does not: Σ P_jj (P⁻¹)_jj, from a triangular L.
+            def of_prior() -> Array:
                 spread = diagonal_matrix(model.spread).astype(self.L.dtype)
                 own = total(abs2(solve_lower(self.L, spread))).astype(inflation.dtype)
                 return jnp.where(every(jnp.triu(self.L, 1) == 0), jnp.fmin(inflation, own), inflation)
 
             small = inflation <= MAX_INFLATION**2
-            inflation = lax.cond(small.all(), lambda: inflation, lambda: jnp.where(small, inflation, measured()))
-        return through_H + (2 * jnp.sqrt(inflation) if p.prior_form == Form.TRIANGULAR else inflation)
+            inflation = lax.cond(small.all(), lambda: inflation, lambda: jnp.where(small, inflation, of_prior()))
+        used_as = Form.DENSE if p.prior_form == Form.FACTOR else p.prior_form  # it was multiplied out
+        return Exposure(jnp.sqrt(self.var()), through_prior(used_as, inflation))
 
     def _times_L(self, a: Array) -> Array:
         return self.L * a if self.L.shape[-1] != a.shape[-2] else matmul(self.L, a)
@@ -135,14 +161,14 @@ def least_squares_chi2(
     explained: Array,
     from_residuals: Callable[[], Array],
     p: Problem,
-    wanted: Collection[str],
+    request: Request,
     inflation: Array | float = 1.0,
 ) -> Array:
     """The signal |b|² less what the fit explains, where that keeps its digits, and otherwise `from_residuals`."""
     chi2, signal = signal - explained, signal * inflation
-    if not {"chi2", "log_evidence"} & set(wanted):  # a bound will do
+    if not request.wants("chi2", "log_evidence"):  # a bound will do
         return jnp.abs(chi2) + MAX_SIGNAL * roundoff(chi2.dtype) * signal
-    loud = signal > MAX_SIGNAL * (chi2 + ("chi2" not in wanted) * p.H.shape[-2])
+    loud = signal > MAX_SIGNAL * (chi2 + (not request.wants("chi2")) * p.H.shape[-2])
     return lax.cond(loud.any(), lambda: jnp.where(loud, jax.checkpoint(from_residuals)(), chi2), lambda: chi2)
 
 

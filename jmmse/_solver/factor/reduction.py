@@ -13,7 +13,7 @@ A first derivative holds Q fixed. The part of the change in H_rest √v that lie
 it is, and adds its adjoint times S⁻¹ to the gain of z. A variance of 0 has no root to move, and is treated apart.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -38,33 +38,21 @@ from ..._base import (
     stack,
     total,
 )
-from ..problem import Form, Problem
 from ..inputs import Noise
-from .orthogonal import orthogonalize
-
-Solver = Callable[[Problem, Collection[str]], Results]
-
-# Up to this many coordinates, a square matrix costs less than avoiding it.
-MAX_SQUARE = 32
-# Likewise for derivatives, which solve the small problem m more times.
-MAX_SQUARE_DERIVATIVE = 128
+from ..problem import Problem, Solver
+from .exchange import orthogonalize
 
 
-def can_reduce(p: Problem, wanted: Collection[str], differentiated: bool = False) -> bool:
-    m, n = p.H.shape[-2:]
-    is_wide = m > 0 and n > max(MAX_SQUARE_DERIVATIVE if differentiated else MAX_SQUARE, 4 * m)
-    return p.prior_form == Form.DIAGONAL and is_wide and not {"factor", "cov"} & set(wanted)
-
-
-def solve_reduced(p: Problem, wanted: Collection[str], solver: Solver, differentiated: bool = False) -> Results:
+def solve(p: Problem, wanted: Collection[str], solver: Solver, differentiated: bool) -> Results:
     """`solver` takes the small problem."""
     (m, n), noise = p.H.shape[-2:], Noise.of(p)
     H, variances = noise.masked(p.H), p.prior * jnp.ones((n, 1), p.prior.dtype)
     leading = _leading(*lax.stop_gradient((finite(H), variances, noise)))
     is_rest = ~_scatter(jnp.zeros_like(variances, bool), leading, jnp.ones_like(leading, bool))
     rest_sd = safe_sqrt(jnp.where(is_rest, variances, 0))
-    # A flat coordinate is left among the rest only if all 2m leading ones are flat, and the small problem is then
-    # refused as undetermined. Any other bad value reaches its H, and is refused there.
+    # The small problem must fail whenever this one does. Flat coordinates lead, so one is among the rest only if there
+    # are over 2m. The m rows then cannot determine even the leading ones, and its column may be dropped. NaN in H or in
+    # a variance is kept, and reaches the small problem's H.
     rest = H * jnp.where(rest_sd == jnp.inf, 0, rest_sd).mT
     Q = orthogonalize(lax.stop_gradient(finite(rest))).directions
     ones, identity = jnp.ones((m, 1), variances.dtype), jnp.eye(m, dtype=H.dtype)

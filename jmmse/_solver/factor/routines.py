@@ -1,6 +1,6 @@
 """The steps of the fast path that a device may do in its own way, and their definitions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..._base import abs2, adjoint, cholesky, eye_like, lower_half, matmul, solve_lower, total
+from ..._base import abs2, adjoint, cholesky, eye_like, lower_half, matmul, narrow_like, solve_lower, total
+from ..bound import offset_of
+from ..model import Whitened
+from ..problem import Problem
 
 
 class SharedModel(NamedTuple):
@@ -20,6 +23,16 @@ class SharedModel(NamedTuple):
     projection: Array  # (k, m)
     basis: Any = None  # (n, k), if the mean μ + basis t is wanted in place of t
     lengths: Any = None  # (n, 1), with the basis
+
+    @classmethod
+    def of(cls, model: Whitened, Q: Array, p: Problem, basis: Array | None = None) -> "SharedModel":
+        """What gives t = Qᴴb for the data of `p`. Dense noise is undone within the projection."""
+        noise, Q = model.noise, model.noise.masked(Q)
+        weights = noise.masked(1 / noise.sd if noise.factor is None else jnp.ones_like(noise.sd))
+        projection = adjoint(Q if noise.factor is None else noise.unwhiten(Q))
+        lengths = None if basis is None else model.column_lengths
+        H, weights, *rest = narrow_like((model.H, weights, projection, basis, lengths), p.H)
+        return cls(H, weights, p.mask is not None, *rest)
 
 
 class Products(NamedTuple):
@@ -38,9 +51,12 @@ class Routines:
         self.has_float64 = has_float64
 
     def products(
-        self, model: SharedModel, mean: Array, y: Array, rows: Any = None, with_residual: bool = False
+        self, model: SharedModel, mean: Array, y: Array, rows: Any = None, extras: Collection[str] = ()
     ) -> Products:
-        """`rows`, (m, 1), are each problem's own mask, or its own weights for the squares of b."""
+        """`rows`, (m, 1), are each problem's own mask, or its own weights for the squares of b.
+
+        Of the last two fields, only the `extras` need be given.
+        """
         y = jnp.where(model.weights != 0, y, 0) if model.is_masked else y
         # The weights go into the small matrices, so that y is used as it lies.
         projection, innovation = model.projection * model.weights.mT, y - matmul(model.H, mean)
@@ -53,7 +69,7 @@ class Routines:
         if model.basis is None:
             return Products(t, signal, total(abs2(t)))
         shift, residual = matmul(model.basis, t), None
-        if with_residual:
+        if "residual" in extras:
             residual = model.weights * (innovation - matmul(model.H, shift))
             residual = jnp.where(jnp.isfinite(total(abs2(residual))), residual, 0)
         return Products(mean + shift, signal, total(abs2(t)), offset_of(model.lengths, mean + shift, mean), t, residual)
@@ -79,12 +95,6 @@ class Routines:
         # Factoring from the last row makes T lower triangular.
         G = cholesky(M[..., ::-1, ::-1], unrolled=True)
         return adjoint(solve_lower(G, eye_like(G), unrolled=True))[..., ::-1, ::-1]
-
-
-def offset_of(lengths: Array, *means: Array) -> Array:
-    """Σ lengths |θ| over the `means`, with a modulus that is within √2 and needs no square root."""
-    parts = [part for mean in means for part in ([mean.real, mean.imag] if jnp.iscomplexobj(mean) else [mean])]
-    return total(lengths * sum(map(jnp.abs, parts)))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -1,8 +1,8 @@
 """The solve in the C++ kernel."""
 
 from .call import solve
-from .choice import leaves_products_to_xla, takes
+from .limits import has_first_path, takes
 from .reverse import cotangent
 from .routines import KernelRoutines
 
-__all__ = ["KernelRoutines", "cotangent", "leaves_products_to_xla", "solve", "takes"]
+__all__ = ["KernelRoutines", "cotangent", "has_first_path", "solve", "takes"]

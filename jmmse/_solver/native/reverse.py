@@ -1,4 +1,4 @@
-"""Reverse mode in the kernel, which takes diagonal noise and gives each problem cotangents of its own."""
+"""Reverse mode in the kernel, which gives each problem cotangents of its own."""
 
 import dataclasses
 import math
@@ -6,16 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
-from ..._base import Results, Target, batch_of, density_power, in_turns, sum_to, widen
+from ..._base import Results, Target, batch_of, in_turns, sum_to
 from ..._native import call, input_slot, output_slot
-from ..plain import Noise, with_white_noise
-from ..problem import Form, Problem, Solution
+from ..problem import Problem, Solution
 from .slots import inputs_of, layout_of
-
-# Whitening dense noise and undoing that holds about this many matrices of its size.
-WHITENING_COPIES = 8
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -44,8 +39,6 @@ def _in_turns(p: Problem, at: Solution, cotangents: Results, shapes: Shapes, tar
     """`_summed`, in memory that does not grow with the cotangents that are to be summed."""
     batch = batch_of(jax.tree.leaves((p, at, cotangents)))
     entries = sum(math.prod(_own_shape(p, name)) for name, shape in shapes.items() if shape[:-2] != batch)
-    if p.noise_form == Form.DENSE and batch_of(a for a in (p.noise, p.mask) if a is not None) == batch:
-        entries += WHITENING_COPIES * math.prod(p.noise.shape[-2:])
 
     def of_slice(args: tuple[Problem, Solution, Results]) -> Results:
         sizes = batch_of(jax.tree.leaves(args))
@@ -55,8 +48,6 @@ def _in_turns(p: Problem, at: Solution, cotangents: Results, shapes: Shapes, tar
 
 
 def _summed(p: Problem, at: Solution, cotangents: Results, shapes: Shapes, target: Target) -> Results:
-    if p.noise_form == Form.DENSE:
-        return _through_whitening(p, at, cotangents, shapes, target)
     batch = batch_of(jax.tree.leaves((p, at, cotangents)))
     given = inputs_of(p) | {"status": at.status} | ({} if at.factor is None else {"posterior_factor": at.factor})
     given |= {f"{output_slot(name)}_bar": a for name, a in cotangents.items()}
@@ -72,27 +63,3 @@ def _own_shape(p: Problem, name: str) -> tuple[int, int]:
     """The event shape of one problem's cotangent, which has a row for each variance even if they are all one."""
     m, n = p.H.shape[-2:]
     return m if name in ("H", "y", "noise") else n, getattr(p, name).shape[-1]
-
-
-def _through_whitening(p: Problem, at: Solution, cotangents: Results, shapes: Shapes, target: Target) -> Results:
-    """Whitens in float64, in plain JAX, which also carries the cotangents back through that."""
-    wide, (at, cotangents) = p.in_double(), widen((at, cotangents))
-
-    def spanning(name: str) -> Array:
-        return jnp.broadcast_to(getattr(wide, name), jnp.broadcast_shapes(getattr(p, name).shape, shapes[name]))
-
-    def whiten(values: Results) -> tuple[tuple[Array, Array, Array], Problem]:
-        moved = wide.replace(**values)
-        noise = Noise.of(moved)
-        white = with_white_noise(moved, noise)
-        return (white.H, white.y, noise.log_sd), white
-
-    whitened = {name: spanning(name) for name in shapes.keys() & {"H", "y", "noise"}}
-    differentiated: Any = jax.vjp(whiten, whitened, has_aux=True)  # type: ignore[call-overload]
-    (_, _, log_sd), pull_back, white = differentiated
-    white_shapes = {name: shape for name, shape in shapes.items() if name not in whitened}
-    results = _summed(white, at, cotangents, white_shapes | {"H": white.H.shape, "y": white.y.shape}, target)
-    evidence_bar = jnp.where(at.status == 0, cotangents.get("log_evidence", jnp.zeros_like(log_sd)), 0)
-    log_sd_bar = sum_to(-2 * density_power(p.H.dtype) * evidence_bar, log_sd.shape)
-    results |= pull_back((results["H"], results["y"], log_sd_bar))[0]
-    return {name: results[name].astype(getattr(p, name).dtype) for name in shapes}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,8 +10,8 @@ from jax import Array
 
 from ..._base import Results, Target, batch_of, matmul, operands, real_type
 from ..._native import Layout, call
-from ..plain import Products, Routines, SharedModel
-from .choice import LANES
+from ..factor import Products, Routines, SharedModel
+from ..plan import LAPACK_MATRICES
 
 
 class KernelRoutines(Routines):
@@ -21,15 +22,14 @@ class KernelRoutines(Routines):
         self.target, self.differentiated = target, differentiated
 
     def products(
-        self, model: SharedModel, mean: Array, y: Array, rows: Any = None, with_residual: bool = False
+        self, model: SharedModel, mean: Array, y: Array, rows: Any = None, extras: Collection[str] = ()
     ) -> Products:
         if not self._takes(rows):
-            return super().products(model, mean, y, rows, with_residual)
+            return super().products(model, mean, y, rows, extras)
         (m, n), k = model.H.shape[-2:], model.projection.shape[-2]
         columns = {"product": k if model.basis is None else n}
-        results = self._apply(
-            model, mean, y, rows, columns | ({"projected": k, "residual": m} if with_residual else {})
-        )
+        columns |= {name: {"projected": k, "residual": m}[name] for name in extras}
+        results = self._apply(model, mean, y, rows, columns)
         return Products(results.pop("product"), **results)
 
     def squared_lengths(self, model: SharedModel, mean: Array, y: Array, rows: Any = None) -> tuple[Array, Array]:
@@ -67,7 +67,7 @@ class KernelRoutines(Routines):
         return self._call(args, shapes, terms, m=m, projected=count, shared=True)["product"]
 
     def _inverse_root(self, M: Array) -> Array:
-        if math.prod(M.shape[:-2]) < LANES or not M.size:
+        if math.prod(M.shape[:-2]) < LAPACK_MATRICES or not M.size:
             return super()._inverse_root(M)
         return self._call({"information": M}, {"product": (M.shape, M.dtype)}, M, n=M.shape[-1])["product"]
 

@@ -1,81 +1,71 @@
-"""Which code computes a value, once the shapes, the sharing and the device are known."""
+"""A value, by the steps of its plan."""
 
+import dataclasses
 from collections.abc import Collection
 from functools import partial
 
 import jax.numpy as jnp
 
-from ..._base import Outputs, Results, Target, batch_of
+from ..._base import Outputs, Results, Target
 from ..._native import with_fallback
-from .. import native, plain
-from ..problem import Problem, as_solution_of
-
-# An `implementation` for code that seldom runs, and should be quick to compile: the kernel alone, if it is a default.
-PREFER_KERNEL = "prefer kernel"
+from .. import native
+from ..factor import Request, solve_by
+from ..plan import KERNEL, Device, Step
+from ..problem import Problem, as_solution_of, spanning_slack
+from ..retry import with_pending_solved
+from .planning import PREFER_KERNEL, Implementation, named, plan_for, routines_for
 
 
 def lower_solve(
-    p: Problem, outputs: Outputs, target: Target, implementation: str | None, earlier: Results | None = None
+    p: Problem, outputs: Outputs, target: Target, implementation: Implementation, earlier: Results | None = None
 ) -> Results:
-    """`earlier` has the fast path's results, if that has already run."""
-    p, wanted = spanning_slack(p).replace(slack=None), {o.name for o in outputs} - {"slack"}
-    lower = partial(_values, p, wanted, implementation=implementation, earlier=earlier)
-    return with_fallback(lower, target, implementation) | {"slack": jnp.zeros(())}
+    """`earlier` has the results of the first step, if that has already run."""
+    lower = partial(_solve, p, {o.name for o in outputs}, implementation=implementation, earlier=earlier)
+    return with_fallback(lower, target, named(implementation))
 
 
-def _values(
-    p: Problem, wanted: Collection[str], target: Target, implementation: str | None, earlier: Results | None = None
+def _solve(
+    p: Problem, wanted: Collection[str], target: Target, implementation: Implementation, earlier: Results | None = None
 ) -> Results:
-    def in_fewer_coordinates(p: Problem, wanted: Collection[str], _: Results) -> Results:
-        solver = partial(_values, target=target, implementation=implementation or PREFER_KERNEL)
-        return as_solution_of(p, plain.solve_reduced(p.in_double() if target.has_float64 else p, wanted, solver))
-
-    def in_kernel(p: Problem, wanted: Collection[str], earlier: Results) -> Results:
-        return native.solve(p, wanted, target, earlier)
-
-    def by_gain(p: Problem, wanted: Collection[str], _: Results) -> Results:
-        def first(p: Problem, wanted: Collection[str]) -> Results:
-            return as_solution_of(p, plain.solve_by_gain(p.in_double(), wanted))
-
-        return plain.solve(p, wanted, target, first, in_double if is_single else None)
-
-    def in_double(p: Problem, wanted: Collection[str], _: Results) -> Results:
-        # The gain form has already failed on these. Asking for the factor selects the information form, which also
-        # takes flat coordinates.
-        wanted = {*wanted, "factor"} if plain.is_wide(p) else wanted
-        return as_solution_of(p, plain.solve(p.in_double(), wanted, target, fast_path))
-
-    def fast_path(p: Problem, wanted: Collection[str]) -> Results:
-        if not (in_kernel_too and "factor" in wanted and plain.is_rescaled(p, wanted)):
-            return plain.fast_solve(p, wanted, routines)
-        factor = native.solve(plain.with_few_rows(p), {"factor"}, target)["factor"]
-        return plain.fast_solve(p, set(wanted) - {"factor"}, routines) | {"factor": factor}
-
-    def first_step(p: Problem, wanted: Collection[str]) -> Results:
-        return fast_path(p, wanted) if earlier is None else {name: earlier[name] for name in wanted}
-
-    reduces, is_single = plain.can_reduce(p, wanted), p.H.real.dtype == jnp.float32
-    in_kernel_too = native.takes(p, target, None if reduces and implementation == "native" else implementation)
-    routines = routines_for(target, in_kernel_too)
-    if reduces:
-        return plain.solve(p, wanted, target, first_step, in_fewer_coordinates)
-    if in_kernel_too and (
-        implementation == PREFER_KERNEL or not native.leaves_products_to_xla(p, wanted, target, implementation)
-    ):
-        return native.solve(p, wanted, target)
-    if plain.is_large(p) and target.has_float64:
-        m, n = p.H.shape[-2:]
-        return plain.solve(p, wanted, target, first_step, by_gain if 0 < m <= n else in_double if is_single else None)
-    return plain.solve(p, wanted, target, first_step, in_kernel if in_kernel_too else None, in_place=in_kernel_too)
+    p, wanted = spanning_slack(p).replace(slack=None), set(wanted) - {"slack"}
+    (steps, factor_apart), device = plan_for(p, wanted, target, implementation)
+    apart = {"slack": jnp.zeros(())}
+    if factor_apart:
+        wanted -= {"factor"}
+        models = p.without_data().replace(fast_only=False)
+        apart["factor"] = (earlier or _solve(models, {"factor"}, _over(models, target), implementation))["factor"]
+    earlier = earlier and {name: earlier[name] for name in {*wanted, "status"}}
+    return _by_steps(steps, device, named(implementation), wanted, p, target, earlier) | as_solution_of(p, apart)
 
 
-def routines_for(target: Target, has_kernel: bool, differentiated: bool = False) -> plain.Routines:
-    if has_kernel and target.platform == "cpu":
-        return native.KernelRoutines(target, differentiated)
-    return plain.Routines(target.has_float64)
+def _by_steps(
+    steps: tuple[Step, ...],
+    device: Device,
+    implementation: str | None,
+    wanted: Collection[str],
+    p: Problem,
+    target: Target,
+    results: Results | None = None,
+    is_retry: bool = False,
+) -> Results:
+    def solver(other: Problem, wanted: Collection[str]) -> Results:
+        chosen = implementation or (PREFER_KERNEL if is_retry else None)
+        return _solve(other.replace(fast_only=False), wanted, _over(other, target), chosen)
+
+    first, later = steps[0], steps[1:]
+    if first == KERNEL:
+        return native.solve(p, wanted, target, device)
+    results = results or solve_by(first, p, Request(wanted, routines_for(device, target)), solver)
+    if later == (KERNEL,):  # in place, and at no cost if nothing is pending
+        return native.solve(p, wanted, target, device, results)
+    if not later or p.fast_only:
+        return results
+    retry = partial(_by_steps, later, device, implementation, wanted, is_retry=True)
+    return with_pending_solved(retry, p, results, target, may_gather=not later[0].has_design)
 
 
-def spanning_slack(p: Problem) -> Problem:
-    if p.slack is None:
-        return p
-    return p.replace(prior=jnp.broadcast_to(p.prior, batch_of([p.prior, p.slack]) + p.prior.shape[-2:]))
+def _over(p: Problem, target: Target) -> Target:
+    """`target`, for a batch that may have shrunk to 1 along some axes."""
+    return dataclasses.replace(
+        target, parts=tuple(k if n != 1 else 1 for k, n in zip(target.parts, p.batch, strict=True))
+    )

@@ -9,14 +9,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._base import Operation, Output, Outputs, Results, jvp_in_float64, operands
+from ..derivatives import ExchangeCotangent, exchange_tangent
 from ..problem import EXTRAS, OF_MODEL, Form, Problem, Solution, describe_output, multiplied_out
-from .derivatives import CarefulCotangent, careful_tangent, lower_cotangent, lower_tangent
+from .derivatives import lower_cotangent, lower_tangent
 from .lowering import lower_solve
+from .planning import Implementation
 
-INPUTS = ("mean", "prior", "slack", "H", "y", "noise")
+INPUTS = ("mean", "prior", "slack", "H", "y", "noise", "view")
 
 
-def solve(p: Problem, implementation: str | None, extras: Collection[str] = ()) -> Solution:
+def solve(p: Problem, implementation: Implementation, extras: Collection[str] = ()) -> Solution:
     """The posteriors of a batch, with the `EXTRAS` that are asked for.
 
     Shared models are factored once, and under ``jit`` an output that is not used is not computed.
@@ -71,11 +73,11 @@ def _tangent_transpose(fixed: Any, cotangents: Results, wanted: Outputs, impleme
 
 
 def _tangent_jvp(args: Any, tangents: Any, outputs: Outputs, options: Any) -> tuple[Results, Results]:
-    return _tangent(args, outputs, options), jvp_in_float64(careful_tangent, args, tangents, outputs)
+    return _tangent(args, outputs, options), jvp_in_float64(exchange_tangent, args, tangents, outputs)
 
 
 def _cotangent_jvp(args: Any, tangents: Any, outputs: Outputs, options: Any) -> tuple[Results, Results]:
-    return _cotangent(args, outputs, options), jvp_in_float64(CarefulCotangent(options[1]), args, tangents, outputs)
+    return _cotangent(args, outputs, options), jvp_in_float64(ExchangeCotangent(options[1]), args, tangents, outputs)
 
 
 _solve = Operation("solve", lower_solve, lambda mapped: () if any(mapped.model) else OF_MODEL)

@@ -89,7 +89,9 @@ def test_forward_mode(case):
     ids=str,
 )
 def test_ordinary_problems_need_no_careful_derivative(case, monkeypatch):
-    monkeypatch.setattr(derivatives, "careful_tangent", lambda _, outputs: {o.name: jnp.array(np.nan) for o in outputs})
+    monkeypatch.setattr(
+        derivatives, "exchange_tangent", lambda _, outputs: {o.name: jnp.array(np.nan) for o in outputs}
+    )
     test_forward_mode(case)
 
 

@@ -63,5 +63,7 @@ def test_forward_mode():
 
 
 def test_the_easy_problems_keep_their_fast_derivatives(monkeypatch):
-    monkeypatch.setattr(derivatives, "careful_tangent", lambda _, outputs: {o.name: jnp.array(np.nan) for o in outputs})
+    monkeypatch.setattr(
+        derivatives, "exchange_tangent", lambda _, outputs: {o.name: jnp.array(np.nan) for o in outputs}
+    )
     assert_array_equal(np.isnan(tangents(mixed(), directions(mixed()))[2]), IS_HARD)

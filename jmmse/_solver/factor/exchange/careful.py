@@ -22,13 +22,13 @@ from ...._base import (
     stack,
     total,
 )
-from ...problem import OF_MODEL, Form, Problem, Status, first_fault
-from .exchange import Estimate, Exchanged, estimate, exchange
-from .innovations import Innovations
 from ...inputs import Noise, observed_noise, with_white_noise
-from .orthogonal import triangularize
+from ...problem import OF_MODEL, Form, Problem, Status, first_fault
 from ...rounding import Pull, Response, Rounding, with_a_digit
 from ...thresholds import ARITHMETIC_ROUNDINGS, IMPLAUSIBLE_CHI2, MAX_MEAN_SHIFT, MAX_SD_CHANGE
+from .exchange import Estimate, Exchanged, estimate, exchange
+from .innovations import Innovations
+from .orthogonal import triangularize
 
 
 def solve(p: Problem, wanted: Collection[str]) -> Results:

@@ -24,9 +24,9 @@ from ...._base import (
     stack,
     total,
 )
+from ...thresholds import AGREEMENT_ROUNDINGS, ARITHMETIC_ROUNDINGS, MAX_UNIT_RATIO, MIN_SPREAD_SHARE, RANK_ROUNDINGS
 from .innovations import Innovations
 from .orthogonal import by_library_if_large
-from ...thresholds import AGREEMENT_ROUNDINGS, ARITHMETIC_ROUNDINGS, MAX_UNIT_RATIO, MIN_SPREAD_SHARE, RANK_ROUNDINGS
 
 
 class Eliminated(NamedTuple):

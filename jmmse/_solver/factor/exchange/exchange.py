@@ -28,11 +28,11 @@ from ...._base import (
     stack,
     total,
 )
+from ...inputs import observed
 from ...problem import Problem
+from ...thresholds import AGREEMENT_ROUNDINGS, AGREEMENT_SDS
 from .elimination import eliminate
 from .innovations import Innovations, as_innovations, is_certain
-from ...inputs import observed
-from ...thresholds import AGREEMENT_ROUNDINGS, AGREEMENT_SDS
 
 
 class Exchanged(NamedTuple):

@@ -26,10 +26,11 @@ from ...._base import (
     real_type,
     roundoff,
 )
-from ...problem import Form, Problem
 from ...inputs import is_symmetric, split_prior
-from .orthogonal import LARGE, decorrelating_transform
+from ...plan import LARGE
+from ...problem import Form, Problem
 from ...thresholds import ARITHMETIC_ROUNDINGS, RANK_ROUNDINGS
+from .orthogonal import decorrelating_transform
 
 # Enough steps to make the update a good matrix product, and few enough for a step to stay in the cache.
 PANEL = 64

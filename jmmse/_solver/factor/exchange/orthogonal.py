@@ -22,19 +22,10 @@ from ...._base import (
     roundoff,
     solve_lower,
 )
-from ...problem import Form, Problem
+from ...plan import LARGE
 from ...thresholds import ARITHMETIC_ROUNDINGS
 
-# From this many coordinates, the steps of the careful path are done by LAPACK, and no longer by the kernel.
-LARGE = 384
-
 T = TypeVar("T")
-
-
-def is_large(p: Problem) -> bool:
-    """Dense noise needs only a Cholesky factor, so it may have twice as many rows."""
-    m, n = p.H.shape[-2:]
-    return n >= LARGE or (p.noise_form == Form.DENSE and m >= 2 * LARGE)
 
 
 class Orthogonal(NamedTuple):

@@ -7,14 +7,16 @@ import regimes
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import Model, draw, gain_form, narrow, precise
 
-from jmmse._solver import Form, Problem, plain
+from jmmse._solver import Form, Problem
+from jmmse._solver.factor import Request, Routines, solve_by
+from jmmse._solver.plan import HARD_GAIN
 
 WANTED = "mean", "cov", "log_evidence"
 
 
 @jax.jit
 def solve(p):
-    return plain.solve_by_gain(p.in_double(), WANTED)
+    return solve_by(HARD_GAIN, p.in_double(), Request(WANTED, Routines(True)), None)
 
 
 def by_gain(mean, prior, H, y, r, form=Form.DENSE):

@@ -1,0 +1,70 @@
+"""A cheap bound on what rounding.py computes exactly. A problem that it does not clear stays pending. See bound.h.
+
+In standard deviations, the mean moves by no more than the whitened rows do. With c_j the length of column j of the
+whitened H, rounding changes those by u times the *offset* Σ c_j |θ_j| through H, and by as much through y. Each
+standard deviation changes by u times the model's *amplification*, which also says how far residuals can pull the mean.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._base import abs2, narrow_like, roundoff, total
+from .model import Whitened, load
+from .problem import Form, Pending, Problem, first_fault
+from .thresholds import FAST_MARGIN, MAX_MEAN_SHIFT, MAX_SD_CHANGE
+
+
+class Exposure(NamedTuple):
+    """What a method knows of how rounding reaches a model's posterior."""
+
+    sd: Array  # (n, 1), at least the posterior's standard deviations
+    through_prior: Any  # (1, 1), by how many roundings those of the prior may change a standard deviation
+
+
+def noise_inflation(model: Whitened) -> Any:
+    """The sum of the noise's variance inflation factors, R_ii (R⁻¹)_ii. For diagonal noise, 1 will do."""
+    return 1.0 if model.noise.factor is None else total(model.noise.sd**2 * model.noise.precision())
+
+
+def inflation_by_data(model: Whitened) -> Array:
+    """A bound on (|I - KH| spread / sd)², by how much the data magnify a change in the prior: see rounding.py."""
+    return 1 + 4 * noise_inflation(model) * total((model.column_lengths * model.spread) ** 2)
+
+
+def through_prior(form: Form, inflation: Array) -> Any:
+    """For a prior that is used in this form. A factor keeps twice the digits of its matrix."""
+    return {Form.DIAGONAL: 0.0, Form.DENSE: inflation}.get(form, 2 * jnp.sqrt(inflation))
+
+
+def offset_of(lengths: Array, *means: Array) -> Array:
+    """Σ lengths |θ| over the `means`, with a modulus that is within √2 and needs no square root."""
+    parts = [part for mean in means for part in ([mean.real, mean.imag] if jnp.iscomplexobj(mean) else [mean])]
+    return total(narrow_like(lengths, means[0]) * sum(map(jnp.abs, parts)))
+
+
+def verdict(p: Problem, model: Whitened, exposure: Exposure, offset: Array, chi2: Array, error: Any) -> Array:
+    """OK or `Pending`. The arithmetic may miss the mean by `error` roundings of a standard deviation."""
+    u, noise_gain = p.input_roundoff, jnp.sqrt(noise_inflation(model))
+    amplification = noise_gain * total(model.column_lengths * exposure.sd) + exposure.through_prior + noise_gain**2
+    amplification *= _margin(model.headroom)
+    trusted = model.usable & (u * amplification <= MAX_SD_CHANGE)
+
+    noise_gain, amplification = narrow_like((noise_gain, amplification), p.H)
+    shift = u * (2 * noise_gain * offset * _margin(p.headroom) + amplification * jnp.sqrt(chi2))
+    shift += FAST_MARGIN * roundoff(p.H.dtype) * error
+    return first_fault((~trusted, Pending.MODEL), (~(shift <= 2 * MAX_MEAN_SHIFT), Pending.DATA))
+
+
+def is_clearly_right(p: Problem, var: Array, innovation: Array, mean: Array) -> Array:
+    """For a `mean` that was computed as μ + K `innovation`, where K and the variances `var` come from a solve."""
+    model = load(p)._replace(headroom=jnp.inf)  # that solve has judged its own arithmetic
+    form = Form.DIAGONAL if p.prior_form == Form.DIAGONAL else Form.DENSE
+    exposure = Exposure(jnp.sqrt(var), through_prior(form, inflation_by_data(model)))
+    signal = noise_inflation(model) * total(abs2(innovation / model.noise.sd))  # at least χ²
+    return verdict(p, model, exposure, offset_of(model.column_lengths, mean, p.mean), signal, jnp.sqrt(signal)) == 0
+
+
+def _margin(headroom: float) -> float:
+    return FAST_MARGIN if headroom == 1 else 1

@@ -1,0 +1,157 @@
+"""The derivatives of any posterior in closed form. pullback.h has the transpose.
+
+Write the prior as n more rows, Z(θ - μ) ≈ 0, and stack them under the observations as X θ ≈ d with covariance Σ. Then
+
+    [Σ   X] [λ]   [d]                                  [Π   Γᴴ]
+    [Xᴴ  0] [θ] = [0],   and the matrix's blocks solve to   [Γ  -C ],
+
+with θ the posterior mean, C its covariance and Γ the gain, whose block for the observations is K. Z is held fixed, so
+
+    dθ = Γ(dd - dX θ - dΣ λ) + C dXᴴλ,                  dχ² = 2 Re λᴴ(dd - dX θ) - λᴴ dΣ λ,
+    dC = Γ dΣ Γᴴ - Γ dX C - (Γ dX C)ᴴ,                  d log det S = tr(Π dΣ) + 2 Re tr(Γ dX).
+
+These are polynomials, so they exist at a zero variance too. Each product is grouped so that a shared model's matrices
+meet first. In reverse mode the sums over its data are then matrix products.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..._base import Results, abs2, adjoint, density_power, diagonal, hermitian, narrow_like, total
+from ..._base import linear_matmul as matmul
+from ..inputs import observed
+from ..problem import Form, Problem
+
+
+class Multiplier(Protocol):
+    """The observations' block of λ. With many data for one model, it costs less not to form it."""
+
+    @property
+    def values(self) -> Array: ...
+
+    def pull(self, dH: Array) -> Array:
+        """dHᴴλ."""
+
+    def through_noise(self, K: Array, dR: Array) -> tuple[Array, Array]:
+        """K dR λ and λᴴ dR λ."""
+
+
+class Explicit(NamedTuple):
+    values: Array
+
+    def pull(self, dH: Array) -> Array:
+        return on_data(adjoint(dH), self.values)
+
+    def through_noise(self, K: Array, dR: Array) -> tuple[Array, Array]:
+        weighted = on_data(dR, self.values, may_be_diagonal=True)
+        return on_data(K, weighted), inner(self.values, weighted)
+
+
+class Sensitivity(NamedTuple):
+    """The quantities above, finite for a problem that failed. A shared model's may be in a higher precision."""
+
+    Z: Array  # (n, n), or its diagonal
+    root: Any  # Z L, for a prior factor L
+    mean: Array  # θ
+    cov: Array  # C
+    # The observations' blocks
+    gain: Array  # K
+    multiplier: Multiplier
+    precision: Array  # the diagonal of Π
+    # The prior's blocks
+    prior_gain: Array
+    prior_multiplier: Array
+    prior_precision: Array
+    dense_trace: Any = None  # for dense noise, the function of dR that gives tr(Π dR)
+
+
+class Change(NamedTuple):
+    """A tangent in terms of the stacked rows, with None for an input that does not move."""
+
+    y: Any = None
+    mean: Any = None  # Z dμ
+    H: Any = None
+    noise: Any = None  # (m, m), or its diagonal, or one number for all of that
+    root: Any = None  # Z dL, for a prior factor L
+    prior: Any = None  # the prior's block of dΣ apart from that: (n, n), or its diagonal
+
+    @classmethod
+    def of(cls, p: Problem, s: Sensitivity, flat: Array, changes: Results) -> "Change":
+        rows, found = observed(p), {}
+        of_model = {name: narrow_like(a, s.cov) for name, a in changes.items()}
+        if "y" in changes:
+            found["y"] = jnp.where(rows, changes["y"], 0)
+        if "mean" in changes:
+            found["mean"] = on_data(s.Z, changes["mean"], may_be_diagonal=True)
+        if "H" in changes:
+            found["H"] = jnp.where(rows, of_model["H"], 0)
+        if "noise" in changes:  # K, λ and Π are 0 in a row that is not observed
+            found["noise"] = hermitian(of_model["noise"]) if p.noise_form == Form.DENSE else of_model["noise"]
+        if "prior" in changes and p.prior_form in (Form.FACTOR, Form.TRIANGULAR):
+            found["root"] = matmul(s.Z, jnp.where(flat, 0, of_model["prior"]))
+        elif "prior" in changes:
+            found["prior"] = _within(s.Z, jnp.where(flat, 0, of_model["prior"]))
+        if "slack" in changes:
+            found["prior"] = _within(s.Z, of_model["slack"])
+        return cls(**found)
+
+    def of_prior(self, s: Sensitivity) -> Any:
+        """All of the prior's block of dΣ."""
+        if self.root is None:
+            return self.prior
+        return 2 * hermitian(matmul(self.root, adjoint(s.root))) + (0 if self.prior is None else self.prior)
+
+
+def tangents(s: Sensitivity, d: Change) -> Results:
+    """Of the mean, the covariance, its diagonal, χ² and the log evidence."""
+    K, C, d_prior = s.gain, s.cov, d.of_prior(s)
+    mean, cov = jnp.zeros_like(s.mean), jnp.zeros_like(C)
+    chi2, log_det = jnp.zeros_like(total(s.mean).real), jnp.zeros_like(total(C).real)
+    if d.y is not None:
+        mean += on_data(K, d.y)
+        chi2 += 2 * inner(s.multiplier.values, d.y)
+    if d.mean is not None:
+        mean += on_data(s.prior_gain, d.mean)
+        chi2 += 2 * inner(s.prior_multiplier, d.mean)
+    if d.H is not None:
+        K_dH, pull = matmul(K, d.H), s.multiplier.pull(d.H)
+        mean += on_data(C, pull) - on_data(K_dH, s.mean)
+        cov -= 2 * matmul(K_dH, C)
+        chi2 -= 2 * inner(pull, s.mean)
+        log_det += 2 * total((K.mT * d.H).real)
+    if d.noise is not None:
+        shift, misfit = s.multiplier.through_noise(K, d.noise)
+        mean, chi2 = mean - shift, chi2 - misfit
+        cov += matmul(K, _times(d.noise, adjoint(K)))
+        log_det += inner(s.precision, d.noise) if s.dense_trace is None else s.dense_trace(d.noise)
+    if d_prior is not None:
+        weighted = on_data(d_prior, s.prior_multiplier, may_be_diagonal=True)
+        mean -= on_data(s.prior_gain, weighted)
+        cov += matmul(s.prior_gain, _times(d_prior, adjoint(s.prior_gain)))
+        chi2 -= inner(s.prior_multiplier, weighted)
+        log_det += inner(diagonal(s.prior_precision) if d_prior.shape[-1] == 1 else s.prior_precision, d_prior)
+
+    evidence = -density_power(C.dtype) * (chi2 + narrow_like(log_det, chi2))
+    return {"mean": mean, "cov": hermitian(cov), "var": diagonal(cov), "chi2": chi2, "log_evidence": evidence}
+
+
+def on_data(matrix: Array, data: Array, may_be_diagonal: bool = False) -> Array:
+    """The product, in the precision of the data."""
+    matrix = narrow_like(matrix, data)
+    return _times(matrix, data) if may_be_diagonal else matmul(matrix, data)
+
+
+def inner(a: Array, b: Array) -> Array:
+    return total((jnp.conj(a) * b).real)
+
+
+def _times(matrix: Array, a: Array) -> Array:
+    """For a square matrix, or its diagonal."""
+    return matrix * a if matrix.shape[-1] == 1 else matmul(matrix, a)
+
+
+def _within(Z: Array, a: Array) -> Array:
+    """Z a Zᴴ, for two square matrices or two diagonals."""
+    return abs2(Z) * a if Z.shape[-1] == 1 else hermitian(matmul(matmul(Z, a), adjoint(Z)))

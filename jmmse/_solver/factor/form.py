@@ -1,0 +1,64 @@
+"""The interface of the information form, the gain form and a shared design."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple, Protocol
+
+from jax import Array
+
+from ..bound import Exposure
+from ..inputs import Noise
+from ..model import Whitened
+from ..problem import Problem
+from .routines import Routines
+
+
+class Request(NamedTuple):
+    """What is asked of a method."""
+
+    wanted: Collection[str]  # fields of the Solution
+    routines: Routines
+    # The inputs in which it is being differentiated. A problem is then accepted only if that is accurate too.
+    moving: Collection[str] = ()
+    serves_many: bool = False  # whether the model is in float64, and meets its data in two matrix products
+
+    def wants(self, *names: str) -> bool:
+        return any(name in self.wanted for name in names)
+
+
+class Fitted(NamedTuple):
+    """What a factored model makes of its data."""
+
+    mean: Array
+    chi2: Array
+    offset: Array  # as in bound.py
+    residual: Any = None  # (m, 1), whitened, if the multiplier is wanted
+    error: Any = 0.0  # by how many roundings of a standard deviation a solve without refinement may miss the mean
+    z: Any = None  # in the information form
+
+
+class Factored(Protocol):
+    """All of a batch of models that does not depend on the data. Only what is called costs anything."""
+
+    @property
+    def is_accurate(self) -> Array:
+        """Whether the arithmetic has kept the digits of all that is wanted."""
+
+    @property
+    def log_sd(self) -> Array:
+        """Half the log determinant of the covariance of b."""
+
+    def fit(self, p: Problem, model: Whitened, request: Request) -> Fitted: ...
+
+    def exposure(self, p: Problem, model: Whitened) -> Exposure: ...
+
+    def factor(self) -> Array: ...
+
+    def cov(self) -> Array: ...
+
+    def var(self) -> Array: ...
+
+    def precision(self, noise: Noise) -> Array:
+        """The diagonal of S⁻¹."""
+
+    def projection(self) -> tuple[Array, Array]:
+        """Q and V, with θ - μ = V Qᴴb. The columns of Q are orthonormal, or part of such."""

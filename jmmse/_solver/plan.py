@@ -1,0 +1,182 @@
+"""Which methods solve a job, and in what order. Every choice that depends on a size is made here.
+
+The first step is the cheapest of the methods that are valid for the job, by the estimates of costs.py. Each later step
+takes the problems that those before it leave pending, and the last one settles every problem.
+"""
+
+import enum
+from typing import NamedTuple
+
+from . import costs
+from .job import Job, Sharing
+from .problem import EXTRAS, Form
+
+# From this many coordinates, LAPACK does the steps of the exchange in plain JAX faster than loops do.
+LARGE = 384
+# LAPACK factors fewer matrices than this faster than the kernel, whose lanes they would not fill.
+LAPACK_MATRICES = 8
+# The gain form cannot take a flat coordinate, so it must be the smaller side by this factor to be tried.
+WIDE = 1.5
+# The reduction solves for 4m coordinates, and is worth its two orthogonalisations where that is this share of n.
+REDUCED_SHARE = 0.5
+# A GPU gives a problem 32 threads at most. Beyond this many multiply-adds, plain JAX spreads it over the card.
+MAX_WARP_WORK = 2**24
+# Retries in plain JAX take seconds to compile, whether or not a problem needs them, and the kernel's take none. So they
+# are planned only where the kernel's exchange would keep one problem waiting for this many ns: a second try, which many
+# large problems need, and the exchange itself, which few do.
+WAIT_FOR_SECOND_TRY, WAIT_FOR_EXCHANGE = 5e8, 6e10
+
+
+class Method(enum.StrEnum):
+    KERNEL = "kernel"  # with retries of its own
+    INFORMATION = "information"
+    GAIN = "gain"
+    HARD_GAIN = "hard gain"
+    EXCHANGE = "exchange"
+    # These two pose another problem, which gets a plan of its own.
+    REDUCTION = "reduction"
+    WITHOUT_VIEW = "without view"
+
+
+class Step(NamedTuple):
+    method: Method
+    sharing: Sharing = Sharing.NOTHING  # anything else is factored in float64
+    in_double: bool = False
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it leaves no problem pending."""
+        return self.method in (Method.KERNEL, Method.EXCHANGE, Method.REDUCTION, Method.WITHOUT_VIEW)
+
+    @property
+    def has_design(self) -> bool:
+        return self.sharing in (Sharing.SCALED, Sharing.WEIGHTED)
+
+    def __repr__(self) -> str:
+        shared = f" on a shared {self.sharing}" + " design" * self.has_design
+        return self.method + shared * (self.sharing != Sharing.NOTHING) + " in float64" * self.in_double
+
+
+class Plan(NamedTuple):
+    steps: tuple[Step, ...]
+    factor_apart: bool = False  # whether the steps leave the factor to a solve of the models with no data
+
+
+class Device(NamedTuple):
+    has_kernel: bool
+    starts_in_kernel: bool  # on a GPU, a problem that does not fit in shared memory can only be retried there
+    is_gpu: bool = False
+    has_float64: bool = True
+
+
+KERNEL, EXCHANGE = Step(Method.KERNEL), Step(Method.EXCHANGE, in_double=True)
+REDUCTION, WITHOUT_VIEW = Step(Method.REDUCTION, in_double=True), Step(Method.WITHOUT_VIEW)
+HARD_GAIN = Step(Method.HARD_GAIN, in_double=True)
+FIRST_STEPS = (
+    KERNEL,
+    WITHOUT_VIEW,
+    *(Step(method, sharing) for method in (Method.INFORMATION, Method.GAIN) for sharing in Sharing),
+)
+
+
+def plan(job: Job, device: Device, first: Step | None = None) -> Plan:
+    """A `first` step that is given must be valid. Tests force each method so."""
+    if first is not None:
+        return Plan((first, *_retries(first, job, device)))
+    step = _cheapest(job, device)
+    if job.wants("factor") and job.problems > job.models and not job.differentiated and job.view_rows is None:
+        parts = job.without_factor(), job.factor_alone()
+        if sum(cost(_cheapest(part, device), part, device) for part in parts) < cost(step, job, device):
+            return plan(parts[0], device)._replace(factor_apart=True)
+    return plan(job, device, step)
+
+
+def is_valid(step: Step, job: Job, device: Device) -> bool:
+    """Whether a step can give what is wanted. It may yet leave any problem pending."""
+    method, sharing = step.method, step.sharing
+    if job.view_rows is not None:
+        return method == Method.WITHOUT_VIEW or (method == Method.GAIN and job.m > 0 and not step.has_design)
+    match method:
+        case Method.KERNEL:
+            return device.has_kernel and not (job.differentiated and job.wants(*EXTRAS))
+        case Method.EXCHANGE:
+            return True
+        case Method.WITHOUT_VIEW:
+            return False
+        case Method.REDUCTION:
+            return job.prior_form == Form.DIAGONAL and 0 < 2 * job.m < job.n and not job.wants("factor", "cov")
+        case Method.HARD_GAIN:
+            return job.m > 0 and not job.differentiated
+        case Method.GAIN if job.m == 0 or job.wants("factor") or sharing == Sharing.WEIGHTED:
+            return False
+    if sharing == Sharing.MODEL and job.wants("factor") and not job.differentiated:
+        return not job.has_low_rank and job.prior_form != Form.DENSE  # a singular prior has no triangular root there
+    if sharing == Sharing.WEIGHTED and (job.has_dense_noise or job.wants(*EXTRAS)):
+        return False
+    return not step.has_design or (job.m > 1 and job.n > 0 and not job.wants("gain"))
+
+
+def cost(step: Step, job: Job, device: Device) -> float:
+    """An estimate of the nanoseconds that a first step takes."""
+    if step == WITHOUT_VIEW:
+        whole = job._replace(view_rows=None, wanted=frozenset({"mean", "factor"}))
+        return cost(_cheapest(whole, device), whole, device) + costs.of_mapping(job)
+    if step == KERNEL:
+        return costs.in_kernel(job, updates_row_by_row(job, device))
+    return costs.in_xla(job, step.method == Method.GAIN, step.sharing, has_routines=device.has_kernel)
+
+
+def updates_row_by_row(job: Job, device: Device) -> bool:
+    """Whether the kernel updates the prior's factor for one row after another, in place of factoring n x n."""
+    can = job.m > 0 and not (device.is_gpu or job.differentiated or job.wants(*EXTRAS))
+    return can and costs.row_by_row(job) < costs.at_once(job)
+
+
+def suits_a_warp(job: Job) -> bool:
+    return (job.m + job.n) * job.n**2 + job.has_dense_noise * job.m**2 * (job.m // 3 + job.n) <= MAX_WARP_WORK
+
+
+def gains_by_view(m: int, n: int, k: int) -> bool:
+    """Whether k combinations of a posterior's coordinates cost less by a solve of their own than from its factor.
+
+    This is asked while tracing, before the batch and the device are known, so it is answered for a long batch on a CPU.
+    """
+    many = dict.fromkeys(("problems", "models", "scaled_designs", "weighted_designs"), 1024)
+    job = Job(m, n, frozenset({"mean", "var"}), True, view_rows=k)._replace(**many)
+    return k < n and _cheapest(job, Device(True, True)) != WITHOUT_VIEW
+
+
+def is_reducible(job: Job) -> bool:
+    """Whether even a hard problem can be solved with no n x n matrix."""
+    return is_valid(REDUCTION, job, Device(False, False)) and 4 * job.m <= REDUCED_SHARE * job.n
+
+
+def _cheapest(job: Job, device: Device) -> Step:
+    def is_worth_trying(step: Step) -> bool:
+        if step == KERNEL:
+            return device.starts_in_kernel
+        shares_something = job.factorisations(step.sharing) < (job.models if step.has_design else job.problems)
+        is_wide = WIDE * job.m <= (job.prior_columns if job.has_low_rank else job.n)
+        return (step.sharing == Sharing.NOTHING or shares_something) and (step.method != Method.GAIN or is_wide)
+
+    candidates = [step for step in FIRST_STEPS if is_valid(step, job, device) and is_worth_trying(step)]
+    return min(candidates, key=lambda step: cost(step, job, device) if job.problems else 0)
+
+
+def _retries(first: Step, job: Job, device: Device) -> tuple[Step, ...]:
+    if first.is_final:
+        return ()
+    can_widen = job.is_single and device.has_float64 and first.sharing == Sharing.NOTHING and not first.in_double
+    widened = (first._replace(in_double=True),) * can_widen
+    if job.view_rows is not None:
+        return *widened, WITHOUT_VIEW
+    wait = costs.exchange_in_kernel(job)
+    last = KERNEL if is_valid(KERNEL, job, device) and wait < WAIT_FOR_EXCHANGE else EXCHANGE
+    last = REDUCTION if is_reducible(job) else last
+    if first.has_design:  # one flat coordinate would leave all the models of a gain form pending
+        takes_flat = first._replace(method=Method.INFORMATION)
+        return (takes_flat, last) if first != takes_flat and job.may_be_partly_flat else (last,)
+    if last == REDUCTION or wait < WAIT_FOR_SECOND_TRY or not device.has_float64:
+        return (last,)
+    is_hard_gain_next = job.m <= job.n and is_valid(HARD_GAIN, job, device) and first != HARD_GAIN
+    return (HARD_GAIN, last) if is_hard_gain_next else (*widened, last)
