@@ -112,16 +112,17 @@ class _Conditioning(NamedTuple):
         """A vetted solution, with `as_prior` for the problems that are pending, if there are any."""
         has_model, settled = self._has_model(quick), quick.status >= 0
 
-        def mend() -> Solution:
+        def fallback() -> Solution:
             # With their observations masked, the settled models stay off the solver's slow path.
             skipped = has_model & ~anywhere(has_model & ~settled)
-            mended = self.as_prior(observed(self.p) & ~skipped)
+            solved = self.as_prior(observed(self.p) & ~skipped)
             kept = Solution(*(has_model if name in OF_MODEL else settled for name in Solution._fields))
             return Solution(
-                *(None if a is None else jnp.where(k, a, b) for k, a, b in zip(kept, quick, mended, strict=True))
+                *(None if a is None else jnp.where(k, a, b) for k, a, b in zip(kept, quick, solved, strict=True))
             )
 
-        return lax.cond(anywhere(~settled), mend, lambda: quick)
+        # A gradient would otherwise fill every intermediate result of the branch with zeros, when it does not run.
+        return lax.cond(anywhere(~settled), jax.checkpoint(fallback), lambda: quick)
 
     def _has_model(self, quick: Solution) -> Array:
         """Noise that is added to a far larger variance has lost its digits."""

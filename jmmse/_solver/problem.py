@@ -86,6 +86,9 @@ class Problem:
     # Whether problems may be left `Pending`, which spares compiling the paths for hard ones.
     fast_only: bool = dataclasses.field(default=False, metadata={"static": True})
 
+    # Whether its derivative is taken too. The solve then does as that will, and XLA does the work once for both.
+    differentiated: bool = dataclasses.field(default=False, metadata={"static": True})
+
     def replace(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, **changes)
 

@@ -71,6 +71,12 @@ class FastReverse {
       s.sd(i) = 1 / model.weight(i);
     });
     model.unwhiten(s.multiplier.block(0, m));
+    // Whitening dense noise spreads every row's error over the others. So a row of leverage 1 does no harm there, unless
+    // it is far more precise than they are.
+    if (model.in.has_dense_noise()) {
+      Real allowed = largest(0, m, s.precision) * model.max_inflation();
+      accurate = accurate | team_all(m, [&](int i) INLINED { return model.noise_precision(i) <= allowed; });
+    }
     multiply_lower(s.dense_precision.rows, 0, n, false, responses, adjoint(responses),
                    [&](int i, int j, Scalar value)
                        INLINED { s.dense_precision(i, j) = model.in.dense.inverse(i, j) - value; });

@@ -5,20 +5,20 @@ through the noise's whitening, they are each row's *responses* V, and Γ = F V�
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ..._base import (
     Results,
+    Target,
     abs2,
     adjoint,
     cholesky_tangent,
     diagonal_matrix,
     eye_like,
-    finite,
     gram,
     matmul,
     narrow_like,
@@ -30,11 +30,13 @@ from ..job import Sharing, has_noise_level
 from ..model import Whitened
 from ..plan import Step
 from ..problem import Form, Problem
-from ..thresholds import MAX_INFLATION
-from .rule import Change, Explicit, Sensitivity, inner, on_data, tangents
+from .implied import Implied
+from .rule import Change, Explicit, Sensitivity, inner, tangents
 
 
-def linearise(p: Problem, step: Step, request: Request, failed: Array) -> tuple[Callable[[Results], Results], Array]:
+def linearise(
+    p: Problem, step: Step, request: Request, failed: Array, target: Target
+) -> tuple[Callable[[Results], Results], Array]:
     """The map from changes in inputs to those in results, and the problems for which it does not hold."""
     p = p.in_double() if step.in_double else p
     is_implied = step.sharing == Sharing.MODEL and has_noise_level(p) and "y" not in request.moving
@@ -52,8 +54,8 @@ def linearise(p: Problem, step: Step, request: Request, failed: Array) -> tuple[
     theta, z = cleared(fitted.mean), narrow_like(form.penalty, p.H) * cleared(fitted.z)
     s = _sensitivity(p, model, form, is_sound)._replace(mean=theta, prior_multiplier=-z)
     if is_implied:
-        loud = ~((fitted.offset**2).sum() <= MAX_INFLATION**2 * fitted.chi2.sum()) | (failed | pending).any()
-        s = s._replace(multiplier=_Implied(p, model, s, cleared(fitted.chi2) - total(abs2(z)), loud, cleared))
+        misfit = cleared(fitted.chi2) - total(abs2(z))
+        s = s._replace(multiplier=Implied.of(p, model, s, misfit, fitted.offset, failed | pending, target))
     else:
         s = s._replace(multiplier=Explicit(cleared(narrow_like(model.noise, p.H).unwhiten(fitted.residual))))
 
@@ -96,38 +98,3 @@ def _informed(form: Information) -> Array:
     remaining, information = gram(form.T), matmul(adjoint(form.A), form.A)
     shares = (remaining * information.mT).real.sum(-1, keepdims=True)
     return jnp.where(eye_like(remaining).astype(bool), diagonal_matrix(shares), -remaining)
-
-
-class _Implied(NamedTuple):
-    """λ = (y - Hθ) / R for one noise variance R. It is as large as y, and only its products are formed."""
-
-    p: Problem
-    model: Whitened
-    s: Sensitivity
-    misfit: Array  # R |λ|²
-    is_loud: Array  # whether a product with y, less the same with Hθ, would lose over two digits or hold a failure
-    cleared: Callable[[Array], Array]
-
-    @property
-    def values(self) -> Array:
-        residual = self.model.noise.masked(self.p.y - on_data(self.model.H, self.s.mean))
-        return self.cleared(residual * narrow_like(self._weight, residual))
-
-    @property
-    def _weight(self) -> Array:
-        return finite(1 / narrow_like(self.p.noise, self.s.cov))
-
-    def pull(self, dH: Array) -> Array:
-        def from_y(dH: Array) -> Array:
-            weighted, y = (
-                adjoint(dH * self._weight),
-                self.p.y if self.p.mask is None else self.model.noise.masked(self.p.y),
-            )
-            return on_data(weighted, y) - on_data(matmul(weighted, self.model.H), self.s.mean)
-
-        return lax.cond(self.is_loud, lambda dH: on_data(adjoint(dH), self.values), from_y, dH)
-
-    def through_noise(self, K: Array, dR: Array) -> tuple[Array, Array]:
-        """K = C Hᴴ / R, the prior's gain is C Zᴴ, and Hᴴλ balances Zᴴ times the prior's multiplier."""
-        share = narrow_like(dR * self._weight, self.misfit)
-        return -on_data(self.s.prior_gain * share, self.s.prior_multiplier), share * self.misfit

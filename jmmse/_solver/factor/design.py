@@ -10,6 +10,7 @@ M is near the identity, however hard H is. If all rows have one weight, an eigen
 With t = Qᴴb under the data's weights, the mean is μ + V M⁻¹t.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -19,9 +20,11 @@ from jax import Array, lax
 from ..._base import (
     abs2,
     adjoint,
+    batch_of,
     diagonal,
     eigh,
     every,
+    eye_like,
     finite,
     gram,
     matmul,
@@ -52,11 +55,27 @@ class Inverse(NamedTuple):
     off_diagonal: Any = None
 
     def times(self, t: Array, data_weight: Array) -> Array:
+        """M⁻¹t, under the data's weight."""
+        t = data_weight * t
         if not self.is_diagonal:
             return matmul(self.U, matmul(adjoint(self.U), t))
         if self.off_diagonal is not None:
             t -= data_weight * matmul(self.off_diagonal, self.U**2 * t)
         return self.U**2 * t
+
+    def mapped(self, X: Array, t: Array, data_weight: Array, routines: Routines) -> Array:
+        """X times `times`, for an X that the models share. If each has many data, it first forms X M⁻¹."""
+        weights = data_weight * self.U**2
+        has_many_data = math.prod(batch_of([weights, t])) > math.prod(weights.shape[:-2]) * X.shape[-2]
+        if self.is_diagonal and self.off_diagonal is None and has_many_data:
+            return routines.times(X * weights.mT, t)
+        return matmul(X, self.times(t, data_weight))
+
+    def squared_length(self, t: Array, data_weight: Array) -> Array:
+        """tᴴM⁻¹t, under the data's weight."""
+        if self.is_diagonal and self.off_diagonal is None:
+            return total(abs2(t) * (data_weight * self.U) ** 2)
+        return data_weight * total((jnp.conj(t) * self.times(t, data_weight)).real)
 
     def root_within(self, X: Array) -> Array:
         """X U, for an X that the models share."""
@@ -94,28 +113,28 @@ class Design(NamedTuple):
         needs_all_of_M = request.wants("factor") or (basis_moves and request.wants("cov", "var", "precision"))
         is_diagonal, is_gain = varied.rows is None and not needs_all_of_M, isinstance(reference, Gain)
         reference = triangular = reference.in_basis(lax.stop_gradient(reference.T))
-        axes = eigh(finite(triangular.parts()[1]))[1] if is_diagonal else None
-        if axes is not None:
-            reference = reference.in_basis(matmul(reference.T, axes))
-        of_data, of_other = narrow_like(reference.parts(), p.H)
-        data_weight, other_weight = (1 / v, 1 / w) if is_gain else (w / v, 1.0)
-
+        data_weight, other_weight = (1 / v, 1 / w) if is_gain else (w / v, jnp.ones_like(v))
+        axes, inflation = None, jnp.ones_like(v)
         if is_diagonal:
-            sizes = pivots = data_weight * diagonal(of_data) + other_weight * diagonal(of_other)
-            off_diagonal = only_tangent(jnp.where(jnp.eye(pivots.shape[-2], dtype=bool), 0, of_data))
-            inverse, inflation = (
-                Inverse(lax.rsqrt(pivots), True, off_diagonal if basis_moves else None),
-                jnp.ones_like(v),
-            )
+            shares, axes = eigh(finite(lax.stop_gradient(triangular.parts()[1])))
+            reference = reference.in_basis(matmul(reference.T, axes))
+            of_data, of_other, off_diagonal = 1 - shares, shares, None
+            if basis_moves:
+                changes = [only_tangent(finite(part)) for part in reference.parts()]
+                of_data, of_other = of_data + diagonal(changes[0]), of_other + diagonal(changes[1])
+                off_diagonal = narrow_like(jnp.where(eye_like(axes) == 1, 0, changes[0]), p.H)
+            sizes = pivots = data_weight * narrow_like(of_data, p.H) + other_weight * narrow_like(of_other, p.H)
+            inverse, largest = Inverse(lax.rsqrt(pivots), True, off_diagonal), jnp.maximum(data_weight, other_weight)
         else:
+            of_data, of_other = narrow_like(reference.parts(), p.H)
             if varied.rows is not None:
                 of_data = _weighted_gram(narrow_like(reference.projection()[0], p.H), varied.rows, request.routines)
             M = data_weight * of_data + other_weight * of_other
             inverse = Inverse(request.routines.inverse_root(M), False)
             sizes, pivots = diagonal(M), 1 / diagonal(inverse.U) ** 2
-            inflation = (sizes * row_squares(inverse.U)).max(-2, keepdims=True)
-        # The basis is right to a rounding of the largest entry, in the reference's arithmetic.
-        is_accurate = every(sizes * (MAX_INFLATION * model.headroom) >= sizes.max(-2, keepdims=True))
+            inflation, largest = (a.max(-2, keepdims=True) for a in (sizes * row_squares(inverse.U), sizes))
+        # M is right to a rounding of its largest term, in the reference's arithmetic.
+        is_accurate = every(sizes * (MAX_INFLATION * model.headroom) >= largest)
         is_accurate &= reference.is_accurate & (inflation <= MAX_INFLATION)
         if request.moving:  # the derivatives hold products of up to four weights
             is_accurate &= jnp.maximum(jnp.abs(jnp.log(w)), jnp.abs(jnp.log(v))) <= -np.log(p.limits.tiny) / 4
@@ -148,30 +167,37 @@ class Design(NamedTuple):
             )
 
         products = routines.products(shared, p.mean, p.y, self.rows)
-        t, signal = w * products.result, w * products.signal if noise.factor is None else misfit(p.mean)
-        z = self.inverse.times(t, w)
-        explained = total((jnp.conj(t) * z).real)
+        t, signal = products.result, w * products.signal if noise.factor is None else misfit(p.mean)
+        explained = self.inverse.squared_length(t, w)
         if self.is_gain:
-            return Gain.fitted(p, model, request, p.mean + matmul(V, z), explained / w**2, matmul(Q, v * z))
+            mean = p.mean + self.inverse.mapped(V, t, w, routines)
+            return Gain.fitted(p, model, request, mean, explained / w**2, self.inverse.mapped(Q, t, w * v, routines))
 
-        mean = p.mean + self._shift(V, z)
+        mean = p.mean + self._shift(V, t, routines)
 
         def from_residuals() -> Array:
             to_prior = narrow_like(self.reference.penalty * self.reference.T, p.H)
-            return v * (misfit(mean) + total(abs2(matmul(to_prior, z))))
+            return v * (misfit(mean) + total(abs2(matmul(to_prior, self.inverse.times(t, w)))))
 
         chi2 = least_squares_chi2(v * signal, v * explained, from_residuals, p, request, self.inflation)
-        residual = self.level * (white_residual(p.mean) - matmul(Q, z))
+        residual = self.level * (white_residual(p.mean) - self.inverse.mapped(Q, t, w, routines))
         offset = offset_of(model.column_lengths, mean, p.mean)
+        if not request.wants("mean"):  # each coordinate has moved by at most this many standard deviations
+            moved = total(model.column_lengths * jnp.sqrt(self.var())) * jnp.sqrt(v * explained)
+            offset = 2 * offset_of(model.column_lengths, p.mean) + moved
         return Fitted(mean, chi2, offset, residual, error=self.inflation * jnp.sqrt(v * signal))
 
-    def _shift(self, V: Array, z: Array) -> Array:
-        """Vz. For a hard H, eigenvectors mix long columns of V into short ones, and their sum would cancel."""
+    def _shift(self, V: Array, t: Array, routines: Routines) -> Array:
+        """V M⁻¹t. For a hard H, eigenvectors mix long columns of V into short ones, and their sum would cancel."""
+
+        def by(X: Array) -> Array:
+            return self.inverse.mapped(X, t, self.data_weight, routines)
+
         if self.axes is None:
-            return matmul(V, z)
-        triangular_V, axes = narrow_like((self.triangular.root, self.axes), z)
+            return by(V)
+        triangular_V, axes = narrow_like((self.triangular.root, self.axes), t)
         is_hard = row_squares(self.reference.A.mT) * row_squares(self.reference.T) > MAX_INFLATION
-        return lax.cond(is_hard.any(), lambda: matmul(triangular_V, matmul(axes, z)), lambda: matmul(V, z))
+        return lax.cond(is_hard.any(), lambda: matmul(triangular_V, by(axes)), lambda: by(V))
 
     def projection(self) -> tuple[Array, Array]:
         raise NotImplementedError("No plan asks a design for the gain of each model.")

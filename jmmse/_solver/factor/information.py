@@ -100,7 +100,7 @@ class Information(NamedTuple):
         """t = Qᴴb, and the mean μ + V t. Neither product magnifies an error, so no refinement is needed."""
         (Q, V), routines, is_white = self.projection(), request.routines, model.noise.factor is None
         shared = SharedModel.of(model, Q, p, V)
-        extras = ["projected"] * (bool(request.moving) or not is_white)
+        extras = ["projected"] * (p.differentiated or not is_white)
         extras += ["residual"] * (request.wants("multiplier") or not is_white)
         mean, signal, explained, offset, t, residual = routines.products(shared, p.mean, p.y, extras=extras)
         T, penalty = narrow_like((self.T, self.penalty), p.H)

@@ -83,6 +83,10 @@ class Routines:
         """The squared length of the weighted residual at θ."""
         return self.squared_lengths(model._replace(projection=model.projection[..., :0, :]), theta, y, rows)[0]
 
+    def times(self, matrix: Array, columns: Array) -> Array:
+        """The product, where many `columns` share each matrix."""
+        return matmul(matrix, columns)
+
     def weighted_sums(self, terms: Array, rows: Array) -> Array:
         """`terms` (c, m), which problems share, summed under each one's own mask or weights."""
         return matmul(terms, rows.astype(terms.dtype))

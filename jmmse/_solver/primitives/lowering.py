@@ -27,9 +27,9 @@ def lower_solve(
 def _solve(
     p: Problem, wanted: Collection[str], target: Target, implementation: Implementation, earlier: Results | None = None
 ) -> Results:
+    apart: Results = {"slack": jnp.zeros(())} if "slack" in wanted else {}
     p, wanted = spanning_slack(p).replace(slack=None), set(wanted) - {"slack"}
     (steps, factor_apart), device = plan_for(p, wanted, target, implementation)
-    apart = {"slack": jnp.zeros(())}
     if factor_apart:
         wanted -= {"factor"}
         models = p.without_data().replace(fast_only=False)

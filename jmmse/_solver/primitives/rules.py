@@ -47,6 +47,7 @@ def without_observations(
 def _solve_jvp(p: Problem, dp: Problem, outputs: Outputs, implementation: str | None) -> tuple[Results, Results]:
     if p.map is not None:
         p, dp = _multiplied_out(p, dp)
+    p = p.replace(differentiated=True)
     values = solve(p, implementation, [o.name for o in outputs])._asdict()
     moving = {name: t for name in INPUTS if (t := getattr(dp, name)) is not None}
     constant = {"status", "dof"} | (set() if moving.keys() - {"mean", "y"} else OF_MODEL)
