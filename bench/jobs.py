@@ -193,6 +193,79 @@ def kriging(given: int, asked: int) -> Job:
     )
 
 
+def predictions(tasks: int, n: int, shots: int, queries: int) -> Job:
+    def with_jmmse(support: Array, query: Array, y: Array) -> Any:
+        predicted = posterior(Gaussian(jnp.zeros(n), 1.0), support, y, noise=0.2)[0].affine(query, noise=0.2)
+        return predicted.mean, predicted.var
+
+    def by_hand(support: Array, query: Array, y: Array) -> Any:
+        W, _ = whitener(support @ support.mT + 0.2 * jnp.eye(shots))
+        cross = query @ support.mT @ W.mT
+        return (cross @ (W @ y[..., None]))[..., 0], (query**2).sum(-1) - (cross**2).sum(-1) + 0.2
+
+    support, query = (rng.normal(size=(tasks, rows, n)) / n**0.5 for rows in (shots, queries))
+    return Job(with_jmmse, by_hand, (support, query, rng.normal(size=(tasks, shots))))
+
+
+def ridge(targets: int, n: int, m: int, cross_validated: bool) -> Job:
+    """A strength for each target, or each target's leave-one-out error at 12 strengths."""
+    strengths = jnp.geomspace(1.0, 300.0, 12)[:, None] if cross_validated else jnp.geomspace(0.3, 300.0, targets)
+
+    def with_jmmse(X: Array, y: Array) -> Any:
+        prior = Gaussian(jnp.zeros(n), jmmse.Isotropic(1 / strengths))
+        if cross_validated:
+            return (((y - jmmse.leave_one_out(prior, X, y, noise=1.0)[0].mean) ** 2).mean(-1),)
+        return (posterior(prior, X, y, noise=1.0)[0].mean,)
+
+    def by_hand(X: Array, y: Array) -> Any:
+        left, values, right = jnp.linalg.svd(X, full_matrices=False)
+        gains = values / (values**2 + strengths[..., None])
+        if not cross_validated:
+            return (y @ left * gains @ right,)
+        residual, leverage = y - y @ left * (gains * values) @ left.T, gains * values @ (left**2).T
+        return (((residual / (1 - leverage)) ** 2).mean(-1),)
+
+    return Job(with_jmmse, by_hand, (rng.normal(size=(m, n)) / n**0.5, rng.normal(size=(targets, m))))
+
+
+def gated_tracks(tracks: int, steps: int) -> Job:
+    """An extended Kalman filter for positions and velocities in a plane, from ranges to two beacons."""
+    A, beacons = jnp.eye(4) + jnp.eye(4, k=2), jnp.array([[-40.0, -30.0], [40.0, -30.0]])
+
+    def linearised(mean: Array, y: Array) -> tuple[Array, Array]:
+        offsets = mean[:, None, :2] - beacons
+        ranges = jnp.linalg.norm(offsets, axis=-1)
+        return jnp.pad(offsets / ranges[..., None], [(0, 0), (0, 0), (0, 2)]), y - ranges
+
+    def with_jmmse(y: Array) -> Any:
+        def step(belief: Gaussian, y: Array) -> Any:
+            belief = belief.affine(A, noise=0.01)
+            H, innovation = linearised(belief.mean, y)
+            is_plausible = innovation**2 < 16 * belief.affine(H, noise=1.0).var
+            y = innovation + (H * belief.mean[:, None]).sum(-1)
+            return posterior(belief, H, y, noise=1.0, mask=is_plausible)[0], None
+
+        last, _ = lax.scan(step, Gaussian(jnp.zeros(4), 0.1).expand((tracks,)), y)
+        return last.mean.mean(0), last.var.mean(0)
+
+    def by_hand(y: Array) -> Any:
+        def step(belief: tuple[Array, Array], y: Array) -> Any:
+            mean, P = belief[0] @ A.T, A @ belief[1] @ A.T + 0.01 * jnp.eye(4)
+            H, innovation = linearised(mean, y)
+            H *= (innovation**2 < 16 * ((H @ P * H).sum(-1) + 1))[..., None]
+            cross = H @ P
+            S = cross @ H.mT + jnp.eye(2)
+            adjugate = jnp.trace(S, 0, 1, 2)[:, None, None] * jnp.eye(2) - S
+            gain = cross.mT @ adjugate / (S[:, :1, :1] * S[:, 1:, 1:] - S[:, :1, 1:] ** 2)
+            return (mean + (gain * innovation[:, None]).sum(-1), P - gain @ cross), None
+
+        (mean, P), _ = lax.scan(step, (jnp.zeros((tracks, 4)), jnp.tile(0.1 * jnp.eye(4), (tracks, 1, 1))), y)
+        return mean.mean(0), jnp.diagonal(P, 0, 1, 2).mean(0)
+
+    outliers = 30 * (rng.random((steps, tracks, 2)) < 0.03)
+    return Job(with_jmmse, by_hand, (52 + 0.5 * rng.normal(size=(steps, tracks, 2)) + outliers,))
+
+
 def run(title: str, jobs: dict[str, Callable[[], Job]]) -> None:
     print_header(title, "Job", "jmmse, ms", "By hand, ms", "Ratio", "First call, s", "By hand, s")
     for label, make in jobs.items():
@@ -233,6 +306,18 @@ def few_rows() -> None:
         "Kriging from 1,500 sites to 1,000": lambda: kriging(1500, 1000),
     }
     run("Few observations, many predictions, and one large problem", jobs)
+
+
+def pipelines() -> None:
+    jobs: dict[str, Callable[[], Job]] = {
+        "Gradient of a last layer's predictions: 200 features": lambda: predictions(300, 200, 10, 15).gradient(0, 1),
+        "The same with 40 features": lambda: predictions(600, 40, 10, 15).gradient(0, 1),
+        "Leave-one-out ridge: 900 features, 250 rows, 1,200 targets": lambda: ridge(1200, 900, 250, True),
+        "The same with 40 features and 4,000 targets": lambda: ridge(4000, 40, 250, True),
+        "Ridge with a strength for each of 2,500 targets, 700 features": lambda: ridge(2500, 700, 250, False),
+        "An extended Kalman filter that gates outliers: 5,000 tracks": lambda: gated_tracks(5000, 40),
+    }
+    run("Training, tuning and filtering through the solve", jobs)
 
 
 def from_numpy() -> None:

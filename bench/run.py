@@ -13,6 +13,7 @@ import jmmse
 GROUPS = {
     "shared": jobs.one_model,
     "wide": jobs.few_rows,
+    "pipelines": jobs.pipelines,
     "numpy": jobs.from_numpy,
     "dense": workloads.dense,
     "variants": workloads.variants,

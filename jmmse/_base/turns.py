@@ -86,9 +86,10 @@ def where_flagged(
     def for_all() -> Results:
         return {name: jnp.where(flags, a.astype(kept[name].dtype), kept[name]) for name, a in function(args).items()}
 
-    width = round_width(math.prod(batch)) if target.is_one_device else None
-    gathers = width is not None and width < math.prod(batch)
-    gathered = partial(in_rounds, function, args, flags, kept, width)
+    def gathered() -> Results:
+        return in_rounds(function, args, flags, kept, round_width(math.prod(batch)))
+
+    gathers = target.is_one_device and math.prod(batch) > MIN_ROUND
     return lax.cond(flags.any(), gathered if gathers else for_all, lambda: kept)
 
 

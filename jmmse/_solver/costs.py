@@ -30,7 +30,7 @@ def at_once(job: Job) -> float:
 
 def row_by_row(job: Job) -> float:
     """The same for its update of the prior's factor, with each root and quotient counted as twenty."""
-    return job.m * job.n * (2 * job.n + 20)
+    return job.m * job.n * (2.5 * job.n + 20)
 
 
 def in_kernel(job: Job, is_row_by_row: bool) -> float:
@@ -62,7 +62,7 @@ def in_xla(job: Job, is_gain: bool, sharing: Sharing, has_routines: bool) -> flo
 
     products = side * side * other + (job.prior_form != Form.DIAGONAL) * m * n * rank + _whitening(job)
     products += outputs * side * (side + (job.view_rows is not None) * n) * job.wants("var", "cov", "factor")
-    entries = (m + 8) * n + side * side * (1 if is_gain else 3)
+    entries = 150 + (m + 8) * n + side * side * (1 if is_gain else 3)
     of_model = XLA_MULTIPLY_ADD * products + factorisation * side**3 * 2 / 3 + XLA_ENTRY * entries
     of_priors = job.priors * _prior_factorisation(job) * (job.prior_form == Form.DENSE or not (is_gain or rank < n))
     of_inputs = (
@@ -79,7 +79,7 @@ def in_xla(job: Job, is_gain: bool, sharing: Sharing, has_routines: bool) -> flo
     of_variation = 0.0
     if sharing == Sharing.WEIGHTED or (sharing == Sharing.SCALED and job.wants("factor")):
         weighing = (sharing == Sharing.WEIGHTED) * KERNEL_MULTIPLY_ADD * m * side * side / 2
-        of_variation = weighing + (factorisation + XLA_MULTIPLY_ADD) * side**3 + XLA_ENTRY * side * side
+        of_variation = weighing + (factorisation + XLA_MULTIPLY_ADD) * side**3 + 5 * XLA_ENTRY * side * side
     elif sharing == Sharing.SCALED:
         of_model += XLA_EIGENVECTORS * side**3
         of_variation = XLA_MULTIPLY_ADD * n * side + XLA_ENTRY * (side + n)

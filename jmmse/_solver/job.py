@@ -31,9 +31,18 @@ def has_prior_scale(p: Problem) -> bool:
     return p.prior_form == Form.DIAGONAL and p.prior.shape[-2] == 1
 
 
+def guesses_scale(p: Problem) -> bool:
+    """Whether a design takes its models' diagonal priors for multiples of one, and leaves those pending that are not.
+
+    That is how a ridge with a flat intercept comes. The derivative in each variance would be lost.
+    """
+    differs = batch_of([p.prior, p.H]) != batch_of([p.H])
+    return p.prior_form == Form.DIAGONAL and differs and not (has_prior_scale(p) or p.differentiated)
+
+
 def design_batch(p: Problem, sharing: Sharing) -> tuple[int, ...]:
     """The batch of what is left of the models, once the variations that `sharing` allows are taken out."""
-    arrays = [p.H, p.slack, p.map, p.added, None if has_prior_scale(p) else p.prior]
+    arrays = [p.H, p.slack, p.map, p.added, None if has_prior_scale(p) or guesses_scale(p) else p.prior]
     if sharing == Sharing.SCALED:
         arrays += [p.mask, None if has_noise_level(p) else p.noise]
     return batch_of(a for a in arrays if a is not None)
@@ -47,6 +56,7 @@ class Job(NamedTuple):
     prior_form: Form = Form.DIAGONAL
     prior_columns: int = 1
     may_be_partly_flat: bool = False
+    guesses_scale: bool = False
     has_dense_noise: bool = False
     is_single: bool = True  # whether its numbers are float32
     view_rows: int | None = None
@@ -69,6 +79,7 @@ class Job(NamedTuple):
             prior_form=p.prior_form,
             prior_columns=_concrete(p.prior.shape[-1]) + (0 if p.map is None else p.added.shape[-1]),
             may_be_partly_flat=p.prior_form != Form.FACTOR and not has_prior_scale(p),
+            guesses_scale=guesses_scale(p),
             has_dense_noise=p.noise_form == Form.DENSE,
             is_single=p.H.real.dtype.itemsize == 4,
             view_rows=None if p.view is None else p.view.shape[-2],
@@ -91,6 +102,11 @@ class Job(NamedTuple):
     def factorisations(self, sharing: Sharing) -> int:
         designs = {Sharing.SCALED: self.scaled_designs, Sharing.WEIGHTED: self.weighted_designs}
         return designs.get(sharing, self.models)
+
+    def without_design(self) -> "Job":
+        """Each problem with a model of its own, as it is once it has been gathered."""
+        counts: Any = dict.fromkeys(("models", "scaled_designs", "weighted_designs"), self.problems)
+        return self._replace(**counts)
 
     def without_factor(self) -> "Job":
         return self._replace(wanted=self.wanted - {"factor"})

@@ -5,7 +5,7 @@ takes the problems that those before it leave pending, and the last one settles 
 """
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import costs
 from .job import Job, Sharing
@@ -15,10 +15,13 @@ from .problem import EXTRAS, Form
 LARGE = 384
 # LAPACK factors fewer matrices than this faster than the kernel, whose lanes they would not fill.
 LAPACK_MATRICES = 8
-# The gain form cannot take a flat coordinate, so it must be the smaller side by this factor to be tried.
-WIDE = 1.5
+# The gain form loses digits where the data determine a coordinate, and cannot take a flat one. So it is tried only
+# with this many coordinates for each row.
+WIDE = 1.25
 # The reduction solves for 4m coordinates, and is worth its two orthogonalisations where that is this share of n.
 REDUCED_SHARE = 0.5
+# Priors that are given variance by variance may differ only in scale. That is tried if it would save this factor.
+GUESS_ADVANTAGE = 8
 # A GPU gives a problem 32 threads at most. Beyond this many multiply-adds, plain JAX spreads it over the card.
 MAX_WARP_WORK = 2**24
 # Retries in plain JAX take seconds to compile, whether or not a problem needs them, and the kernel's take none. So they
@@ -141,7 +144,7 @@ def gains_by_view(m: int, n: int, k: int) -> bool:
 
     This is asked while tracing, before the batch and the device are known, so it is answered for a long batch on a CPU.
     """
-    many = dict.fromkeys(("problems", "models", "scaled_designs", "weighted_designs"), 1024)
+    many: Any = dict.fromkeys(("problems", "models", "scaled_designs", "weighted_designs"), 1024)
     job = Job(m, n, frozenset({"mean", "var"}), True, view_rows=k)._replace(**many)
     return k < n and _cheapest(job, Device(True, True)) != WITHOUT_VIEW
 
@@ -151,7 +154,9 @@ def is_reducible(job: Job) -> bool:
     return is_valid(REDUCTION, job, Device(False, False)) and 4 * job.m <= REDUCED_SHARE * job.n
 
 
-def _cheapest(job: Job, device: Device) -> Step:
+def candidates(job: Job, device: Device) -> list[Step]:
+    """The first steps whose costs are compared."""
+
     def is_worth_trying(step: Step) -> bool:
         if step == KERNEL:
             return device.starts_in_kernel
@@ -159,8 +164,14 @@ def _cheapest(job: Job, device: Device) -> Step:
         is_wide = WIDE * job.m <= (job.prior_columns if job.has_low_rank else job.n)
         return (step.sharing == Sharing.NOTHING or shares_something) and (step.method != Method.GAIN or is_wide)
 
-    candidates = [step for step in FIRST_STEPS if is_valid(step, job, device) and is_worth_trying(step)]
-    return min(candidates, key=lambda step: cost(step, job, device) if job.problems else 0)
+    return [step for step in FIRST_STEPS if is_valid(step, job, device) and is_worth_trying(step)]
+
+
+def _cheapest(job: Job, device: Device) -> Step:
+    def expected_cost(step: Step) -> float:
+        return cost(step, job, device) * (GUESS_ADVANTAGE if step.has_design and job.guesses_scale else 1)
+
+    return min(candidates(job, device), key=expected_cost) if job.problems else candidates(job, device)[0]
 
 
 def _retries(first: Step, job: Job, device: Device) -> tuple[Step, ...]:
@@ -175,7 +186,8 @@ def _retries(first: Step, job: Job, device: Device) -> tuple[Step, ...]:
     last = REDUCTION if is_reducible(job) else last
     if first.has_design:  # one flat coordinate would leave all the models of a gain form pending
         takes_flat = first._replace(method=Method.INFORMATION)
-        return (takes_flat, last) if first != takes_flat and job.may_be_partly_flat else (last,)
+        later = plan(job.without_design(), device).steps if job.guesses_scale else (last,)
+        return (takes_flat, *later) if first != takes_flat and job.may_be_partly_flat else later
     if last == REDUCTION or wait < WAIT_FOR_SECOND_TRY or not device.has_float64:
         return (last,)
     is_hard_gain_next = job.m <= job.n and is_valid(HARD_GAIN, job, device) and first != HARD_GAIN

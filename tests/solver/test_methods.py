@@ -25,6 +25,7 @@ BATCHES = {
     "own": dict(prior=(SIZE, N, 1), H=(SIZE, M, N), noise=(SIZE, M, 1)),
     "one model": dict(prior=(1, N, N), H=(1, M, N), noise=(1, 1, 1)),
     "scales": dict(prior=(SIZE, 1, 1), H=(1, M, N), noise=(SIZE, 1, 1)),
+    "patterns": dict(prior=(SIZE, N, 1), H=(1, M, N), noise=(1, 1, 1)),
     "weights": dict(prior=(1, N, 1), H=(1, M, N), noise=(SIZE, M, 1)),
     "view": dict(prior=(1, N, 1), H=(SIZE, M, N), noise=(1, 1, 1), view=(SIZE, K, N)),
 }
@@ -37,6 +38,8 @@ def inputs_of(kind, seed, dtype=np.float32):
     shapes = shapes | dict(mean=(SIZE, N, 1), y=(SIZE, M, 1))
     inputs = {name: draw(rng, *shape, complex_=is_complex) for name, shape in shapes.items()}
     inputs |= {name: rng.uniform(0.3, 3, shapes[name]) for name in ("prior", "noise")}
+    if kind == "patterns":
+        inputs["prior"] = inputs["prior"][:1] * inputs["prior"][:, :1]
     if shapes["prior"][-1] > 1:
         inputs["prior"] = random_cov(rng, 1, N, complex_=is_complex)
     return narrow(inputs | {"H": inputs["H"] / N**0.5}, np.finfo(dtype).dtype)
@@ -73,8 +76,10 @@ def textbook(inputs, xp=np):
 def cases(differentiated=False):
     """Each kind of batch with each step that is valid for it, and shares no more than it does."""
     for kind in BATCHES:
-        job = Job.of(as_problem(inputs_of(kind, 0)), FIELDS.get(kind, SUMMARIES), differentiated)
+        p = as_problem(inputs_of(kind, 0)).replace(differentiated=differentiated)
+        job = Job.of(p, FIELDS.get(kind, SUMMARIES), differentiated)
         own_sharing = {"one model": Sharing.MODEL, "scales": Sharing.SCALED, "weights": Sharing.WEIGHTED}.get(kind)
+        own_sharing = Sharing.SCALED if job.guesses_scale else own_sharing
         for step in STEPS:
             is_new = step.sharing == own_sharing or (step.sharing == Sharing.NOTHING and kind in ("own", "view"))
             if is_valid(step, job, Device(True, True)) and (is_new or step == KERNEL):
@@ -104,6 +109,8 @@ def test_values_and_statuses_beside_a_hard_problem_and_a_failed_one(kind, step, 
     inputs = inputs_of(kind, seed)
     if len(inputs["noise"]) == SIZE:
         inputs["noise"][hard, 0] = 0
+    if kind == "patterns":
+        inputs["prior"][hard, 1] *= 1.01
     want = textbook(inputs)
     inputs["y"][bad, 1] = np.nan
     got, status = forced(kind, step)(inputs)

@@ -144,7 +144,9 @@ def on_data(matrix: Array, data: Array, may_be_diagonal: bool = False) -> Array:
 
 
 def inner(a: Array, b: Array) -> Array:
-    return (jnp.conj(a) * b).real.sum((-2, -1), keepdims=True)  # `total` writes out a short sum, which transposes slowly
+    return (jnp.conj(a) * b).real.sum(
+        (-2, -1), keepdims=True
+    )  # `total` writes out a short sum, which transposes slowly
 
 
 def _times(matrix: Array, a: Array) -> Array:

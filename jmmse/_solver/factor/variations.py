@@ -7,9 +7,10 @@ from jax import Array, lax
 
 from ..._base import every, finite, narrow_like, real_type, sum_to, total
 from ..inputs import in_range, observed
-from ..job import Sharing, design_batch, has_noise_level, has_prior_scale
+from ..job import Sharing, design_batch, guesses_scale, has_noise_level, has_prior_scale
 from ..model import Whitened
 from ..problem import Problem
+from ..thresholds import AGREEMENT_ROUNDINGS
 from .form import Request
 from .routines import Routines
 
@@ -38,6 +39,13 @@ class Variations(NamedTuple):
             flat, typical = sum_to(p.prior != jnp.inf, (*design, 1, 1)) == 0, _typical(p.prior, design)
             reference = reference.replace(prior=jnp.where(flat, jnp.inf, typical))
             prior_weight = _weight(jnp.where(flat, typical, p.prior), typical)
+        elif guesses_scale(p):
+            scale = _largest(jnp.where(p.prior < jnp.inf, p.prior, 0))
+            pattern, typical = p.prior / scale, _typical(scale, design)
+            common = _first(pattern, design)
+            fits = (pattern == common) | (jnp.abs(pattern / common - 1) <= AGREEMENT_ROUNDINGS * p.input_roundoff)
+            reference = reference.replace(prior=typical * common)
+            prior_weight = jnp.where(every(fits), _weight(scale, typical), jnp.nan)
         return cls(reference, level, rows, prior_weight)
 
     def moves_reference(self, p: Problem, request: Request) -> set[str]:
@@ -82,6 +90,13 @@ class Variations(NamedTuple):
 
 def _largest(column: Array) -> Array:
     return column.max(-2, keepdims=True)
+
+
+def _first(a: Array, design: tuple[int, ...]) -> Array:
+    """That of each design's first model. As a sum, it gathers no sharded batch."""
+    indices = jnp.indices(a.shape, sparse=True)
+    steps = sum(index for index, size in zip(indices, design, strict=False) if size == 1)
+    return sum_to(jnp.where(steps == 0, a, 0), (*design, *a.shape[-2:]))
 
 
 def _weight(variance: Array, typical: Array) -> Array:

@@ -10,6 +10,7 @@ from ..._base import Outputs, Results, Target
 from ..._native import with_fallback
 from .. import native
 from ..factor import Request, solve_by
+from ..job import guesses_scale
 from ..plan import KERNEL, Device, Step
 from ..problem import Problem, as_solution_of, spanning_slack
 from ..retry import with_pending_solved
@@ -56,7 +57,8 @@ def _by_steps(
     if first == KERNEL:
         return native.solve(p, wanted, target, device)
     results = results or solve_by(first, p, Request(wanted, routines_for(device, target)), solver)
-    if later == (KERNEL,):  # in place, and at no cost if nothing is pending
+    # In place, the kernel costs nothing if no problem is pending. But it starts in float64, and so does not follow a guess.
+    if later == (KERNEL,) and not (first.has_design and guesses_scale(p)):
         return native.solve(p, wanted, target, device, results)
     if not later or p.fast_only:
         return results
