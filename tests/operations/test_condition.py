@@ -107,7 +107,7 @@ def test_a_site_listed_twice_must_agree_with_itself():
 
 
 def test_noise_is_not_lost_in_a_vague_joint_and_negative_noise_fails():
-    C, r = np.float32([1e5, 1e12, 1])[:, None, None] * np.ones((3, 3), "float32"), np.float32([1.1, 1.1, -0.01])
+    C, r = np.float32([1e5, 2**40, 1])[:, None, None] * np.ones((3, 3), "float32"), np.float32([1.1, 1.1, -0.01])
     C[2] += np.eye(3)
     joint = Gaussian(np.zeros(3, "float32"), C)
     rest, info = jmmse.condition(joint, slice(2), np.float32([1, 2]), noise=jmmse.Isotropic(r), check=False)

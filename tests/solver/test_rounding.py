@@ -93,6 +93,49 @@ def test_a_constant_that_rounds_the_whole_kernel_away_is_belied_by_the_data():
         jmmse.condition(Gaussian(t * 0, 1e9 + np.exp(-abs(t[:, None] - t))), range(3), [0.3, -0.2, 0.9], noise=0.01)
 
 
+def test_a_constant_that_rounds_the_kernel_away_is_refused_where_the_noise_could_show_it(implementation):
+    """Each matrix is singular as it stands, and no data misfit it. The last was not rounded: it is a power of 2."""
+    kernel, constants = np.exp(-abs(K[:3, None] - K[:3])), np.array([1e8, 1e8, 2.0**27])[:, None, None]
+    prior, noise = (
+        Gaussian(np.zeros(3), constants + [[[1]], [[1]], [[0]]] * kernel),
+        Diagonal([[0.1], [1e4], [0.1]] * np.ones(2)),
+    )
+    post, info = jmmse.posterior(
+        prior, np.eye(3)[:2], [1.0, 2.0], noise=noise, check=False, implementation=implementation
+    )
+    assert info.status.tolist() == [Status.IMPRECISE_COVARIANCE, Status.OK, Status.OK]
+    assert_allclose([post.mean[1:, 2], post.var[1:, 2]], [[1.5, 1.5], [5e3, 0.05]], rtol=1e-3)
+
+
+def test_exact_kriging_gives_a_variance_of_0_only_at_its_sites(implementation):
+    """A Matérn kernel. Rounding hides the variance at 4, whose weights are large, and the site 15 is listed twice."""
+    sites = np.array([[17.0, 18, 15, 4], [1700, 1800, 1500, 400], [1700, 1800, 1500, 1500]])
+    d = abs(sites[..., None] - sites[:, None]) / 500
+    C, given = np.array([1, 1, 0.37])[:, None, None] * (1 + d) * np.exp(-d), np.eye(4)[:3]
+    y = [[1.0], [1], [0]] * np.ones(3)
+    post, info = jmmse.posterior(
+        Gaussian(np.zeros(4), C), given, y, noise=0.0, check=False, implementation=implementation
+    )
+    assert info.status.tolist() == [Status.IMPRECISE_COVARIANCE, Status.OK, Status.OK]
+    assert_allclose(post.var[1:, 3], [1 / np.linalg.inv(C[1])[3, 3], 0], rtol=1e-3)
+
+
+@pytest.mark.parametrize("variance", [np.inf, 1e8])
+def test_exact_rows_are_rounded_like_any_others(implementation, variance):
+    """Two readings of a level that moves by its slope and a small shock. Float32 counts in steps of 0.06 near 1e6."""
+    prior, H = Gaussian(np.zeros(3), Diagonal([np.inf, variance, 1e-6])), [[1.0, 0, 0], [1, 1, 1]]
+    y = np.array([[1e6], [100]]) + [0, 0.01]
+    post, info = jmmse.posterior(prior, H, y, noise=0.0, check=False, implementation=implementation)
+    assert info.status.tolist() == [Status.IMPRECISE_Y, Status.OK]
+    assert_allclose([post.mean[1, 1], post.std[1, 1]], [0.01, 1e-3], rtol=1e-3)
+
+
+def test_a_standard_deviation_under_the_spacing_of_its_mean_is_no_failure(implementation):
+    prior = Gaussian([0.0, 0.0], Diagonal([np.inf, 1e-6]))
+    post, _ = jmmse.posterior(prior, [[1.0, 1.0]], [1e6 + 0.01], noise=0.0, implementation=implementation)
+    assert_allclose([post.mean, post.std], [[1e6, 0], [1e-3, 1e-3]], rtol=1e-6)
+
+
 def test_kriging_with_a_gaussian_kernel_and_noise():
     t = np.random.default_rng(0).uniform(0, 3, 20)
     C, values = np.exp(-((t[:, None] - t) ** 2) / 2), np.sin(3 * t[:16])
@@ -170,6 +213,18 @@ def test_a_filter_whose_variance_dies_away_runs_to_the_end(level):
         )
     assert info.ok.all()
     assert_allclose(info.log_evidence.sum(), want, rtol=1e-3)
+
+
+def test_moving_averages_that_are_seen_exactly_run_to_the_end():
+    rng = np.random.default_rng(1)
+    weight, w = rng.uniform(0.3, 0.8, 64), rng.normal(size=(61, 64))
+    shock = Factor(np.c_[np.ones(64), weight][..., None])
+
+    def step(belief, y):
+        return jmmse.posterior(belief.affine(np.eye(2, k=1), noise=shock), [[1.0, 0.0]], y[:, None], noise=0.0)
+
+    last, _ = jax.lax.scan(step, Gaussian([0.0, 0.0], 1.0).expand((64,)), w[1:] + weight * w[:-1])
+    assert_allclose(last.mean[:, 1], weight * w[-1], atol=1e-4)
 
 
 @st.composite

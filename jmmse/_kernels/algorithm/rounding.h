@@ -25,10 +25,12 @@ class Rounding {
     factor_pull = arena.take<Real>(has_factor() ? x.in.shape.prior_cols : 0);
     column_pull = arena.take<Real>(factor_pull.rows);
     prior_multiplier = arena.take<Real>(form == kDiagonal ? 0 : n);
+    is_rounded = arena.take<Real>(prior_multiplier.rows);
     row_spread = arena.take<Real>(m);
     row_prior_spread = arena.take<Real>(m);
     terms = arena.take<Real>(m);
     noise_reach = arena.take<Real>(n);
+    noise_share = arena.take<Real>(n);
     prior_reach = arena.take<Real>(n);
     dropped_misfit = arena.take(form == kDense ? n : 0);
     variance_change = arena.take<Real>(n);
@@ -41,22 +43,23 @@ class Rounding {
       row_spread(i) = sum(0, n, [&](int j) INLINED { return magnitude(r.H(i, j)) * r.sd(j); });
       row_prior_spread(i) = prior.size_of(r.H, i);
     });
+    each(0, n, [&](int j) INLINED {
+      noise_share(j) = long_sum(m, [&](int i) INLINED { return abs2(K(j, i) * noise_sd(i)); });
+    });
     has_exact = !team_all(m, [&](int i) INLINED { return !is_exact(i); });
     may_have_exact = any(has_exact);
     Real leak = team_sum(m, [&](int i) INLINED { return r.precision(i) * abs2(row_spread(i) * u); });
     Mask rows_hold = team_all(n, [&](int j) INLINED {
-      return is_within(j, through_rows(j, row_spread), kMaxSdChange, exact_scale(j, row_spread));
+      return through_rows(j, row_spread) <= allowance(j, kMaxSdChange, exact_scale(j, row_spread), 0);
     });
 
     find_variance_change();
     Mask covariances_hold = team_all(
         n, [&](int j) INLINED { return is_known(j) | (variance_change(j) <= 2 * kMaxSdChange * abs2(r.sd(j))); });
-    if (form == kDense) covariances_hold = covariances_hold & (unresolved_leak() <= 2 * kMaxSdChange);
+    if (form == kDense) covariances_hold = covariances_hold & known_coordinates_hold();
     // A variance that merely dies away may pass below the type's range, but not one that noise sets.
-    Mask in_range = team_all(n, [&](int j) INLINED {
-      Real variance = abs2(r.sd(j)), of_noise = long_sum(m, [&](int i) INLINED { return abs2(K(j, i) * noise_sd(i)); });
-      return is_known(j) | (variance >= x.in.given.smallest) | (of_noise <= kMaxSdChange * variance);
-    });
+    Mask in_range = team_all(
+        n, [&](int j) INLINED { return is_known(j) | (abs2(r.sd(j)) >= x.in.given.smallest) | !is_set_by_noise(j); });
     Real status = kOk;
     require(status, rows_hold & (leak <= 2 * kMaxSdChange), kIllConditioned);
     require(status, covariances_hold, kImpreciseCovariance);
@@ -85,23 +88,21 @@ class Rounding {
 
     Mask rows_hold = everywhere(true), all_holds = everywhere(true), y_dominates = everywhere(true);
     each(0, n, [&](int j) INLINED {
-      Shift rows = through_rows(j, terms);
-      Real through_terms = rows.noisy + rows.exact;
-      rows.noisy = rows.noisy + u * r.sd(j) * tilted_pull;  // C δHᴴλ
-      // The factor's rounding moves θ as a rounding of the prior mean would, within what exact rows may do.
-      rows.exact =
-          rows.exact + u * sum(0, factor_pull.rows, [&](int c) INLINED { return factor_reach(j, c) * factor_pull(c); });
+      Real through_terms = through_rows(j, terms);
+      Real rows = through_terms + u * r.sd(j) * tilted_pull;  // the second is C δHᴴλ
       Scalar dropped_shift =
           sum(0, dropped_misfit.rows, [&](int i) INLINED { return conj(x.gain(m + i, j)) * dropped_misfit(i); });
-      Real through_columns =
-          sum(0, column_pull.rows, [&](int c) INLINED { return factor_gain(j, c) * column_pull(c); });
+      Real through_columns = sum(0, column_pull.rows, [&](int c) INLINED {
+        return factor_reach(j, c) * factor_pull(c) + factor_gain(j, c) * column_pull(c);
+      });
       Real covariances =
           u * (noise_reach(j) * noise_pull + prior_reach(j) * prior_pull + through_columns) + magnitude(dropped_shift);
       Real scale = exact_scale(j, [&](int i) INLINED { return terms(i) + row_spread(i); });
 
-      Mask holds = is_within(j, rows, kMaxMeanShift, scale);
+      Real allowed = allowance(j, kMaxMeanShift, scale, magnitude(x.mean(j)));
+      Mask holds = rows <= allowed;
       rows_hold = rows_hold & holds;
-      all_holds = all_holds & is_within(j, {rows.noisy + covariances, rows.exact}, kMaxMeanShift, scale) &
+      all_holds = all_holds & (rows + covariances <= allowed) &
                   ((!is_known(j)) | (variance_change(j) <= x.in.given.sqrt_roundoff * abs2(scale)));
       // Where y is the sum of terms of its own size, those round as it does. Larger terms are an offset in H.
       Real through_y = u * long_sum(m, [&](int i) INLINED { return K(j, i) * magnitude(r.y(i)); });
@@ -117,49 +118,57 @@ class Rounding {
   Real chi2_error, evidence_error;  // the second is that of -log evidence / κ
 
  private:
-  // How far a coordinate moves through the rows that are noisy, and through those that are exact.
-  struct Shift {
-    Real noisy, exact;
-  };
-
   JMMSE_INLINE bool has_factor() const { return x.in.shape.has_factor_prior(); }
   JMMSE_INLINE Real K(int j, int i) const { return magnitude(r.gain(i, j)); }
   JMMSE_INLINE Mask is_exact(int i) const { return x.sd(i) == 0; }
   JMMSE_INLINE Mask is_known(int j) const { return r.sd(j) == 0; }
+  JMMSE_INLINE Mask is_set_by_noise(int j) const { return noise_share(j) > kMaxSdChange * abs2(r.sd(j)); }
   JMMSE_INLINE Real noise_sd(int i) const {
     return x.in.has_dense_noise() ? x.in.dense.sd(i) : keep(x.in.is_observed(i), x.sd(i));
   }
 
-  // Under a dense prior a coordinate may be known only up to rounding. This is how well the noisy rows see that.
-  JMMSE_INLINE Real unresolved_leak() const {
-    return team_sum(m, [&](int i) INLINED {
-      Real unresolved = sum(0, n, [&](int j) INLINED {
-        return magnitude(r.H(i, j)) * square_root(keep(is_known(j), variance_change(j)));
-      });
-      return keep(!is_exact(i), r.precision(i) * abs2(unresolved));
+  // A coordinate may be known only up to a dense prior's rounding. The gain must not amplify that, as it does in
+  // extrapolating a smooth kernel, and no noisy row must see it.
+  JMMSE_INLINE Mask known_coordinates_hold() const {
+    auto unresolved = [&](int j) INLINED { return keep(is_known(j), variance_change(j)); };
+    Real leak = team_sum(m, [&](int i) INLINED {
+      Real seen = sum(0, n, [&](int j) INLINED { return magnitude(r.H(i, j)) * square_root(unresolved(j)); });
+      return keep(!is_exact(i), r.precision(i) * abs2(seen));
+    });
+    return (leak <= 2 * kMaxSdChange) &
+           team_all(n, [&](int j) INLINED { return unresolved(j) <= kMaxInflation * u * abs2(prior.spread(j)); });
+  }
+
+  // Whether a number that is not negative needs no more than half of the given digits.
+  JMMSE_INLINE Mask is_short(Real a) const {
+    Float shifter = x.in.given.sqrt_roundoff / kRoundoff;  // adding it rounds the other digits away
+    take_exponent(a);
+    return (a + shifter) - shifter == a;
+  }
+
+  // Sets `is_rounded` for the rows of Z: all but the exact null rows of a dense prior. See `_rounded_rows` in
+  // careful.py.
+  JMMSE_INLINE void find_rounded_rows() {
+    each(0, n, [&](int i) INLINED {
+      Mask is_singular = everywhere(form == kDense) & (prior.sd(i) == 0) & (prior.unresolved_sd(i) == 0);
+      is_rounded(i) = keep(!(is_singular & (has_exact | is_short(real(x.in.prior(i, i))))), Real(1));
     });
   }
 
-  // Z without the rows in which a dense prior is singular as it stands.
-  JMMSE_INLINE Scalar rounded_Z(int i, int j) const {
-    return form == kDense ? keep((prior.sd(i) != 0) | (prior.unresolved_sd(i) != 0), prior.Z(i, j)) : prior.Z(i, j);
+  JMMSE_INLINE Scalar rounded_Z(int i, int j) const { return prior.Z(i, j) * is_rounded(i); }
+
+  // How far coordinate j moves from rounding terms of these sizes in each row.
+  JMMSE_INLINE Real through_rows(int j, Matrix<Real> sizes) const {
+    return long_sum(m, [&](int i) INLINED { return K(j, i) * sizes(i) * u; });
   }
 
-  // From rounding terms of these sizes in each row.
-  JMMSE_INLINE Shift through_rows(int j, Matrix<Real> sizes) const {
-    Shift shift{0, 0};
-    loop(0, m, [&](int i) INLINED {
-      Real change = K(j, i) * sizes(i) * u;
-      shift = {shift.noisy + keep(!is_exact(i), change), shift.exact + keep(is_exact(i), change)};
-    });
-    return shift;
-  }
-
-  JMMSE_INLINE Mask is_within(int j, Shift shift, Float share, Real scale) const {
-    Real allowed = r.sd(j) * share, exactly = scale * x.in.given.exact_share;
-    Mask known_holds = shift.noisy + shift.exact <= exactly;
-    Mask other_holds = (shift.noisy <= allowed + shift.exact) & (shift.exact <= allowed + exactly);
-    return (is_known(j) & known_holds) | ((!is_known(j)) & other_holds);
+  // How far coordinate j may move: by `share` of its standard deviation, unless exact rows leave it none.
+  JMMSE_INLINE Real allowance(int j, Float share, Real scale, Real size) const {
+    Float exact_share = x.in.given.exact_share;
+    Real least = kAgreementRoundings * u * size;
+    if (has_factor()) least = larger(least, lesser(kMaxInflation * u * (scale + size), exact_share * prior.spread(j)));
+    Real allowed = larger(share * r.sd(j), keep(has_exact & !is_set_by_noise(j), least));
+    return select(is_known(j), exact_share * scale, allowed);
   }
 
   // How large coordinate j would have to be to make up the terms of an exact row.
@@ -189,6 +198,7 @@ class Rounding {
       prior_reach(j) = 0;
     });
     if (form == kDiagonal) return;
+    find_rounded_rows();
 
     Real inflation = team_sum(n, [&](int j) INLINED {
       return abs2(prior.spread(j) * sum(0, n, [&](int i) INLINED {
@@ -205,8 +215,7 @@ class Rounding {
         variance_change(j) = variance_change(j) + magnitude(dropped);
       });
     }
-    multiply(
-        n, n, n, adjoint(of_prior), [&](int i, int j) INLINED { return rounded_Z(i, j); }, into(prior_gain));
+    multiply(n, n, n, adjoint(of_prior), [&](int i, int j) INLINED { return rounded_Z(i, j); }, into(prior_gain));
     if (form == kDense) {
       return each(0, n, [&](int j) INLINED {
         prior_reach(j) = prior.size_of(prior_gain, j);
@@ -258,9 +267,10 @@ class Rounding {
   Matrix<Real> factor_gain;   // |J L|
   // How far each coordinate's error reaches into the noise and into the prior, were there no cancellation.
   Matrix<Real> noise_reach, prior_reach, factor_reach;
+  Matrix<Real> noise_share;  // the part of each variance that comes from the noise
   Matrix<Scalar> dropped_misfit;
   Matrix<Real> variance_change, row_spread, row_prior_spread, terms;
-  Matrix<Real> prior_multiplier, factor_pull, column_pull;
+  Matrix<Real> prior_multiplier, factor_pull, column_pull, is_rounded;
   Real log_det_error;
   Mask has_exact;
   bool may_have_exact;  // in any lane; it only spares work

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ..._base import (
     Results,
@@ -24,7 +24,6 @@ from ..._base import (
 )
 from ..problem import OF_MODEL, Form, Problem, Status, first_fault
 from .exchange import Estimate, Exchanged, estimate, exchange
-from .innovations import Innovations
 from .inputs import Noise, observed_noise, with_white_noise
 from .orthogonal import triangularize
 from .rounding import Pull, Response, Rounding, with_a_digit
@@ -152,7 +151,7 @@ def _response(p: Problem, noise: Noise, model: Exchanged, gain: Array, precision
         return response
     gain, counted = gain[..., m:], (prior.sd > 0) | (p.prior_form != Form.DENSE)
     return response._replace(
-        prior_gain=matmul(gain, _rounded_rows(p, prior)),
+        prior_gain=matmul(gain, _rounded_rows(p, model)),
         prior_precision=matmul(jnp.abs(prior.Z).mT, jnp.where(counted, jnp.sqrt(precision[..., m:, :]), 0)) ** 2,
         factor_gain=None if prior.root is None else matmul(gain, prior.root),
         dropped_variance=None
@@ -167,25 +166,30 @@ def _pull(p: Problem, noise: Noise, model: Exchanged, gain: Array, fit: Estimate
     pull, prior = Pull(fit.mean, fit.chi2, of_y if noise.factor is None else noise.unwhiten(of_y)), model.prior
     if p.prior_form == Form.DIAGONAL:
         return pull
-    pull = pull._replace(prior_multiplier=matmul(adjoint(_rounded_rows(p, prior)), of_prior))
+    pull = pull._replace(prior_multiplier=matmul(adjoint(_rounded_rows(p, model)), of_prior))
     if p.prior_form != Form.DENSE:
         return pull._replace(factor_multiplier=matmul(adjoint(prior.root), of_prior))
     misfit = matmul(prior.dropped, of_prior)
     return pull._replace(dropped_shift=matmul(gain[..., m:], misfit), dropped_chi2=total(jnp.conj(of_prior) * misfit))
 
 
-def _rounded_rows(p: Problem, prior: Innovations) -> Array:
-    """Z without the rows in which a dense prior is singular as it stands."""
-    return (
-        jnp.where((prior.sd == 0) & (prior.unresolved_sd == 0), 0, prior.Z) if p.prior_form == Form.DENSE else prior.Z
-    )
+def _rounded_rows(p: Problem, model: Exchanged) -> Array:
+    """Z without the null rows of a dense prior that are exact, and no result of rounding.
+
+    A kernel plus a huge constant rounds to a matrix that is singular as it stands. So that alone is not enough: the
+    variance must also be a short number, as in [[1, 1], [1, 1]], or exact rows must be there to test the relation.
+    """
+    prior = model.prior
+    if p.prior_form != Form.DENSE:
+        return prior.Z
+    variances = diagonal(p.prior)
+    is_short = lax.reduce_precision(variances, p.limits.nexp, p.limits.nmant // 2) == variances
+    has_exact = ~every(model.sd[..., : p.H.shape[-2], :] != 0)
+    return jnp.where((prior.sd == 0) & (prior.unresolved_sd == 0) & (is_short | has_exact), 0, prior.Z)
 
 
 def _belies_singularity(p: Problem, model: Exchanged, fit: Estimate, chi2_error: Array) -> Array:
-    """Whether the data misfit a singular dense prior grossly, in a way that its rounding would explain.
-
-    A kernel plus a huge constant rounds to the constant, which is singular as it stands but was not meant so.
-    """
+    """Whether the data misfit a singular dense prior grossly, in a way that its rounding would explain."""
     prior, of_prior = model.prior, fit.multiplier[..., p.H.shape[-2] :, :]
     null_pull = total(jnp.where(prior.sd == 0, matmul(jnp.abs(prior.Z), finite(prior.spread)) * jnp.abs(of_prior), 0))
     return is_implausible(fit.chi2 - chi2_error, model.dof) & (p.input_roundoff * null_pull**2 > fit.chi2)

@@ -11,8 +11,8 @@ their two standard deviations, which for a diagonal matrix is harmless. The prio
 One term of second order matters. Rounding turns each row of H a little, and it then *leaks* information about a
 direction that it should not see.
 
-A coordinate that exact rows determine has no standard deviation to measure against. It must keep a third of its digits,
-at the scale of the terms in those rows: a system that amplifies their rounding more than that is refused.
+Exact rows are rounded like any others, but they may leave a coordinate no standard deviation to measure against:
+see `Rounding._allowance`.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from jax import Array
 from ..._base import abs2, diagonal, every, matmul, norms, ratio_or_zero, total
 from ..problem import Form, Problem, Status, first_fault
 from .inputs import Noise, split_prior
-from .thresholds import AGREEMENT_ROUNDINGS, MAX_MEAN_SHIFT, MAX_SD_CHANGE
+from .thresholds import AGREEMENT_ROUNDINGS, MAX_INFLATION, MAX_MEAN_SHIFT, MAX_SD_CHANGE
 
 
 class Response(NamedTuple):
@@ -33,7 +33,7 @@ class Response(NamedTuple):
     gain: Array  # K, (n, m)
     precision: Array  # (m, 1), the diagonal of S⁻¹
     # The rest is for a prior that is not diagonal.
-    prior_gain: Any = None  # J, (n, n). This and β leave out the rows in which a dense prior is exactly singular.
+    prior_gain: Any = None  # J, (n, n). This and β leave out the null rows of a dense prior that are exact.
     prior_precision: Any = None  # (n, 1), at least the diagonal of HᴴS⁻¹H
     factor_gain: Any = None  # J L, for a prior factor L
     dropped_variance: Any = None  # (n, 1), the diagonal of J δP Jᴴ, for the δP that was dropped from a dense prior
@@ -68,10 +68,12 @@ class Rounding:
 
         # A row's terms vary by this much across the posterior, and rounding changes it by u times that.
         self.row_spread = matmul(self.H, sd)
-        noisy_tilt, exact_tilt = self._through_rows(u * self.row_spread)
+        tilt = matmul(self.K, u * self.row_spread)
         leak = total(response.precision * (u * self.row_spread) ** 2)
         self.is_known = sd == 0
-        rows_hold = self._is_within(noisy_tilt, exact_tilt, MAX_SD_CHANGE, self._exact_scale(self.row_spread))
+        is_set_by_noise = abs2(self.K * noise.sd.mT).sum(-1, keepdims=True) > MAX_SD_CHANGE * sd**2
+        self.may_die = ~every(~self.exact) & ~is_set_by_noise
+        rows_hold = tilt <= self._allowance(MAX_SD_CHANGE, self._exact_scale(self.row_spread), 0.0)
 
         # How far each coordinate's error reaches into the noise and into the prior, were there no cancellation.
         self.noise_reach = matmul(self.K, noise.sd) if noise.factor is not None else 0.0
@@ -86,19 +88,18 @@ class Rounding:
             excused = jnp.where(every(~self.exact), 0, AGREEMENT_ROUNDINGS * u * self.spread * sd)
             self.variance_change += 2 * jnp.maximum(u * overlap - excused, 0)
         covariances_hold = self.is_known | (self.variance_change <= 2 * MAX_SD_CHANGE * sd**2)
-        if p.prior_form == Form.DENSE:  # a coordinate may be known only up to rounding, which no noisy row must see
+        if p.prior_form == Form.DENSE:
+            # A coordinate may be known only up to the prior's rounding. The gain must not amplify that, as it does in
+            # extrapolating a smooth kernel, and no noisy row must see it.
+            covariances_hold &= ~self.is_known | (self.variance_change <= MAX_INFLATION * u * self.spread**2)
             unresolved = matmul(self.H, jnp.sqrt(jnp.where(self.is_known, self.variance_change, 0)))
             covariances_hold &= total(jnp.where(self.exact, 0, response.precision * unresolved**2)) <= 2 * MAX_SD_CHANGE
 
-        noise_share = (abs2(self.K * noise.sd.mT)).sum(-1, keepdims=True)
         self.status = first_fault(
             (~every(rows_hold) | ~(leak <= 2 * MAX_SD_CHANGE), Status.ILL_CONDITIONED),
             (~every(covariances_hold), Status.IMPRECISE_COVARIANCE),
             # A variance that merely dies away may pass below the type's range, but not one that noise sets.
-            (
-                ~every((sd**2 >= p.limits.tiny) | (noise_share <= MAX_SD_CHANGE * sd**2) | self.is_known),
-                Status.UNDERFLOW,
-            ),
+            (~every((sd**2 >= p.limits.tiny) | ~is_set_by_noise | self.is_known), Status.UNDERFLOW),
         )
 
     def of_data(self, pull: Pull) -> tuple[Array, Array, Array]:
@@ -106,8 +107,7 @@ class Rounding:
         p, r, u = self.p, self.response, self.u
         y, multiplier = jnp.abs(self.noise.masked(p.y)), jnp.abs(pull.multiplier)
         terms = y + matmul(self.H, jnp.abs(pull.mean))
-        noisy_shift, exact_shift = self._through_rows(u * terms)
-        noisy_shift += r.sd * u * total(multiplier * self.row_spread)  # C δHᴴλ
+        row_shift = matmul(self.K, u * terms) + r.sd * u * total(multiplier * self.row_spread)  # the second is C δHᴴλ
         chi2_error = total(2 * u * multiplier * terms + r.precision * (u * terms) ** 2)
         log_det_error = 2 * u * total(self.K * self.H.mT)
 
@@ -123,18 +123,18 @@ class Rounding:
             chi2_error += u * prior_pull**2 + jnp.abs(pull.dropped_chi2)
             log_det_error += u * total(self.spread**2 * r.prior_precision)
         elif p.prior_form != Form.DIAGONAL:
-            # δP = δL Lᴴ + L δLᴴ. The first term moves θ as a rounding of the prior mean would, within what exact rows
-            # may do. The second goes column by column, since a short column is rounded by little.
+            # δP = δL Lᴴ + L δLᴴ, column by column, since a short column is rounded by little.
             factor_pull = jnp.abs(pull.factor_multiplier)
             column_pull = matmul(jnp.abs(self.prior).mT, jnp.abs(pull.prior_multiplier))
-            exact_shift += u * matmul(self.prior_reach, factor_pull)
-            covariance_shift += u * matmul(jnp.abs(r.factor_gain), column_pull)
+            covariance_shift += u * (
+                matmul(self.prior_reach, factor_pull) + matmul(jnp.abs(r.factor_gain), column_pull)
+            )
             chi2_error += 2 * u * total(column_pull * factor_pull)
             log_det_error += u**2 * total(self.spread**2 * r.prior_precision)
 
         scale = self._exact_scale(terms + self.row_spread)
-        rows_hold = self._is_within(noisy_shift, exact_shift, MAX_MEAN_SHIFT, scale)
-        all_holds = self._is_within(noisy_shift + covariance_shift, exact_shift, MAX_MEAN_SHIFT, scale)
+        allowance = self._allowance(MAX_MEAN_SHIFT, scale, jnp.abs(pull.mean))
+        rows_hold, all_holds = row_shift <= allowance, row_shift + covariance_shift <= allowance
         all_holds &= ~self.is_known | (self.variance_change <= u**0.5 * scale**2)
         # Where y is the sum of terms of its own size, those round as it does. Larger terms are an offset in H.
         y_dominates = every(rows_hold | (~self.is_known & (matmul(self.K, terms) <= 8 * matmul(self.K, y))))
@@ -144,15 +144,19 @@ class Rounding:
         )
         return status, chi2_error, chi2_error + log_det_error
 
-    def _through_rows(self, change: Array) -> tuple[Array, Array]:
-        """How far a `change` in each row moves each coordinate: through the noisy rows, and through the exact ones."""
-        return matmul(self.K, jnp.where(self.exact, 0, change)), matmul(self.K, jnp.where(self.exact, change, 0))
+    def _allowance(self, share: float, scale: Array, size: Array | float) -> Array:
+        """How far each coordinate may move: by `share` of its standard deviation, unless exact rows leave it none.
 
-    def _is_within(self, noisy: Array, exact: Array, share: float, scale: Array) -> Array:
-        """Whether each coordinate may move by these two amounts."""
-        allowed, exactly = share * self.response.sd, self.exact_share * scale
-        known_holds = noisy + exact <= exactly
-        return jnp.where(self.is_known, known_holds, (noisy <= allowed + exact) & (exact <= allowed + exactly))
+        One that they determine must keep a third of its digits, at the `scale` of their terms. Where the variance has
+        only died away, it may move by a few roundings of its own `size`. In a chain of updates, whose priors are
+        factors, that may be the rounding of the data too, if it leaves a third of the digits of the prior's spread.
+        """
+        least = AGREEMENT_ROUNDINGS * self.u * size
+        if self.p.prior_form in (Form.FACTOR, Form.TRIANGULAR):
+            of_data = MAX_INFLATION * self.u * (scale + size)
+            least = jnp.maximum(least, jnp.minimum(of_data, self.exact_share * self.spread))
+        allowed = jnp.maximum(share * self.response.sd, jnp.where(self.may_die, least, 0))
+        return jnp.where(self.is_known, self.exact_share * scale, allowed)
 
     def _exact_scale(self, terms: Array) -> Array:
         """How large each coordinate would have to be to make up the `terms` of an exact row, (n, 1).

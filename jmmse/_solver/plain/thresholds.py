@@ -39,8 +39,7 @@ MIN_SPREAD_SHARE = 1e-8
 
 # Refusal. Status OK promises half a standard deviation in the mean, and 10% in the standard deviation.
 
-# Rounding may move the mean by this many standard deviations through the rows that are noisy, and again
-# through those that are exact.
+# Rounding may move the mean by this many standard deviations, to first order, and the arithmetic as far again.
 MAX_MEAN_SHIFT = 0.25
 # It may change a standard deviation by this share through the rows, and again through the covariances.
 MAX_SD_CHANGE = 0.05
