@@ -99,6 +99,14 @@ def test_a_row_of_high_leverage_in_a_shared_float32_model():
     assert_array_less(abs(left_out.mean[:, 0] - mean), 0.1 * np.sqrt(var))
 
 
+def test_a_row_of_high_leverage_in_an_ill_conditioned_model_keeps_its_variance():
+    """Its leverage and the normal equations each cost eight digits, which float64 cannot pay twice."""
+    H = np.ones((16, 3, 2), "float32")
+    H[:, 1, 1] += np.linspace(1e-4, 2e-4, 16)
+    left_out, _ = jmmse.leave_one_out(Gaussian(np.zeros(2, "f"), 1e16), H, np.zeros(3, "f"), noise=1.0)
+    assert_allclose(left_out.var[:, 1], (H[:, 1, 1] - 1) ** 2 * 1e16 / 2, rtol=1e-3)
+
+
 def test_a_precise_row_with_an_offset_hides_nothing_that_the_others_say():
     x = np.array([[0, 3, 5, 7], [7, 0, 0.25, 0.5], [7, 0, 0.05, 0.1], [7, 0, 0, 0]])
     H, variances = np.stack([x**0, 60000 + x], -1), np.array([1e-2, 1, 1e-4, 1])

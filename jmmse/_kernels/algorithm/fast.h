@@ -76,9 +76,10 @@ class Fast {
     fill(rows, side.A);
     side.times_T(rows, false);
     model.unwhiten(rows);
-    if (!shape.has(kPrecision) && !shape.has(kMultiplier) && !shape.is_reverse()) return everywhere(true);
-    return team_all(
-        m, [&](int i) INLINED { return precision(rows, i) * model.max_inflation() >= model.noise_precision(i); });
+    if (!wants_residuals()) return everywhere(true);
+    // The leverage errs by the inflation of M, so the two losses multiply, and share one headroom.
+    Real allowed = lesser(model.max_inflation(), kMaxInflation * model.max_inflation() / inflation);
+    return team_all(m, [&](int i) INLINED { return precision(rows, i) * allowed >= model.noise_precision(i); });
   }
 
   // (S⁻¹)_ii.
@@ -97,6 +98,10 @@ class Fast {
   // As in a Kalman prediction.
   JMMSE_INLINE bool only_factors_prior() const { return m == 0 && !shape.is_reverse(); }
 
+  JMMSE_INLINE bool wants_residuals() const {
+    return shape.has(kPrecision) || shape.has(kMultiplier) || shape.is_reverse();
+  }
+
   JMMSE_INLINE bool has_responses() const {
     return shape.has(kGain) || shape.has(kPrecision) || shape.has(kMultiplier);
   }
@@ -110,9 +115,10 @@ class Fast {
     Mask settled =
         (abs2(amplification) * Float(m + 100) <= kMaxMeanShift * kMaxMeanShift) &
         team_all(n, [&](int j) INLINED { return side.information(j) + 1 <= model.max_inflation() * model.penalty(j); });
-    if (!shape.shared && !any(!settled)) return settled;
+    inflation = 1;  // without headroom, `find_responses` allows for any that is accurate
+    if (!shape.shared && !any(!settled) && !(wants_residuals() && model.in.given.headroom() > 1)) return settled;
 
-    Real inflation = largest_inflation();
+    inflation = largest_inflation();
     if (shape.shared) quiet = model.max_inflation() / inflation;
     Mask accurate = inflation <= model.max_inflation();
     if (shape.prior_form != kDiagonal) {
@@ -144,7 +150,7 @@ class Fast {
 
   RoundingBound bound;
   Matrix<Scalar> responses, gain;
-  Real quiet, chi2;
+  Real inflation, quiet, chi2;
 
   // Scratch, for a value on its way out or within one function.
   Matrix<Scalar> square;
