@@ -33,8 +33,8 @@ def regress(
     The covariances of the noise and of the prior are both in units of σ², whose own prior is 1/σ². With no
     prior this is least squares, with its standard errors, t intervals and p-values. Leading axes broadcast.
 
-    The estimate of σ is never under the rounding of y, so a series that fits exactly is no failure. Other data are
-    refused where `posterior` would refuse them with that σ.
+    Data are refused where `posterior` would refuse them with the σ that is found. A series that fits to within its
+    rounding is no failure: its σ is a bound, 16 √m roundings of y, at which the standard errors cover that rounding.
 
     Args:
         H: Shape ``(..., m, n)``.

@@ -5,8 +5,8 @@ residuals are found in float64, and solved for again in units of their own size.
 σ that this gives, as it would for `posterior`.
 
 Two kinds of problem would fail that test through no fault of their rounding: one that fits exactly, and one with so few
-degrees of freedom that its residuals may be small by chance. They are *excused* the rounding that shows in residuals,
-and judged at a σ that tolerates it. The rounding of a precise row of high leverage never shows there.
+degrees of freedom that its residuals may be small by chance. Their σ is raised to a *floor* that covers the rounding
+which shows in residuals. The rounding of a precise row of high leverage never shows there, and is still refused.
 """
 
 from functools import partial
@@ -23,6 +23,8 @@ from .._base import (
     Target,
     abs2,
     batch_of,
+    diagonal,
+    every,
     finite,
     matmul,
     narrow_like,
@@ -30,6 +32,7 @@ from .._base import (
     only_tangent,
     operands,
     ratio_or_zero,
+    row_squares,
     total,
     where_flagged,
     widen,
@@ -40,6 +43,8 @@ from .._solver import (
     MAX_INFLATION,
     MAX_MEAN_SHIFT,
     PREFER_KERNEL,
+    Form,
+    Noise,
     Problem,
     Solution,
     Status,
@@ -53,12 +58,12 @@ from .scale import is_of_scale, noise_variances, row_weights
 
 # The solve errs as this many roundings of Hθ would, at most: the margin of its fast path, for both y and H.
 SOLVE_ROUNDINGS = 64.0
-# The noise is at least this many roundings of y, which is the spacing of the numbers there.
-FLOOR_ROUNDINGS = 2.0
+# The spacing of the numbers, in roundings: a residual of this size may be nothing else.
+SPACING = 2.0
 # With fewer degrees of freedom than this, some series of a large batch fit to within rounding by chance.
 TELLING_DOF = 3
-# An excused problem is judged at this many times the length of its whitened rounding: twice what the solver asks.
-EXCUSED_ROUNDINGS = 2 / MAX_MEAN_SHIFT
+# The floor, in lengths of the whitened rounding: twice what the solver asks.
+FLOOR = 2 / MAX_MEAN_SHIFT
 
 
 class Doubt(NamedTuple):
@@ -75,11 +80,16 @@ class Doubt(NamedTuple):
     def of(cls, p: Problem, s: Solution, unit: Array, earlier_misfit: Array, dof: Array) -> "Doubt":
         p, s, earlier_misfit, dof = lax.stop_gradient((p, s, earlier_misfit, dof))
         lengths, sd, misfit = _column_lengths(p), jnp.sqrt(s.var), unit * jnp.sqrt(finite(s.chi2))
-        # As in the solver's fast path: through the terms of Hθ, and through the pull of the residuals.
-        shift = SOLVE_ROUNDINGS * p.input_roundoff * total(lengths * (jnp.abs(s.mean) + jnp.abs(p.mean)))
-        shift += p.input_roundoff * total(lengths * sd) * misfit / MAX_MEAN_SHIFT
         noise_sd = jnp.hypot(misfit, earlier_misfit) / jnp.sqrt(dof)
-        return cls(s.mean, misfit, earlier_misfit, dof, shift * sd, (s.status == 0) & ~(shift <= noise_sd))
+        # As in the solver's fast path: through the terms of Hθ, and through the pull of the residuals.
+        offset, u = total(lengths * (jnp.abs(s.mean) + jnp.abs(p.mean))), p.input_roundoff
+        shift = u * (SOLVE_ROUNDINGS * offset + total(lengths * sd) * misfit / MAX_MEAN_SHIFT)
+        # The first verdict holds for any σ from `unit` up.
+        keeps_verdict = (noise_sd >= unit) | (
+            _largest_shift(p, lengths, sd, offset, misfit) <= MAX_MEAN_SHIFT * noise_sd
+        )
+        doubtful = (s.status == 0) & ~((shift <= noise_sd) & keeps_verdict)
+        return cls(s.mean, misfit, earlier_misfit, dof, shift * sd, doubtful)
 
     def noise_sd(self, misfit: Array) -> Array:
         return jnp.hypot(misfit, self.earlier_misfit) / jnp.sqrt(self.dof)
@@ -99,6 +109,22 @@ def refined(posed: Posed, s: Solution, unit: Array, first: Doubt, implementation
     misfit *= jnp.sqrt(1 + only_tangent(finite(s.chi2)) * ratio * ratio)
     s = s._replace(mean=results["mean"] + only_tangent(finite(s.mean)))
     return refused(s, results["status"] != 0, results["status"], keep_models=True), misfit
+
+
+def _largest_shift(p: Problem, lengths: Array, sd: Array, offset: Array, misfit: Array) -> Array:
+    """The fast path's bound on how far rounding the inputs moves the mean, in standard deviations at σ = 1."""
+    noise_gain: Array | float = 1.0
+    if p.noise_form == Form.DENSE:
+        noise = Noise.of(p.replace(mask=None))  # a mask can only lower the gain, and would unshare the matrix
+        noise_gain = jnp.where(noise.valid, jnp.sqrt(total(noise.sd**2 * noise.precision())), jnp.inf)
+    amplification = noise_gain * total(lengths * sd) + noise_gain**2
+    if p.prior_form != Form.DIAGONAL:
+        flat, prior = split_flat(p.prior, p.prior_form, p.H.shape[-1])
+        variances = diagonal(prior) if p.prior_form == Form.DENSE else row_squares(prior)
+        inflation = 1 + 4 * noise_gain**2 * total(jnp.where(flat, 0, lengths**2 * variances))
+        amplification += inflation if p.prior_form == Form.DENSE else 2 * jnp.sqrt(inflation)
+    shift = p.input_roundoff * (2 * noise_gain * offset + amplification * misfit)
+    return jnp.where(every(noise_variances(p) != 0), shift, jnp.inf)  # it knows nothing of exact rows
 
 
 def _column_lengths(p: Problem) -> Array:
@@ -122,7 +148,8 @@ def _refine(target: Target, added_rows: int, implementation: str, args: tuple[Pr
     def in_units(unit: Array, y: Array, mean: Array) -> Problem:
         return narrow.replace(**narrow_like({"y": y / unit, "mean": mean / unit}, narrow.H))
 
-    # A coefficient that is only the first solve's error would be rounded out of the residuals, and so never mended.
+    # The residuals are taken from `start`, and narrowed for the second solve. If y is constant, its first slope is pure
+    # error, and the residuals that this leaves are too small to survive beside those of the level. So it starts at 0.
     start = jnp.where(jnp.abs(first.mean) > first.mean_error, first.mean, 0)
     H, y, weights = jnp.where(observed(p), p.H, 0), jnp.where(observed(p), p.y, 0), row_weights(p)
     residual, terms = y - matmul(H, start), matmul(jnp.abs(H), jnp.abs(first.mean))
@@ -132,7 +159,7 @@ def _refine(target: Target, added_rows: int, implementation: str, args: tuple[Pr
     s = solve(in_units(unit, residual, jnp.where(flat, 0, p.mean - start)), implementation, ["precision"])
 
     def chi2_of_rounding(values: Array) -> Array:
-        return total(finite(s.precision) * abs2(FLOOR_ROUNDINGS * u * values / unit))
+        return total(finite(s.precision) * abs2(SPACING * u * values / unit))
 
     # The residuals of repeated exact rows are pure rounding, so the second solve may call them contradictory. The first
     # estimate then stands.
@@ -141,21 +168,19 @@ def _refine(target: Target, added_rows: int, implementation: str, args: tuple[Pr
     chi2 = jnp.where(solved, finite(s.chi2), (first.misfit / unit) ** 2)
     of_y, of_H = chi2_of_rounding(y), chi2_of_rounding(terms)
     of_both = jnp.maximum(of_y, of_H)
-    # Without headroom, the residuals themselves are only right to a rounding of their terms.
-    floor = of_y if p.headroom > 1 else of_both
-    misfit = unit * jnp.sqrt(jnp.maximum(chi2, floor))
-    # Where the terms far exceed y, residuals of the size of their rounding measure that, and not the noise.
-    drowned = (chi2 < of_H) & (of_H > MAX_INFLATION**2 * of_y) & (s.dof >= TELLING_DOF) & (chi2 > floor)
 
     # Precise rows can hide the others' residuals under their own rounding, so the unweighted ones must be small too.
     is_rounding = norms((y - matmul(H, mean)).mT) <= AGREEMENT_ROUNDINGS * u * norms((jnp.abs(y) + terms).mT)
-    is_excused = (((chi2 <= of_both) & is_rounding) | (first.dof < TELLING_DOF)) & (first.dof < MAX_DOF)
+    # Where the terms of Hθ far exceed y, their rounding may have drowned a noise that y itself shows.
+    drowned = (of_H > MAX_INFLATION**2 * of_y) & (chi2 > of_y) & (p.headroom > 1)
+    has_floor = (((chi2 <= of_both) & is_rounding & ~drowned) | (first.dof < TELLING_DOF)) & (first.dof < MAX_DOF)
     residual_share = total(finite(s.precision) * noise_variances(p).clip(max=p.limits.max)) / total(observed(p))
-    tolerable_sd = unit * jnp.sqrt(ratio_or_zero(of_both, residual_share)) * EXCUSED_ROUNDINGS
-    judged_sd = _positive(jnp.maximum(first.noise_sd(misfit), jnp.where(is_excused, tolerable_sd, 0)))
-    verdict = Posed(in_units(judged_sd, p.y, p.mean), added_rows).solve_problem(implementation).status
+    floor = jnp.where(has_floor, FLOOR**2 * finite(s.dof) * ratio_or_zero(of_both, residual_share), 0)
+    misfit = unit * jnp.sqrt(jnp.maximum(chi2, floor))
+
+    at_sigma = in_units(_positive(first.noise_sd(misfit)), p.y, p.mean)
+    verdict = Posed(at_sigma, added_rows).solve_problem(implementation).status
     status = first_fault(
-        (drowned, Status.ILL_CONDITIONED),
         (~solved & (s.status != Status.CONTRADICTORY), s.status),
         (is_of_scale(verdict), verdict),
     )

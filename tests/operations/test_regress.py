@@ -111,13 +111,14 @@ def test_float32_is_accurate_at_every_scale_and_offset():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_series_that_fits_exactly_has_the_noise_of_its_rounding(dtype):
+def test_a_series_that_fits_exactly_has_errors_that_cover_its_rounding(dtype):
     level = np.geomspace(1e-6, 1e12, 70)
     y = np.tile(level[:, None], 300)
     y[0], y[1] = 0, 2 * (YEARS[:, 1] - 1850)
     post, info = jmmse.regress(YEARS.astype(dtype), y.astype(dtype))
-    rounding = np.finfo(dtype).eps * level[2:]
-    assert_allclose(np.sqrt(post.noise_scale[2:]), rounding, rtol=0.01)
+    rounding = np.finfo(dtype).eps / 2 * level[2:, None]
+    assert_allclose(np.sqrt(post.noise_scale[2:, None]), 16 * 300**0.5 * rounding, rtol=0.01)
+    assert_array_less(rounding * abs(np.linalg.pinv(np.float64(YEARS))).sum(1), post.stderr[2:] / 2)
     assert_array_less(0.9, np.delete(post.p_value[:, 1:], 1, 0))
     assert_allclose(post.mean[1], [-3700, 2, 0], atol=1e-6, rtol=1e-6)
     assert np.isfinite(info.log_evidence).all() and not np.any(post.mean[0])
@@ -155,6 +156,24 @@ def test_precise_rows_get_the_verdict_of_posterior_at_any_noise_level(sigma):
     for i in 0, 3:
         fit = sm.WLS(y[i], H, 1 / variances[i]).fit()
         assert_array_less(abs(post.mean[i] - fit.params), 0.1 * fit.bse)
+
+
+@pytest.mark.parametrize(
+    "noise", [Diagonal(np.r_[0, 0, np.ones(6)]), 0.9999 + 1e-4 * np.eye(8)], ids=["exact", "dense"]
+)
+def test_what_is_accepted_is_accepted_by_posterior_at_the_same_noise_level(noise):
+    rng = np.random.default_rng(12)
+    H, factor = (
+        draw(rng, 200, 8, 3),
+        np.linalg.cholesky(noise) if isinstance(noise, np.ndarray) else np.diag(noise.variances),
+    )
+    H[:, 1] = H[:, 0] + 1e-3 * H[:, 1]
+    y = 1e-3 * (np.geomspace(1, 1e8, 200)[:, None] * H.sum(-1) + draw(rng, 200, 8) @ factor.T)
+    with jax.enable_x64(False):
+        post, info = jmmse.regress(H, 1e-6 * y, noise=noise, check=False)
+        in_units = 1e-6 * y / np.sqrt(np.where(info.ok, post.noise_scale, 1))[:, None]
+        known = jmmse.posterior(Gaussian(np.zeros(3), np.inf), H, in_units, noise=noise, check=False)[1]
+    assert known.ok[info.ok].all() and 0.2 < info.ok.mean() < 0.9
 
 
 @pytest.mark.parametrize("dof", [3.0, 1e5, 1e9, np.inf])
