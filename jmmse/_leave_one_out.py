@@ -112,7 +112,7 @@ def leave_one_out(
 
 @partial(jit, static_argnames="implementation")
 def _leave_one_out(prior: Gaussian, data: Observations, implementation: str | None) -> tuple[Gaussian, Info, Array]:
-    given = data.problem(prior)
+    given = data.problem_with_factor(prior)
     posed = pose(given, prior._cov)
     p, (m, n) = operands(posed.problem), given.H.shape[-2:]
     s = posed.solve_problem(implementation, ["multiplier", "precision"])
@@ -136,7 +136,7 @@ def _has_repeats(p: Problem, flat: Array, dof: Array) -> Array:
     def counted() -> Array:
         return dof < total(observed(p)) - total(flat)
 
-    has_exact = p.noise_form == Form.DIAGONAL and anywhere(p.noise == 0)
+    has_exact = anywhere(p.noise == 0) if p.noise_form == Form.DIAGONAL else p.noise_factor is not None
     return lax.cond(has_exact, counted, lambda: jnp.zeros_like(dof, bool))
 
 

@@ -55,6 +55,11 @@ class Observations(NamedTuple):
         mask = self.mask
         return prior._problem(H, y, noise, form, None if mask is None else mask[..., None])
 
+    def problem_with_factor(self, prior: Gaussian) -> Problem:
+        """The same, keeping a `Factor` noise beside its matrix, for operations that leave the noise to the solver."""
+        p = self.problem(prior)
+        return p.replace(noise_factor=self.noise._operands(p.H.dtype)[0]) if self.noise._form == Form.FACTOR else p
+
 
 jax.tree_util.register_pytree_node(
     Observations, lambda data: (data[:-1], None), lambda _, children: Observations(*children)

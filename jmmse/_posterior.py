@@ -83,13 +83,14 @@ def check_prior(prior: Any) -> None:
 
 @partial(jit, static_argnames="implementation")
 def _with_summaries(prior: Gaussian, data: Observations, implementation: str | None) -> tuple[Outcome, Solution]:
-    s = pose(data.problem(prior), prior._cov).solve(implementation)
+    s = pose(data.problem_with_factor(prior), prior._cov).solve(implementation)
     return as_outcome(s), Solution(cov=s.cov, var=s.var)
 
 
 @partial(jit, static_argnames=("implementation", "fast_only"))
 def _start(prior: Gaussian, data: Observations, implementation: str | None, fast_only: bool) -> Outcome:
-    return as_outcome(pose(data.problem(prior).replace(fast_only=fast_only), prior._cov).solve(implementation))
+    p = data.problem_with_factor(prior).replace(fast_only=fast_only)
+    return as_outcome(pose(p, prior._cov).solve(implementation))
 
 
 @partial(jit, static_argnames="implementation")

@@ -51,7 +51,7 @@ class _Regression(NamedTuple):
             prior, *earlier = prior._as_prior()
         elif prior is None:
             prior = Gaussian(jnp.full(data.H.shape[-1], 0.0), jnp.inf)
-        posed = pose(data.problem(prior), prior._cov)
+        posed = pose(data.problem_with_factor(prior), prior._cov)
         p = operands(posed.problem)
         return cls(posed._replace(problem=p), *(jnp.asarray(a, p.noise.real.dtype) for a in earlier))
 

@@ -1,5 +1,6 @@
 """The batched solve that every operation runs on."""
 
+from .noise_factor import solve
 from .plain import (
     AGREEMENT_ROUNDINGS,
     ARITHMETIC_ROUNDINGS,
@@ -24,7 +25,7 @@ from .plain import (
     with_a_digit,
     with_white_noise,
 )
-from .primitives import PREFER_KERNEL, per_problem, solve, solve_pending, without_observations
+from .primitives import PREFER_KERNEL, per_problem, solve_pending, without_observations
 from .problem import OF_MODEL, Form, Pending, Problem, Solution, Status, first_fault
 
 __all__ = [

@@ -76,6 +76,8 @@ class Problem:
     # With these, the prior's factor is [map @ prior, added]: a Kalman prediction that is never stored.
     map: Any = None
     added: Any = None
+    # N, if a dense noise was given as N Nᴴ. Only noise_factor.py reads it, and no primitive sees it.
+    noise_factor: Any = None
     # Whether the numbers were float32 before they were widened. Their rounding and range are then that type's.
     widened: bool = dataclasses.field(default=False, metadata={"static": True})
     # If only the evidence is of interest, no problem is refused for what rounding does to its posterior.

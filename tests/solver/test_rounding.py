@@ -124,7 +124,7 @@ def test_exact_kriging_gives_a_variance_of_0_only_at_its_sites(implementation):
 def test_exact_rows_are_rounded_like_any_others(implementation, variance):
     """Two readings of a level that moves by its slope and a small shock. Float32 counts in steps of 0.06 near 1e6."""
     prior, H = Gaussian(np.zeros(3), Diagonal([np.inf, variance, 1e-6])), [[1.0, 0, 0], [1, 1, 1]]
-    y = np.array([[1e6], [100]]) + [0, 0.01]
+    y = [[1e6, 1e6 + 0.01], [100, 100.01]]
     post, info = jmmse.posterior(prior, H, y, noise=0.0, check=False, implementation=implementation)
     assert info.status.tolist() == [Status.IMPRECISE_Y, Status.OK]
     assert_allclose([post.mean[1, 1], post.std[1, 1]], [0.01, 1e-3], rtol=1e-3)

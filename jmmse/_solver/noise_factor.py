@@ -1,0 +1,94 @@
+"""The solve for a noise that was given as a factor N, whose digits N Nᴴ may not keep.
+
+That matrix is tried first, since it is far cheaper. What it cannot answer is solved with the noise among the unknowns:
+y = [H N] [θ; z] exactly, for a standard normal z. That has the same covariance of y, and the same posterior of θ.
+"""
+
+import dataclasses
+from collections.abc import Collection
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._base import Outputs, Results, anywhere, beside, diagonal, every, in_float64, operands, stack
+from . import primitives
+from .plain import observed
+from .problem import OF_MODEL, Form, Problem, Solution, Status, describe_output, multiplied_out
+
+# The careful path's temporaries, for each entry of its matrices.
+BYTES_PER_ENTRY = 128
+
+
+def solve(p: Problem, implementation: str | None, extras: Collection[str] = ()) -> Solution:
+    """The posteriors of a batch, with the `EXTRAS` that are asked for.
+
+    Shared models are factored once, and under ``jit`` an output that is not used is not computed.
+    """
+    if p.noise_factor is None:
+        return primitives.solve(p, implementation, extras)
+    p = operands(multiplied_out(p).marked().replace(fast_only=False))
+    first = primitives.solve(p.replace(noise_factor=None), implementation, extras)
+    retry = (first.status == Status.INVALID_NOISE) | (first.status == Status.IMPRECISE_COVARIANCE)
+    retry &= ~(jnp.isnan(diagonal(p.noise)) & observed(p)).any(-2, keepdims=True)
+    given = {name: a for name, a in first._asdict().items() if a is not None}
+
+    def results_of(p: Problem, names: Collection[str], columns: int) -> Results:
+        outputs, rows = tuple(describe_output(name, p) for name in sorted(names)), sum(p.H.shape[-2:])
+        bytes_each = BYTES_PER_ENTRY * (rows + p.noise_factor.shape[-1]) * columns
+        return in_float64(_WithNoiseUnknown(implementation, tuple(extras)), p, outputs, bytes_each)
+
+    def again() -> Solution:
+        columns = p.H.shape[-1] + p.noise_factor.shape[-1]
+        if p.batch == p.model_batch:
+            results = results_of(p, given, columns)
+            return Solution(**{name: jnp.where(retry, a, given[name]) for name, a in results.items()})
+        # Shared models are solved apart, since the batch is taken in slices and every result must span it.
+        models = results_of(p.without_data().replace(only_evidence=True), given.keys() & OF_MODEL, columns)
+        data, has_model = results_of(p, given.keys() - OF_MODEL, 1), every(~jnp.isnan(first.var))
+        results = {name: jnp.where(has_model, given[name], a) for name, a in models.items()}
+        return Solution(**results, **{name: jnp.where(retry, a, given[name]) for name, a in data.items()})
+
+    return lax.cond(anywhere(retry), again, lambda: first)
+
+
+@dataclasses.dataclass(frozen=True)
+class _WithNoiseUnknown:
+    implementation: str | None
+    extras: tuple[str, ...]
+
+    def __call__(self, p: Problem, _: Outputs) -> Results:
+        n, implementation = p.H.shape[-1], self.implementation or primitives.PREFER_KERNEL
+        s = primitives.solve(_augmented(p), implementation, self.extras)
+        results = {name: a for name, a in s._asdict().items() if a is not None}
+        results |= {name: results[name][..., :n, :] for name in ("mean", "var", "gain") if name in results}
+        # The joint factor is singular, and its derivative is held otherwise than that of a regular block of it.
+        zero = jnp.zeros((n, 1), p.H.dtype)
+        own = primitives.without_observations(
+            zero, s.factor[..., :n, :], s.slack[..., :n, :n], Form.FACTOR, implementation
+        )
+        return results | {"cov": s.cov[..., :n, :n], "factor": own.factor, "slack": own.slack}
+
+
+def _augmented(p: Problem) -> Problem:
+    """`p` in the unknowns [θ; z]. Rows beyond those of the factor keep their own variances."""
+    (m, n), (k, r) = p.H.shape[-2:], p.noise_factor.shape[-2:]
+    identity = jnp.eye(r, dtype=p.H.dtype)
+    if p.prior_form == Form.DIAGONAL:
+        prior = stack(p.prior * jnp.ones((n, 1), p.prior.dtype), jnp.ones((r, 1), p.prior.dtype))
+    else:
+        prior = _block_diagonal(p.prior, identity)
+    return p.replace(
+        mean=stack(p.mean, jnp.zeros((r, 1), p.H.dtype)),
+        prior=prior,
+        slack=None if p.slack is None else _block_diagonal(p.slack, 0 * identity),
+        H=beside(p.H, stack(p.noise_factor, jnp.zeros((m - k, r), p.H.dtype))),
+        noise=jnp.where(jnp.arange(m)[:, None] < k, 0, diagonal(p.noise)),
+        mask=observed(p),
+        noise_form=Form.DIAGONAL,
+        noise_factor=None,
+    )
+
+
+def _block_diagonal(a: Array, square: Array) -> Array:
+    (rows, columns), size = a.shape[-2:], len(square)
+    return stack(beside(a, jnp.zeros((rows, size), a.dtype)), beside(jnp.zeros((size, columns), a.dtype), square))
