@@ -95,13 +95,11 @@ class StudentT(Pytree):
         return _times(self._sd, self._sd)
 
     @property
-    @jit
     def p_value(self) -> Array:
         """For each coordinate, the probability of an estimate this far from 0, either way, if the truth were 0."""
         return _p_value(self, as_log=False)
 
     @property
-    @jit
     def log_p_value(self) -> Array:
         """The natural logarithm of `p_value`. It still ranks the strongest effects, whose p-values underflow to 0.
 
@@ -116,7 +114,7 @@ class StudentT(Pytree):
 
         If complex, they bound the real and the imaginary part, each with that probability.
         """
-        return _interval(self, tail_of(level))
+        return _interval(self, t_quantile(*_tails_and_dof(self, tail_of(level))))
 
     def affine(self, A: Any, b: Any = None, noise: Any = None) -> "StudentT":
         """The distribution of Aθ + b + w: a contrast, a fitted curve or, with noise, new data.
@@ -182,17 +180,28 @@ def _times(a: Array, factor: Array) -> Array:
 
 
 def _p_value(t: StudentT, as_log: bool) -> Array:
-    mean, stderr, dof = t.mean, t.stderr, t.dof[..., None]
+    """The tail is a step apart, so that it need not be compiled for each shape."""
+    if jnp.issubdtype(t._unscaled._dtype, jnp.complexfloating):
+        return _complex_tail(*_statistic(t), as_log)
+    return (log_t_tails if as_log else t_tails)(*_statistic(t))
+
+
+@jit
+def _statistic(t: StudentT) -> tuple[Array, Array]:
+    """|t|, or its square if it is complex, and the degrees of freedom."""
+    mean, stderr = t.mean, t.stderr
     spread = (stderr > 0) & (stderr < jnp.inf)
     ratio = finite(mean) / jnp.where(spread, stderr, 1)
-    if jnp.iscomplexobj(mean):  # |ratio|² follows F on 2 and 2 dof degrees
-        log_p = -usable_dof(dof) * jnp.log1p(abs2(ratio) / usable_dof(dof))
-        p = log_p if as_log else jnp.exp(log_p)
-    else:
-        p = (log_t_tails if as_log else t_tails)(jnp.abs(ratio), dof)
-    without_spread = ((stderr > 0) | (mean == 0)).astype(p.dtype)
-    p = jnp.where(spread, p, jnp.log(without_spread) if as_log else without_spread)
-    return jnp.where(jnp.isnan(stderr) | jnp.isnan(mean), jnp.nan, p)
+    size = abs2(ratio) if jnp.iscomplexobj(ratio) else jnp.abs(ratio)
+    size = jnp.where(spread, size, jnp.where((stderr > 0) | (mean == 0), 0, jnp.inf))
+    return jnp.where(jnp.isnan(stderr) | jnp.isnan(mean), jnp.nan, size), t.dof[..., None]
+
+
+@partial(jit, static_argnames="as_log")
+def _complex_tail(square: Array, dof: Array, as_log: bool) -> Array:
+    """|t|² follows F on 2 and 2 dof degrees."""
+    log_p = -usable_dof(dof) * jnp.log1p(square / usable_dof(dof))
+    return log_p if as_log else jnp.exp(log_p)
 
 
 def _at_one_rank(unscaled: Gaussian, noise_sd: Array, dof: Array) -> tuple[Gaussian, Array, Array]:
@@ -214,10 +223,15 @@ def _affine(t: StudentT, A: Array, b: Array | None, noise: Covariance | None) ->
 
 
 @jit
-def _interval(t: StudentT, tail: Array) -> tuple[Array, Array]:
-    mean, parts = t.mean, 2 * density_power(t._unscaled._dtype)
+def _tails_and_dof(t: StudentT, tail: Array) -> tuple[Array, Array]:
     tails = jnp.where(tail < 0.5, 2 * tail, jnp.nan).astype(t._sd.dtype)
-    reach = _times(t.stderr, t_quantile(tails, parts * t._dof)[..., None] / math.sqrt(parts))
+    return tails, 2 * density_power(t._unscaled._dtype) * t._dof
+
+
+@jit
+def _interval(t: StudentT, quantile: Array) -> tuple[Array, Array]:
+    mean, parts = t.mean, 2 * density_power(t._unscaled._dtype)
+    reach = _times(t.stderr, quantile[..., None] / math.sqrt(parts))
     reach = jax.lax.complex(reach, reach) if jnp.iscomplexobj(mean) else reach
     return mean - reach, mean + reach
 

@@ -6,14 +6,16 @@ digits as the degrees of freedom grow, and iterates over the whole batch until i
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.special import erfc, gammaincc, ndtri
 
-from ._base import Output, Outputs, Results, in_float64
+from ._base import Output, Outputs, Results, in_float64, is_traced, jit, ready
 
 Entrywise = Callable[[Array, Array], Array]
 
@@ -23,6 +25,8 @@ SERIES_TERMS, REMAINDER_TERMS, ASYMPTOTIC_TERMS = 12, 13, 6
 NEWTON_STEPS = 4
 # What the loops of the incomplete gamma function carry for each entry, and their copies.
 BYTES_EACH = 1024
+# Outside a trace, a CPU takes the entries in blocks of one of these lengths, so that a new shape compiles nothing.
+SHORT_BLOCK, LONG_BLOCK = 256, 8192
 # Beyond these, t is normal to float64's last digit, and its square is out of range.
 MAX_DOF, MAX_T = 1e18, 1e150
 
@@ -40,17 +44,17 @@ def _chi2_tail(chi2: Array, dof: Array) -> Array:
 
 def t_tails(t: Array, dof: Array) -> Array:
     """The probability that Student's t on `dof` degrees of freedom is further than t ≥ 0 from 0."""
-    return _in_float64(_t_tails, t, dof)
+    return _entrywise(_t_tails, t, dof)
 
 
 def log_t_tails(t: Array, dof: Array) -> Array:
     """The logarithm of `t_tails`, which does not underflow."""
-    return _in_float64(_log_t_tails, t, dof)
+    return _entrywise(_log_t_tails, t, dof)
 
 
 def t_quantile(tails: Array, dof: Array) -> Array:
     """The t for which `t_tails` is `tails`."""
-    return _in_float64(_t_quantile, tails, dof)
+    return _entrywise(_t_quantile, tails, dof)
 
 
 class _Tails(NamedTuple):
@@ -63,12 +67,16 @@ class _Tails(NamedTuple):
 
 def _t_tails(t: Array, dof: Array) -> Array:
     tails = _incomplete_beta(t, dof)
-    return jnp.where(t > 0, jnp.exp(tails.exponent) * tails.factor, 1)
+    return _with_limits(t, jnp.exp(tails.exponent) * tails.factor, 1, 0)
 
 
 def _log_t_tails(t: Array, dof: Array) -> Array:
     tails = _incomplete_beta(t, dof)
-    return jnp.where(t > 0, tails.exponent + jnp.log(tails.factor), 0)
+    return _with_limits(t, tails.exponent + jnp.log(tails.factor), 0, -math.inf)
+
+
+def _with_limits(t: Array, value: Array, at_zero: float, at_infinity: float) -> Array:
+    return jnp.where(t > 0, jnp.where(t < jnp.inf, value, at_infinity), jnp.where(t == 0, at_zero, jnp.nan))
 
 
 def _incomplete_beta(t: Array, dof: Array) -> _Tails:
@@ -147,6 +155,20 @@ def _sinh_series(terms: int) -> list[float]:
 _SINH_SERIES = _sinh_series(REMAINDER_TERMS)
 
 
+def _entrywise(function: Entrywise, x: Array, dof: Array) -> Array:
+    """`_in_float64`, which takes half a second to compile for each shape, in blocks where that can be spared."""
+    devices = set() if is_traced((x, dof)) else x.devices() | dof.devices()
+    if [device.platform for device in devices] != ["cpu"] or not x.size * dof.size:
+        return _in_float64(function, x, dof)
+    both = np.broadcast_arrays(np.asarray(ready(x)), np.asarray(ready(dof)))
+    size, device = both[0].size, x.device if x.committed else None
+    length = SHORT_BLOCK if size <= 4 * SHORT_BLOCK else LONG_BLOCK
+    blocks = zip(*(np.pad(a.ravel(), (0, -size % length), "edge").reshape(-1, length) for a in both), strict=True)
+    values = np.concatenate([_in_float64(function, *jax.device_put(block)) for block in blocks])
+    return jax.device_put(values[:size].reshape(both[0].shape), device)
+
+
+@partial(jit, static_argnums=0)
 def _in_float64(function: Entrywise, x: Array, dof: Array) -> Array:
     """`function(x, dof)` at the precision of x, with derivatives in x alone."""
     x, dof = x[..., None, None], lax.stop_gradient(dof)[..., None, None]

@@ -77,7 +77,7 @@ class Doubt(NamedTuple):
     doubtful: Array
 
     @classmethod
-    def of(cls, p: Problem, s: Solution, unit: Array, earlier_misfit: Array, dof: Array) -> "Doubt":
+    def of(cls, p: Problem, s: Solution, unit: Array | float, earlier_misfit: Array, dof: Array) -> "Doubt":
         p, s, earlier_misfit, dof = lax.stop_gradient((p, s, earlier_misfit, dof))
         lengths, sd, misfit = _column_lengths(p), jnp.sqrt(s.var), unit * jnp.sqrt(finite(s.chi2))
         noise_sd = jnp.hypot(misfit, earlier_misfit) / jnp.sqrt(dof)

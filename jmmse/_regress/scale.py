@@ -13,13 +13,12 @@ def is_of_scale(status: Array) -> Array:
     return jnp.stack([status == refusal for refusal in refusals]).any(0)
 
 
-def solve_at_any_scale(p: Problem, implementation: str | None) -> tuple[Solution, Array]:
-    """The solution, and the unit of y in which its χ² and evidence were found.
+def at_any_scale(p: Problem, first: Solution, implementation: str | None) -> tuple[Solution, Array]:
+    """From the `first` solution: the solution, and the unit of y in which its χ² and evidence were found.
 
     The solver weighs rounding against a noise of σ = 1, and refuses too much if σ is larger. Such a problem is solved
     again in a unit that σ cannot exceed by much. To rescale every y would cost more than the solve.
     """
-    first = solve(p, implementation)
     retry = is_of_scale(first.status)
 
     def again() -> tuple[Solution, Array]:
@@ -29,7 +28,8 @@ def solve_at_any_scale(p: Problem, implementation: str | None) -> tuple[Solution
         power_of_two = lax.reduce_precision(largest / 2, p.limits.nexp, mantissa_bits=0)  # to divide by it is exact
         unit = jnp.where(retry & (largest > 2), power_of_two, 1)
         s = solve(p.replace(y=p.y / unit, mean=p.mean / unit), implementation or PREFER_KERNEL)
-        return s._replace(mean=s.mean * unit), unit
+        s = s._replace(mean=s.mean * unit)
+        return Solution(*(None if a is None else b for a, b in zip(first, s, strict=True))), unit
 
     return lax.cond(anywhere(retry), again, lambda: (first, jnp.ones_like(first.chi2)))
 

@@ -19,22 +19,16 @@ from .._gaussian import Gaussian
 from .._info import Info
 from .._observations import Observations
 from .._penalty import Posed, as_results_of, pose, refused
-from .._solver import Pending, Solution, Status
+from .._solver import Pending, Solution, Status, solve
 from .._student import StudentT
 from .._tails import MAX_DOF
 from .refine import Doubt, refined
-from .scale import log_peak, solve_at_any_scale
+from .scale import at_any_scale, is_of_scale, log_peak
 
 # From this argument on, what Stirling's series leaves out of log Γ is under the rounding of float64.
 STIRLING = 1e4
 
 Prior = Gaussian | StudentT | None
-
-
-class _FirstSolve(NamedTuple):
-    s: Solution
-    unit: Array  # of y, in its χ² and evidence
-    peak: Array
 
 
 class _Regression(NamedTuple):
@@ -64,17 +58,26 @@ class _Regression(NamedTuple):
     def own_dof(self, s: Solution) -> Array:
         return finite(s.dof - self.posed.repeats)
 
-    def first_solve(self, implementation: str | None) -> _FirstSolve:
-        s, unit = solve_at_any_scale(self.posed.problem, implementation)
-        s = refused(s, ~(self.own_dof(s) + self.earlier_dof > 0), Status.UNDETERMINED, keep_models=True)
-        return _FirstSolve(s, unit, log_peak(self.posed.problem, s, implementation))
+    def with_noise_measured(self, s: Solution) -> Solution:
+        return refused(s, ~(self.own_dof(s) + self.earlier_dof > 0), Status.UNDETERMINED, keep_models=True)
 
-    def doubt(self, first: _FirstSolve) -> Doubt:
+    def doubt(self, s: Solution, unit: Array | float) -> Doubt:
         earlier_misfit, earlier_dof = self.earlier
-        return Doubt.of(self.posed.problem, first.s, first.unit, earlier_misfit, self.own_dof(first.s) + earlier_dof)
+        return Doubt.of(self.posed.problem, s, unit, earlier_misfit, self.own_dof(s) + earlier_dof)
 
-    def refined_outcome(self, first: _FirstSolve, implementation: str | None) -> Outcome:
-        return self.outcome(*refined(self.posed, first.s, first.unit, self.doubt(first), implementation), first.peak)
+    def quick_outcome(self, first: Solution, implementation: str | None) -> Outcome:
+        """From the solution at σ = 1, with the problems pending whose σ is too far from that."""
+        s = self.with_noise_measured(first)
+        doubt, peak = self.doubt(s, 1.0), log_peak(self.posed.problem, s, implementation)
+        status = jnp.where(doubt.doubtful | is_of_scale(s.status), jnp.int32(Pending.DATA), s.status)
+        return self.outcome(s._replace(status=status), doubt.misfit, peak)
+
+    def full_outcome(self, first: Solution, implementation: str | None) -> Outcome:
+        """The same with nothing pending."""
+        s, unit = at_any_scale(self.posed.problem, first, implementation)
+        s = self.with_noise_measured(s)
+        peak = log_peak(self.posed.problem, s, implementation)
+        return self.outcome(*refined(self.posed, s, unit, self.doubt(s, unit), implementation), peak)
 
     def outcome(self, s: Solution, misfit: Array, peak: Array) -> Outcome:
         own_dof, (earlier_misfit, earlier_dof) = self.own_dof(s), self.earlier
@@ -92,25 +95,23 @@ class _Regression(NamedTuple):
 
 @partial(jit, static_argnames=("implementation", "fast_only"))
 def start(prior: Prior, data: Observations, implementation: str | None, fast_only: bool) -> Any:
-    """The outcome. With `fast_only` the doubtful problems are pending, and what `finish` lacks comes after it."""
+    """The outcome. With `fast_only` some problems may be pending, and what `finish` lacks comes after it."""
     regression = _Regression.of(prior, data)
-    first = regression.first_solve(implementation)
+    first = solve(regression.posed.problem, implementation)
     if not fast_only or regression.posed.added_rows:  # a solution that has been corrected cannot be taken up again
-        return regression.refined_outcome(first, implementation)
-    s, doubt = first.s, regression.doubt(first)
-    pending = s._replace(status=jnp.where(doubt.doubtful, jnp.int32(Pending.DATA), s.status))
-    rest = first._replace(s=Solution(var=s.var, chi2=s.chi2))
-    return *regression.outcome(pending, doubt.misfit, first.peak), rest
+        return regression.full_outcome(first, implementation)
+    rest = first._replace(mean=None, factor=None, slack=None, cov=None)
+    return *regression.quick_outcome(first, implementation), rest
 
 
 @partial(jit, static_argnames="implementation")
 def finish(
-    prior: Prior, data: Observations, implementation: str | None, earlier: tuple[StudentT, Info, _FirstSolve]
+    prior: Prior, data: Observations, implementation: str | None, earlier: tuple[StudentT, Info, Solution]
 ) -> Outcome:
     post, info, rest = earlier
     s = as_solution(post._unscaled, info)
-    s = s._replace(var=rest.s.var, chi2=rest.s.chi2, status=jnp.maximum(s.status, Status.OK))
-    return _Regression.of(prior, data).refined_outcome(rest._replace(s=s), implementation)
+    first = rest._replace(mean=s.mean, factor=s.factor, slack=s.slack)
+    return _Regression.of(prior, data).full_outcome(first, implementation)
 
 
 def _log_integral(misfit: Array, dof: Array, earlier_misfit: Array, earlier_dof: Array, power: float) -> Array:

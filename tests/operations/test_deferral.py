@@ -77,4 +77,4 @@ def test_regress_refines_only_once_a_problem_needs_it(count):
     assert calls and info.ok.all()
     chex.assert_trees_all_close(post[0], easy[0], rtol=1e-12)
     assert_allclose(post.mean[1], [288.15, 0], atol=1e-12)
-    assert_allclose(np.sqrt(post.noise_scale[1]), 288.15 * np.finfo(float).eps, rtol=0.01)
+    assert_allclose(np.sqrt(post.noise_scale[1]), 8 * 6**0.5 * 288.15 * np.finfo(float).eps, rtol=0.01)
