@@ -11,8 +11,9 @@ from .._base import jit, with_rank
 from .._gaussian import Gaussian
 from .._info import Info
 from .._mixture import Mixture, reweight_gaussians, updated_components
+from .._penalty import as_results_of
 from .._solver import Noise, Solution, Status
-from .batches import with_axes
+from .batches import as_columns, with_axes
 from .coordinates import coordinates
 from .linearised import Inputs, Model, as_mode
 from .loop import iterate
@@ -31,6 +32,9 @@ def approximate(
     posed = model.posed_at(theta, inputs)
     s = _merged(posed.solve(model.implementation)._replace(mean=theta[..., None]), found)
     if log_weights is None:
+        rank = theta.ndim - 1
+        given = inputs._replace(data=inputs.data._replace(H=None), constants=with_axes(inputs.constants, rank))
+        s = as_results_of(as_columns(given, rank), s)
         return Gaussian._from_solution(s), Info._from_solution(s)
     weights = reweight_gaussians(posed, inputs.prior._cov, s, log_weights.astype(H.dtype), model.implementation)
     kept, whole = (jnp.where(a == Status.NOT_CONVERGED, 0, a) for a in (s.status, weights.status[..., None, None]))

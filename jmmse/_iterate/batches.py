@@ -1,5 +1,6 @@
 """Functions of one problem, over pytrees whose leaves all start with the batch's axes, each of its size or of 1."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -69,3 +70,9 @@ def with_axes(tree: Any, count: int) -> Any:
 def choose(condition: jax.Array, new: Any, old: Any) -> Any:
     """One of two pytrees, for one problem."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+
+
+def as_columns(tree: Any, rank: int) -> list[jax.Array]:
+    """The arrays of `tree` that can have a derivative, each as one column for each problem."""
+    arrays = [a for a in jax.tree.leaves(tree) if jnp.issubdtype(a.dtype, jnp.inexact)]
+    return [a.reshape(*a.shape[:rank], math.prod(a.shape[rank:]), 1) for a in arrays]

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arguments import COORDINATES, as_array, pair_labels
-from .._base import float_type, jit, with_promotion
+from .._base import as_result_of, float_type, jit, with_promotion
 from .._covariance import Cholesky, Factor
 from .._gaussian import Gaussian, as_cholesky
 from .._info import Info, raise_if_known
 from .._solver import Status
 from .arguments import check_function, check_real, checked_args, checked_steps, trace_one
 from .ascent import Climb, Data, Examine, Search
-from .batches import on_each_device, with_axes
+from .batches import as_columns, on_each_device, with_axes
 from .loop import iterate
 from .maximum import Maximum, at_maximum, with_field
 from .traced import Traced
@@ -106,5 +106,6 @@ def _fit_each(model: Traced, start: Array, constants: Any, args: Any, max_steps:
 
     factor = jnp.where(is_flat[..., None] & jnp.eye(p, dtype=bool), jnp.inf, factor)
     x, factor = jnp.where(info.ok[..., None], x, jnp.nan), jnp.where(info.ok[..., None, None], factor, jnp.nan)
+    x = as_result_of(as_columns((data.constants, args), rank), x[..., None])[..., 0]
     info = with_field(info, "status", jnp.where(info.ok, found.status, info.status))
     return Gaussian._from_fields(x, Cholesky.of(factor)), info

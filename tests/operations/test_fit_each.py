@@ -159,6 +159,20 @@ def test_derivatives_are_those_of_the_answer():
         assert_allclose(got, expected, rtol=0.03, atol=0.01)
 
 
+@pytest.mark.slow
+def test_the_point_of_a_problem_that_failed_has_the_derivative_nan():
+    y = np.array([[1.0, -2.0], [np.nan] * 2])
+
+    def points(c):
+        def model(sd, y):
+            return jmmse.posterior(Gaussian([0.0], 0.0), np.ones((2, 1)), y, noise=c * sd[0] ** 2)[1]
+
+        mode, _ = jmmse.laplace(Gaussian([0.0], np.inf), lambda x: c * x * jnp.ones(2), y, noise=1.0)
+        return jnp.c_[jmmse.fit_each(model, np.ones((2, 1)), args=(y,))[0].mean, mode.mean]
+
+    assert_allclose(jax.jit(jax.jacrev(points))(1.0), [[-(2.5**0.5) / 2, 0.5], [np.nan] * 2], rtol=0.03)
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
