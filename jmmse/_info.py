@@ -36,8 +36,8 @@ _CAUSES = {
     Status.ILL_CONDITIONED: "rounding H could change the answer: a column is far from 0 beside its spread, or "
     "columns or precise rows are nearly dependent. Subtract a reference from such a column (the first date, say), "
     "drop redundant columns, or narrow the prior. Give a strong jmmse.Precision a mean near the answer.",
-    Status.IMPRECISE_Y: "y is so large beside its noise that rounding it could change the answer. Subtract a "
-    "reference from y, or give a noise of 0 if it is exact.",
+    Status.IMPRECISE_Y: "y is so large that rounding it could move the answer by more than its uncertainty. Subtract a "
+    "reference from y, and the matching one from the prior mean.",
     Status.IMPRECISE_COVARIANCE: "the covariance of the prior or of the noise is so nearly singular that rounding its "
     "entries could change the answer. Give the prior as jmmse.Factor, or as jmmse.Precision if it is an inverse, or "
     "make a coordinate flat with a variance of inf in place of a huge one. Give a penalty DᵀD as "

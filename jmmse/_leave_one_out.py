@@ -43,6 +43,7 @@ from ._solver import (
     Problem,
     Status,
     observed,
+    prior_spread,
     solve,
     split_flat,
 )
@@ -146,13 +147,20 @@ def _judge_rows(p: Problem, flat: Array, precision: Array, implementation: str |
     """
     variances = p.noise if p.noise_form == Form.DIAGONAL else diagonal(p.noise)
     is_open = ~observed(p) | (precision <= 0)
-    suspect = ~is_open & flat.any(-2, keepdims=True) & (precision * variances < HIGH_LEVERAGE)
+    has_flat, unexplained = flat.any(-2, keepdims=True), precision * variances
+    # Under a proper prior, rounding H can hide no more of a row than it leaks across the prior's spread.
+    spread = prior_spread(split_flat(p.prior, p.prior_form, p.H.shape[-1])[1], p.prior_form)
+    terms = (jnp.abs(finite(p.H)) * spread.mT).sum(-1, keepdims=True)
+    leak = total(jnp.where(observed(p), ratio_or_zero((p.input_roundoff * terms) ** 2, variances), 0))
+    is_vague = (leak > MAX_SD_CHANGE**2 * unexplained) & (variances > 0)
+    suspect = ~is_open & (has_flat | is_vague) & (unexplained < HIGH_LEVERAGE)
 
     def judged() -> tuple[Array, ...]:
         outputs = Output.like("alone", suspect), Output.like("imprecise", suspect), Output.like("precision", precision)
         found = in_float64(_Alone(p.input_roundoff, implementation), p.without_data().replace(slack=None), outputs)
         correction = jnp.where(suspect, finite(found["precision"] - precision), 0)
-        return is_open | (suspect & found["alone"]), suspect & found["imprecise"], correction
+        is_alone = suspect & has_flat & found["alone"]
+        return is_open | is_alone, suspect & ~is_alone & found["imprecise"], correction
 
     return lax.cond(anywhere(suspect), judged, lambda: (is_open, jnp.zeros_like(suspect), jnp.zeros_like(precision)))
 
@@ -179,5 +187,5 @@ class _Alone:
         residue = ARITHMETIC_ROUNDINGS * roundoff(p.H.dtype)
         of_noise = residue**2 * own if noise.factor is None else residue * own * noise.sd**2 * noise.precision()
         alone = s.precision <= (2 * RANK_ROUNDINGS * self.u + residue) ** 2 * leak + of_noise
-        imprecise = ~alone & (self.u**2 * leak > MAX_SD_CHANGE**2 * s.precision)
+        imprecise = self.u**2 * leak > MAX_SD_CHANGE**2 * s.precision
         return {"alone": alone, "imprecise": imprecise, "precision": s.precision}

@@ -23,7 +23,6 @@ from .._base import (
     Target,
     abs2,
     batch_of,
-    diagonal,
     every,
     finite,
     matmul,
@@ -32,7 +31,6 @@ from .._base import (
     only_tangent,
     operands,
     ratio_or_zero,
-    row_squares,
     total,
     where_flagged,
     widen,
@@ -50,6 +48,7 @@ from .._solver import (
     Status,
     first_fault,
     observed,
+    prior_spread,
     solve,
     split_flat,
 )
@@ -120,8 +119,8 @@ def _largest_shift(p: Problem, lengths: Array, sd: Array, offset: Array, misfit:
     amplification = noise_gain * total(lengths * sd) + noise_gain**2
     if p.prior_form != Form.DIAGONAL:
         flat, prior = split_flat(p.prior, p.prior_form, p.H.shape[-1])
-        variances = diagonal(prior) if p.prior_form == Form.DENSE else row_squares(prior)
-        inflation = 1 + 4 * noise_gain**2 * total(jnp.where(flat, 0, lengths**2 * variances))
+        spread = jnp.where(flat, 0, prior_spread(prior, p.prior_form))
+        inflation = 1 + 4 * noise_gain**2 * total((lengths * spread) ** 2)
         amplification += inflation if p.prior_form == Form.DENSE else 2 * jnp.sqrt(inflation)
     shift = p.input_roundoff * (2 * noise_gain * offset + amplification * misfit)
     return jnp.where(every(noise_variances(p) != 0), shift, jnp.inf)  # it knows nothing of exact rows

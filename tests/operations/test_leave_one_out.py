@@ -13,6 +13,8 @@ from sklearn.linear_model import RidgeCV
 
 import jmmse
 from jmmse import Diagonal, Factor, Gaussian, Isotropic, Precision, Status
+from jmmse._observations import observations
+from jmmse._solver import solve
 
 
 def refitted(mean, S, y, xp=np):
@@ -99,12 +101,16 @@ def test_a_row_of_high_leverage_in_a_shared_float32_model():
     assert_array_less(abs(left_out.mean[:, 0] - mean), 0.1 * np.sqrt(var))
 
 
-def test_a_row_of_high_leverage_in_an_ill_conditioned_model_keeps_its_variance():
+def test_a_row_of_high_leverage_in_an_ill_conditioned_model_keeps_its_precision():
     """Its leverage and the normal equations each cost eight digits, which float64 cannot pay twice."""
-    H = np.ones((16, 3, 2), "float32")
+    H, prior = np.ones((16, 3, 2), "float32"), Gaussian(np.zeros(2, "f"), 1e16)
     H[:, 1, 1] += np.linspace(1e-4, 2e-4, 16)
-    left_out, _ = jmmse.leave_one_out(Gaussian(np.zeros(2, "f"), 1e16), H, np.zeros(3, "f"), noise=1.0)
-    assert_allclose(left_out.var[:, 1], (H[:, 1, 1] - 1) ** 2 * 1e16 / 2, rtol=1e-3)
+    p = observations(2, (), H, np.zeros(3, "f"), 1.0, None).problem(prior)
+    assert_allclose(1 / solve(p, None, ["precision"]).precision[:, 1, 0], (H[:, 1, 1] - 1) ** 2 * 1e16 / 2, rtol=1e-3)
+    # If rounding parted the other two rows, they would say something of it.
+    assert_array_equal(
+        jmmse.leave_one_out(prior, H, H[0, :, 0], noise=1.0, check=False)[1].status, Status.ILL_CONDITIONED
+    )
 
 
 def test_a_precise_row_with_an_offset_hides_nothing_that_the_others_say():
@@ -118,6 +124,14 @@ def test_a_precise_row_with_an_offset_hides_nothing_that_the_others_say():
     white = np.stack([x**0, x], -1) / np.sqrt(variances)[:, None]
     want = [variances[0] * least_squares_without(0, each, np.zeros(4))[1] for each in white[:2]]
     assert_allclose(left_out.var[np.array([0, 1, 3]), 0], [*want, np.inf], rtol=0.01)
+
+
+def test_a_vague_prior_gets_the_verdict_of_a_flat_one():
+    x = np.array([[7, 0, 0.25, 0.5], [7, 0, 0.05, 0.1]])
+    with jax.enable_x64(False):
+        H, noise = np.stack([x**0, 60000 + x], -1), Diagonal([1e-2, 1, 1e-4, 1])
+        _, info = jmmse.leave_one_out(Gaussian([0, 0], 1e16), H, np.zeros(4), noise=noise, check=False)
+    assert_array_equal(info.status, [0, Status.ILL_CONDITIONED])
 
 
 @pytest.mark.slow

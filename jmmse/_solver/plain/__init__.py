@@ -12,7 +12,7 @@ from .observations_side import UNKNOWNS_PER_ROW
 from .orthogonal import is_large, triangularize
 from .paths import solve
 from .reduction import can_reduce, solve_reduced
-from .rounding import with_a_digit
+from .rounding import prior_spread, with_a_digit
 from .routines import Products, Routines, SharedModel
 from .sides import is_wide, serves_many
 from .thresholds import (
@@ -57,6 +57,7 @@ __all__ = [
     "linearise",
     "observed",
     "observed_noise",
+    "prior_spread",
     "serves_many",
     "solve",
     "solve_by_gain",
