@@ -4,10 +4,11 @@ from .bound import is_clearly_right
 from .factor import as_innovations, triangularize
 from .inputs import Noise, is_regular, is_symmetric, observed, observed_noise, split_flat, with_white_noise
 from .job import Job
+from .noise_factor import solve
 from .plan import LARGE, gains_by_view, is_reducible
-from .primitives import PREFER_KERNEL, per_problem, solve, solve_pending, without_observations
+from .primitives import PREFER_KERNEL, per_problem, solve_pending, without_observations
 from .problem import OF_MODEL, Form, Pending, Problem, Solution, Status, first_fault
-from .rounding import with_a_digit
+from .rounding import prior_spread, with_a_digit
 from .thresholds import (
     AGREEMENT_ROUNDINGS,
     ARITHMETIC_ROUNDINGS,
@@ -50,6 +51,7 @@ __all__ = [
     "observed",
     "observed_noise",
     "per_problem",
+    "prior_spread",
     "solve",
     "solve_pending",
     "split_flat",

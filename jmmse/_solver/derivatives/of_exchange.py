@@ -40,7 +40,7 @@ from ..._base import (
     ratio_or_zero,
     stack,
 )
-from ..factor import exchange, rotation
+from ..factor import exchanged, rotation
 from ..inputs import Noise, is_regular, observed, split_prior, with_white_noise
 from ..problem import EXTRAS, Form, Problem, Solution, spanning_slack
 from .rule import Change, Explicit, Sensitivity, tangents
@@ -101,7 +101,7 @@ def sensitivity(p: Problem, status: Array) -> tuple[Sensitivity, Array]:
     It comes with the standard deviation of each stacked row, which is 0 on one that is flat or missing.
     """
     (m, n), dtype, rows = p.H.shape[-2:], p.H.dtype, observed(p)
-    model = exchange(lax.stop_gradient(p), differentiated=True)
+    model = exchanged(lax.stop_gradient(p), differentiated=True)
     sound = model.prior.valid & model.determined & every(jnp.isfinite(model.root)) & every(model.sd >= 0)
     model = jax.tree.map(lambda a: jnp.where(sound, finite(a), jnp.zeros_like(a)), model)
     Z, H, prior = model.prior.Z, jnp.where(rows, finite(p.H), 0), finite(split_prior(p)[1])

@@ -25,7 +25,7 @@ from ..._base import (
     solve_lower,
     total,
 )
-from ..factor import Information, Request, stages
+from ..factor import Information, Request, run_stages
 from ..job import Sharing, has_noise_level
 from ..model import Whitened
 from ..plan import Step
@@ -43,7 +43,7 @@ def linearise(
     of_data = {"chi2"} if is_implied else {"multiplier"}
     wanted = set(request.wanted) - {"chi2", "log_evidence"} | of_data
     # Any change may need L⁻¹, so the prior is tested as if it moved.
-    model, form, fitted, status = stages(p, step, Request(wanted, request.routines, {"prior"}))
+    model, form, fitted, status = run_stages(p, step, Request(wanted, request.routines, {"prior"}))
     is_sound = form.is_accurate & model.usable
     pending = (status != 0) & ~(failed & is_sound)
 

@@ -144,9 +144,8 @@ def on_data(matrix: Array, data: Array, may_be_diagonal: bool = False) -> Array:
 
 
 def inner(a: Array, b: Array) -> Array:
-    return (jnp.conj(a) * b).real.sum(
-        (-2, -1), keepdims=True
-    )  # `total` writes out a short sum, which transposes slowly
+    """`total` would write out a short sum, whose transpose is slow."""
+    return (jnp.conj(a) * b).real.sum((-2, -1), keepdims=True)
 
 
 def _times(matrix: Array, a: Array) -> Array:

@@ -1,11 +1,11 @@
 """The methods in plain JAX: the definition, which runs on any device."""
 
-from .exchange import as_innovations, exchange, rotation, triangularize
+from .exchange import as_innovations, exchanged, rotation, triangularize
 from .form import Request
 from .information import Information
 from .methods import solve_by
 from .routines import Products, Routines, SharedModel
-from .stages import stages
+from .stages import run_stages
 
 __all__ = [
     "Information",
@@ -14,9 +14,9 @@ __all__ = [
     "Routines",
     "SharedModel",
     "as_innovations",
-    "exchange",
+    "exchanged",
     "rotation",
+    "run_stages",
     "solve_by",
-    "stages",
     "triangularize",
 ]

@@ -66,15 +66,17 @@ class Information(NamedTuple):
         inflation = (diagonal(information) + penalty) * row_squares(T)
         is_accurate &= every(inflation <= MAX_INFLATION * p.headroom) & every(row_squares(root) < in_range(p)[0])
         form = cls(L, penalty, A, T, root, -total(jnp.log(diagonal(T))), is_accurate)
-        if moving or request.wants("multiplier"):  # residuals have the precision of the data, whatever the model's
-            is_accurate &= form.leaves_residuals(model.noise, headroom_of_data)
-        elif request.wants("precision"):
-            is_accurate &= form.leaves_residuals(model.noise, p.headroom)
+        if moving or request.wants("multiplier", "precision"):
+            # A leverage errs by the inflation of M, so the two losses share one headroom. A residual also has the
+            # precision of the data, whatever the model's.
+            shared_headroom = p.headroom * MAX_INFLATION / inflation.max(-2, keepdims=True, initial=1)
+            headroom = headroom_of_data if moving or request.wants("multiplier") else p.headroom
+            is_accurate &= form.leaves_residuals(model.noise, jnp.minimum(headroom, shared_headroom))
         if wants_factor and moving:
             is_accurate &= is_regular(root)
         return form._replace(is_accurate=is_accurate)
 
-    def leaves_residuals(self, noise: Noise, headroom: float) -> Array:
+    def leaves_residuals(self, noise: Noise, headroom: Array) -> Array:
         """Whether each row's 1 - leverage, and with it its residual, is more than rounding."""
         return every(self.precision(noise) * MAX_INFLATION * headroom >= noise.precision())
 

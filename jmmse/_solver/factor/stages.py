@@ -34,11 +34,11 @@ class Stages(NamedTuple):
 
 def solve(p: Problem, step: Step, request: Request) -> Results:
     """The wanted fields of the Solution, and the status."""
-    model, factored, fitted, status = stages(p, step, request)
+    model, factored, fitted, status = run_stages(p, step, request)
     return _store(p, model, factored, fitted, request) | {"status": status}
 
 
-def stages(p: Problem, step: Step, request: Request) -> Stages:
+def run_stages(p: Problem, step: Step, request: Request) -> Stages:
     form = Gain if step.method == Method.GAIN else Information
     request = request._replace(serves_many=step.sharing != Sharing.NOTHING)
     variations = Variations.of(p, step.sharing) if step.has_design else None

@@ -83,7 +83,7 @@ class Estimate(NamedTuple):
     consistent: Array  # (1, 1), whether the exact rows that were left out agree with the others
 
 
-def exchange(p: Problem, differentiated: bool = False) -> Exchanged:
+def exchanged(p: Problem, differentiated: bool = False) -> Exchanged:
     """The factor stage: all that does not depend on the data."""
     prior, rows = as_innovations(p, differentiated), observed(p)
     H = jnp.where(rows, p.H, 0)
