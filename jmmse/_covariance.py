@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ._arguments import COORDINATES, as_array, cast, indexable, pair_labels
@@ -11,9 +12,11 @@ from ._base import (
     Pytree,
     abs2,
     adjoint,
+    density_power,
     diagonal,
     diagonal_matrix,
     every,
+    eye_like,
     finite,
     float_type,
     gram,
@@ -22,10 +25,11 @@ from ._base import (
     lower_in_value,
     product,
     real_type,
+    total,
     vanishing,
     with_promotion,
 )
-from ._solver import REGULAR_PIVOT, Form, is_regular, split_flat, without_observations
+from ._solver import REGULAR_PIVOT, Form, flat_slopes, is_regular, split_flat, without_observations
 
 
 class Covariance(Pytree):
@@ -66,6 +70,18 @@ class Covariance(Pytree):
     def _matrix(self, k: int) -> Array:
         """(..., k, k), and NaN if it is no covariance."""
         raise NotImplementedError
+
+    def _flat(self, k: int) -> Array:
+        """The coordinates that stand for the flat directions, (..., k, 1). This and the next need a solver's form."""
+        return split_flat(self._operands(float_type(self._array))[0], self._form, k)[0]
+
+    def _open(self, k: int) -> Array:
+        """The coordinates that a flat direction enters, whose variance is inf."""
+        return self._flat(k)
+
+    def _log_flat_density(self) -> Any:
+        """What the log density gains, (..., 1, 1), over the solver's, which is 1 on each flat coordinate."""
+        return 0.0
 
     def _factored(self) -> "Covariance":
         """The same in a form that the solver takes."""
@@ -197,54 +213,88 @@ class Forecast(Dense):
 
 
 class Cholesky(Covariance):
-    """What the solver returns: F Fᴴ, for the lower triangle F of ``factor``. A flat coordinate has inf on its diagonal.
+    """What the solver returns: F Fᴴ, for the lower triangle F of ``factor``.
 
     The factor keeps the digits that rounding the matrix loses, so the next solve starts from it. It alone is the
     distribution. A factor that is singular, or nearly so, cannot follow every change in its covariance, so the
     derivatives of its upper triangle and of ``slack`` then count too: see derivatives.py. Their values never do.
 
-    A diagonal of -inf marks coordinates that are flat but not independently so. It can be read, and is no prior.
+    A column with inf on the diagonal is flat, and so is that coordinate. The flat columns stand for (I + S) T D β,
+    where β has density 1. Their entries are the slopes S in the rows of the other coordinates, and the unit triangle T
+    in those of the flat ones, where no finite column has any. D is exp(``log_scale``), which a damped transition would
+    soon take out of range. Only the evidence depends on T and D.
     """
 
-    _fields = ("factor", "slack")
-    _version = 2
+    _fields = ("factor", "slack", "log_scale")
+    _version = 3
     _event_rank = 2
     _form = Form.TRIANGULAR
     factor: Array
     slack: Array
+    log_scale: Array  # (..., k, 1), of the factor's type
 
     @classmethod
-    def of(cls, factor: Array) -> "Cholesky":
-        return cls._from_fields(factor, jnp.zeros_like(factor))
+    def of(cls, factor: Array, slack: Array | None = None) -> "Cholesky":
+        """With density 1 on each flat coordinate."""
+        slack = jnp.zeros_like(factor) if slack is None else slack
+        return cls._from_fields(factor, slack, jnp.zeros_like(factor[..., :1]))
 
     @classmethod
     def _from_stored(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
-        return fields if version >= 2 else vars(cls.of(fields["factor"]))
+        if version >= 3:
+            return fields
+        # Version 2 had no slopes, and wrote -inf for each coordinate that a flat direction with slopes entered.
+        factor = fields["factor"]
+        xp = jnp if isinstance(factor, Array) else np
+        slack = fields.get("slack", xp.zeros_like(factor))
+        return dict(
+            factor=xp.where(factor == -np.inf, np.inf, factor), slack=slack, log_scale=xp.zeros_like(factor[..., :1])
+        )
 
     def _operands(self, dtype: Any) -> tuple[Array, Array]:
         factor, slack = _route_derivative(self.factor, self.slack)
         return factor.astype(dtype), slack.astype(dtype)
 
-    def _for_reading(self) -> "Cholesky":
-        """With every open coordinate marked as flat."""
-        return Cholesky._from_fields(jnp.where(self.factor == -jnp.inf, jnp.inf, self.factor), self.slack)
+    def _flat(self, k: int) -> Array:
+        return split_flat(self.factor, Form.TRIANGULAR, k)[0]
 
-    def _parts(self, k: int) -> tuple[Array, Array, Array]:
-        """Which coordinates are flat, the factor with 1 on those, and the slack."""
-        factor, slack = self._operands(self.factor.dtype)
-        flat, factor = split_flat(factor, Form.TRIANGULAR, k)
-        return flat, lower_in_value(factor), slack
+    def _open(self, k: int) -> Array:
+        return (self._directions() != 0).any(-1, keepdims=True)
+
+    def _log_flat_density(self) -> Array:
+        return -2 * density_power(self.factor.dtype) * total(self._log_scale())
+
+    def _directions(self) -> Array:
+        """I + S in the flat columns, and 0 in the others."""
+        return diagonal_matrix(self._flat(self.factor.shape[-1])) + flat_slopes(self.factor, Form.TRIANGULAR)
+
+    def _mixing(self) -> Array:
+        """T."""
+        flat = self._flat(self.factor.shape[-1])
+        return jnp.tril(jnp.where(flat & flat.mT, self.factor, 0), -1) + eye_like(self.factor)
+
+    def _log_scale(self) -> Array:
+        return jnp.where(diagonal(self.factor) == jnp.inf, self.log_scale.real, 0)
+
+    def _parts(self, k: int) -> tuple[Array, Array]:
+        """The finite columns, and the slack."""
+        (factor, slack), flat = self._operands(self.factor.dtype), self._flat(k)
+        return lower_in_value(jnp.where(flat | flat.mT, 0, factor)), slack
 
     def _variances(self, k: int) -> Array:
-        flat, F, slack = self._for_reading()._parts(k)
+        F, slack = self._parts(k)
         variances = abs2(jax.lax.stop_gradient(F)).sum(-1, keepdims=True)
         change = vanishing(lambda F, slack: abs2(finite(F)).sum(-1, keepdims=True) + diagonal(slack), F, slack)
-        return jnp.where(flat, jnp.inf, jnp.where(jnp.isfinite(variances), variances + change, jnp.nan))
+        return jnp.where(jnp.isfinite(variances), jnp.where(self._open(k), jnp.inf, variances + change), jnp.nan)
 
     def _matrix(self, k: int) -> Array:
-        flat, F, slack = self._for_reading()._parts(k)
-        matrix = hermitian(product(F, adjoint(F))) + vanishing(hermitian, slack)
-        return jnp.where(diagonal_matrix(flat), jnp.inf, matrix)
+        F, slack = self._parts(k)
+        return with_open(hermitian(product(F, adjoint(F))) + vanishing(hermitian, slack), self._open(k))
+
+
+def with_open(matrix: Array, is_open: Array) -> Array:
+    """A covariance matrix shows a coordinate that a flat direction enters as flat, and as independent of the others."""
+    return jnp.where(is_open | is_open.mT, diagonal_matrix(jnp.where(is_open, jnp.inf, 0)), matrix)
 
 
 def as_covariance(value: Any, name: str) -> Covariance:

@@ -17,8 +17,7 @@ from ._tails import chi2_tail
 _CAUSES = {
     Status.INVALID_PRIOR: "the prior holds NaN or inf, or its covariance has a negative variance or is not "
     "symmetric and positive semidefinite. If that matrix is a factor or a table of variances, wrap it in "
-    "jmmse.Factor or jmmse.Diagonal. The posterior of a failed problem is NaN too. So is a singular jmmse.Precision "
-    "that was turned into a covariance, as in fit, expand and affine: update it with posterior first.",
+    "jmmse.Factor or jmmse.Diagonal. The posterior of a failed problem is NaN too.",
     Status.INVALID_NOISE: "the noise has a negative or NaN variance, or is a matrix that is not symmetric and "
     "positive definite at this precision. Give a table of variances, zeros included, as jmmse.Diagonal. A "
     "jmmse.Precision must be definite too, but for rows of zeros.",

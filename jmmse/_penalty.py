@@ -38,11 +38,12 @@ from ._solver import (
     Solution,
     Status,
     solve,
+    solve_pending,
 )
 
 
 class Posed(NamedTuple):
-    """A batch of problems under any prior. All but the first field are for a `Precision`."""
+    """A batch of problems under any prior. The added rows are those of a `Precision`."""
 
     problem: Problem
     added_rows: int = 0
@@ -78,13 +79,18 @@ class Posed(NamedTuple):
 
         return lax.cond(anywhere(retry), about_the_mean, lambda: first)
 
+    def solve_pending(self, earlier: Solution, implementation: str | None) -> Solution:
+        """As the solver's `solve_pending`. The problems that `earlier` has settled are already corrected."""
+        earlier = earlier._replace(log_evidence=earlier.log_evidence - self.log_constant)
+        return self.corrected(solve_pending(self.problem, earlier, implementation))
+
     def corrected(self, s: Solution, noise_sd: Any = 1.0) -> Solution:
         """From a solution of `problem`, whose covariances are in units of `noise_sd` squared."""
         if isinstance(self.log_constant, float):
             return s
         m = self.problem.H.shape[-2] - self.added_rows
         s = s._replace(
-            log_evidence=s.log_evidence + self.log_constant,
+            log_evidence=s.log_evidence + self.log_constant.astype(s.log_evidence.dtype),
             dof=s.dof - self.repeats,
             gain=None if s.gain is None else s.gain[..., :m],
             multiplier=None if s.multiplier is None else s.multiplier[..., :m, :],
@@ -105,9 +111,9 @@ class Posed(NamedTuple):
 
 
 def pose(p: Problem, cov: Covariance) -> Posed:
-    """`p`, whose prior has the covariance `cov`. Unlike `p` itself, the result holds for a singular `Precision`."""
+    """`p`, whose prior has the covariance `cov`. As rows, a `Precision` needs no inverse, and keeps its digits."""
     if not isinstance(cov, Precision):
-        return Posed(p)
+        return Posed(p, log_constant=cov._log_flat_density())
     (m, n), (D, log_det, nullity) = p.H.shape[-2:], cov._penalty(p.H.dtype)
     p, D = operands((p.replace(slack=None), D))
     r, valid, D = D.shape[-2], every(jnp.isfinite(D)), finite(D)

@@ -11,7 +11,7 @@ from ._info import CAUSES_WITH_REGRESS, Info, raise_if_known
 from ._mixture import Mixture, mixture_posterior
 from ._observations import Observations, observations
 from ._penalty import pose
-from ._solver import Solution, Status, solve_pending
+from ._solver import Solution, Status
 
 Prior = TypeVar("Prior", Gaussian, Mixture)
 
@@ -63,7 +63,7 @@ def posterior(
         post, info, all_ok = mixture_posterior(prior, data, implementation)
     elif is_traced((prior, data)):  # what is not read then costs nothing
         (post, info, all_ok), summaries = _with_summaries(prior, data, implementation)
-        post = post._with_summaries(summaries)
+        post = post._with_summaries(summaries)._as_proper()
     else:
         post, info, all_ok = in_two_steps(_start, _finish, (prior, data, implementation), check)
     if check:
@@ -94,4 +94,4 @@ def _start(prior: Gaussian, data: Observations, implementation: str | None, fast
 
 @partial(jit, static_argnames="implementation")
 def _finish(prior: Gaussian, data: Observations, implementation: str | None, earlier: tuple[Gaussian, Info]) -> Outcome:
-    return as_outcome(solve_pending(data.problem(prior), as_solution(*earlier), implementation))
+    return as_outcome(pose(data.problem(prior), prior._cov).solve_pending(as_solution(*earlier), implementation))

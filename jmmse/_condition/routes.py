@@ -203,8 +203,9 @@ def _with_flat(g: Gaussian, q: int, dtype: Any) -> Gaussian:
     elif g._cov._form == Form.DENSE:
         cov = Dense._from_fields(block_diagonal(g._cov._array, q, jnp.inf))
     else:
-        factor, slack = factored(Gaussian._from_fields(g._mean.astype(dtype), g._cov))._cov._operands(dtype)
-        cov = Cholesky._from_fields(block_diagonal(factor, q, jnp.inf), block_diagonal(slack, q, 0))
+        own: Any = factored(Gaussian._from_fields(g._mean.astype(dtype), g._cov))._cov
+        (factor, slack), log_scale = own._operands(dtype), padded(own.log_scale, 0, -2)
+        cov = Cholesky._from_fields(block_diagonal(factor, q, jnp.inf), block_diagonal(slack, q, 0), log_scale)
     return Gaussian._from_fields(padded(g._mean, 0), cov)
 
 
@@ -247,7 +248,7 @@ def _joint_as_prior(p: Problem, cov: Covariance, split: _Split, others: Array, i
 
 def _mapped(post: Solution, rows: Array, implementation: str | None) -> Solution:
     """`post` for the coordinates that these rows make of its own."""
-    cov = Cholesky._from_fields(post.factor, post.slack)
+    cov = Cholesky.of(post.factor, post.slack)
     s = map_finite(product(rows, post.mean), cov, rows, None, implementation)
     status = first_fault(
         (post.status != 0, post.status), (~every(jnp.isfinite(rows)), Status.INVALID_H), (s.status != 0, s.status)

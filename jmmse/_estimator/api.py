@@ -51,6 +51,7 @@ from .._solver import (
     can_reduce,
     first_fault,
     is_clearly_right,
+    is_slanted,
     observed,
     observed_noise,
 )
@@ -197,7 +198,9 @@ class Estimator(Pytree):
         terms = jnp.log(jnp.where(pivots > 0, pivots, 1)) + math.log(math.pi / power)
         nats = -power * total(jnp.where(self._observed & (pivots > 0), terms, 0)) - self._log_peak
         is_finite = every(~self._flat) & every((pivots > 0) | (self._gain.mT == 0))
-        is_finite &= True if self._prior is None else self._posed(None).nullity == 0
+        if self._prior is not None:
+            posed = self._posed(None)
+            is_finite &= (posed.nullity == 0) & ~is_slanted(posed.problem)
         return self._blank(jnp.where(is_finite, jnp.where(nats < 0, 0, nats), jnp.inf))[..., 0, 0]
 
     def bias(self, theta: Any) -> Array:
@@ -302,7 +305,7 @@ def _estimator(prior: Gaussian, data: Observations, options: _Options) -> tuple[
     else:
         noise = Dense._from_fields(jnp.where(model.status == 0, R, eye_like(R)))
     rank, n = len(p.batch), prior._size
-    flat = jnp.zeros((n, 1), bool) if is_penalty(prior._cov) else flat_coordinates(prior._cov, n)
+    flat = jnp.zeros((n, 1), bool) if is_penalty(prior._cov) else flat_coordinates(prior._cov, n) & ~is_slanted(p)
     est = Estimator._from_fields(
         finite(p.mean),
         with_rank(flat, rank + 2),

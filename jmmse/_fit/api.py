@@ -144,6 +144,7 @@ def _learn(
         noise = or_nan(standard.noise(end.point))[0, 0]
     status = jnp.where(lost, jnp.int32(Status.ILL_CONDITIONED), end.score.status)
     each = end.score.log_evidence - 2 * density_power(p.H.dtype) * jnp.log(standard.unit) * total(rows)
+    each += 0 if held is None else held._cov._log_flat_density()
     evidence, chi2, dof = (or_nan(a, status != 0)[..., 0, 0] for a in (each, end.score.chi2, end.score.residual_dof))
     info = Info(evidence, status[..., 0, 0], chi2, dof, jnp.iscomplexobj(p.H))
     log_evidence = or_nan(jnp.where(status == 0, each, 0).sum())

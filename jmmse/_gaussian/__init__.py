@@ -2,19 +2,21 @@
 
 from .affine import as_cholesky, finite_part, flat_coordinates, map_finite, root
 from .arguments import affine_arguments, as_points, iterate, marginal_indices, pickers, tail_of
-from .density import draw, drawing_factor
+from .density import draw_finite, drawing_factor
+from .flat import FlatPart, with_slopes
 from .gaussian import Gaussian, factored, lazy_affine
 from .mapped import for_solver
 from .precision import Precision, is_penalty
 from .spectrum import rounding_of
 
 __all__ = [
+    "FlatPart",
     "Gaussian",
     "Precision",
     "affine_arguments",
     "as_cholesky",
     "as_points",
-    "draw",
+    "draw_finite",
     "drawing_factor",
     "factored",
     "finite_part",
@@ -29,4 +31,5 @@ __all__ = [
     "root",
     "rounding_of",
     "tail_of",
+    "with_slopes",
 ]

@@ -7,26 +7,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._base import (
-    abs2,
     adjoint,
     anywhere,
     beside,
-    cholesky,
-    diagonal,
     diagonal_matrix,
-    every,
     finite,
-    float_type,
-    gram,
     lower_in_value,
     matmul,
     product,
-    roundoff,
     safe_sqrt,
     vanishing,
 )
 from .._covariance import Cholesky, Covariance
 from .._solver import Form, Solution, split_flat, without_observations
+from .flat import FlatPart, flat_image
 
 # Up to this many coordinates, the solver forms A F itself, which saves three passes over the batch.
 MAX_FUSED = 16
@@ -40,32 +34,25 @@ class Root(NamedTuple):
 
 
 def flat_coordinates(cov: Covariance, k: int) -> Array:
-    """Where the variance is infinite, (..., k, 1)."""
-    return split_flat(cov._operands(float_type(cov._array))[0], cov._form, k)[0]
-
-
-def for_reading(cov: Covariance) -> tuple[Covariance, Array]:
-    """`cov` with every open coordinate marked as flat, and whether they were marked as dependent."""
-    if not isinstance(cov, Cholesky):
-        return cov, jnp.bool(False)
-    return cov._for_reading(), ~every(cov.factor != -jnp.inf)
+    """The coordinates that stand for the flat directions, (..., k, 1)."""
+    return cov._flat(k)
 
 
 def finite_part(cov: Covariance, k: int) -> Covariance:
-    """`cov` with variance 1 on its flat coordinates."""
+    """`cov` with variance 1 on its flat coordinates, and no slopes."""
     if cov._form == Form.DIAGONAL:
         return jax.tree.map(lambda a: jnp.where(a == jnp.inf, 1, a), cov)
     flat, array = split_flat(cov._array, cov._form, k)
     if isinstance(cov, Cholesky):
-        return Cholesky._from_fields(array, jnp.where(flat | flat.mT, 0, cov.slack))
+        return Cholesky.of(array, jnp.where(flat | flat.mT, 0, cov.slack))
     return cov._from_fields(array)
 
 
 def as_cholesky(cov: Covariance, k: int, dtype: jnp.dtype, implementation: str | None = None) -> Cholesky:
-    """`cov` in the solver's own form, with inf on the diagonal where it is flat; NaN if it is no covariance."""
+    """`cov` in the solver's own form, if it is not yet; NaN if it is no covariance."""
     flat = diagonal_matrix(flat_coordinates(cov, k))
     s = without_observations(jnp.zeros((k, 1), dtype), *finite_part(cov, k)._operands(dtype), cov._form, implementation)
-    return Cholesky._from_fields(jnp.where(flat & (s.status == 0), jnp.inf, s.factor), s.slack)
+    return Cholesky.of(jnp.where(flat & (s.status == 0), jnp.inf, s.factor), s.slack)
 
 
 def root(cov: Covariance, k: int, dtype: jnp.dtype, A: Array | None = None, implementation: str | None = None) -> Root:
@@ -103,41 +90,37 @@ def map_finite(
 
 
 def map_gaussian(
-    mean: Array, cov: Covariance, A: Array, noise: Covariance | None, implementation: str | None = None
-) -> Solution:
-    """`map_finite` for any covariances. A row that a flat coordinate enters is flat."""
+    mean: Array,
+    cov: Covariance,
+    A: Array,
+    noise: Covariance | None,
+    implementation: str | None = None,
+    is_proper: bool = False,
+) -> tuple[Array, Cholesky]:
+    """`map_finite` for any covariances: the mean, which is NaN if the rest is, and the covariance."""
     k, n = A.shape[-2:]
     cov = as_cholesky(cov, n, A.dtype, implementation) if cov._form == Form.DENSE else cov
     noise = as_cholesky(noise, k, A.dtype, implementation) if noise is not None and noise._form == Form.DENSE else noise
-    cov, was_dependent = for_reading(cov)
-    flat = flat_coordinates(cov, n)
+    flat = jnp.zeros((n, 1), bool) if is_proper else flat_coordinates(cov, n)
     flat_noise = jnp.zeros((k, 1), bool) if noise is None else flat_coordinates(noise, k)
 
-    def with_flat() -> Solution:
-        entering = jnp.where(flat.mT & ~flat_noise, finite(lax.stop_gradient(A)), 0)
-        flat_rows = flat_noise | (entering != 0).any(-1, keepdims=True)
-        F, slack = _mapped_root(
-            finite_part(cov, n), A, None if noise is None else finite_part(noise, k), implementation
+    def with_flat() -> tuple[Array, Cholesky]:
+        image = FlatPart.of_coordinates(flat_noise, A.dtype) if is_proper else flat_image(A, cov, flat_noise)
+        on_finite = jnp.where(flat.mT & jnp.isfinite(A), 0, A)
+        finite_noise = None if noise is None else finite_part(noise, k)
+        F, slack = _mapped_root(finite_part(cov, n), on_finite, finite_noise, implementation)
+        F = beside(image.reduced(F), diagonal_matrix(image.is_flat))
+        s = without_observations(
+            mean, F, slack if slack is None else image.reduced_slack(slack), Form.FACTOR, implementation
         )
-        # A flat row is independent of the others. It gets variance 1 while they are factored.
-        alone = diagonal_matrix(flat_rows)
-        F = beside(jnp.where(flat_rows & jnp.isfinite(F), 0, F), alone)
-        slack = None if slack is None else jnp.where(flat_rows | flat_rows.mT, 0, slack)
-        s = without_observations(mean, F, slack, Form.FACTOR, implementation)
-        # Two rows that one flat coordinate enters are flat, yet their difference is not. No factor can state that.
-        are_independent = _has_independent_rows(entering) & (~was_dependent | every(entering == 0))
-        marker = jnp.where(are_independent, jnp.inf, -jnp.inf).astype(s.factor.dtype)
-        return _as_result(s._replace(factor=jnp.where(alone & jnp.isfinite(s.factor), marker, s.factor)))
+        return s.mean, image.beside(s.factor, s.slack)
 
-    return lax.cond(
-        anywhere(flat) | anywhere(flat_noise),
-        with_flat,
-        lambda: _as_result(map_finite(mean, cov, A, noise, implementation)),
-    )
+    def without_flat() -> tuple[Array, Cholesky]:
+        s = map_finite(mean, cov, A, noise, implementation)
+        return s.mean, Cholesky.of(s.factor, s.slack)
 
-
-def _as_result(s: Solution) -> Solution:
-    return Solution(mean=s.mean, factor=s.factor, slack=s.slack)
+    # Without the checkpoint, every step of a scan would store zeros in place of that branch's residuals.
+    return lax.cond(anywhere(flat) | anywhere(flat_noise), jax.checkpoint(with_flat), without_flat)
 
 
 def _mapped_root(cov: Covariance, A: Array, noise: Covariance | None, implementation: str | None) -> Root:
@@ -148,12 +131,3 @@ def _mapped_root(cov: Covariance, A: Array, noise: Covariance | None, implementa
     added = root(noise, k, A.dtype, None, implementation)
     slacks = [a for a in (mapped.slack, added.slack) if a is not None]
     return Root(beside(mapped.F, added.F), sum(slacks[1:], slacks[0]) if slacks else None)
-
-
-def _has_independent_rows(a: Array) -> Array:
-    """Whether the rows that are not zero are linearly independent, whatever their units and the columns'."""
-    for axis in (-2, -1):
-        size = jnp.abs(a).max(axis, keepdims=True)
-        a = a / jnp.where(size > 0, size, 1)
-    products = gram(a) + diagonal_matrix(abs2(a).sum(-1, keepdims=True) == 0)
-    return every(diagonal(cholesky(products)) ** 2 > 16 * a.shape[-2] * roundoff(a.dtype) * diagonal(products))

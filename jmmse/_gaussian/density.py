@@ -22,20 +22,26 @@ from .._base import (
 )
 from .._covariance import Covariance
 from .._solver import Form, Problem, Status, solve
-from .affine import finite_part, flat_coordinates, root
+from .affine import finite_part, root
 
 
 def draw(key: Array, mean: Array, cov: Covariance, implementation: str | None = None) -> Array:
-    """One draw for each mean; NaN on a flat coordinate, which has no distribution to draw from."""
+    """One draw for each mean; NaN where a flat direction enters, which has no distribution to draw from."""
     n, dtype = mean.shape[-2], mean.dtype
-    flat, cov = flat_coordinates(cov, n), finite_part(cov, n)
+    is_open, cov = cov._open(n), finite_part(cov, n)
     if cov._form == Form.DIAGONAL:
         offset = safe_sqrt(cov._operands(dtype)[0]) * jax.random.normal(key, mean.shape, dtype)
     else:
         F = drawing_factor(cov, n, dtype, implementation)
         offset = product(F, over_batch(jax.random.normal(key, (*mean.shape[:-2], F.shape[-1], 1), dtype), [F]))
     x = mean + offset
-    return jnp.where(flat | jnp.isnan(x), jnp.nan, x)
+    return jnp.where(is_open | jnp.isnan(x), jnp.nan, x)
+
+
+def draw_finite(key: Array, zeros: Array, cov: Covariance, implementation: str | None = None) -> Array:
+    """Draws of the finite part alone, in the shape of `zeros`. They are right in whatever no flat direction enters."""
+    n = zeros.shape[-2]
+    return jnp.where(cov._flat(n), 0, draw(key, zeros, finite_part(cov, n), implementation))
 
 
 def drawing_factor(cov: Covariance, n: int, dtype: jnp.dtype, implementation: str | None = None) -> Array:
@@ -54,7 +60,7 @@ def log_prob(x: Array, mean: Array, cov: Covariance, implementation: str | None 
         return _independent_log_density(x - mean, prior)
     exact = jnp.zeros((1, 1), real_type(dtype))
     p = Problem(mean, prior, slack, jnp.eye(n, dtype=dtype), x, exact, None, cov._form, Form.DIAGONAL)
-    return evidence(p, implementation)
+    return evidence(p, implementation) + cov._log_flat_density()
 
 
 def evidence(p: Problem, implementation: str | None = None) -> Array:

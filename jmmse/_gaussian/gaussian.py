@@ -25,7 +25,6 @@ from .._arguments import (
 from .._base import (
     Pytree,
     describe,
-    diagonal_matrix,
     finite,
     float_type,
     jit,
@@ -37,7 +36,7 @@ from .._base import (
 )
 from .._covariance import Cholesky, Covariance, Dense, Diagonal, Forecast, LeftOut, as_covariance
 from .._solver import Form, Problem, Solution, per_problem
-from .affine import as_cholesky, finite_part, flat_coordinates, for_reading, map_gaussian
+from .affine import as_cholesky, finite_part, map_gaussian
 from .arguments import affine_arguments, as_points, iterate, keeps_last_axis, marginal_indices, pickers, tail_of
 from .density import draw, drawing_factor, log_prob
 from .mapped import Mapped, for_solver
@@ -71,6 +70,7 @@ class Gaussian(Pytree):
     _cov: Covariance
     # None of these is part of the pytree, so a Gaussian that JAX rebuilds has the defaults.
     _is_point = False  # whether the covariance was given as the number 0
+    _is_proper = False  # whether it is known to have no flat direction, so that `affine` need not compile their map
     _over_time = False  # whether the last batch axis is the steps of a series, which are not independent
     _summaries: Solution | None = None  # the cov and var of the solve that made it, which cost least there
 
@@ -88,10 +88,18 @@ class Gaussian(Pytree):
 
     @classmethod
     def _from_solution(cls, solution: Solution) -> "Gaussian":
-        return cls._from_fields(solution.mean[..., 0], Cholesky._from_fields(solution.factor, solution.slack))
+        return cls._from_fields(solution.mean[..., 0], Cholesky.of(solution.factor, solution.slack))
+
+    @classmethod
+    def _from_column(cls, mean: Array, cov: Covariance) -> "Gaussian":
+        return cls._from_fields(mean[..., 0], cov)
 
     def _with_summaries(self, summaries: Solution | None) -> "Gaussian":
         vars(self)["_summaries"] = summaries
+        return self
+
+    def _as_proper(self) -> "Gaussian":
+        vars(self)["_is_proper"] = True
         return self
 
     def _with_time(self, over_time: bool) -> "Gaussian":
@@ -123,25 +131,29 @@ class Gaussian(Pytree):
 
     @property
     def cov(self) -> Array:
-        """Shape ``(..., n, n)``. This and all that is read from it are NaN if it is no covariance."""
+        """Shape ``(..., n, n)``. This and all that is read from it are NaN if it is no covariance.
+
+        A coordinate that a flat direction enters has variance inf, and 0 in the rest of its row and column.
+        """
         return _cov(self, self._summaries)
 
     @property
     @jit
     def factor(self) -> Array:
-        """The lower Cholesky factor of the covariance, ``(..., n, n)``, with inf on the diagonal where it is flat.
+        """The lower Cholesky factor of the covariance, ``(..., n, n)``.
+
+        A flat direction is a column that is infinite in each coordinate that it enters.
 
         >>> jmmse.Gaussian([0.0, 0.0], [[4.0, 2.0], [2.0, 10.0]]).factor
         Array([[2., 0.],
                [1., 3.]], dtype=float32)
         """
         g, n = factored(self), self._size
-        cov, _ = for_reading(g._cov)
-        F = drawing_factor(finite_part(cov, n), n, g._dtype)
+        F, directions = drawing_factor(finite_part(g._cov, n), n, g._dtype), g._cov._directions()
         # A step of an optimiser may have left a pivot negative, which changes no covariance.
         pivots = lax.stop_gradient(finite(jnp.diagonal(F, 0, -2, -1)))[..., None, :]
         F *= jnp.where(pivots == 0, 1, jnp.conj(jnp.sign(pivots)))
-        return g._for_each(jnp.where(diagonal_matrix(flat_coordinates(cov, n)), jnp.inf, F))
+        return g._for_each(jnp.where(directions == 0, F, jnp.where(directions.real < 0, -jnp.inf, jnp.inf)))
 
     @property
     def var(self) -> Array:
@@ -161,10 +173,10 @@ class Gaussian(Pytree):
     def affine(self, A: Any, b: Any = None, noise: Any = None, *, implementation: str | None = None) -> "Gaussian":
         """The distribution of Aθ + b + w: a Kalman prediction, or the predictive distribution of data.
 
-        Its mean is Aμ + b and its covariance APAᴴ + Q. A row that a flat coordinate enters has variance inf, and
-        invalid input gives NaN. With k ≤ n the result has a posterior's structure, so it can be the carry of a
-        scan. With k > n and uncorrelated noise, no k x k matrix is formed until ``cov`` or ``factor`` is read or
-        the result is used as a prior, so k may be millions.
+        Its mean is Aμ + b and its covariance APAᴴ + Q. Flat directions are mapped too: a row that one enters has
+        variance inf. Invalid input gives NaN. With k ≤ n the result has a posterior's structure, so it can be the
+        carry of a scan. With k > n and uncorrelated noise, no k x k matrix is formed until ``cov`` or ``factor`` is
+        read or the result is used as a prior, so k may be millions.
 
         Args:
             A: Shape ``(..., k, n)``.
@@ -179,7 +191,9 @@ class Gaussian(Pytree):
         """
         arguments, labels = affine_arguments(self, A, b, noise)
         check_implementation(implementation)
-        return _affine(self, *arguments, implementation)._with_labels(labels)._with_time(self._over_time)
+        return (
+            _affine(self, *arguments, implementation, self._is_proper)._with_labels(labels)._with_time(self._over_time)
+        )
 
     def marginal(self, indices: Any, *, implementation: str | None = None) -> "Gaussian":
         """The distribution of the coordinates at `indices` (distinct integers, or a slice), in that order.
@@ -193,7 +207,7 @@ class Gaussian(Pytree):
         return marginal._with_labels(labels_at(self._labels, index))._with_time(self._over_time)
 
     def sample(self, key: Array, shape: Any = (), *, implementation: str | None = None) -> Array:
-        """Independent draws, of shape ``(*shape, *batch_shape, n)``. A flat coordinate gets NaN.
+        """Independent draws, of shape ``(*shape, *batch_shape, n)``. A coordinate of variance inf gets NaN.
 
         The steps of a series are not independent, so this refuses them: see `kalman_sample`.
 
@@ -318,12 +332,14 @@ def _blank_failed(cov: Covariance, mean: Array) -> Covariance:
     return jax.tree.map(lambda a: jnp.where(failed, jnp.nan, a), cov)
 
 
-@partial(jit, static_argnames="implementation")
-def _affine(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None, implementation: str | None) -> Gaussian:
+@partial(jit, static_argnames=("implementation", "is_proper"))
+def _affine(
+    g: Gaussian, A: Array, b: Array | None, noise: Covariance | None, implementation: str | None, is_proper: bool
+) -> Gaussian:
     if A.shape[-2] > A.shape[-1] and (noise is None or noise._form == Form.DIAGONAL):
         return lazy_affine(g, A, b, noise, implementation)
     mean, A, inner = _mapped_parts(g, A, b, noise)
-    return Gaussian._from_solution(map_gaussian(mean, for_solver(inner), A, noise, implementation))
+    return Gaussian._from_column(*map_gaussian(mean, for_solver(inner), A, noise, implementation, is_proper))
 
 
 def _mapped_parts(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None) -> tuple[Array, Array, Covariance]:
@@ -360,7 +376,7 @@ def _marginal(g: Gaussian, index: Array, implementation: str | None) -> Gaussian
         cov = Diagonal._from_fields(cov._variances(g._size)[..., 0])
     if isinstance(cov, Cholesky):  # some rows of a triangular factor are no longer one
         rows = selection(index, g._size, g._dtype)
-        return Gaussian._from_solution(map_gaussian(mean[..., None].astype(g._dtype), cov, rows, None, implementation))
+        return Gaussian._from_column(*map_gaussian(mean[..., None].astype(g._dtype), cov, rows, None, implementation))
     for axis in range(-cov._event_rank, 0)[: 2 if isinstance(cov, Dense) else 1]:
         cov = cov._from_fields(take(cov._array, index, axis))
     return Gaussian._from_fields(mean, cov)
@@ -371,7 +387,7 @@ def _sample(g: Gaussian, key: Array, shape: tuple[int, ...], implementation: str
     mean = jnp.broadcast_to(g.mean, (*shape, *g._shape))[..., None]
     if isinstance(g._cov, _INDIRECT):
         return g._cov._draw(key, mean)[..., 0]
-    return draw(key, mean, for_reading(g._cov)[0], implementation)[..., 0]
+    return draw(key, mean, g._cov, implementation)[..., 0]
 
 
 @partial(jit, static_argnames="implementation")

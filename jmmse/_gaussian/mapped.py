@@ -21,17 +21,18 @@ from .._base import (
     real_type,
     vanishing,
 )
-from .._covariance import Cholesky, Covariance, Diagonal, Isotropic
+from .._covariance import Cholesky, Covariance, Diagonal, Isotropic, with_open
 from .._solver import Form, Problem
-from .affine import finite_part, map_gaussian
-from .density import draw, evidence
+from .affine import map_gaussian
+from .density import draw, draw_finite, evidence
+from .flat import open_rows
 
 # Up to this many coordinates the variances are written out term by term, which XLA fuses into one pass.
 MAX_UNROLLED = 8
 
 
 class Mapped(Covariance):
-    """A P Aᴴ + diag(noise), kept in those three parts. A row that a flat coordinate enters has variance inf."""
+    """A P Aᴴ + diag(noise), kept in those three parts. A row that a flat direction enters has variance inf."""
 
     _fields = ("A", "inner", "noise")
     _event_rank = 2
@@ -59,8 +60,10 @@ class Mapped(Covariance):
         flat_rows, A, F, slack = self._parts()
         matrix = gram(matmul(A, F)) + vanishing(lambda A, S: hermitian(matmul(matmul(A, S), adjoint(A))), A, slack)
         matrix += diagonal_matrix(finite(self.noise) * jnp.ones((k, 1), self.noise.dtype))
-        matrix = jnp.where(flat_rows | flat_rows.mT, diagonal_matrix(jnp.where(flat_rows, jnp.inf, 0)), matrix)
-        return jnp.where(every(self._is_valid()), matrix, jnp.nan)
+        return jnp.where(every(self._is_valid()), with_open(matrix, flat_rows), jnp.nan)
+
+    def _log_flat_density(self) -> Array:
+        return self._factored()._log_flat_density()
 
     def _noise_form(self) -> Covariance:
         if self.noise.shape[-2] == 1:
@@ -69,8 +72,7 @@ class Mapped(Covariance):
 
     def _factored(self) -> Cholesky:
         """In the solver's own form, at a cost of k³."""
-        s = map_gaussian(jnp.zeros((self.A.shape[-2], 1), self.A.dtype), self.inner, self.A, self._noise_form())
-        return Cholesky._from_fields(s.factor, s.slack)
+        return map_gaussian(jnp.zeros((self.A.shape[-2], 1), self.A.dtype), self.inner, self.A, self._noise_form())[1]
 
     def _rows(self, index: Array) -> "Mapped":
         noise = self.noise if self.noise.shape[-2] == 1 else take(self.noise, index, -2)
@@ -80,9 +82,7 @@ class Mapped(Covariance):
         """As `draw`."""
         for_inner, for_noise = jax.random.split(key)
         n, (flat_rows, *_) = self.A.shape[-1], self._parts()
-        theta = draw(
-            for_inner, jnp.zeros_like(mean, shape=(*mean.shape[:-2], n, 1)), finite_part(self.inner._for_reading(), n)
-        )
+        theta = draw_finite(for_inner, jnp.zeros_like(mean, shape=(*mean.shape[:-2], n, 1)), self.inner)
         x = draw(for_noise, mean + product(self.A, theta), self._noise_form())
         return jnp.where(flat_rows, jnp.nan, x)
 
@@ -91,16 +91,15 @@ class Mapped(Covariance):
         A, (F, slack) = self.A.astype(x.dtype), self.inner._operands(x.dtype)
         zero, noise = jnp.zeros((A.shape[-1], 1), x.dtype), self.noise.astype(real_type(x.dtype))
         p = Problem(zero, F, slack, A, x - mean, noise, None, Form.TRIANGULAR, Form.DIAGONAL)
-        return evidence(p, implementation)
+        return evidence(p, implementation) + self.inner._log_flat_density()
 
     def _parts(self) -> tuple[Array, Array, Array, Array]:
         """Which rows are flat, and A, the factor and the slack with nothing but finite numbers."""
-        flat, F, slack = self.inner._for_reading()._parts(self.A.shape[-1])
-        entered = matmul((self.A != 0).astype(self.noise.dtype), flat.astype(self.noise.dtype)) > 0
-        return entered | (self.noise == jnp.inf), finite(self.A), finite(F), slack
+        F, slack = self.inner._parts(self.A.shape[-1])
+        return open_rows(self.A, self.inner) | (self.noise == jnp.inf), finite(self.A), finite(F), slack
 
     def _is_valid(self) -> Any:
-        _, F, _ = self.inner._for_reading()._parts(self.A.shape[-1])
+        F, _ = self.inner._parts(self.A.shape[-1])
         return every(jnp.isfinite(F)) & every(self.noise >= 0) & jnp.isfinite(self.A).all(-1, keepdims=True)
 
 

@@ -26,7 +26,7 @@ from .._base import (
     total,
 )
 from .._covariance import Cholesky, Covariance, as_covariance
-from .._solver import Form
+from .._solver import Form, flat_slopes
 from .mapped import Mapped
 from .spectrum import Spectrum
 
@@ -85,15 +85,16 @@ class Precision(Covariance):
     # The rest is for a matrix or a factor, which is all that a Gaussian keeps as a Precision.
 
     def _factored(self) -> Cholesky:
-        """In the solver's own form, which is no valid prior if a flat direction is no coordinate."""
         return self._as_mapped()._factored()
+
+    def _log_flat_density(self) -> Array:
+        return self._as_mapped()._log_flat_density()
 
     def _variances(self, k: int) -> Array:
         return self._as_mapped()._variances(k)
 
     def _matrix(self, k: int) -> Array:
-        factored = self._factored()
-        return jnp.where(every(factored.factor != -jnp.inf), factored._matrix(k), jnp.nan)
+        return self._as_mapped()._matrix(k)
 
     def _draw(self, key: Array, mean: Array) -> Array:
         return self._as_mapped(mean.dtype)._draw(key, mean)
@@ -140,4 +141,8 @@ def _inverted(precision: Precision) -> Covariance:
     def reciprocal(a: Array) -> Array:
         return jnp.where(a == 0, jnp.inf, 1 / jnp.where(a == 0, 1, a))
 
-    return precision._factored() if is_penalty(precision) else jax.tree.map(reciprocal, precision._inverse)
+    if not is_penalty(precision):
+        return jax.tree.map(reciprocal, precision._inverse)
+    # A noise is flat only where an observation is missing.
+    cov = precision._factored()
+    return Cholesky.of(jnp.where(every(flat_slopes(cov.factor, cov._form) == 0), cov.factor, jnp.nan), cov.slack)

@@ -68,7 +68,7 @@ class Spectrum:
     rows: D with DᴴD = Λ, (n, n), for a matrix that is no factor.
     log_det: The log of the product of the eigenvalues that are not 0.
     nullity: How many are.
-    map: A L and A N in one matrix, (k, n), and with it `is_null`, (n, 1), which says whose each column is.
+    map: A L and A N, for N made orthonormal, in one matrix, (k, n). `is_null`, (n, 1), says whose each column is.
     """
 
     is_factor: bool
@@ -129,10 +129,10 @@ class Spectrum:
         E = matmul(inverse, jnp.where(is_null, 0, T))
         L = jnp.where(is_null.mT, 0, matmul(V, adjoint(inverse)))
         N = jnp.where(is_null.mT, V - matmul(L, E), 0)
+        # The density is 1 along orthonormal null directions, so the volume that N spans counts too.
+        volume = cholesky(jnp.where(is_null & is_null.mT, gram(adjoint(N)), identity))
 
         def log_det() -> Array:
-            # The density is 1 along orthonormal null directions, so the volume that N spans counts too.
-            volume = cholesky(jnp.where(is_null & is_null.mT, gram(adjoint(N)), identity))
             value = 2 * total(jnp.log(diagonal(G)) + jnp.log(diagonal(volume)) + jnp.log(basis.scale))
             return jnp.where(basis.is_open, jnp.nan, value)
 
@@ -140,7 +140,8 @@ class Spectrum:
             assert A is not None
             proper, flat = matmul(A, L), matmul(A, N)
             residue = self._residue(*lax.stop_gradient((matrix, A, L, N, proper)), basis.scale)
-            return proper + jnp.where(jnp.abs(flat) <= residue, 0, flat)
+            flat = jnp.where(jnp.abs(flat) <= residue, 0, flat)
+            return proper + matmul(flat, adjoint(solve_lower(volume, identity)))
 
         outputs = {
             "rows": lambda: matmul(E, adjoint(basis.U * basis.scale)),

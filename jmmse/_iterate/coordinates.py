@@ -7,7 +7,7 @@ from jax import Array
 
 from .._base import diagonal, diagonal_matrix, eye_like, matmul, norms, roundoff, solve_lower
 from .._gaussian import Gaussian, Precision, factored
-from .._solver import ARITHMETIC_ROUNDINGS, Form, split_flat
+from .._solver import ARITHMETIC_ROUNDINGS, Form, flat_slopes, split_flat
 
 
 class Coordinates(NamedTuple):
@@ -28,8 +28,9 @@ def coordinates(prior: Gaussian, start: Array | None, dtype: Any, implementation
         is_flat, variances = split_flat(cov._operands(dtype)[0], Form.DIAGONAL, n)
         F = diagonal_matrix(jnp.sqrt(variances))
     else:
-        is_flat, F = split_flat(factored(prior, implementation)._cov._array.astype(dtype), Form.TRIANGULAR, n)
-        F = jnp.tril(F)
+        factor = factored(prior, implementation)._cov._array.astype(dtype)
+        is_flat, F = split_flat(factor, Form.TRIANGULAR, n)
+        F = jnp.tril(F) + flat_slopes(factor, Form.TRIANGULAR)
     if start is None:
         return Coordinates(F, is_flat, mean, jnp.zeros_like(mean))
     theta = start.astype(dtype)[..., None]

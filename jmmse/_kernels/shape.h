@@ -89,6 +89,7 @@ enum Slot {
   kPosteriorFactor,
   kCov,
   kVar,
+  kLogScale,  // of the flat columns in a series' factor
   kReadingCov,
   kReadingVar,
   kInnovationVar,

@@ -35,7 +35,6 @@ from .._gaussian import (
     drawing_factor,
     factored,
     finite_part,
-    flat_coordinates,
     for_solver,
     is_penalty,
     iterate,
@@ -350,7 +349,7 @@ def _draw_from(components: Gaussian, chosen: Array, key: Array) -> Array:
         mapped = cov._as_mapped(mean.dtype)
         flat, F = mapped._parts()[0], mapped.A
     else:
-        flat, F = flat_coordinates(cov, n), drawing_factor(finite_part(cov, n), n, mean.dtype)
+        flat, F = cov._open(n), drawing_factor(finite_part(cov, n), n, mean.dtype)
     z = jax.random.normal(key, (F.shape[-1], *chosen.shape), mean.dtype)
     zero = jnp.zeros_like(mean + pick(F.sum(-1)))  # a carry must start out sharded as it will end
     start, terms = vary_together((zero, (jnp.moveaxis(F, -1, 0), z)))

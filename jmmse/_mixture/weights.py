@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base import adjoint, diagonal, finite, norms, ratio_or_zero, roundoff
+from .._base import adjoint, diagonal, finite, matmul, norms, ratio_or_zero, roundoff
 from .._covariance import Covariance, Factor
 from .._gaussian import as_cholesky, finite_part, for_solver, root
 from .._info import Info
-from .._solver import ARITHMETIC_ROUNDINGS, MAX_MEAN_SHIFT, Status, first_fault
+from .._solver import ARITHMETIC_ROUNDINGS, MAX_MEAN_SHIFT, Form, Status, first_fault, flat_slopes
 
 # If float32 may leave the log weights further off than this, their errors are worked out.
 MAX_WEIGHT_ERROR = 0.01
@@ -59,6 +59,8 @@ def narrowest(cov: Covariance, exact_rows: Array, live: Array, implementation: s
         exact_rows.shape[-1],
         exact_rows.dtype,
     )
+    if cov._form == Form.TRIANGULAR:
+        exact_rows += matmul(exact_rows, flat_slopes(cov._array, cov._form))
     reach = root(finite_part(cov, n), n, dtype, exact_rows, implementation).F
     reach = adjoint(ratio_or_zero(reach, jnp.abs(reach).max(-1, keepdims=True, initial=0)))
     F = as_cholesky(Factor._from_fields(reach), reach.shape[-2], dtype, implementation).factor

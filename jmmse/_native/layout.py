@@ -9,8 +9,8 @@ from .._base import Form
 SLOTS = (
     *("prior_mean", "prior", "flat", "H", "y", "noise", "mask", "map", "added", "transition", "process", "drift"),
     "earlier_status",
-    *("mean", "reading_mean", "posterior_factor", "cov", "var", "reading_cov", "reading_var", "innovation_var"),
-    *("log_evidence", "chi2", "dof"),
+    *("mean", "reading_mean", "posterior_factor", "cov", "var", "log_scale", "reading_cov", "reading_var"),
+    *("innovation_var", "log_evidence", "chi2", "dof"),
     *("gain", "multiplier", "precision", "status", "step"),
     *("mean_bar", "posterior_factor_bar", "posterior_slack_bar", "cov_bar", "var_bar", "log_evidence_bar", "chi2_bar"),
     *("prior_mean_bar", "prior_bar", "slack_bar", "H_bar", "y_bar", "noise_bar"),
@@ -21,8 +21,8 @@ SLOTS = (
 
 
 def input_slot(name: str) -> str:
-    """Of a field of a `Problem` or a `Series`. A series' slack shares the slot of its covariance."""
-    return "prior_mean" if name == "mean" else name.removesuffix("_slack")
+    """Of a field of a `Problem` or a `Series`. The slack of a process noise shares its slot."""
+    return {"mean": "prior_mean", "prior_slack": "slack", "process_slack": "process"}.get(name, name)
 
 
 def output_slot(name: str) -> str:

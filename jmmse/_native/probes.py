@@ -16,7 +16,17 @@ STEPS = 19  # more than one block, and no whole number of them
 
 OF_MODEL = frozenset(
     {"prior", "flat", "H", "noise", "mask", "map", "added", "transition", "process"}
-    | {"posterior_factor", "cov", "var", "reading_cov", "reading_var", "innovation_var", "gain", "precision"}
+    | {
+        "posterior_factor",
+        "cov",
+        "var",
+        "log_scale",
+        "reading_cov",
+        "reading_var",
+        "innovation_var",
+        "gain",
+        "precision",
+    }
 )
 
 
@@ -41,8 +51,10 @@ def draw(layout: Layout, events: Mapping[str, Any], models: int) -> dict[str, np
 def _ordinary(
     layout: Layout, slot: str, shape: tuple[int, ...], dtype: np.dtype, rng: np.random.Generator
 ) -> np.ndarray:
-    if slot in ("mask", "flat"):
-        return rng.random(shape) < (0.9 if slot == "mask" else 0)
+    if slot == "mask":
+        return rng.random(shape) < 0.9
+    if layout.is_series and slot in ("flat", "added"):
+        return np.zeros(shape)
     if slot.endswith("status"):
         return np.full(shape, Pending.MODEL)
     a: Any = rng.normal(size=shape) + (1j * rng.normal(size=shape) if dtype.kind == "c" else 0)
@@ -74,11 +86,11 @@ def _harden(layout: Layout, slot: str, a: np.ndarray) -> np.ndarray:
     if slot == "prior":
         a[VAGUE] *= HARDNESS if form in (Form.DIAGONAL, Form.DENSE) else HARDNESS**0.5
         if layout.is_series:
-            a[FLAT, ..., 0, :] = 0
+            a[FLAT, ..., 0, :] = np.eye(1, a.shape[-1])
         elif form != Form.FACTOR:
             a[FLAT, ..., 0, 0] = np.inf
     elif slot == "flat":
-        a[FLAT, ..., 0, 0] = True
+        a[FLAT, ..., 0, 0] = 1
     elif slot == "noise" and form == Form.DIAGONAL:
         a[PRECISE, ..., 0, 0], a[EXACT, ..., 0, 0] = 1 / HARDNESS, 0
     elif slot == "noise":

@@ -44,6 +44,7 @@ from .._solver import (
     Solution,
     Status,
     first_fault,
+    is_slanted,
     observed,
     solve,
     split_flat,
@@ -128,7 +129,7 @@ def _refine(target: Target, added_rows: int, implementation: str, args: tuple[Pr
     residual, terms = y - matmul(H, start), matmul(jnp.abs(H), jnp.abs(first.mean))
     largest = ((jnp.abs(residual) + u * terms) * weights).max(-2, keepdims=True, initial=0)
     unit = _positive(jnp.maximum(largest, first.noise_sd(first.misfit)))
-    flat = split_flat(p.prior, p.prior_form, H.shape[-1])[0]
+    flat = split_flat(p.prior, p.prior_form, H.shape[-1])[0] & ~is_slanted(p)
     s = solve(in_units(unit, residual, jnp.where(flat, 0, p.mean - start)), implementation, ["precision"])
 
     def chi2_of_rounding(values: Array) -> Array:

@@ -61,7 +61,8 @@ def kalman_filter(
 
     Args:
         prior: The first state, before y[0] is seen. A variance of ``inf`` is an exact diffuse start. A coordinate that
-            the data so far leave open then has variance ``inf``.
+            the data so far leave open then has variance ``inf``. Any state, moved on by `Gaussian.affine`, is the prior
+            of the later readings.
         H: Shape ``(..., m, n)``.
         y: Shape ``(..., T, m)``.
         noise: The covariance of v, in any form that `Gaussian` takes. A variance of 0 is an exact observation and
@@ -93,8 +94,8 @@ def kalman_filter(
 def kalman_smoother(prior: Gaussian, H: Any, y: Any, **model: Unpack[Model]) -> tuple[Gaussian, SeriesInfo]:
     """The distribution of each state given the whole series.
 
-    The arguments and the results are those of `kalman_filter`, and so is the evidence. A series must determine every
-    direction in which its prior is flat.
+    The arguments and the results are those of `kalman_filter`, and so is the evidence. A coordinate that the whole
+    series leaves open has variance ``inf``.
 
     >>> walk = dict(transition=[[1.0]], process_noise=2.0)
     >>> y = np.ma.masked_invalid([[1.0], [np.nan], [3.0], [np.nan]])
@@ -142,7 +143,7 @@ def kalman_sample(
     """Whole paths of the state given all of y, of shape ``(*shape, ..., T, n)``.
 
     The other arguments and the `SeriesInfo` are those of `kalman_smoother`. Each further path costs one pass over the
-    means. For a fixed key the paths are differentiable.
+    means. For a fixed key the paths are differentiable. A coordinate that the series leaves open is NaN.
 
     >>> y = np.ma.masked_invalid([[1.0], [np.nan], [3.0]])
     >>> start, walk = jmmse.Gaussian([0.0], np.inf), dict(noise=0.0, transition=[[1.0]], process_noise=2.0)
@@ -195,7 +196,7 @@ def _compiled(
         result, summaries = as_readings(results, s, is_complex)
     else:
         results = run(s, (*OF_STATES, *OF_FIT))
-        result, summaries = as_states(results, is_complex, implementation)
+        result, summaries = as_states(results, s, is_complex)
     info = as_info(results, is_complex)
     return result, summaries if summarise else None, info, info.ok.all()
 
@@ -205,7 +206,7 @@ def _paths(
     key: Array, arguments: Arguments, shape: tuple[int, ...], implementation: str | None
 ) -> tuple[Array, SeriesInfo, Array]:
     s = as_series(paths.perturbed(key, arguments, math.prod(shape), implementation), True, implementation)
-    results = paths.as_paths(run(s, ("mean", *OF_FIT)))
+    results = paths.as_paths(run(s, ("mean", "var", *OF_FIT)))
     drawn = embedding.complex_rows(results["mean"][..., None])[..., 0] if arguments.is_complex else results["mean"]
     info = as_info(results, arguments.is_complex)
     return drawn.reshape(shape + drawn.shape[1:]), info, info.ok.all()

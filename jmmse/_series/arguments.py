@@ -22,6 +22,7 @@ from .._arguments import (
 from .._base import float_type
 from .._covariance import Covariance, as_covariance
 from .._gaussian import Gaussian
+from .dynamics import as_transition
 
 STEPS = "steps"
 
@@ -74,7 +75,7 @@ def checked(
     m = _check_matrices("H", H, np.shape(matrices), None, prior)
     values, y_present = split_mask(y, "y")
     steps = _check_y(np.shape(values), m, indexable("H", H), indexable("y", y))
-    A = as_array(transition, "transition")
+    A = as_transition(transition)
     _check_matrices("transition", transition, A.shape, n, prior)
     noise, process_noise = as_covariance(noise, "noise"), as_covariance(process_noise, "process_noise")
     noise._check_size(m, "noise", f"H has {m} rows")

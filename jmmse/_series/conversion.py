@@ -1,5 +1,6 @@
 """From checked arguments to a `Series`, and from its results to a `Gaussian`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,26 +11,29 @@ from jax import Array, lax
 from .._base import (
     Results,
     as_factor_of,
-    diagonal,
+    as_result_of,
     diagonal_matrix,
     finite,
     gram,
     hermitian,
     lower_in_value,
+    matmul,
     only_tangent,
+    real_type,
     vanishing,
     with_rank,
 )
-from .._covariance import Cholesky, Covariance, Forecast, LeftOut
-from .._gaussian import Gaussian, as_cholesky, finite_part, flat_coordinates, for_solver
-from .._solver import Form, Solution, is_regular, without_observations
+from .._covariance import Cholesky, Covariance, Forecast, LeftOut, with_open
+from .._gaussian import FlatPart, Gaussian, as_cholesky, finite_part, flat_coordinates, for_solver
+from .._solver import Form, Solution, is_regular, split_flat, without_observations
 from . import embedding
 from .arguments import Arguments
+from .dynamics import semidefinite, without_residues
 from .info import SeriesInfo
 from .problem import OF_FIT, Options, Series
 
-# The most that is left of the sine of a small multiple of π in float64.
-SINE_RESIDUE = 2.0**-47
+# The least that a flat column is scaled by, as a logarithm. Its flag holds the rest.
+LEAST_LOG_SCALE = -40.0
 
 
 def as_series(a: Arguments, smooth: bool, implementation: str | None) -> Series:
@@ -50,12 +54,14 @@ def as_series(a: Arguments, smooth: bool, implementation: str | None) -> Series:
         return timed(jnp.broadcast_to(column, (*column.shape[:-2], k, 1)), embedding.real_variances)
 
     prior, process = for_solver(a.prior._cov), for_solver(a.process_noise)
-    flat = flat_coordinates(prior, n)
-    prior_factor, prior_slack = _factor_and_slack(finite_part(prior, n), n, dtype, implementation)
+    prior_factor, prior_slack, flat = _prior_columns(prior, n, dtype, implementation)
+    added = None
     if process._form == Form.DIAGONAL:
         Q, Q_slack = variances(process, n), None
     else:
         factor, slack = _factor_and_slack(process, n, dtype, implementation)
+        if process._form == Form.DENSE:
+            factor, added = semidefinite(process._operands(dtype)[0], factor)
         Q, Q_slack = timed(factor, embedding.real_factor), timed(slack, embedding.real_covariance)
     if a.noise._form == Form.DIAGONAL:
         R = variances(a.noise, m)
@@ -72,42 +78,55 @@ def as_series(a: Arguments, smooth: bool, implementation: str | None) -> Series:
     )
     return Series(
         mean=at_first(a.prior._mean.astype(dtype)[..., None], embedding.real_column),
-        prior=at_first(jnp.where(flat & jnp.isfinite(prior_factor), 0, prior_factor), embedding.real_factor),
-        prior_slack=at_first(jnp.where(flat | flat.mT, 0, prior_slack), embedding.real_covariance),
+        prior=at_first(prior_factor, embedding.real_factor),
+        prior_slack=at_first(prior_slack, embedding.real_covariance),
         flat=at_first(flat, embedding.for_both_parts),
         H=timed(jnp.asarray(a.H, dtype), embedding.real_matrix),
         y=timed(jnp.asarray(a.y, dtype)[..., None], embedding.real_column),
         noise=R,
         mask=timed(None if a.mask is None else a.mask[..., None], embedding.for_both_parts),
-        transition=timed(_without_residues(a.transition.astype(dtype)), embedding.real_matrix),
+        transition=timed(without_residues(a.transition.astype(dtype)), embedding.real_matrix),
         process=Q,
         process_slack=Q_slack,
+        added=timed(added, embedding.real_variances),
         drift=timed(None if a.drift is None else a.drift.astype(dtype)[..., None], embedding.real_column),
         options=options,
     )
 
 
-def as_states(results: Results, is_complex: bool, implementation: str | None) -> tuple[Gaussian, Solution]:
+def as_states(results: Results, s: Series, is_complex: bool) -> tuple[Gaussian, Solution]:
     """The states, and their cov and var, which cost less than through the factor."""
-    mean, var = results["mean"][..., None], results["var"][..., None]
-    n = mean.shape[-2]
-    F, slack, cov = (results[name].reshape(*var.shape[:-2], n, n) for name in ("factor", "slack", "cov"))
-    # An open coordinate has no derivative.
-    markers = lax.stop_gradient(jnp.diagonal(F, 0, -2, -1)[..., None])
-    is_open = jnp.isinf(markers)
-    slack, F = jnp.where(is_open | is_open.mT, 0, slack), jnp.where(is_open, 0, F)
-    if is_complex:
+    mean, var, log_scale = (results[name][..., None] for name in ("mean", "var", "log_scale"))
+    columns, slack, cov = (results[name].reshape(*var.shape[:-2], s.n, s.n) for name in ("factor", "slack", "cov"))
+    columns, log_scale = lax.stop_gradient((columns, log_scale))
+    is_flat, F = split_flat(columns, Form.TRIANGULAR, s.n)
+    entries = jnp.tril(jnp.where(is_flat.mT, columns, 0), -1)
+    if is_complex:  # the two parts of a coordinate are flat together
         mean, var = embedding.complex_rows(mean), embedding.complex_variances(var)
-        is_open, markers = is_open[..., ::2, :], markers[..., ::2, :]
         cov, slack = embedding.complex_covariance(cov), embedding.complex_covariance(slack)
-        zero = jnp.zeros((n // 2, 1), mean.dtype)
-        F = without_observations(zero, embedding.complex_rows(F), None, Form.FACTOR, implementation).factor
+        F = embedding.complex_rows(jnp.where(is_flat, F * math.sqrt(0.5), F))
+        F = without_observations(
+            jnp.zeros_like(F, shape=(s.n // 2, 1)), F, None, Form.FACTOR, s.options.implementation
+        ).factor
+        is_flat, entries, log_scale = (
+            is_flat[..., ::2, :],
+            embedding.complex_rows(entries)[..., ::2],
+            log_scale[..., ::2, :],
+        )
+    flat = _without_derivative(FlatPart(is_flat, entries, log_scale), s)
     # As in the solver, a regular factor has the derivative, and otherwise the slack has.
-    F = lax.stop_gradient(F)
-    regular = is_regular(F + diagonal_matrix(is_open))
-    F = as_factor_of(F + diagonal_matrix(is_open), gram(finite(F)) + jnp.where(regular, slack, 0))
-    covariance = Cholesky._from_fields(jnp.where(diagonal_matrix(is_open), markers, F), jnp.where(regular, 0, slack))
-    return Gaussian._from_fields(mean[..., 0], covariance), Solution(cov=cov, var=var)
+    regular, slack = is_regular(F), flat.reduced_slack(slack)
+    F = as_factor_of(F, gram(finite(F)) + jnp.where(regular, slack, 0))
+    return Gaussian._from_column(mean, flat.beside(F, jnp.where(regular, 0, slack))), Solution(cov=cov, var=var)
+
+
+def _without_derivative(flat: FlatPart, s: Series) -> FlatPart:
+    """The recursion does not differentiate flat columns. A loss that reads them gets NaN in whatever could turn them."""
+    inputs = [a[..., None] for a in (s.H, s.transition, s.prior)]
+    marks = jnp.where(flat.is_flat, jnp.nan, 0).astype(flat.log_scale.dtype)
+    missing = vanishing(lambda marks, *inputs: as_result_of(inputs, marks), marks, *inputs)
+    entries = flat.entries + jnp.where(flat.entries != 0, missing.mT, 0)
+    return FlatPart(flat.is_flat, entries, flat.log_scale + missing)
 
 
 def as_readings(results: Results, s: Series, is_complex: bool) -> tuple[Gaussian, Solution]:
@@ -116,8 +135,7 @@ def as_readings(results: Results, s: Series, is_complex: bool) -> tuple[Gaussian
     mean, var = results["reading_mean"][..., None], (results["reading_var"] + noise_var)[..., None]
     signal = results["reading_cov"].reshape(*results["reading_cov"].shape[:-1], s.m, s.m)
     R = s.noise.reshape(*s.noise.shape[:-1], s.m, s.m) if s.options.dense_noise else diagonal_matrix(s.noise[..., None])
-    is_open = var == jnp.inf
-    cov = jnp.where(is_open | is_open.mT, diagonal_matrix(jnp.where(is_open, jnp.inf, 0)), signal + hermitian(R))
+    cov = with_open(signal + hermitian(R), var == jnp.inf)
     if is_complex:
         mean, var, cov = (
             embedding.complex_rows(mean),
@@ -140,15 +158,20 @@ def as_info(results: Results, is_complex: bool) -> SeriesInfo:
     return SeriesInfo(step, log_evidence, status, chi2 / parts, dof / parts, is_complex)
 
 
-def _without_residues(A: Array) -> Array:
-    """A rotation by π holds two sines of about 1e-16, through which data would determine a state that they never see.
-
-    One tiny entry may only reflect its states' units. A change of units cannot make both of a mirrored pair tiny.
-    """
-    size = jnp.abs(lax.stop_gradient(A))
-    on_diagonal = diagonal(size)
-    is_residue = jnp.maximum(size, size.mT) < SINE_RESIDUE * jnp.minimum(on_diagonal, on_diagonal.mT)
-    return jnp.where(is_residue & (size != 0) & (size.mT != 0), only_tangent(finite(A)), A)
+def _prior_columns(prior: Covariance, n: int, dtype: Any, implementation: str | None) -> tuple[Array, Array, Array]:
+    """The fields `prior`, `prior_slack` and `flat`, as matrices and a column. The first two may be complex."""
+    is_flat = flat_coordinates(prior, n)
+    F, slack = _factor_and_slack(finite_part(prior, n), n, dtype, implementation)
+    columns, flags = diagonal_matrix(is_flat).astype(dtype), is_flat.astype(real_type(dtype))
+    if isinstance(prior, Cholesky):
+        prior = jax.tree.map(lambda a: a.astype(dtype), prior)
+        flags += jnp.maximum(LEAST_LOG_SCALE - lax.stop_gradient(prior._log_scale()), 0)
+        columns = matmul(prior._directions(), prior._mixing()) * jnp.exp(prior._log_scale() + flags - 1).mT
+    if jnp.iscomplexobj(F):  # `real_factor` halves a covariance, but a flat direction must keep its density
+        columns *= math.sqrt(2)
+    if prior._form != Form.FACTOR:
+        F = jnp.where(is_flat.mT & jnp.isfinite(F), columns, F)
+    return F, jnp.where(is_flat | is_flat.mT, 0, slack), flags
 
 
 def _factor_and_slack(cov: Covariance, n: int, dtype: Any, implementation: str | None) -> tuple[Array, Array]:

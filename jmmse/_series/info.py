@@ -12,12 +12,9 @@ from .._solver import Status
 
 CAUSES = {
     Status.INVALID_PRIOR: "the prior holds NaN or inf, or its covariance has a negative variance or is not symmetric "
-    "and positive semidefinite. Or it is a filter's state that is still flat in a direction that is no coordinate: "
-    "run the filter on both parts of the series at once.",
+    "and positive semidefinite.",
     Status.INVALID_NOISE: "the noise has a negative or NaN variance, or is a matrix that is not symmetric and, apart "
     "from rows of zeros, positive definite at this precision. Give a table of variances as jmmse.Diagonal.",
-    Status.UNDETERMINED: "the prior is flat in a direction that the whole series says nothing about. Give that "
-    "coordinate a finite prior variance, or add observations.",
     Status.CONTRADICTORY: "an exact observation in y (noise 0) contradicts what the prior and the earlier ones hold "
     "to be certain. Give the noise or the process noise a positive variance.",
     Status.OVERFLOW: "a number in the series or in its states is too large for this precision. Rescale to units "
@@ -25,7 +22,8 @@ CAUSES = {
     "prior or a missing observation, give a variance of inf.",
     Status.ILL_CONDITIONED: "rounding H or the transition could change the answer: a column of H is far from 0 beside "
     "its spread, rows are nearly dependent, or a large state is carried for many steps with next to no process noise. "
-    "Subtract a reference from such a column or state, or make a vague prior flat with a variance of inf.",
+    "Or exact readings are too large beside their changes. Subtract a reference from such a column, state or reading, "
+    "or make a vague prior flat with a variance of inf.",
     Status.IMPRECISE_COVARIANCE: "the covariance of the prior or of the process noise is so nearly singular that "
     "rounding its entries could change the answer. Give it as jmmse.Factor, or make a coordinate of the prior flat "
     "with a variance of inf in place of a huge one.",

@@ -13,7 +13,7 @@ from .. import _native
 from .._base import Form, Results, Target, batch_of, in_turns, sum_to
 from .problem import DATA, OF_MODEL, Series, describe_output
 
-INPUTS = ("mean", "prior", "flat", "H", "y", "noise", "mask", "transition", "process", "drift")
+INPUTS = ("mean", "prior", "flat", "H", "y", "noise", "mask", "transition", "process", "added", "drift")
 MAX_ENTRIES = 2**24  # of one step's matrix, since the kernel indexes a block of steps with an int
 # A GPU gives a series one thread. Beyond this many states, or rows of dense noise, plain JAX is its default.
 MAX_GPU_STATES, MAX_GPU_DENSE_ROWS = 16, 64

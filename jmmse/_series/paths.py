@@ -10,7 +10,7 @@ from jax import Array
 
 from .._base import Results, eye_like
 from .._covariance import Covariance, Dense
-from .._gaussian import Gaussian, draw, finite_part, for_solver
+from .._gaussian import Gaussian, draw_finite, for_solver
 from .arguments import Arguments
 from .problem import OF_FIT
 
@@ -21,7 +21,7 @@ def perturbed(key: Array, a: Arguments, count: int, implementation: str | None) 
 
     def disturbance(key: Array, cov: Covariance, *shape: int) -> Array:
         zeros = jnp.zeros((count, *a.batch_shape, *shape, 1), a.dtype)
-        draws = draw(key, zeros, finite_part(for_solver(cov), shape[-1]), implementation)[..., 0]
+        draws = draw_finite(key, zeros, for_solver(cov), implementation)[..., 0]
         return jnp.pad(draws, [(1, 0)] + [(0, 0)] * (draws.ndim - 1))
 
     noise = a.noise
@@ -46,5 +46,6 @@ def as_paths(results: Results) -> Results:
         "status": jnp.where(is_first_failure, status, 0).max(0),
         "step": jnp.where(is_first_failure, step, -1).max(0),
     }
-    numbers = {name: results[name][0] for name in OF_FIT if name not in verdict} | {"mean": results["mean"][1:]}
+    drawn = jnp.where(results["var"] == jnp.inf, jnp.nan, results["mean"][1:])
+    numbers = {name: results[name][0] for name in OF_FIT if name not in verdict} | {"mean": drawn}
     return verdict | {name: jnp.where(failed, jnp.nan, a) for name, a in numbers.items()}

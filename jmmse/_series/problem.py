@@ -33,13 +33,14 @@ class Options:
 class Series:
     """A batch of series x[t+1] = A x[t] + drift + w, y[t] = H x[t] + v, or a tangent of one, with None for zero.
 
-    A factor has no derivative. Its *slack*, which is added to its covariance and is zero in value, has them all.
+    A factor's finite columns have no derivative. Its *slack*, which is added to its covariance and is zero in value,
+    has them all.
     """
 
     mean: Any  # n
-    prior: Any  # n x r, a factor that is zero on the flat coordinates
+    prior: Any  # n x r, a factor. With flat columns it is triangular, and the others are 0 in the flat coordinates.
     prior_slack: Any  # n x n
-    flat: Any  # n
+    flat: Any  # n, the flag of each column: see plain/rotation.py
     H: Any  # m x n
     y: Any  # m
     noise: Any  # m, or m x m
@@ -47,6 +48,7 @@ class Series:
     transition: Any  # n x n
     process: Any  # n, or n x r
     process_slack: Any  # n x n, or None beside variances
+    added: Any  # n, the variances that made a dense process noise semidefinite, or None
     drift: Any  # n, or None
     options: Options = dataclasses.field(metadata={"static": True})
 
@@ -98,24 +100,25 @@ class Series:
         return a.reshape(*a.shape[:-1], rows, a.shape[-1] // rows)
 
 
-MODEL = ("prior", "prior_slack", "flat", "H", "noise", "mask", "transition", "process", "process_slack")
+MODEL = ("prior", "prior_slack", "flat", "H", "noise", "mask", "transition", "process", "process_slack", "added")
 DATA = ("mean", "y", "drift")
-DIFFERENTIABLE = (*DATA, "prior_slack", "H", "noise", "transition", "process", "process_slack")
+DIFFERENTIABLE = (*DATA, "prior", "prior_slack", "H", "noise", "transition", "process", "process_slack")
 
-# The results. `slack` is zero, and has the derivatives of `cov`. `step` is where a series failed, or -1.
+# The results. `factor` and `log_scale` are as in `Cholesky`. `slack` is zero, and has the derivatives of `cov`, and
+# of the finite part of an open coordinate. `step` is where a series failed, or -1.
 # `innovation_var` is inf for a *diffuse* row, which determines a flat direction. It is 0 for a row that is missing,
 # and for a *redundant* one, which is exact and whose value was already known.
-OF_STATES = ("mean", "factor", "slack", "cov", "var")
+OF_STATES = ("mean", "factor", "log_scale", "slack", "cov", "var")
 # Those of Hx at each step, given the steps before it and whatever the mask. An open one has variance inf.
 OF_READINGS = ("reading_mean", "reading_cov", "reading_var")
 OF_FIT = ("log_evidence", "chi2", "dof", "status", "step")
-OF_MODEL = frozenset({"factor", "slack", "cov", "var", "reading_cov", "reading_var", "innovation_var"})
+OF_MODEL = frozenset({"factor", "log_scale", "slack", "cov", "var", "reading_cov", "reading_var", "innovation_var"})
 
 
 def describe_output(name: str, s: Series) -> Output:
     """The shape and the type of a result."""
     size = s.m if name in (*OF_READINGS, "innovation_var") else s.n
-    entries = size if name.endswith(("mean", "var")) else size**2
+    entries = size if name.endswith(("mean", "var", "scale")) else size**2
     dtype = jnp.int32 if name in ("status", "step") else s.y.dtype
     event = (1, 1) if name in OF_FIT else (s.steps, entries)
     return Output.over(name, s.model_batch if name in OF_MODEL else s.batch, event, dtype)

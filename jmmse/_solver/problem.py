@@ -61,7 +61,8 @@ class Problem:
     """A batch of problems y = Hθ + w, or a tangent or cotangent of one, with None for zero.
 
     ``slack`` is added to a prior that is given as a factor. Its value is always zero: it carries
-    the derivatives that a singular factor cannot. The noise is diagonal or dense.
+    the derivatives that a singular factor cannot. The noise is diagonal or dense. A triangular prior
+    may be flat in any direction: see `flat_slopes`.
     """
 
     mean: Any  # (n, 1)

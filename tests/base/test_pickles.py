@@ -17,7 +17,8 @@ import jmmse
 from jmmse._base import Pytree
 from jmmse._covariance import Dense
 
-STORED = pickle.loads((Path(__file__).parent / "stored/version_0.pickle").read_bytes())
+VERSIONS = [pickle.loads((Path(__file__).parent / f"stored/version_{k}.pickle").read_bytes()) for k in range(2)]
+STORED = VERSIONS[0]
 
 
 class PublicOnly(pickle.Unpickler):
@@ -34,12 +35,12 @@ def _float64():
 
 def test_the_file_holds_every_public_class():
     classes = {name for name in jmmse.__all__ if isinstance(getattr(jmmse, name), type)}
-    assert {type(value).__name__ for value, _ in STORED.values()} == set(ATTRIBUTES) <= classes
+    assert {type(value).__name__ for value, _ in VERSIONS[-1].values()} == set(ATTRIBUTES) <= classes
 
 
-@pytest.mark.parametrize("name", STORED)
-def test_a_pickle_of_version_0_opens_and_is_stored_again_by_public_names(name):
-    value, expected = STORED[name]
+@pytest.mark.parametrize("version, name", [(k, name) for k, stored in enumerate(VERSIONS) for name in stored])
+def test_an_earlier_pickle_opens_and_is_stored_again_by_public_names(version, name):
+    value, expected = VERSIONS[version][name]
     again = PublicOnly(io.BytesIO(pickle.dumps(value))).load()
     assert type(again) is type(value) is getattr(jmmse, type(value).__name__)
     if isinstance(value, Pytree):
@@ -52,8 +53,9 @@ def test_a_pickle_of_version_0_opens_and_is_stored_again_by_public_names(name):
             assert_array_equal(found, expected[attribute], err_msg=attribute)
 
 
-def test_a_posterior_of_version_0_is_the_next_prior():
-    post, _ = jmmse.posterior(STORED["posterior"][0], H, Y, noise=0.5, check=False)
+@pytest.mark.parametrize("stored", VERSIONS)
+def test_an_earlier_posterior_is_the_next_prior(stored):
+    post, _ = jmmse.posterior(stored["posterior"][0], H, Y, noise=0.5, check=False)
     mean, cov, _ = gain_form(np.array([1.0, -1]), P, H, Y[0], 0.25 * np.eye(3))
     chex.assert_trees_all_close((post.mean[0], post.cov[0]), (mean, cov), atol=1e-5)
 

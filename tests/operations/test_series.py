@@ -11,6 +11,7 @@ import statsmodels.api as sm
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.linalg import block_diag, companion
 from series_reference import random_series, stacked
 
 import jmmse
@@ -149,16 +150,55 @@ def test_what_a_flat_start_leaves_open(implementation):
     assert_allclose(info.log_evidence, Gaussian(np.zeros(2), [[4.0, 2], [2, 4]]).log_prob([4.0, 1.0]))
 
 
-def test_a_state_whose_flat_direction_is_no_coordinate_can_be_read_and_is_refused_as_a_prior(implementation):
-    """After one reading and a gap, the level less the slope is known, though neither is."""
-    prior, y = Gaussian(np.zeros(3), Diagonal([np.inf, np.inf, 2])), np.ma.masked_invalid([[3.0], [np.nan]])
-    model = dict(noise=1.0, transition=np.eye(3) + np.diag([1, 0], 1), process_noise=0.0, implementation=implementation)
-    last = kalman_filter(prior, np.eye(1, 3), y, **model)[0][-1]
-    assert_allclose([last.var, np.diag(last.factor) ** 2, last.affine(np.eye(4, 3)).var[:3]], [[np.inf, np.inf, 2]] * 3)
-    assert_allclose(last.marginal([2]).expand(()).cov, [[2]])
-    for state in last, last.affine(np.eye(3)):
-        with pytest.raises(jmmse.EstimationError, match=r"INVALID_PRIOR.*still flat"):
-            kalman_filter(state, np.eye(1, 3), y, **model)
+@pytest.mark.parametrize(
+    "implementation, complex_",
+    [("native", False), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("native", True), ("xla", False)])],
+)
+def test_a_filter_goes_on_from_a_state_that_is_still_flat(implementation, complex_):
+    s = random_series(np.random.default_rng(10), 12, 4, 1, complex_, flat=(0, 1, 3))
+    s.seen[:4] = [[True], [False], [True], [True]]
+    (mean, cov, log_evidence, _), steps = s.smoothed(), np.arange(12)
+    early, _ = s.run(kalman_filter, implementation=implementation)
+    for cut in 1, 2, 3:
+        _, first = s.until(cut - 1).run(kalman_filter, implementation=implementation)
+        prior = early[cut - 1].affine(s.A[cut - 1], s.drift[cut - 1], noise=s.Q[cut - 1])
+        H, y, R, A, Q, drift, seen = (np.roll(a, -cut, 0) for a in s[2:-1])  # at one length, to compile once
+        model = dict(noise=R, transition=A, process_noise=Q, drift=drift, mask=seen & (steps < 12 - cut)[:, None])
+        late, second = kalman_smoother(prior, H, y, implementation=implementation, **model)
+        assert np.isinf(prior.var).all()
+        assert_allclose(late.mean[:-cut], mean[cut:], atol=1e-8)
+        assert_allclose(late.cov[:-cut], cov[cut:], atol=1e-8)
+        assert_allclose(first.log_evidence + second.log_evidence, log_evidence)
+
+
+@pytest.mark.parametrize("real", [np.float32, np.float64])
+def test_a_season_is_resumed_within_its_first_year(real):
+    A = block_diag([[1, 1], [0, 0.9]], companion(np.ones(12))).astype(real)
+    H, y = real(np.isin(np.arange(13), [0, 2])[None]), real(np.random.default_rng(11).normal(size=(30, 1)))
+    model, steps = dict(noise=0.5, transition=A, process_noise=0.1), np.arange(30)[:, None]
+    whole, info = kalman_filter(Gaussian(np.zeros(13, real), np.inf), H, y, **model)
+    assert_allclose(whole[:12].affine(H).var, 0.5, rtol=1e-4)  # though no component is known
+    for cut in 1, 6, 12:
+        first = kalman_filter(Gaussian(np.zeros(13, real), np.inf), H, y, mask=steps < cut, **model)[1]
+        prior = whole[cut - 1].affine(A, noise=0.1)
+        late, second = kalman_filter(prior, H, np.roll(y, -cut), mask=steps < 30 - cut, **model)
+        assert_allclose([late.mean[29 - cut], late.std[29 - cut]], [whole.mean[-1], whole.std[-1]], atol=1e-3)
+        assert_allclose(first.log_evidence + second.log_evidence, info.log_evidence, rtol=1e-5)
+
+
+def test_the_smoother_leaves_open_what_the_series_does(implementation):
+    """Only the sum of the first two states is seen. The third is forgotten unseen, and the last is damped for long."""
+    A, y = np.diag([1, 1, 0, 0.1]), np.random.default_rng(12).normal(size=(400, 1))
+    model = dict(noise=2.0, process_noise=0.5, implementation=implementation)
+    states, info = kalman_smoother(Gaussian(np.zeros(4), np.inf), [[1.0, 1, 0, 0]], y, transition=A, **model)
+    sum_of_two = sm.tsa.UnobservedComponents(y, "llevel", use_exact_diffuse=True).smooth([2.0, 1.0])
+    assert_allclose(states.var[:2], [[np.inf] * 4, [np.inf, np.inf, 0.5, np.inf]])
+    assert np.isinf(states.var[:, 3]).all()
+    seen = states.affine([[1.0, 1, 0, 0]])
+    assert_allclose(
+        [seen.mean[:, 0], seen.var[:, 0]], [*sum_of_two.smoothed_state, *sum_of_two.smoothed_state_cov[0]], atol=1e-7
+    )
+    assert_allclose(info.log_evidence, sum_of_two.llf + np.log(2 * np.pi) / 2 - np.log(2) / 2)
 
 
 @pytest.mark.parametrize("real", [np.float32, np.float64])
@@ -249,8 +289,6 @@ def test_the_message_gives_the_series_and_the_step():
     info = jax.jit(lambda y: kalman_filter(Gaussian([0.0], 1.0), [[1.0]], y, **WALK)[1])(y)
     with pytest.raises(jmmse.EstimationError, match=r"at index 1, has status INVALID_Y at step 4: .* mask="):
         pickle.loads(pickle.dumps(info)).raise_if_failed()
-    with pytest.raises(jmmse.EstimationError, match="UNDETERMINED at step 0: the prior is flat"):
-        kalman_smoother(FLAT, [[1.0, 0.0]], [[1.0]], **TREND)
 
 
 # Arguments

@@ -89,9 +89,7 @@ def test_flat_coordinates_stay_flat():
     one, both, slanted, neither = np.asarray(g.affine(A, noise=1.0).cov)
     assert_allclose([one, both, neither], [np.diag([np.inf, 17]), np.diag([np.inf, np.inf]), [[5, 8], [8, 17]]])
     assert np.isinf(np.diag(slanted)).all()
-    # Twice its first row less its second is known, so it is no flat prior.
-    _, info = jmmse.posterior(g.affine(A, noise=1.0), np.eye(2), [0.0, 0.0], noise=1.0, check=False)
-    assert info.ok.tolist() == [True, True, False, True]
+    assert_allclose(g.affine(A, noise=1.0).affine([[2.0, -1]]).var[:, 0], [np.inf, np.inf, 9, 5])
     assert_allclose(g.affine(A, noise=Diagonal([1.0, np.inf])).cov[3], np.diag([5, np.inf]))
     for same in (g, g.expand(())):
         assert_allclose(same.marginal([2, 0]).cov, np.diag([4, np.inf]))

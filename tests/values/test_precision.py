@@ -143,9 +143,8 @@ def test_a_singular_prior_is_proper_in_what_it_penalises():
     assert_allclose(g.affine(W.T).cov, np.eye(5), atol=1e-12)
     assert_allclose(2 * g.log_prob(x), np.linalg.slogdet(W.T @ W / (2 * np.pi))[1] - ((x @ W) ** 2).sum())
     assert_array_equal(np.isnan(g.sample(jax.random.key(0))), np.isinf(g.var))
-    assert np.isnan(g.cov).all()
-    with pytest.raises(jmmse.EstimationError, match="update it with posterior first"):
-        jmmse.posterior(g.expand(()), np.eye(7), x, noise=1.0)
+    assert_allclose(g.cov, np.diag(g.var))
+    assert_allclose(g.expand(()).log_prob(x), g.log_prob(x))
 
 
 def test_variances_and_noise_are_simply_inverted():

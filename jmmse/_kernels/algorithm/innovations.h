@@ -16,10 +16,11 @@ class Innovations {
     pivot_Z = arena.take(n);
   }
 
-  // Leaves the prior in `in` with variance 1 on its flat coordinates, and Hermitian if it is dense.
+  // Leaves the prior in `in` with variance 1 on its flat coordinates, and Hermitian if it is dense. Slopes stay.
   JMMSE_INLINE void find(const Inputs& in, Orthogonalizer& orthogonalizer) {
     Form form = in.shape.prior_form;
     Matrix<Scalar> P = in.prior_matrix();
+    is_slanted = in.is_slanted();
     fill(Z, [&](int i, int j) INLINED { return identity(i, j); });
     each(0, n, [&](int j) INLINED {
       flat(j) = keep(in.is_flat(j), Real(1));
@@ -37,14 +38,16 @@ class Innovations {
     } else {
       if (form == kTriangular) {
         fill(P, [&](int i, int j)
-                    INLINED { return j > i ? Scalar(0) : select(is_flat(i) | is_flat(j), identity(i, j), P(i, j)); });
+                    INLINED { return j > i ? Scalar(0) : select(is_flat(i), identity(i, j), P(i, j)); });
       }
       valid = is_all_finite(P);
-      each(0, n, [&](int j) INLINED { spread(j) = square_root(row_square(P, j)); });
-      fill(root, P);
+      fill(root, [&](int i, int j)
+                     INLINED { return form == kTriangular ? select(is_flat(j), identity(i, j), P(i, j)) : P(i, j); });
+      each(0, n, [&](int j) INLINED { spread(j) = square_root(row_square(root, j)); });
       // Values are right in each coordinate's own unit. Derivatives are in that of the largest, as tangents are.
       auto order = in.shape.is_reverse() ? Orthogonalizer::kLongestFirst : Orthogonalizer::kLeastExplainedFirst;
       orthogonalizer.run(root, order, sd, Z, Z.columns(0, 0));
+      if (any(is_slanted)) subtract_slopes(P);
     }
     each(0, n, [&](int j) INLINED {
       sd(j) = select(is_flat(j), infinity(), sd(j));
@@ -64,12 +67,13 @@ class Innovations {
     if (in.shape.prior_form == kDiagonal) return everywhere(false);
     Matrix<Scalar> P = in.prior_matrix();
     bool is_dense = in.shape.prior_form == kDense;
+    Mask bounded = everywhere(true);
     Real variance = sum(0, P.cols, [&](int c) INLINED {
       Scalar HP = sum(0, n, [&](int j) INLINED { return in.H(i, j) * P(j, c); });
+      if (in.shape.prior_form != kFactor) bounded = bounded & ((magnitude(HP) == 0) | !is_flat(c));
       return is_dense ? real(HP * conj(in.H(i, c))) : abs2(HP);
     });
     Float rounding = kRankRoundings * in.given.roundoff;
-    Mask bounded = all_of(0, n, [&](int j) INLINED { return (magnitude(in.H(i, j)) == 0) | !is_flat(j); });
     Mask singular = !all_of(0, n, [&](int j) INLINED { return sd(j) != 0; });
     return bounded & singular & (variance < abs2(size_of(in.H, i)) * (is_dense ? rounding : rounding * rounding));
   }
@@ -81,9 +85,19 @@ class Innovations {
   Matrix<Scalar> root;  // Z L, for a prior given as a factor L
   Matrix<Real> sd, unresolved_sd;
   Matrix<Real> spread;  // the prior standard deviation of each coordinate, and 0 where it is flat
-  Mask valid;
+  Mask valid, is_slanted;
 
  private:
+  // Z = Z (I - S), so that no row of finite variance sees a flat direction.
+  JMMSE_INLINE void subtract_slopes(Matrix<Scalar> P) {
+    each(0, n, [&](int i) INLINED {
+      loop(0, n, [&](int j) INLINED {
+        Scalar seen = sum(j + 1, n, [&](int k) INLINED { return Z(i, k) * P(k, j); });
+        Z(i, j) = Z(i, j) - keep(is_flat(j), seen);
+      });
+    });
+  }
+
   // Cholesky elimination, taking first the coordinate that is least explained. Returns whether P is semidefinite.
   JMMSE_INLINE Mask decorrelate(Matrix<Scalar> P, Given given) {
     Matrix<Scalar> remainder = root;  // the covariance of the rows of Z that are left

@@ -107,6 +107,15 @@ struct Inputs {
     return (shape.prior_form == kDiagonal ? prior_variance(j) : real(prior(j, j))) == infinity();
   }
 
+  // Whether a flat direction is no coordinate: see `flat_slopes` in inputs.py.
+  JMMSE_INLINE Mask is_slanted() const {
+    if (shape.prior_form != kTriangular || !any(!team_all(shape.n, [&](int j) INLINED { return !is_flat(j); })))
+      return everywhere(false);
+    return !team_all(shape.n, [&](int i) INLINED {
+      return is_flat(i) | all_of(0, i, [&](int j) INLINED { return (magnitude(prior(i, j)) == 0) | !is_flat(j); });
+    });
+  }
+
   // Loads the model and its first data.
   JMMSE_INLINE void load(Group& group) {
     // Dense noise that all problems share is factored by the first group that uses this workspace.

@@ -13,6 +13,12 @@ struct Sensitivity {
   Matrix<Real> sd;                  // of each of the k rows; infinite where it is missing or flat
 };
 
+// What a path needs for the derivatives of a prior's slopes. The fast path takes no slopes, and leaves it empty.
+struct Slant {
+  Matrix<Scalar> Z_bar, prior_mean;
+  Mask is_slanted;
+};
+
 class Pullback {
  public:
   // `spent` is m x n memory that the path has finished with by the time that the sensitivity is known.
@@ -34,6 +40,10 @@ class Pullback {
 
   // Whether the posterior's factor or slack has a cotangent.
   JMMSE_INLINE bool has_factor() const { return shape.has(kPosteriorFactor); }
+
+  // The rows of X = [H; Z] that have a cotangent, and that cotangent.
+  JMMSE_INLINE int moving_rows() const { return m + slant.Z_bar.rows; }
+  JMMSE_INLINE Scalar& X_bar(int i, int j) const { return i < m ? H_bar(i, j) : slant.Z_bar(i - m, j); }
 
   JMMSE_OUTLINE void load(Group& group) {
     Matrix<Real> number = column.block(0, 1);
@@ -95,6 +105,7 @@ class Pullback {
                [&](int i, int c, Scalar value) INLINED { L_bar(i, c) = value * Real(2); });
       multiply(root_bar.rows, n, L_bar.cols, adjoint(s.Z), root_bar,
                [&](int i, int c, Scalar value) INLINED { L_bar(i, c) = L_bar(i, c) + value; });
+      if (shape.prior_form == kTriangular) through_flat_columns(s, L_bar);
       store_cotangent(group, kPriorBar, L_bar, always);
     }
     fill(slack_bar, [&](int i, int j) INLINED { return Sigma_bar(i, j) = Sigma_bar(i, j) + slack_bar(i, j); });
@@ -117,8 +128,17 @@ class Pullback {
   Matrix<Scalar> Sigma_bar;  // of the prior's block of Σ
   Matrix<Scalar> F, F_bar;   // the posterior's factor as it was stored
   Mask failed, regular;
+  Slant slant = {};
 
  private:
+  // dZ = -Z dS. The rows of the flat coordinates are no part of the prior.
+  JMMSE_INLINE void through_flat_columns(const Sensitivity& s, Matrix<Scalar> L_bar) {
+    auto is_flat = [&](int j) INLINED { return s.sd(m + j) == infinity(); };
+    multiply(slant.Z_bar.rows, n, n, adjoint(s.Z), slant.Z_bar, [&](int i, int j, Scalar value) INLINED {
+      L_bar(i, j) = keep(!is_flat(i), L_bar(i, j) - keep(slant.is_slanted & is_flat(j), value));
+    });
+  }
+
   JMMSE_INLINE bool has_cov() const { return shape.has(kCovBar) || shape.has(kVarBar) || has_factor(); }
 
   // A loss that leaves a failed problem out gives it a cotangent of 0, or NaN if it uses `where`.
@@ -153,9 +173,11 @@ class Pullback {
     multiply_vector(0, n, 0, n, cov, mean_bar, [&](int j, Scalar value) INLINED { pull(j) = value; });
     multiply_vector(0, k, 0, n, s.gain, mean_bar,
                     [&](int i, Scalar value) INLINED { d_bar(i) = value + s.multiplier(i) * (2 * chi2_bar); });
-    fill(H_bar, [&](int i, int j) INLINED {
-      return s.multiplier(i) * conj(pull(j)) - d_bar(i) * conj(s.mean(j)) + s.gain(i, j) * (2 * log_det_bar);
-    });
+    auto of_row = [&](int i, int j, Scalar theta) INLINED {
+      return s.multiplier(i) * conj(pull(j)) - d_bar(i) * conj(theta) + s.gain(i, j) * (2 * log_det_bar);
+    };
+    fill(H_bar, [&](int i, int j) INLINED { return of_row(i, j, s.mean(j)); });
+    fill(slant.Z_bar, [&](int i, int j) INLINED { return of_row(m + i, j, s.mean(j) - slant.prior_mean(j)); });
     auto outer = [&](int i, int j) INLINED { return (s.multiplier(i) * chi2_bar - d_bar(i)) * conj(s.multiplier(j)); };
     each(0, m, [&](int i) INLINED { noise_bar(i) = s.precision(i) * log_det_bar + real(outer(i, i)); });
     each(0, n, [&](int i) INLINED {
@@ -166,11 +188,11 @@ class Pullback {
     });
   }
 
-  // The transpose of dC = Γ dΣ Γᴴ - K dH C - (K dH C)ᴴ.
+  // The transpose of dC = Γ dΣ Γᴴ - Γ dX C - (Γ dX C)ᴴ.
   JMMSE_INLINE void through_cov(const Sensitivity& s) {
     multiply(k, n, n, s.gain, cov_bar, into(gain_bar));
-    multiply(m, n, n, gain_bar, cov,
-             [&](int i, int j, Scalar value) INLINED { H_bar(i, j) = H_bar(i, j) - value * Real(2); });
+    multiply(moving_rows(), n, n, gain_bar, cov,
+             [&](int i, int j, Scalar value) INLINED { X_bar(i, j) = X_bar(i, j) - value * Real(2); });
     each(0, m, [&](int i) INLINED {
       noise_bar(i) = noise_bar(i) + sum(0, n, [&](int j) INLINED { return real(gain_bar(i, j) * conj(s.gain(i, j))); });
     });

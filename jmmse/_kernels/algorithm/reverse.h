@@ -95,6 +95,8 @@ class CarefulReverse {
   JMMSE_INLINE CarefulReverse(Shape shape, Arena& arena)
       : n(shape.n), m(shape.m), x(shape, arena), back(shape, x.in.H, arena), rotated(back, arena) {
     prior_D = arena.take(m + n, n);
+    back.slant.Z_bar = arena.take(shape.prior_form == kTriangular && shape.has(kPriorBar) ? n : 0, n);
+    back.slant.prior_mean = x.in.mean;
     s = {x.mean, x.multiplier, x.root, x.gain, x.precision, arena.take(n, n), x.prior.Z, x.prior.root, x.sd};
   }
 
@@ -105,6 +107,7 @@ class CarefulReverse {
     x.factor();
     x.estimate();
     find_prior_precision();
+    back.slant.is_slanted = x.prior.is_slanted;
     back.load(group);
     rotated.run(group, back, s);
   }

@@ -51,8 +51,8 @@ class RotatedPullback {
     multiply(n, n, W_bar.cols, product, directions, into(W_bar));
 
     multiply(n, n, n, back.F_bar, adjoint(back.F), into(product));
-    multiply(m, n, n, s.gain, product,
-             [&](int i, int j, Scalar value) INLINED { back.H_bar(i, j) = back.H_bar(i, j) - irregular(value); });
+    multiply(back.moving_rows(), n, n, s.gain, product,
+             [&](int i, int j, Scalar value) INLINED { back.X_bar(i, j) = back.X_bar(i, j) - irregular(value); });
     multiply(m + n, n, n, s.gain, S_bar, into(gain_bar));
     each(0, m, [&](int i) INLINED {
       Real through_root = sum(0, n, [&](int j) INLINED { return real(s.gain(i, j) * W_bar(j, i)); }) / (2 * sd(i));

@@ -96,7 +96,7 @@ class Whitened {
           prior_var(top + r) = square[r] * penalty(top + r);
         });
       });
-      return everywhere(true);
+      return !in.is_slanted();
     }
     Mask sound = everywhere(true);
     Float least_pivot = 1 / max_inflation();

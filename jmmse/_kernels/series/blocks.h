@@ -14,6 +14,8 @@ JMMSE_INLINE int entries_of(const Shape& s, Slot slot) {
     case kDriftBar:
     case kMean:
     case kVar:
+    case kLogScale:
+    case kAdded:
     case kMeanBar:
     case kVarBar:
       return s.n;
@@ -27,6 +29,7 @@ JMMSE_INLINE int entries_of(const Shape& s, Slot slot) {
     case kTransition:
     case kTransitionBar:
     case kPriorBar:
+    case kSlackBar:
     case kPosteriorFactor:
     case kCov:
     case kCovBar:

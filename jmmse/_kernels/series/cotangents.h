@@ -1,30 +1,5 @@
-// What the passes of reverse mode share: the ways back through a transition and through dense noise, and the sums.
+// What the passes of reverse mode share: the ways back through a row and through dense noise, and the sums.
 #pragma once
-
-// r = Aᵀr.
-JMMSE_INLINE void pull_back_slope(Transition transition, Columns r, Columns spare) {
-  if (transition.nonzeros.are_few())
-    transition.nonzeros.multiply_transposed(transition.A, r, spare);
-  else
-    fill(spare, inner(transition.A, r));
-  fill(r, spare);
-}
-
-// N = AᵀN A, for symmetric N.
-JMMSE_INLINE void pull_back_curvature(Transition transition, Columns N, Columns spare, Columns other_spare) {
-  if (transition.nonzeros.are_few()) {
-    transition.nonzeros.multiply_transposed(transition.A, N, spare);
-    transition.nonzeros.multiply_transposed(transition.A, transposed(spare), N);
-  } else {
-    multiply(N, transition.A, spare);
-    fill(other_spare, transposed(spare));
-    multiply(other_spare, transition.A, N);
-  }
-  // Rounding leaves it a little asymmetric, which the recursion would not damp.
-  for (int j = 0; j < N.cols; ++j) {
-    for (int i = 0; i < j; ++i) N(i, j) = N(j, i);
-  }
-}
 
 // Takes the response of z to the mean from after a row to before it, and sets `to_y` to its response to that row's y.
 JMMSE_INLINE void respond(Columns response, Columns K, Columns h, Columns z_gain, Columns to_y) {

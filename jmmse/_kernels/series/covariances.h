@@ -4,38 +4,37 @@
 // On the fast path a variance must be this share of its terms', so that their rounding adds as little as a leak may.
 constexpr Float kLeakPerVariance = kRoundoff * kRoundoff * kFastMargin * kFastMargin / kMaxLeak;
 
-// Writes the covariance of step t, whose lower triangular factor is L. An open coordinate has a zero row there, and
-// the factor marks it as `Cholesky` in _covariance.py says.
-JMMSE_OUTLINE void put_covariance(Workspace& w, int t, Columns L, Columns variances, Real marker = infinity()) {
+// Writes the covariance of step t. L is its lower triangular factor, and is overwritten. `flat` may be empty.
+JMMSE_OUTLINE void put_covariance(Workspace& w, int t, Columns L, Columns flat, Columns variances) {
+  const Shape& s = w.shape();
   int n = L.rows;
-  Columns factor = w.factors.at(t, n, n), cov = w.covariances.at(t, n, n);
-  if (w.shape().has(kPosteriorFactor)) fill(factor, transposed(L));
-  if (w.shape().has(kCov)) multiply<kLeftLower>(L, transposed(L), cov);
-  for (int i = 0; kCareful && i < n; ++i) {
-    Mask is_open = variances(i) == infinity();
-    if (w.shape().has(kPosteriorFactor)) factor(i, i) = select(is_open, marker, factor(i, i));
-    if (w.shape().has(kCov)) cov(i, i) = select(is_open, infinity(), cov(i, i));
+  Columns cov = w.covariances.at(t, n, n * s.has(kCov)), log_scale{w.staging, n, 1, n};
+  if (s.has(kCov)) multiply<kLeftLower>(L, transposed(L), cov);
+  clear(log_scale);
+  if (any(has_any(flat))) {
+    fill(cov, [&](int i, int j) INLINED {
+      return select(is_finite(variances(i) + variances(j)), cov(i, j), i == j ? infinity() : 0);
+    });
+    reduce(L, flat, log_scale, w.limits.zero);
   }
+  if (s.has(kPosteriorFactor)) fill(w.factors.at(t, n, n), transposed(L));
+  if (s.has(kLogScale)) fill(w.log_scales.at(t, n), log_scale);
 }
 
 // Adds a step to the inflation of recursion.py, and returns whether roundings of `u` still leak little.
+template <bool kTidy>
 JMMSE_INLINE Mask leaks_little(Real& inflation, Gains g, Float u) {
   inflation = inflation + sum(0, g.variances.rows, [&](int i) INLINED {
-                return g.information(i) * (kCareful ? keep(is_finite(g.variances(i)), g.variances(i)) : g.variances(i));
+                return g.information(i) * (kTidy ? keep(is_finite(g.variances(i)), g.variances(i)) : g.variances(i));
               });
   return inflation * (u * u) <= (kCareful ? kMaxLeak : kMaxLeak / (kFastMargin * kFastMargin));
 }
 
-JMMSE_INLINE Mask is_in_fast_range(Columns variances) {
-  return all_of(variances.rows, [&](int i) INLINED {
-    return (variances(i) > Float(1 / kFastRange)) & (variances(i) < Float(kFastRange));
-  });
-}
-
-// See tolerance_for in covariances.py.
+// See tolerance_for in covariances.py. The fast path takes no vague variance, and no exact row that needs it.
 JMMSE_INLINE Mask needs_tidying(Factor f) {
+  if (!kCareful) return has_any(f.flat);
   Real variance = sum(0, f.L.cols, [&](int j) INLINED { return dot(f.L.column(j), f.L.column(j), j); });
-  return (f.has_exact + sum(0, f.L.cols, f.flat) != 0) | (variance > kVague);
+  return (f.has_exact != 0) | has_any(f.flat) | (variance > kVague);
 }
 
 // On its first visit to a block it checks and adds up. On the way back it leaves what the smoother needs.
@@ -47,22 +46,29 @@ class Covariances : Shaped {
   JMMSE_INLINE Covariances(Workspace& w, Arena& arena)
       : Shaped(w), w_(w), f_(s_, arena), moved_(arena.take_columns(s_.n, s_.n)), turns_(arena, s_.n) {
     shares_ = arena.take_columns(s_.n), sizes_ = arena.take_columns(s_.n), flags_ = arena.take_columns(s_.n),
-    spare_ = arena.take_columns(s_.n, s_.n);
+    spare_ = arena.take_columns(s_.n, s_.n), finite_ = arena.take_columns(s_.n);
   }
 
   JMMSE_INLINE void run(Block block) {
     f_.copy(w_.factor);
     clear(flags_);
+    w_.totals.has_flat = kTidy ? keep(has_any(f_.flat), Real(1)) : 0;
+    for (int t = 0; kVisit == kFirst && t < (noise_varies(s_) ? block.count : 1); ++t)
+      w_.totals.has_exact = larger(w_.totals.has_exact, w_.noises[t].has_exact);
     totals_ = w_.totals;
+    watches_exact_rows_ = !kCareful && kVisit == kFirst && w_.may_have_exact_rows();
     for (int t = 0; t < block.count; ++t) {
       Gains g = w_.gains[t];
-      Link link = w_.links[kVisit == kLinking ? t : 0];
+      Link link = w_.links[kVisit == kFirst ? 0 : t];
       if (kTidy) set_tolerance(w_.noises[t]);
-      if (kVisit == kLinking) fill(link.basis, f_.L), set_identity(link.E);
+      if (kVisit == kLinking || (kTidy && kVisit == kAgain)) fill(link.basis, f_.L);
+      if (kVisit == kLinking) set_identity(link.E);
+      if (kTidy && kVisit != kFirst) fill(link.flat, f_.flat), clear(link.E_flat);
       if (kVisit == kFirst && (s_.has(kReadingVar) || s_.has(kReadingCov))) put_readings(t, w_.rows[t].given);
       update(w_.noises[t], w_.rows[t], g, link);
       if (kVisit == kFirst) check(g);
-      if (kVisit == kFirst && !s_.smooth && (s_.has(kPosteriorFactor) || s_.has(kCov))) put_filtered(t, g);
+      if (kTidy && kVisit == kLinking && reads_filtered_means(s_)) find_variances(g);
+      if (kVisit == kFirst && !s_.smooth && puts_covariances(s_)) put_filtered(t, g);
       g.predict_fault = 0;
       if (block.goes_on(t))
         predict(w_.transitions[t], w_.processes[t], g, link);
@@ -80,18 +86,26 @@ class Covariances : Shaped {
     tolerance_ = keep(needs_tidying(f_), Real(w_.limits.zero));
   }
 
+  // Sets the row's share in each column, and with kTidy the size of its terms. See `shares_of` in covariances.py.
+  template <class Size>
+  JMMSE_INLINE void find_shares(Columns h, Size size) {
+    Mask is_faint = everywhere(true);
+    for (int k = 0; k < s_.n; ++k) {
+      shares_(k) = dot(h, f_.L.column(k), k);
+      if (!kTidy) continue;
+      sizes_(k) = sum(k, s_.n, [&](int j) INLINED { return size(j) * magnitude(f_.L(j, k)); });
+      shares_(k) = without_residue(shares_(k), sizes_(k), tolerance_);
+      is_faint = is_faint & ((f_.flat(k) == 0) | (magnitude(shares_(k)) <= w_.limits.faint * sizes_(k)));
+    }
+    for (int k = 0; kTidy && k < s_.n; ++k) shares_(k) = keep((f_.flat(k) == 0) | !is_faint, shares_(k));
+  }
+
   // The covariance of Hx. A reading that a flat column enters is open.
   JMMSE_INLINE void put_readings(int t, Columns H) {
     Columns shares{w_.staging, s_.n, s_.m, s_.n}, variances = w_.of_rows.column(0);
     for (int i = 0; i < s_.m; ++i) {
-      Mask is_open = everywhere(false);
-      for (int k = 0; k < s_.n; ++k) {
-        shares_(k) = dot(H.column(i), f_.L.column(k), k);
-        if (!kTidy) continue;
-        Real size = sum(k, s_.n, [&](int j) INLINED { return magnitude(H(j, i) * f_.L(j, k)); });
-        shares_(k) = without_residue(shares_(k), size, tolerance_);
-        is_open = is_open | ((f_.flat(k) != 0) & (shares_(k) != 0));
-      }
+      find_shares(H.column(i), [&](int j) INLINED { return magnitude(H(j, i)); });
+      Mask is_open = !all_of(s_.n * kTidy, [&](int k) INLINED { return (f_.flat(k) == 0) | (shares_(k) == 0); });
       variances(i) = select(is_open, infinity(), dot(shares_, shares_));
       if (s_.has(kReadingCov)) fill(shares.column(i), [&](int k, int) INLINED { return keep(!is_open, shares_(k)); });
     }
@@ -106,13 +120,8 @@ class Covariances : Shaped {
     if (kVisit != kAgain) clear(g.information);
     for (int i = 0; i < s_.m; ++i) {
       Columns h = rows.h.column(i), h_size = rows.size.column(i), gain = g.gain.column(i);
-      for (int k = 0; k < s_.n; ++k) {
-        shares_(k) = dot(h, f_.L.column(k), k);
-        if (!kTidy) continue;
-        sizes_(k) = dot_size(h_size, f_.L.column(k), k);
-        shares_(k) = without_residue(shares_(k), sizes_(k), tolerance_);
-        flags_(k) = f_.flat(k);
-      }
+      find_shares(h, h_size);
+      if (kTidy) fill(flags_, f_.flat);
       Sweep<kTidy> sweep(turns_, tolerance_);
       sweep.plan(noise.sd(i), shares_, f_.flat);
       Real inverse = kTidy ? ratio_or_zero(1, sweep.length) : 1 / sweep.length;
@@ -125,47 +134,67 @@ class Covariances : Shaped {
 
       Real precision = kTidy ? keep(!sweep.is_flat, inverse * inverse) : inverse * inverse;
       g.precision(i) = precision = precision * noise.observed(i);
-      if (kCareful) g.innovation_var(i) = select(sweep.is_flat, infinity(), abs2(sweep.length) * noise.observed(i));
-      if (!kCareful && s_.has(kInnovationVar)) g.innovation_var(i) = abs2(sweep.length) * noise.observed(i);
+      if (kCareful || s_.has(kInnovationVar))
+        g.innovation_var(i) = select(sweep.is_flat, infinity(), abs2(sweep.length) * noise.observed(i));
       for (int j = 0; kVisit != kAgain && j < s_.n; ++j) add_product(g.information(j), abs2(h_size(j)), precision);
       if (kVisit != kFirst) continue;
       totals_.sds.multiply(kTidy ? select(sweep.length == 0, 1, sweep.length) : sweep.length);
       totals_.dof = totals_.dof + (kTidy ? keep(precision > 0, Real(1)) : noise.observed(i));
       require(fault, sweep.length < (kCareful ? infinity() : Float(kFastRange)), kOverflow);
+      if (!kCareful && (kTidy || watches_exact_rows_)) require(fault, is_clear(sweep, h_size), kIllConditioned);
       if (!kTidy) continue;
       totals_.flat_left = totals_.flat_left - keep(sweep.is_flat, Real(1));
-      require(fault, has_digits(sweep, noise.sd(i) == 0, inverse), kIllConditioned);
+      totals_.log_rescale = totals_.log_rescale + keep(sweep.is_flat, sweep.flag - 1);
+      if (kCareful) require(fault, has_digits(sweep, noise.sd(i) == 0, inverse), kIllConditioned);
     }
     g.update_fault = fault;
   }
 
   // Whether the innovation's sd is more than what cancellation left. `flags_` are those from before the row.
   JMMSE_INLINE Mask has_digits(const Sweep<kTidy>& sweep, Mask is_exact, Real inverse) {
-    Real level = keep(sweep.is_flat, Real(1)), terms = 0;
-    for (int k = 0; k < s_.n; ++k) terms = terms + keep((shares_(k) != 0) & (flags_(k) == level), abs2(sizes_(k)));
+    Real terms = sum(0, s_.n, [&](int k) INLINED {
+      return keep((shares_(k) != 0) & ((flags_(k) != 0) | !sweep.is_flat), abs2(sizes_(k)));
+    });
     Mask is_excused = (sweep.is_flat & !is_exact & everywhere(s_.smooth)) | (tolerance_ == 0);
     return is_excused | (terms * abs2(inverse * w_.limits.u) <= select(is_exact, w_.limits.u_two_thirds, kMaxLeak));
+  }
+
+  // On the fast path: whether the innovation's sd is clearly no residue of a flat direction or of an exact row.
+  JMMSE_INLINE Mask is_clear(const Sweep<kTidy>& sweep, Columns h_size) {
+    Real square = abs2(sweep.length), terms = sum(0, s_.n, [&](int j) INLINED {
+                                        return abs2(h_size(j)) * select(sweep.is_flat, f_.flat_peak(j), f_.peak(j));
+                                      });
+    return ((totals_.has_exact == 0) & !sweep.is_flat) |
+           (is_in_fast_range(square) & (square >= Float(kLeastFastInnovation) * terms));
+  }
+
+  // With kTidy, it leaves their flat parts in `sizes_`.
+  JMMSE_INLINE void find_variances(Gains g) {
+    kTidy ? split_variances(f_.L, f_.flat, finite_, sizes_) : square_rows(f_.L, finite_);
+    fill(g.variances, [&](int i, int) INLINED { return kTidy ? select(sizes_(i) == 0, finite_(i), infinity()) : finite_(i); });
   }
 
   JMMSE_INLINE void check(Gains g) {
     const Limits& limits = w_.limits;
     Real fault = g.update_fault;
-    square_rows(f_.L, g.variances);
-    Mask fits = kCareful ? all_of(s_.n, [&](int i) INLINED { return limits.fits(g.variances(i)); })
-                         : is_in_fast_range(g.variances);
-    for (int i = 0; kTidy && i < s_.n; ++i) {
-      Mask is_closed = all_of(i + 1, [&](int k) INLINED { return (f_.flat(k) == 0) | (f_.L(i, k) == 0); });
-      g.variances(i) = select(is_closed, g.variances(i), infinity());
-    }
-    require(fault, fits, kOverflow);
-    require(fault, leaks_little(totals_.inflation, g, s_.smooth ? kRoundoff : limits.u), kIllConditioned);
-    auto cancels_little = [&](int i) INLINED { return f_.terms(i) * kLeakPerVariance <= g.variances(i); };
-    if (!kCareful) require(fault, all_of(s_.n, cancels_little), kIllConditioned);
+    Columns of_flat = sizes_;
+    find_variances(g);
+    auto fits = [&](int i) INLINED -> Mask {
+      if (!kCareful) return finite_(i) < Float(kFastRange);
+      return kTidy ? limits.fits(finite_(i)) & is_finite(of_flat(i)) : limits.fits(finite_(i));
+    };
+    require(fault, all_of(s_.n, fits), kOverflow);
+    require(fault, leaks_little<kTidy>(totals_.inflation, g, s_.smooth ? kRoundoff : limits.u), kIllConditioned);
+    auto cancels_little = [&](int i) INLINED {
+      return larger(f_.terms(i) * kLeakPerVariance, Float(1 / kFastRange)) < g.variances(i);
+    };
+    if (!kCareful) require(fault, all_of(s_.n, cancels_little) | (totals_.has_exact != 0), kIllConditioned);
+    if (!kCareful && kTidy) require(fault, is_clearly_flat(of_flat), kIllConditioned);
     if (s_.process_form == kDense) {
       Mask is_resolved = dot(f_.unresolved, g.information) <= 2 * kMaxSdChange;
       is_resolved = is_resolved &
                     all_of(s_.n, [&](int i) INLINED { return f_.unresolved(i) <= 2 * kMaxSdChange * g.variances(i); });
-      require(fault, is_resolved | (f_.has_exact != 0), kImpreciseCovariance);
+      require(fault, is_resolved | ((kCareful ? f_.has_exact : totals_.has_exact) != 0), kImpreciseCovariance);
     }
     auto is_normal = [&](int i) INLINED {
       return (g.variances(i) >= limits.smallest) | (g.information(i) * g.variances(i) <= kMaxSdChange);
@@ -174,56 +203,50 @@ class Covariances : Shaped {
     g.update_fault = fault;
   }
 
+  // On the fast path: whether no flat column enters a coordinate, or has its pivot, by a residue.
+  JMMSE_INLINE Mask is_clearly_flat(Columns of_flat) {
+    return all_of(s_.n, [&](int i) INLINED {
+      f_.flat_peak(i) = larger(of_flat(i), f_.flat_peak(i));
+      Real square = select(f_.flat(i) != 0, abs2(f_.L(i, i)), of_flat(i));
+      return ((of_flat(i) == 0) & (f_.flat(i) == 0)) |
+             (is_in_fast_range(square) & (square >= Float(kLeastFastFlatPart) * f_.flat_peak(i)));
+    });
+  }
+
   JMMSE_INLINE void put_filtered(int t, Gains g) {
     // Through the workspace, or the local memory would escape from its registers.
-    Columns L = w_.later_z;
-    fill(L, f_.L);
-    Mask is_closed = all_of(s_.n, [&](int i) INLINED { return g.variances(i) != infinity(); });
-    if (kTidy && any(!is_closed)) {
-      fill(moved_, [&](int i, int j) INLINED { return keep(g.variances(i) != infinity(), L(i, j)); });
-      lower_factor(moved_, spare_, turns_, flags_, 0);
-      fill(L, [&](int i, int j) INLINED { return select(is_closed, L(i, j), spare_(i, j)); });
-    }
-    Real open_count = sum(0, s_.n, [&](int i) INLINED { return keep(g.variances(i) == infinity(), Real(1)); });
-    put_covariance(w_, t, L, g.variances,
-                   select(open_count > sum(0, s_.n, f_.flat), Real(-infinity()), Real(infinity())));
-  }
-
-  // moved = A L.
-  JMMSE_INLINE void move(Transition transition) {
-    Nonzeros nonzeros = transition.nonzeros;
-    if (!nonzeros.are_few()) return multiply<kRightLower, kTidy>(transition.A, f_.L, moved_, tolerance_);
-    nonzeros.multiply<kRightLower>(transition.A, f_.L, moved_);
-    if (!kTidy) return;
-    nonzeros.multiply<kRightLower>(magnitudes(transition.A), magnitudes(f_.L), spare_);
-    fill(moved_, [&](int i, int j) INLINED { return without_residue(moved_(i, j), spare_(i, j), tolerance_); });
-  }
-
-  JMMSE_INLINE void add_up_terms(Transition transition, Spread process, Columns variances) {
-    auto squares = [&](int i, int k) INLINED { return abs2(transition.A(i, k)); };
-    if (transition.nonzeros.are_few())
-      transition.nonzeros.multiply(squares, variances, f_.terms);
-    else
-      fill(f_.terms, [&](int i, int)
-                         INLINED { return sum(0, s_.n, [&](int k) INLINED { return squares(i, k) * variances(k); }); });
-    add(f_.terms, process.variances);
+    Columns flat{w_.later_flat.data, s_.n * kTidy, 1, s_.n};
+    fill(w_.later_z, f_.L), fill(flat, f_.flat);
+    put_covariance(w_, t, w_.later_z, flat, g.variances);
   }
 
   JMMSE_INLINE void predict(Transition transition, Spread process, Gains g, Link link) {
-    move(transition);
-    if (kVisit == kFirst) {
-      Real fault = transition.fault;
-      note(fault, process.fault);
-      if (!kCareful) add_up_terms(transition, process, g.variances);
-      g.predict_fault = fault;
-      if (s_.process_form == kDense) fill(f_.unresolved, process.unresolved);
-    }
+    transition.move_factor<kTidy>(f_.L, moved_, spare_, tolerance_);
     fill(f_.L, process.factor);
-    if (kTidy) fill(flags_, f_.flat);
-    triangularize(f_.L, moved_, flags_, Sweep<kTidy>(turns_, tolerance_), [&](int j, auto& sweep) INLINED {
-      if (kTidy) f_.flat(j) = keep(sweep.is_flat, Real(1));
+    if (kTidy) fill(flags_, f_.flat), clear(f_.flat);
+    triangularize(f_.L, f_.flat, moved_, flags_, Sweep<kTidy>(turns_, tolerance_), [&](int j, auto& sweep) INLINED {
       if (kVisit == kLinking) sweep.apply_to_lower(link.G.column(j), link.E);
     });
+    if (kTidy && kVisit == kLinking) fill(link.E_flat, flags_);
+    if (kTidy) rescale(f_.L, f_.flat, [&](int j, Real factor) INLINED {
+      for (int i = 0; kVisit == kLinking && i < s_.n; ++i) link.G(i, j) = link.G(i, j) * factor;
+    });
+    if (kVisit == kFirst) check_prediction(transition, process, g);
+  }
+
+  JMMSE_INLINE void check_prediction(Transition transition, Spread process, Gains g) {
+    Real fault = transition.fault;
+    note(fault, process.fault);
+    if (!kCareful) transition.move_variances(finite_, f_.terms), add(f_.terms, process.variances);
+    if (watches_exact_rows_) fill(f_.peak, [&](int i, int) INLINED { return larger(f_.terms(i), f_.peak(i)); });
+    if (s_.process_form == kDense) fill(f_.unresolved, process.unresolved);
+    if (s_.has(kAdded) && any(has_any(process.added))) {
+      Columns predicted = shares_;
+      split_variances(f_.L, f_.flat, predicted, sizes_);
+      auto is_slight = [&](int i) INLINED { return process.added(i) <= w_.limits.sqrt_u * (predicted(i) + finite_(i)); };
+      require(fault, all_of(s_.n, is_slight), kInvalidProcessNoise);
+    }
+    g.predict_fault = fault;
   }
 
   Workspace& w_;
@@ -231,14 +254,16 @@ class Covariances : Shaped {
   Columns moved_;
   Turns turns_;
   Columns shares_, sizes_, flags_, spare_;
+  Columns finite_;  // the filtered variances, without the flat columns
   ModelTotals totals_;
   Real tolerance_ = 0;
+  bool watches_exact_rows_;
 };
 
 // Whether any step of the block may have a flat, vague or exact part, beside which residues must be zeroed.
 JMMSE_INLINE bool needs_tidying(Workspace& w, Block block) {
   Mask needs = needs_tidying(w.factor);
-  for (int t = 0; t < block.count; ++t) {
+  for (int t = 0; kCareful && t < block.count; ++t) {
     needs = needs | (w.noises[t].has_exact != 0) | (sum(0, w.shape().n, w.processes[t].variances) > kVague);
   }
   return any(needs);
@@ -249,10 +274,10 @@ struct CovariancePass {
   template <int N>
   using Plain = Covariances<N, kVisit, false>;
   template <int N>
-  using Tidy = Covariances<N, kVisit, kCareful>;
+  using Tidy = Covariances<N, kVisit, true>;
 
   JMMSE_INLINE static void run(Workspace& w, Real* memory, Block block) {
-    if (kCareful && needs_tidying(w, block)) return run_sized<Tidy, kFixedSize>(w.shape(), memory, block);
+    if (needs_tidying(w, block)) return run_sized<Tidy, kFixedSize>(w.shape(), memory, block);
     run_pass<Plain>(w.shape(), memory, block);
   }
 };

@@ -31,6 +31,9 @@ class ModelGradient : Shaped {
     for (int t = block.count - 1; t >= 0; --t) {
       if (block.goes_on(t)) through_transition(t, w_.terms[t]);
       through_rows(t, w_.terms[t]);
+      if (!any(w_.totals.has_flat != 0)) continue;
+      remove_shares_on_both_sides(w_.links[t], N_);
+      if (moves_matrices(s_)) restore_response(w_.links[t], w_.response);
     }
     fill(w_.curvature, N_);
     if (!kCareful) require(w_.totals.retry, holds_, kIllConditioned);
@@ -41,7 +44,7 @@ class ModelGradient : Shaped {
     Columns A = w_.transitions[t].A;
     fill(terms.process, [&](int i, int j) INLINED { return N_(i, s_.has_factored_process() ? j : i); });
     if (!kCareful && s_.has(kProcessBar)) holds_ = holds_ & resolves(w_.processes[t].variances, w_.peak_curvature);
-    pull_back_curvature(w_.transitions[t], N_, product_, other_);
+    w_.transitions[t].pull_back_curvature(N_, product_, other_);
     for (int j = 0; !kCareful && j < s_.n; ++j) w_.peak_curvature(j) = N_(j, j);
     if (!moves_matrices(s_)) return;
     Link link = w_.links[t];
@@ -93,6 +96,33 @@ class ModelGradient : Shaped {
   Mask holds_ = everywhere(true);
 };
 
+// N at the first step, which a vague prior leaves far under the terms of the recursion above. Going forwards, it is a
+// sum of squares: each row adds (h Φ)ᵀ(h Φ) / s, where Φ is the response of the mean to the prior's.
+template <int N>
+class PriorCurvature : Shaped {
+ public:
+  JMMSE_INLINE PriorCurvature(Workspace& w, Arena& arena)
+      : Shaped(w), w_(w), moved_(arena.take_columns(s_.n, s_.n)), seen_(arena.take_columns(s_.n)) {}
+
+  JMMSE_INLINE void run(Block block) {
+    Columns response = w_.prior_response;
+    if (block.first == 0) set_identity(response), clear(w_.prior_curvature);
+    for (int t = 0; t < block.count; ++t) {
+      Gains g = w_.gains[t];
+      for (int i = 0; i < s_.m; ++i) {
+        fill(seen_, inner(response, w_.rows[t].h.column(i)));
+        add(w_.prior_curvature, [&](int j, int k) INLINED { return seen_(j) * g.precision(i) * seen_(k); });
+        add(response, [&](int j, int k) INLINED { return -(g.gain(j, i) * seen_(k)); });
+      }
+      if (block.goes_on(t)) w_.transitions[t].move(response, moved_), fill(response, moved_);
+    }
+  }
+
+ private:
+  Workspace& w_;
+  Columns moved_, seen_;
+};
+
 // How much the loss weighs -χ² / 2, and the rest of the log evidence.
 struct Weights {
   Real of_data, of_model;
@@ -122,6 +152,7 @@ class SeriesGradient : Shaped {
       fill(history.later_r, r_), fill(history.smoothed, mean_.x);
       if (block.goes_on(t)) through_transition(t, w_.terms[t]);
       through_rows(t, w_.terms[t]);
+      if (any(w_.totals.has_flat != 0)) remove_shares(w_.links[t], r_);
     }
     fill(track_.r, r_);
     fill(track_.z.column(0), mean_.z);
@@ -136,7 +167,7 @@ class SeriesGradient : Shaped {
       sums.transition([&](int j, int i)
                           INLINED { return k_.of_data * r_(i) * mean_.x(j) + k_.of_model * terms.transition(j, i); });
     }
-    pull_back_slope(w_.transitions[t], r_, earlier_r_);
+    w_.transitions[t].pull_back_slope(r_, earlier_r_);
   }
 
   JMMSE_INLINE void through_rows(int t, ModelTerms terms) {

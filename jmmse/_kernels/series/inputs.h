@@ -23,19 +23,22 @@ class Inputs : Shaped {
     Arena arena(w_.staging);
     Timeline given(s_, arena, kPrior);
     group_.load(kPrior, given.steps.data);
-    factor(given.at(0, s_.prior_cols, s_.n), s_.prior_form == kDense, kInvalidPrior, w_.prior);
     Factor& f = w_.factor;
     group_.load(kFlat, f.flat.data);
-    fill(f.L, w_.prior.factor);
-    clear(f.unresolved), fill(f.terms, w_.prior.variances);
+    // The finite columns are zero in the rows of the flat ones, so their factor leaves room for those.
+    Columns columns = given.at(0, s_.prior_cols, s_.n);
+    auto flag = [&](int j) INLINED { return j < s_.n ? f.flat(j) : Real(0); };
+    fill(f.L, [&](int i, int j) INLINED { return j <= i && j < columns.rows ? keep(flag(j) != 0, columns(j, i)) : 0; });
+    fill(columns, [&](int j, int i) INLINED { return columns(j, i) * keep(flag(j) == 0, Real(1)); });  // NaN stays
+    factor(columns, s_.prior_form == kDense, kInvalidPrior, w_.prior);
+    add(f.L, w_.prior.factor);
+    clear(f.unresolved);
+    if (!kCareful) split_variances(f.L, f.flat, f.terms, f.flat_peak), fill(f.peak, f.terms);
     f.has_exact = 0;
     w_.totals = ModelTotals();
-    for (int i = 0; i < s_.n; ++i) {
-      f.L(i, i) = f.L(i, i) + f.flat(i);
-      w_.totals.flat_left = w_.totals.flat_left + f.flat(i);
-      w_.totals.prior_is_unresolved = w_.totals.prior_is_unresolved + w_.prior.unresolved(i);
-    }
-    if (!kCareful) w_.totals.retry = w_.totals.flat_left + w_.prior.fault + Real(steps > kMaxFastSteps);
+    w_.totals.flat_left = sum(0, s_.n, [&](int j) INLINED { return keep(f.flat(j) != 0, Real(1)); });
+    w_.totals.prior_is_unresolved = sum(0, s_.n, w_.prior.unresolved);
+    if (!kCareful) w_.totals.retry = w_.prior.fault + Real(steps > kMaxFastSteps);
   }
 
   // What is constant is prepared only with the `first` block.
@@ -51,11 +54,12 @@ class Inputs : Shaped {
     int noises = count(noise_varies(s_)), rows = count(rows_vary(s_));
     int transitions = count(s_.varies(kTransition)), processes = count(s_.varies(kProcess));
     Timeline R = loaded(kNoise, noises), mask = loaded(kMask, noises), H = loaded(kH, rows);
-    Timeline A = loaded(kTransition, transitions), Q = loaded(kProcess, processes);
+    Timeline A = loaded(kTransition, transitions), Q = loaded(kProcess, processes), added = loaded(kAdded, processes);
     for (int t = 0; t < noises; ++t) prepare(R.at(t, m, noise_cols), mask.at(t, m), w_.noises[t]);
     for (int t = 0; t < rows; ++t) prepare(H.at(t, n, m), w_.noises[t], w_.rows[t]);
     for (int t = 0; t < transitions; ++t) prepare(A.at(t, n, n), w_.transitions[t]);
     for (int t = 0; t < processes; ++t) prepare(Q.at(t, s_.process_cols, n), w_.processes[t]);
+    for (int t = 0; t < processes; ++t) fill(w_.processes[t].added, added.at(t, n));
   }
 
  private:
@@ -67,14 +71,15 @@ class Inputs : Shaped {
       Real variance = select(observed, given, 1);
       noise.observed(i) = keep(observed, Real(1));
       noise.sd(i) = square_root(variance);
-      if (!kCareful) valid = valid & (variance > Float(1 / kFastRange)) & (variance < Float(kFastRange));
-      if (!kCareful) continue;
       has_exact = has_exact | ((s_.varies(kNoise) ? variance : given) == 0);
+      if (!kCareful) valid = valid & (is_in_fast_range(variance) | (variance == 0));
+      if (!kCareful) continue;
       valid = valid & (variance >= 0);
       fits = fits & w_.limits.fits(variance);
       is_normal = is_normal & ((variance == 0) | (variance > w_.limits.smallest));
     }
     if (s_.has_dense_noise()) valid = valid & regress_noises(R, noise);
+    if (!takes_exact_rows(s_)) valid = valid & !has_exact;
     Real fault = 0;
     require(fault, valid, kInvalidNoise);
     require(fault, fits, kOverflow);
@@ -121,12 +126,14 @@ class Inputs : Shaped {
       for (int j = 0; j < s_.n; ++j) {
         Real h = keep(observed, H(j, i));
         rows.h(j, i) = h, rows.size(j, i) = magnitude(h);
+        if (kCareful) rows.rounded(j, i) = keep(magnitude(h) != 1, magnitude(h));
         if (kCareful) total = total + magnitude(h) * Float(1.0 / (s_.m * s_.n));  // which cannot overflow
       }
     }
     for (int j = 0; s_.has_dense_noise() && j < s_.n; ++j) {
       decorrelate(noise, [&](int i) -> Real& { return rows.h(j, i); }, [&](int i) -> Real& { return rows.size(j, i); });
     }
+    if (s_.has_dense_noise()) fill(rows.rounded, rows.size);
     rows.fault = noise.fault;
     if (kCareful) require(rows.fault, is_finite(total), kInvalidH);
   }

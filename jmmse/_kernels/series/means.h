@@ -11,20 +11,32 @@ JMMSE_INLINE Real fault_of_rows(const Totals& totals) {
   return select(totals.term_sizes <= kOffsetInH * totals.y_sizes, Real(kImpreciseY), Real(kIllConditioned));
 }
 
+// On the fast path: whether the probe is small beside these variances, or is what exact rows may leave in any case.
+template <bool kExact>
+JMMSE_INLINE Mask is_clearly_right(const Workspace& w, const Totals& totals, Columns reach, Columns columns,
+                                   Columns variances) {
+  Real share = lesser(kMaxProbe * w.limits.u_two_thirds, w.limits.u_third * totals.exact_spread);
+  return all_of(columns.rows, [&](int i) INLINED {
+    Mask is_small = abs2(columns(i, kOfRows)) <= kShift * kShift * variances(i);
+    return kExact ? is_small | ((w.totals.has_exact != 0) & (magnitude(columns(i, kOfRows)) <= share * reach(i))) : is_small;
+  });
+}
+
 // Whether the probes in `columns` are small beside these variances.
 JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Columns reach, Columns columns,
-                                 Columns variances) {
-  Mask rows_hold = everywhere(true), carried_holds = rows_hold;
+                                 Columns variances, bool has_exact = false) {
+  if (!kCareful && has_exact) return keep(!is_clearly_right<true>(w, totals, reach, columns, variances), Real(1));
+  if (!kCareful) return keep(!is_clearly_right<false>(w, totals, reach, columns, variances), Real(1));
+  const Limits& limits = w.limits;
+  Mask rows_hold = everywhere(true), carried_holds = rows_hold, is_exact = totals.has_exact != 0;
+  Real fades = select(is_exact, limits.u_two_thirds, limits.u), kept = keep(!is_exact, Real(limits.u_two_thirds));
   for (int i = 0; i < columns.rows; ++i) {
-    Real allowed = kShift * kShift * variances(i), rounding = w.limits.u * reach(i);
-    if (!kCareful) rows_hold = rows_hold & (abs2(columns(i, kOfRows)) <= allowed);
-    if (!kCareful) continue;
-    Mask is_small = abs2(columns(i, kOfRows)) <= allowed + abs2(kNegligibleRoundings * rounding);
-    rows_hold = rows_hold & (is_small | (variances(i) == 0));
-    is_small = abs2(columns(i, kCarried)) <= allowed + abs2(w.limits.u_two_thirds * reach(i));
-    carried_holds = carried_holds & (is_small | (variances(i) <= abs2(rounding)));
+    Real sd = square_root(variances(i)), allowed = kShift * sd, carried = magnitude(columns(i, kCarried));
+    Real for_rows = allowed + keep(allowed > carried, allowed - carried) + kNegligibleRoundings * limits.u * reach(i);
+    rows_hold = rows_hold & ((magnitude(columns(i, kOfRows)) <= for_rows) | (sd == 0));
+    Mask has_digits = carried <= limits.u_third * reach(i) * select(sd == 0, 1, totals.exact_spread);
+    carried_holds = carried_holds & ((carried <= allowed + kept * reach(i)) | ((sd <= fades * reach(i)) & has_digits));
   }
-  if (!kCareful) return keep(!rows_hold, Real(1));
   Real fault = 0, ill = Float(kIllConditioned);
   note(fault, !rows_hold, fault_of_rows(totals));
   note(fault, !carried_holds, select(w.totals.prior_is_unresolved != 0, Real(kImpreciseCovariance), ill));
@@ -43,7 +55,8 @@ class MeanRecursion : Shaped {
 
   JMMSE_INLINE void run(Block block) {
     fill(x_, track_.columns);
-    if (kCareful) fill(reach_, track_.reach);
+    follows_reach_ = kCareful || (kFirst && w_.may_have_exact_rows());
+    if (follows_reach_) fill(reach_, track_.reach);
     totals_ = track_.totals;
     totals_.chi2 = 0;  // of this block: a running sum of every step would lose digits
     for (int t = 0; t < block.count; ++t) {
@@ -52,14 +65,14 @@ class MeanRecursion : Shaped {
       if (kFirst && s_.has(kReadingMean)) fill(w_.reading_mean.at(t, s_.m), inner(w_.rows[t].given, x_));
       Real fault = update(block, t, g);
       if (kFirst && !s_.is_reverse() && !s_.smooth && s_.has(kMean)) fill(w_.mean.at(t, s_.n), x_);
-      if (kFirst && !(kCareful && s_.smooth)) note(fault, rounding_fault(w_, totals_, reach_, x_, g.variances));
+      if (kFirst && !(kCareful && s_.smooth)) note(fault, rounding_fault(w_, totals_, reach_, x_, g.variances, follows_reach_));
       if (block.goes_on(t)) predict(t, fault);
       if (kFirst && kCareful) note(fault, g.predict_fault);
       if (kFirst) totals_.note(block.first + t, fault);
     }
     fill(track_.columns, x_);
     if (!kFirst) return;
-    if (kCareful) fill(track_.reach, reach_);
+    if (follows_reach_) fill(track_.reach, reach_);
     // Kahan's sum, since a block may be a single step.
     Real before = track_.totals.chi2, added = totals_.chi2 - totals_.chi2_excess;
     totals_.chi2 = before + added;
@@ -88,13 +101,14 @@ class MeanRecursion : Shaped {
       Real e = y - dot(h, mean), earlier_terms = dot_size(h_size, mean);
       take_in(kOfMean, e);
       Real terms = y_size + (kCareful ? dot_size(h_size, mean) : earlier_terms);
-      Real rounding = w_.limits.u * terms + kRoundoff * earlier_terms, by_rows = dot(h, x_.column(kOfRows));
+      Real rounded = kCareful ? y_size + dot_size(rows.rounded.column(i), mean) : terms;
+      Real rounding = w_.limits.u * rounded + kRoundoff * earlier_terms, by_rows = dot(h, x_.column(kOfRows));
       Mask is_noisy = noise.sd(i) != 0;
-      take_in(kOfRows, with_sign_of(by_rows, kCareful ? keep(is_noisy, rounding) : rounding) - by_rows);
+      take_in(kOfRows, with_sign_of(by_rows, select(is_noisy, rounding, kCareful ? 0 : -rounding)) - by_rows);
       Real error = rounding + magnitude(by_rows);
       if (kCareful) {
         Real carried = dot(h, x_.column(kCarried));
-        take_in(kCarried, keep(!is_noisy, (block.first + t) % 2 ? -rounding : rounding) - carried);
+        take_in(kCarried, with_sign_of(carried, keep(!is_noisy, -rounding)) - carried);
         error = error + magnitude(carried);
       }
       if (!kFirst) continue;
@@ -102,16 +116,16 @@ class MeanRecursion : Shaped {
       add_product(totals_.chi2_of_rounding, g.precision(i) * error, error);
       Mask moves_state = is_noisy & (kCareful ? g.innovation_var(i) > abs2(noise.sd(i)) : is_noisy);
       is_sharp = is_sharp & !(moves_state & (g.precision(i) * rounding * rounding > kShift * kShift));
+      if (follows_reach_ && any(!is_noisy)) note_exact_row(!is_noisy, gain, terms, g.precision(i));
       if (!kCareful) continue;
       totals_.y_sizes = totals_.y_sizes + keep(is_noisy, y_size);
       totals_.term_sizes = totals_.term_sizes + keep(is_noisy, terms);
       Real agreement = lesser(w_.limits.zero * (block.first + t + 1), w_.limits.sqrt_u);
       Mask is_redundant = !is_noisy & (g.innovation_var(i) == 0);
       agrees = agrees & !(is_redundant & (magnitude(e) > agreement * (terms + dot(h_size, reach_))));
-      for (int j = 0; j < s_.n; ++j) reach_(j) = larger(keep(!is_noisy, magnitude(gain(j)) * terms), reach_(j));
     }
+    for (int j = 0; follows_reach_ && j < s_.n; ++j) reach_(j) = larger(magnitude(mean(j)), reach_(j));
     if (!kCareful || !kFirst) return keep(!is_sharp, Real(1));
-    for (int j = 0; j < s_.n; ++j) reach_(j) = larger(magnitude(mean(j)), reach_(j));
     fits = fits & w_.limits.fits(totals_.chi2 + track_.totals.chi2);
     Real fault = g.update_fault;
     require(fault, is_valid, kInvalidY);
@@ -121,16 +135,19 @@ class MeanRecursion : Shaped {
     return fault;
   }
 
+  JMMSE_INLINE void note_exact_row(Mask is_exact, Columns gain, Real terms, Real precision) {
+    for (int j = 0; j < s_.n; ++j) reach_(j) = larger(keep(is_exact, magnitude(gain(j)) * terms), reach_(j));
+    Real spread = inverse_square_root(larger(precision * terms * terms, 1));
+    Real earlier = keep(totals_.has_exact != 0, totals_.exact_spread);
+    totals_.exact_spread = select(is_exact, select(precision > 0, spread, earlier), totals_.exact_spread);
+    totals_.has_exact = select(is_exact, 1, totals_.has_exact);
+  }
+
   JMMSE_INLINE void predict(int t, Real& fault) {
     Transition transition = w_.transitions[t];
     fill(sizes_, [&](int j, int) INLINED { return magnitude(x_(j, kOfMean)); });
-    if (transition.nonzeros.are_few()) {
-      transition.nonzeros.multiply(transition.rounding, sizes_, rounding_);
-      transition.nonzeros.multiply(transition.A, x_, moved_);
-    } else {
-      multiply(transition.rounding, sizes_, rounding_);
-      multiply(transition.A, x_, moved_);
-    }
+    transition.bound_rounding(sizes_, rounding_);
+    transition.move(x_, moved_);
     fill(x_, moved_);
     if (s_.has(kDrift)) {
       Columns drift = w_.drift.at(t, s_.n);
@@ -150,6 +167,7 @@ class MeanRecursion : Shaped {
   Track track_;
   Columns x_, moved_, reach_, sizes_, rounding_;
   Totals totals_;
+  bool follows_reach_;
 };
 
 template <int N>

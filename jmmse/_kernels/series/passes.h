@@ -5,7 +5,8 @@ JMMSE_INLINE constexpr bool predicts_readings(const Shape& s) {
   return s.has(kReadingMean) || s.has(kReadingVar) || s.has(kReadingCov);
 }
 
-// In reverse mode: what the loss reads, and whether it moves H or the transition, whose gradients hold the states.
+// In reverse mode: what the loss reads, and whether it moves H, the transition or the prior's flat columns, whose
+// gradients hold the states.
 JMMSE_INLINE constexpr bool reads_evidence(const Shape& s) { return s.has(kLogEvidenceBar) || s.has(kChi2Bar); }
 JMMSE_INLINE constexpr bool reads_covariances(const Shape& s) { return s.has(kCovBar) || s.has(kVarBar); }
 JMMSE_INLINE constexpr bool reads_states(const Shape& s) { return s.has(kMeanBar) || reads_covariances(s); }
@@ -16,7 +17,22 @@ JMMSE_INLINE constexpr bool reads_smoothed_states(const Shape& s) { return s.smo
 JMMSE_INLINE constexpr bool pulls_back_covariances(const Shape& s) {
   return reads_covariances(s) || reads_filtered_means(s);
 }
-JMMSE_INLINE constexpr bool moves_matrices(const Shape& s) { return s.has(kHBar) || s.has(kTransitionBar); }
+JMMSE_INLINE constexpr bool moves_matrices(const Shape& s) { return s.has(kHBar) || s.has(kTransitionBar) || s.has(kPriorBar); }
+
+JMMSE_INLINE constexpr bool puts_covariances(const Shape& s) {
+  return s.has(kPosteriorFactor) || s.has(kLogScale) || s.has(kCov);
+}
+
+// Exact rows leave variances that are all residue in single precision. Only the filter's means and evidence do without.
+JMMSE_INLINE constexpr bool takes_exact_rows(const Shape& s) {
+  bool reads_variances = puts_covariances(s) || s.has(kVar) || s.has(kReadingVar) || s.has(kReadingCov);
+  return kCareful || !(s.smooth || reads_variances || reads_states(s));
+}
+
+// Whether the gradient in the prior's covariance takes a pass of its own: see PriorCurvature.
+JMMSE_INLINE constexpr bool sums_prior_curvature(const Shape& s) {
+  return kCareful && s.has(kSlackBar) && reads_evidence(s);
+}
 
 // Whether the pass backwards needs the links from one step's z to the next.
 JMMSE_INLINE constexpr bool is_linked(const Shape& s) {

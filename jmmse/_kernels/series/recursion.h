@@ -9,6 +9,7 @@
 #pragma once
 
 // clang-format off
+#include "flat.h"
 #include "inputs.h"
 #include "covariances.h"
 #include "means.h"
@@ -100,6 +101,7 @@ class Recursion : Shaped {
     if (!is_final) saved_.factors[index].copy(w_.factor);
     if (reads_smoothed_states(s_)) carry_z_bars(index);
     CovariancePass<kFirst>::run(w_, memory_, block);
+    if (sums_prior_curvature(s_)) run_pass<PriorCurvature>(s_, memory_, block);
     store_gains(kInnovationVar, &Gains::innovation_var, block);
     if (is_final) store_covariances(block);
     for_each_member([&](int member) INLINED {
@@ -126,7 +128,8 @@ class Recursion : Shaped {
 
   JMMSE_OUTLINE void turn_round() {
     group_.turn_round();
-    set_identity(w_.later_z);
+    set_identity(w_.later_z), fill(w_.later_flat, w_.factor.flat);
+    if (!kCareful && s_.smooth) w_.totals.retry = w_.totals.retry + w_.totals.flat_left;
     clear(w_.curvature), clear(w_.peak_curvature), clear(w_.response);
     w_.totals.inflation = 0;
     for_each_member([&](int member) INLINED {
@@ -135,9 +138,8 @@ class Recursion : Shaped {
       if (reads_states(s_)) {
         StateBar bar = w_.state_bars[member];
         clear(bar.mean), clear(bar.z_mean), clear(bar.covariance), clear(bar.z_cross), clear(bar.response);
-        set_identity(bar.z_covariance);
+        set_identity(bar.z_covariance), bar.reads_open = 0;
       }
-      track.totals.note(0, keep(w_.totals.flat_left > 0, Real(s_.smooth ? kUndetermined : kOk)));
     });
   }
 
@@ -146,9 +148,15 @@ class Recursion : Shaped {
     load_model(block, false);
     w_.factor.copy(saved_.factors[index]);
     is_linked(s_) ? CovariancePass<kLinking>::run(w_, memory_, block) : CovariancePass<kAgain>::run(w_, memory_, block);
+    if (moves_matrices(s_) && any(w_.totals.has_flat != 0)) {
+      for (int t = block.count - 1; t >= 0; --t) find_open(w_.links[t], w_.later_flat);
+    }
     if (reads_evidence(s_)) run_pass<ModelGradient>(s_, memory_, block);
     if (!s_.is_reverse()) {
-      run_pass<SmoothedCovariances>(s_, memory_, block);
+      if (kCareful && any(w_.totals.flat_left * w_.totals.has_flat > 0))
+        run_sized<OpenCovariances, kFixedSize>(s_, memory_, block);
+      else
+        run_pass<DeterminedCovariances>(s_, memory_, block);
       store_covariances(block);
     }
     for_each_member([&](int member) INLINED {
@@ -199,16 +207,27 @@ class Recursion : Shaped {
   JMMSE_INLINE void store_prior_bars(int member, Weights weights) {
     Columns r = w_.tracks[member].r, bar{w_.staging, s_.n, s_.n, s_.n};
     StateBar of_states = w_.state_bars[member];
-    fill(bar, weights.of_covariance(r, w_.curvature));
+    fill(bar, weights.of_covariance(r, sums_prior_curvature(s_) ? w_.prior_curvature : w_.curvature));
     if (reads_smoothed_means(s_)) add(bar, symmetric_product(r, of_states.mean));
     if (pulls_back_covariances(s_)) add(bar, of_states.covariance);
-    group_.store(kPriorBar, bar.data);
+    group_.store(kSlackBar, bar.data);
+    if (s_.has(kPriorBar)) store_flat_bar(w_.tracks[member], of_states, weights);
     fill(bar.column(0), [&](int i, int) INLINED { return weights.of_data * r(i); });
     if (s_.has(kMeanBar)) add(bar.column(0), of_states.mean);
     group_.store(kPriorMeanBar, bar.data);
-    if (!kCareful && s_.has(kPriorBar)) {
+    if (!kCareful && s_.has(kSlackBar)) {
       require(w_.totals.retry, resolves(w_.prior.variances, w_.peak_curvature), kIllConditioned);
     }
+  }
+
+  // The first state is its mean plus the prior's columns times z, so their cotangent is that of a transition from z.
+  JMMSE_INLINE void store_flat_bar(Track track, StateBar of_states, Weights weights) {
+    Columns bar{w_.staging, s_.n, s_.n, s_.n}, r = track.r, z = track.z;
+    fill(bar, [&](int j, int i) INLINED { return weights.of_data * r(i) * z(j) + weights.of_model * w_.response(j, i); });
+    if (reads_smoothed_means(s_))
+      add(bar, [&](int j, int i) INLINED { return of_states.mean(i) * z(j) + r(i) * of_states.z_mean(j); });
+    if (pulls_back_covariances(s_)) add(bar, [&](int j, int i) INLINED { return 2 * of_states.z_cross(j, i); });
+    group_.store(kPriorBar, bar.data);
   }
 
   JMMSE_OUTLINE void store_gains(Slot slot, Columns Gains::* field, Block block) {
@@ -221,6 +240,7 @@ class Recursion : Shaped {
   JMMSE_INLINE void store_covariances(Block block) {
     store_gains(kVar, &Gains::variances, block);
     group_.store(kPosteriorFactor, w_.factors.steps.data, block);
+    group_.store(kLogScale, w_.log_scales.steps.data, block);
     group_.store(kCov, w_.covariances.steps.data, block);
     group_.store(kReadingVar, w_.reading_var.steps.data, block);
     group_.store(kReadingCov, w_.reading_cov.steps.data, block);
@@ -229,7 +249,7 @@ class Recursion : Shaped {
   JMMSE_OUTLINE void finish(int member) {
     Totals totals = w_.tracks[member].totals;
     Real rounding = totals.chi2_of_rounding, chi2_error = 4 * rounding + 2 * square_root(rounding);
-    Real log_evidence = log_density(totals.chi2, w_.totals.sds.log(), w_.totals.dof);
+    Real log_evidence = log_density(totals.chi2, w_.totals.sds.log() - w_.totals.log_rescale, w_.totals.dof);
     auto has_digit = [](Real value, Real error) INLINED { return error <= larger(magnitude(value) * Float(0.5), 1); };
     Mask evidence_stands = has_digit(log_evidence, chi2_error * Float(0.5));
     Mask chi2_stands = has_digit(totals.chi2, chi2_error);

@@ -1,6 +1,7 @@
 // Givens rotations of a factor's columns, which may be flat. See rotation.py.
 //
-// With kTidy they know of flat columns, and sums lose their residue. A flag is a Real that is 0 or 1.
+// With kTidy they know of flat columns, and sums lose their residue. A column's flag is a Real that is 0 if it is
+// finite. A flat one has the weight 1 + w, and stands for exp(-w) times its entries, which then never underflow.
 #pragma once
 
 constexpr Float kLeastSquare = kUnderflowMargin * Float(kCareful ? 0x1p-1022 : 0x1p-126);
@@ -27,11 +28,11 @@ class Sweep {
  public:
   JMMSE_INLINE Sweep(Turns turns, Real tolerance) : t_(turns), tolerance_(tolerance) {}
 
-  // Starts from a finite lead with the share `first_length`. Updates the flags of the columns.
+  // Starts from a lead with the share `first_length` and this flag. Updates the flags of the columns.
   template <class Share>
-  JMMSE_INLINE void plan(Real first_length, Share share, Columns flat) {
+  JMMSE_INLINE void plan(Real first_length, Share share, Columns flat, Real first_flag = 0) {
     int count = t_.cos.rows, turn = count;
-    is_flat = everywhere(false);
+    flag = first_flag, is_flat = kTidy ? flag != 0 : everywhere(false);
     Real square = abs2(t_.lengths(count) = first_length);
     for (int k = count - 1; k >= 0; --k) {
       Real p = share(k);
@@ -41,13 +42,16 @@ class Sweep {
       if (skips()) t_.columns[turn] = k;
       // Beside a flat one, a finite one counts for nothing.
       Mask lead_counts = is_flat | !column_is_flat, column_counts = turns & (column_is_flat | !is_flat);
+      // The lead trades flags with a flat column that outweighs it.
+      Mask trades = column_is_flat & ((p * p > square) | !is_flat);
       t_.squares(turn) = square =
           kTidy ? keep(lead_counts, square) + keep(column_counts, p * p) : square + keep(turns, p * p);
       t_.sin(turn) = keep(turns, p);
       if (!kStripIsVector) t_.lengths(turn) = square_root(square), normalize(turn);
       if (!kTidy) continue;
       t_.lead_keeps(turn) = keep(lead_counts, Real(1)), t_.lead_takes(turn) = keep(column_counts, Real(1));
-      flat(k) = keep(is_flat | !turns, flat(k));
+      Real taken = select(trades, flat(k), flag);
+      flat(k) = select(trades, flag, flat(k)), flag = taken;
       is_flat = is_flat | column_is_flat;
     }
     last_ = skips() ? turn : 0;
@@ -72,7 +76,7 @@ class Sweep {
     clear(lead), rotate<true>(lead, columns, 0, columns.cols);
   }
 
-  Real length;  // the lead's share
+  Real length, flag;  // the lead's
   Mask is_flat;
 
  private:
@@ -129,11 +133,13 @@ class Sweep {
   int last_ = 0;  // the rotations run from the highest number down to this
 };
 
-// Makes the lower triangular L the factor of [L, W]. then(j, sweep) follows each pivot.
+// Makes the lower triangular L the factor of [L, W]. then(j, sweep) follows each pivot. `flat` has the flags of W,
+// and `L_flat` those of L, unless it is empty.
 template <bool kTidy, class Then>
-JMMSE_INLINE void triangularize(Columns L, Columns W, Columns flat, Sweep<kTidy> sweep, Then then) {
+JMMSE_INLINE void triangularize(Columns L, Columns L_flat, Columns W, Columns flat, Sweep<kTidy> sweep, Then then) {
   for (int j = 0; j < L.rows; ++j) {
-    sweep.plan(L(j, j), [&](int k) INLINED { return W(j, k); }, flat);
+    sweep.plan(L(j, j), [&](int k) INLINED { return W(j, k); }, flat, kTidy && L_flat.rows ? L_flat(j) : 0);
+    if (kTidy && L_flat.rows) L_flat(j) = sweep.flag;
     L(j, j) = sweep.length;
     sweep.apply(L.column(j), W, j + 1);
     then(j, sweep);
@@ -144,5 +150,5 @@ JMMSE_INLINE void triangularize(Columns L, Columns W, Columns flat, Sweep<kTidy>
 JMMSE_OUTLINE void lower_factor(Columns W, Columns L, Turns turns, Columns flags, Real tolerance) {
   clear(L);
   clear(flags);
-  triangularize(L, W, flags, Sweep<kCareful>(turns, tolerance), [](int, auto&) INLINED {});
+  triangularize(L, Columns(), W, flags, Sweep<kCareful>(turns, tolerance), [](int, auto&) INLINED {});
 }

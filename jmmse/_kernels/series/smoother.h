@@ -1,38 +1,45 @@
 // The smoother's pass backwards over one block. See covariances.py for z.
 #pragma once
 
-// The smoothed covariances. `later_z` is the factor of the next step's z, given all data.
-template <int N>
+// The smoothed covariances. `later_z` is the factor of the next step's z, given all data, and `later_flat` its flags.
+// With kTidy, some direction may stay open.
+template <int N, bool kTidy>
 class SmoothedCovariances : Shaped {
  public:
   JMMSE_INLINE SmoothedCovariances(Workspace& w, Arena& arena) : Shaped(w), w_(w), turns_(arena, s_.n) {
     z_ = arena.take_columns(s_.n, s_.n), product_ = arena.take_columns(s_.n, s_.n),
-    z_variances_ = arena.take_columns(s_.n);
+    z_variances_ = arena.take_columns(s_.n), flags_ = arena.take_columns(s_.n * kTidy);
   }
 
   JMMSE_INLINE void run(Block block) {
     fill(z_, w_.later_z);
+    Columns flat{w_.later_flat.data, s_.n * kTidy, 1, s_.n};
+    Real tolerance = keep(w_.totals.flat_left > 0, Real(w_.limits.zero));
     for (int t = block.count - 1; t >= 0; --t) {
       Gains g = w_.gains[t];
       Link link = w_.links[t];
-      multiply<kRightLower>(link.G, z_, product_);
-      fill(z_, link.E);
-      triangularize(z_, product_, Columns(), Sweep<false>(turns_, 0), [](int, auto&) INLINED {});
-      multiply<kRightLower>(link.basis, z_, product_);
-      square_rows(product_, g.variances);
+      multiply<kRightLower, kTidy>(link.G, z_, product_, tolerance);
+      fill(z_, link.E), fill(flags_, flat), fill(flat, link.E_flat);
+      triangularize(z_, flat, product_, flags_, Sweep<kTidy>(turns_, tolerance), [](int, auto&) INLINED {});
+      if (kTidy) rescale(z_, flat, [](int, Real) INLINED {});
+      multiply<kRightLower, kTidy>(link.basis, z_, product_, tolerance);
+      kTidy ? split_variances(product_, flat, g.variances, flags_) : square_rows(product_, g.variances);
       check(g, link);
       // E has served, and the local memory must not escape from its registers.
-      if (s_.has(kPosteriorFactor) || s_.has(kCov)) fill(link.E, product_), put_covariance(w_, t, link.E, g.variances);
+      if (puts_covariances(s_)) fill(link.E, product_), put_covariance(w_, t, link.E, flat, g.variances);
     }
     fill(w_.later_z, z_);
   }
 
  private:
+  // With kTidy, `flags_` holds the flat part of each variance.
   JMMSE_INLINE void check(Gains g, Link link) {
     Real fault = 0;
-    require(fault, all_of(s_.n, [&](int i) INLINED { return w_.limits.fits(g.variances(i)); }), kOverflow);
-    require(fault, leaks_little(w_.totals.inflation, g, w_.limits.u), kIllConditioned);
-    if (!kCareful) require(fault, is_in_fast_range(g.variances) & cancels_little(g, link), kIllConditioned);
+    auto fits = [&](int i) INLINED { return kCareful ? w_.limits.fits(g.variances(i)) : is_in_fast_range(g.variances(i)); };
+    require(fault, all_of(s_.n, fits), kOverflow);
+    for (int i = 0; kTidy && i < s_.n; ++i) g.variances(i) = select(flags_(i) == 0, g.variances(i), infinity());
+    require(fault, leaks_little<kTidy>(w_.totals.inflation, g, w_.limits.u), kIllConditioned);
+    if (!kCareful) require(fault, cancels_little(g, link), kIllConditioned);
     g.update_fault = fault;
   }
 
@@ -47,8 +54,13 @@ class SmoothedCovariances : Shaped {
 
   Workspace& w_;
   Turns turns_;
-  Columns z_, product_, z_variances_;
+  Columns z_, product_, z_variances_, flags_;
 };
+
+template <int N>
+using DeterminedCovariances = SmoothedCovariances<N, false>;
+template <int N>
+using OpenCovariances = SmoothedCovariances<N, kCareful>;
 
 // The smoothed mean of one series, and as many of its probes as `z` has columns for.
 class SmoothedMean {

@@ -63,6 +63,10 @@ class SmoothedMeansGradient : Shaped {
       if (moves_matrices(s_)) shift_state(w_.links[t], z_bar, block.goes_on(t));
       if (block.goes_on(t)) through_transition(t, w_.history[t]);
       through_rows(t, w_.history[t], z_bar);
+      if (moves_matrices(s_) && any(w_.totals.has_flat != 0)) {
+        Link link = w_.links[t];
+        restore_shares(link, r_, [&](int k) INLINED { return -z_bar(k); }, [&](int k) INLINED { return link.stays_open(k) == 0; });
+      }
       add(r_, w_.mean_bar.at(t, s_.n));
     }
     fill(later_.mean, r_), fill(later_.z_mean, z_);
@@ -84,7 +88,7 @@ class SmoothedMeansGradient : Shaped {
     sums.drift(r_);
     sums.process(symmetric_product(fit.later_r, r_));
     sums.transition([&](int j, int i) INLINED { return r_(i) * fit.smoothed(j) + fit.later_r(i) * x_(j); });
-    pull_back_slope(w_.transitions[t], r_, spare_);
+    w_.transitions[t].pull_back_slope(r_, spare_);
   }
 
   JMMSE_INLINE void through_rows(int t, History fit, Columns z_bar) {
@@ -135,11 +139,25 @@ class CovariancesGradient : Shaped {
       add_rows(t, w_.links[t]);
       through_rows(t, w_.links[t]);
       if (s_.smooth) take_in_smoothed(w_.links[t]);
+      if (moves_matrices(s_) && any(w_.totals.has_flat != 0)) restore(t, w_.links[t]);
     }
     if (reads_filtered_means(s_)) fill(bar_.mean, r_), fill(bar_.z_mean, c_);
   }
 
  private:
+  // See restore_shares.
+  JMMSE_INLINE void restore(int t, Link link) {
+    for (int i = 0; reads_filtered_means(s_) && i < s_.n; ++i) {
+      Mask is_open = w_.gains[t].variances(i) == infinity();
+      bar_.reads_open = select(is_open & (w_.mean_bar.at(t, s_.n)(i) != 0), 1, bar_.reads_open);
+    }
+    Mask is_determined = bar_.reads_open == 0;
+    remove_shares(link, r_, is_determined);
+    remove_shares_on_both_sides(link, bar_.covariance, is_determined);
+    remove_shares_of_rows(link, bar_.z_cross, is_determined);
+    if (s_.smooth) restore_response(link, bar_.response);
+  }
+
   // Given all data, or those so far.
   JMMSE_INLINE void find_z_covariance(Link link) {
     if (s_.smooth) multiply(link.G, bar_.z_covariance, first_);
@@ -175,8 +193,8 @@ class CovariancesGradient : Shaped {
       multiply<kLeftLower>(link.basis, second_, first_);
       sums.transition([&](int j, int i) INLINED { return 2 * first_(j, i) + r_(i) * filtered_(j); });
     }
-    pull_back_slope(transition, r_, spare_);
-    pull_back_curvature(transition, W, first_, second_);
+    transition.pull_back_slope(r_, spare_);
+    transition.pull_back_curvature(W, first_, second_);
   }
 
   JMMSE_INLINE void take_in_filtered(int t, Link link) {

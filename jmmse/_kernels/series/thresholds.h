@@ -9,13 +9,17 @@ constexpr Float kMaxLeak = 0.01;
 constexpr Float kPivotRoundings = 32;
 constexpr Float kNegligibleRoundings = 0.0625;
 constexpr Float kOffsetInH = 8;
+constexpr Float kFlatRoundings = 32;
 
-// The careful path is the kernel in double precision. In single precision it is the fast path, which takes no flat
-// start and no exact row, and leaves to the careful one every series that it cannot vouch for.
+// The careful path is the kernel in double precision. In single precision it is the fast path, which leaves to the
+// careful one every series that is beyond its error bounds.
 constexpr bool kCareful = JMMSE_BITS == 64;
 
 // The fast path's variances lie within this factor of 1, so that no product of two leaves the range.
 constexpr double kFastRange = 1e16;
+// Single precision cannot tell a small share from the residue of a zero. Beside a flat direction or an exact row, a
+// variance must be this share of the largest that its terms have been. A coordinate's flat part may be the second.
+constexpr double kLeastFastInnovation = 1e-6, kLeastFastFlatPart = 1e-8;
 // Without process noise the factor's errors add up, to about 1e-4 after this many steps.
 constexpr int kMaxFastSteps = 1 << 15;
 // A term of the gradient may lose this share of itself to cancellation.
@@ -23,17 +27,19 @@ constexpr double kMaxFastGradientError = 1e-3;
 
 // What follows from the two precisions: that of the arithmetic, and that of the caller's numbers.
 struct Limits {
-  Float u, u_two_thirds, sqrt_u, smallest, largest;
-  Float zero;  // see zero_tolerance in inputs.py
+  Float u, u_two_thirds, sqrt_u, u_third, smallest, largest;
+  Float zero, faint;  // see zero_tolerance and faint_tolerance in inputs.py
 
   JMMSE_INLINE explicit Limits(const Shape& shape) {
     bool single = !kCareful || shape.given_single;
     u = single ? Float(0x1p-24) : kRoundoff;
     u_two_thirds = single ? 0x1p-16 : kDoubleTwoThirds;
     sqrt_u = single ? 0x1p-12 : 1.0536712127723509e-8;
+    u_third = single ? 0x1p-8 : 4.806217383937354e-6;
     smallest = single ? 0x1p-126 : 0x1p-1022;
     largest = single ? 0x1.fffffep126 : 0x1.fffffffffffffp1022;  // half of the type's
-    zero = kRankRoundings * u + kDoubleTwoThirds;
+    faint = kFlatRoundings * u + kDoubleTwoThirds;
+    zero = kCareful ? kRankRoundings * u + kDoubleTwoThirds : faint;
   }
 
   // False for NaN.
@@ -42,6 +48,10 @@ struct Limits {
  private:
   static constexpr double kDoubleTwoThirds = 2.3099709156724356e-11;
 };
+
+JMMSE_INLINE Mask is_in_fast_range(Real variance) {
+  return (variance > Float(1 / kFastRange)) & (variance < Float(kFastRange));
+}
 
 // The first fault that was found, as a status. The fast path needs only to know that there is one.
 JMMSE_INLINE void note(Real& fault, Mask where, Real status) {

@@ -35,40 +35,36 @@ struct Noise {
 
 struct Rows {
   Columns h, size;  // a column for each row
+  Columns rounded;  // the size of the entries that may have been rounded
   Columns given;    // the caller's, masked or not, for predicting the readings
   Real& fault;
 
   JMMSE_INLINE Rows(const Shape& s, Arena& a)
       : h(a.take_columns(s.n, s.m)),
         size(a.take_columns(s.n, s.m)),
+        rounded(a.take_columns(s.n, s.m * kCareful)),
         given(a.take_columns(s.n, s.m * predicts_readings(s))),
         fault(a.take_one<Real>()) {}
 };
 
-struct Transition {
-  Columns A, rounding;
-  Nonzeros nonzeros;
-  Real& fault;
-
-  JMMSE_INLINE Transition(const Shape& s, Arena& a)
-      : A(a.take_columns(s.n, s.n)), rounding(a.take_columns(s.n, s.n)), nonzeros(a, s.n), fault(a.take_one<Real>()) {}
-};
-
 struct Spread {
   Columns factor, variances, unresolved;
+  Columns added;  // the variances that made a process noise semidefinite
   Real& fault;
 
   JMMSE_INLINE Spread(const Shape& s, Arena& a)
       : factor(a.take_columns(s.n, s.n)),
         variances(a.take_columns(s.n)),
         unresolved(a.take_columns(s.n)),
+        added(a.take_columns(s.n * s.has(kAdded))),
         fault(a.take_one<Real>()) {}
 };
 
 // The predicted covariance.
 struct Factor {
   Columns L, flat, unresolved;
-  Columns terms;  // on the fast path: each variance, were there no cancellation in it
+  // On the fast path: each variance, were there no cancellation in it, and the largest that it and its flat part were.
+  Columns terms, peak, flat_peak;
   Real& has_exact;
 
   JMMSE_INLINE Factor(const Shape& s, Arena& a)
@@ -76,10 +72,13 @@ struct Factor {
         flat(a.take_columns(s.n)),
         unresolved(a.take_columns(s.n)),
         terms(a.take_columns(s.n * !kCareful)),
+        peak(a.take_columns(s.n * !kCareful)),
+        flat_peak(a.take_columns(s.n * !kCareful)),
         has_exact(a.take_one<Real>()) {}
 
   JMMSE_INLINE void copy(const Factor& other) const {
     fill(L, other.L), fill(flat, other.flat), fill(unresolved, other.unresolved), fill(terms, other.terms);
+    fill(peak, other.peak), fill(flat_peak, other.flat_peak);
     has_exact = other.has_exact;
   }
 };
@@ -87,7 +86,9 @@ struct Factor {
 struct ModelTotals {
   LogProduct sds;
   Real dof = 0, flat_left = 0, inflation = 0;
+  Real log_rescale = 0;  // by which `sds` is too large
   Real prior_is_unresolved = 0;
+  Real has_exact = 0, has_flat = 0;  // up to the end of this block, and at its start
   Real retry = 0;  // not 0 if the fast path leaves the series to the careful one
 };
 
@@ -110,12 +111,17 @@ struct Gains {
 // The predicted state is its mean + basis z, and z = G z⁺ + z_gain e + E ξ.
 struct Link {
   Columns basis, G, E, z_gain;
+  // In a block with flat columns: the flags of the basis and of E, and the z that all the data leave open.
+  Columns flat, E_flat, stays_open;
 
   JMMSE_INLINE Link(const Shape& s, Arena& a)
       : basis(a.take_columns(s.n, s.n)),
-        G(a.take_columns(s.n, s.n)),
-        E(a.take_columns(s.n, s.n)),
-        z_gain(a.take_columns(s.n, s.m)) {}
+        G(a.take_columns(s.n, s.n * is_linked(s))),
+        E(a.take_columns(s.n, s.n * is_linked(s))),
+        z_gain(a.take_columns(s.n, s.m * is_linked(s))),
+        flat(a.take_columns(s.n)),
+        E_flat(a.take_columns(s.n * is_linked(s))),
+        stays_open(a.take_columns(s.n * is_linked(s))) {}
 };
 
 // The part of one step's gradient that the data do not enter. See gradient.h.
@@ -139,6 +145,7 @@ struct Means {
 struct Totals {
   Real chi2 = 0, chi2_excess = 0;  // the second is what rounding has added to the first
   Real chi2_of_rounding = 0, y_sizes = 0, term_sizes = 0;
+  Real has_exact = 0, exact_spread = 1;  // see means.py
   Real status = 0, step = -1;
 
   JMMSE_INLINE void note(int t, Real fault) {
@@ -201,8 +208,10 @@ struct ZBar {
 // The cotangents of the predicted state, and what goes backwards beside them.
 struct StateBar {
   Columns mean, z_mean, covariance, z_cross, z_covariance, response;
+  Real& reads_open;  // whether a later mean that the loss reads is that of an open coordinate
 
-  JMMSE_INLINE StateBar(const Shape& s, Arena& a) : mean(a.take_columns(s.n)), z_mean(a.take_columns(s.n)) {
+  JMMSE_INLINE StateBar(const Shape& s, Arena& a)
+      : mean(a.take_columns(s.n)), z_mean(a.take_columns(s.n)), reads_open(a.take_one<Real>()) {
     int size = s.n * pulls_back_covariances(s);
     covariance = a.take_columns(s.n, size), response = a.take_columns(s.n, size * s.smooth);
     z_cross = a.take_columns(s.n, size * moves_matrices(s)),
@@ -227,7 +236,7 @@ struct StepResponse {
 template <int N>
 class Scratch {
  public:
-  JMMSE_INLINE static constexpr Count size(int n) { return Count(n + 1) * (3 * n + 20); }
+  JMMSE_INLINE static constexpr Count size(int n) { return Count(n + 1) * (3 * n + 24); }
   JMMSE_INLINE Arena arena(Real* otherwise) { return Arena(N ? local_ : otherwise); }
 
  private:
@@ -240,7 +249,8 @@ struct Workspace : Shaped {
   ModelTotals& totals;
   Factor factor;
   Spread prior;
-  Columns later_z, curvature, peak_curvature, response;  // going backwards: see smoother.h and gradient.h
+  Columns later_z, later_flat, curvature, peak_curvature, response;  // going backwards: see smoother.h and gradient.h
+  Columns prior_response, prior_curvature;                           // of PriorCurvature
   Real* scratch;
   Records<Transition> transitions;
   Records<Spread> processes;
@@ -248,7 +258,7 @@ struct Workspace : Shaped {
   Records<Gains> gains;
   Records<Noise> noises;
   Records<Rows> rows;
-  Timeline y, drift, mean, factors, covariances, reading_mean, reading_var, reading_cov, mean_bar, var_bar, cov_bar;
+  Timeline y, drift, mean, factors, log_scales, covariances, reading_mean, reading_var, reading_cov, mean_bar, var_bar, cov_bar;
   Columns of_rows;  // temporaries with a row for each observation
   Real* staging;    // a block of any input on its way in or of a result on its way out, or a step's H or noise
   Records<Link> links;
@@ -267,9 +277,12 @@ struct Workspace : Shaped {
         factor(s, arena),
         prior(s, arena),
         later_z(arena.take_columns(s.n, s.n)),
+        later_flat(arena.take_columns(s.n)),
         curvature(arena.take_columns(s.n, s.n)),
         peak_curvature(arena.take_columns(s.n)),
         response(arena.take_columns(s.n, s.n)),
+        prior_response(arena.take_columns(s.n, s.n * sums_prior_curvature(s))),
+        prior_curvature(arena.take_columns(s.n, s.n * sums_prior_curvature(s))),
         scratch(arena.reserve(Scratch<0>::size(s.n) + factoring_size(s))),
         transitions(s, arena, copies(s, s.varies(kTransition))),
         processes(s, arena, copies(s, s.varies(kProcess))),
@@ -281,6 +294,7 @@ struct Workspace : Shaped {
         drift(s, arena, kDrift),
         mean(s, arena, kMean),
         factors(s, arena, kPosteriorFactor),
+        log_scales(s, arena, kLogScale),
         covariances(s, arena, kCov),
         reading_mean(s, arena, kReadingMean),
         reading_var(s, arena, kReadingVar),
@@ -290,7 +304,7 @@ struct Workspace : Shaped {
         cov_bar(s, arena, kCovBar),
         of_rows(arena.take_columns(s.m, 2 + s.n * (s.has(kNoiseBar) && s.has_dense_noise()))),
         staging(arena.reserve(staging_size(s))),
-        links(s, arena, s.block * is_linked(s)),
+        links(s, arena, s.block * s.goes_back()),
         terms(s, arena, s.block * reads_evidence(s)),
         history(s, arena, s.block * s.goes_back()),
         cotangents(s, arena, s.bundle * s.is_reverse()),
@@ -299,12 +313,17 @@ struct Workspace : Shaped {
         z_bar_history(s, arena, s.block),
         step_response(s, arena) {}
 
+  // In any lane, now or later.
+  JMMSE_INLINE bool may_have_exact_rows() const {
+    return takes_exact_rows(s_) && (s_.varies(kNoise) || any(totals.has_exact != 0));
+  }
+
  private:
   JMMSE_INLINE static Count factoring_size(const Shape& s) { return Count(s.n + 9) * (s.prior_cols + s.process_cols); }
 
   JMMSE_INLINE static Count staging_size(const Shape& s) {
     auto block = [&](Slot slot) INLINED { return Count(entries_of(s, slot)) * copies(s, s.varies(slot)); };
-    return block(kH) + block(kNoise) + block(kTransition) + block(kProcess) + s.n * (s.n + s.prior_cols) +
+    return block(kH) + block(kNoise) + block(kTransition) + block(kProcess) + s.has(kAdded) * block(kAdded) + s.n * (s.n + s.prior_cols) +
            s.block * (s.m + s.n);
   }
 };

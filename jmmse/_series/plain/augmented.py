@@ -18,8 +18,10 @@ from jax import Array, lax
 from ..._base import (
     Results,
     cholesky,
+    column_norms,
     diagonal,
     diagonal_matrix,
+    every,
     eye_like,
     finite,
     gram,
@@ -35,6 +37,7 @@ from ..._base import (
     vary_together,
 )
 from ..problem import OF_READINGS, OF_STATES, Series, along_time
+from .inputs import prior_flags, prior_flat_columns
 from .rotation import lower_factor
 
 # The small Gaussian has this share of the variance that the most telling row leaves. It must give exact rows some
@@ -64,17 +67,24 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
     """The `wanted` results. A series that is not `ok`, and a model that serves no other, are taken as empty."""
     model_ok = over_batch(sum_to(ok, (*s.model_batch, 1, 1)) > 0, s.model)
     innovation_var = jnp.where(model_ok, innovation_var, 0)
-    flat = s.at("flat") & model_ok
-    start, prior_precision = _start(s, flat, ok, model_ok, _inner_variances(s, innovation_var))
+    flat = (s.at("flat") != 0) & model_ok
+    inner = _inner_variances(s, innovation_var)
+    start, prior_precision = _start(s, flat, ok, model_ok, inner)
+    # Until a row counts, the flat part of β may change its basis. That changes no result if all of it is determined.
+    is_blank = ((innovation_var != 0).any(-1, keepdims=True).cumsum(-2) == 0) & (
+        total(innovation_var == jnp.inf) == total(flat)
+    )
 
     @jax.checkpoint
-    def forwards(state: State, t: Array) -> tuple[State, tuple[State, State, Whitened]]:
-        counts = lax.dynamic_index_in_dim(innovation_var, t, innovation_var.ndim - 2).mT != 0
-        filtered, rows = _update(s, t, state, counts, ok)
-        return _predict(s, t, filtered, ok, model_ok), (state, filtered, rows)
+    def forwards(state: State, t: Array) -> tuple[State, tuple[State, State, Whitened, Array]]:
+        variances, is_free = (lax.dynamic_index_in_dim(a, t, a.ndim - 2).mT for a in (innovation_var, is_blank))
+        filtered, rows = _update(s, t, state, variances != 0, ok)
+        following = _predict(s, t, filtered, ok, model_ok)
+        basis = _orthonormalizer(lax.stop_gradient(following.X), flat & is_free, inner)
+        return following._replace(X=matmul(following.X, basis)), (state, filtered, rows, basis)
 
     times = jnp.arange(s.steps)
-    predicted, states, rows = lax.scan(forwards, vary_together((start, s))[0], times)[1]
+    predicted, states, rows, bases = lax.scan(forwards, vary_together((start, s))[0], times)[1]
 
     # M β = Eᵀe, from the rows up to each step. A flat direction that none has seen gets a variance that cancels.
     is_diffuse = jnp.moveaxis(innovation_var == jnp.inf, -2, 0)[..., None]
@@ -107,7 +117,7 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
         return results
 
     if s.options.smooth:
-        states = _smoothed(s, times, states, rows, model_ok)
+        states = _smoothed(s, times, states, rows, bases, model_ok)
         G, beta = G[None], beta[None]
     else:
         G, beta = solved(grams.cumsum(0), pulls.cumsum(0), seen_counts)
@@ -135,13 +145,23 @@ def _start(s: Series, flat: Array, ok: Array, model_ok: Array, inner: Array) -> 
     Each column of the prior's factor gives the small Gaussian what it can hold, and X the rest. A flat coordinate may
     have any finite variance besides, which changes no result.
     """
-    F = lower_factor(jnp.where(model_ok, lax.stop_gradient(s.at("prior")), 0))  # zero in the flat columns
+    F = lax.stop_gradient(s.at("prior"))
+    F = lower_factor(jnp.where(model_ok & (prior_flags(s, F.shape[-1]) == 0), F, 0))  # zero in the flat columns
+    N = jnp.where(model_ok, prior_flat_columns(s).matrix, 0)
+    directions = lax.stop_gradient(ratio_or_zero(N, column_norms(N / jnp.sqrt(inner)).mT))
     inner_share = 1 / jnp.maximum((F**2 / inner).sum(-2, keepdims=True), 1)
-    P = gram(F * jnp.sqrt(inner_share)) + diagonal_matrix(jnp.where(flat, inner, 0))
+    P = gram(F * jnp.sqrt(inner_share)) + gram(directions)
     P += jnp.where(model_ok & ~flat & ~flat.mT, hermitian(s.at("prior_slack")), 0)
-    X = F * jnp.sqrt(1 - inner_share) + diagonal_matrix(flat)
+    X = F * jnp.sqrt(1 - inner_share) + N
     mean = over_batch(jnp.where(ok, s.at("mean"), 0), jax.tree.leaves(s))
     return State(mean, X, P), (~flat).astype(P.dtype)
+
+
+def _orthonormalizer(X: Array, is_free: Array, inner: Array) -> Array:
+    """T, for which the columns of X T that `is_free` flags are orthonormal. Damping would soon make them dependent."""
+    scaled = jnp.where(is_free.mT, X, 0) / jnp.sqrt(inner)
+    T = solve_lower(cholesky(gram(scaled.mT) + diagonal_matrix(~is_free)), eye_like(X)).mT
+    return jnp.where(every(jnp.isfinite(T)), T, eye_like(X))
 
 
 def _update(s: Series, t: Array, state: State, counts: Array, ok: Array) -> tuple[State, Whitened]:
@@ -171,21 +191,24 @@ def _predict(s: Series, t: Array, state: State, ok: Array, model_ok: Array) -> S
     return State(matmul(A, state.mean) + drift, matmul(A, state.X), _sandwich(A, state.P) + Q)
 
 
-def _smoothed(s: Series, times: Array, filtered: State, rows: Whitened, model_ok: Array) -> State:
-    """r and N are the gradient and the curvature of the later rows' log density. r falls by R β."""
+def _smoothed(s: Series, times: Array, filtered: State, rows: Whitened, bases: Array, model_ok: Array) -> State:
+    """r and N are the gradient and the curvature of the later rows' log density. r falls by R β.
+
+    `to_last` takes the columns of X to the basis that β has in the end.
+    """
 
     @jax.checkpoint
-    def backwards(later: tuple[Array, Array, Array], now: Any) -> tuple[Any, State]:
-        (r, R, N), (t, (mean, X, P), (H, e, E, gain, _)) = later, now
-        A = _before_the_end(s, "transition", t, model_ok)
+    def backwards(later: tuple[Array, ...], now: Any) -> tuple[Any, State]:
+        (r, R, N, to_last), (t, (mean, X, P), (H, e, E, gain, _), basis) = later, now
+        A, to_last = _before_the_end(s, "transition", t, model_ok), matmul(basis, to_last)
         r, R, N = matmul(A.mT, r), matmul(A.mT, R), _sandwich(A.mT, N)
-        smoothed = State(mean + matmul(P, r), X - matmul(P, R), hermitian(P - _sandwich(P, N)))
+        smoothed = State(mean + matmul(P, r), matmul(X, to_last) - matmul(P, R), hermitian(P - _sandwich(P, N)))
         back = eye_like(P) - matmul(H.mT, gain.mT)
         r, R = matmul(H.mT, e) + matmul(back, r), matmul(H.mT, E) + matmul(back, R)
-        return (r, R, gram(H.mT) + _sandwich(back, N)), smoothed
+        return (r, R, gram(H.mT) + _sandwich(back, N), to_last), smoothed
 
-    end = tuple(jnp.zeros_like(a[0]) for a in filtered)
-    return lax.scan(backwards, end, (times, filtered, rows), reverse=True)[1]
+    end = *(jnp.zeros_like(a[0]) for a in filtered), jnp.zeros_like(bases[0]) + eye_like(bases)
+    return lax.scan(backwards, end, (times, filtered, rows, bases), reverse=True)[1]
 
 
 def _seen_directions(E: Array, is_diffuse: Array, flat: Array) -> tuple[Array, Array]:

@@ -11,15 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import diagonal_matrix, every, eye_like, matmul, ratio_or_zero, stack, total
+from ..._base import diagonal, every, eye_like, matmul, ratio_or_zero, stack, total
+from ..._gaussian import FlatPart, with_slopes
 from ..._solver import Status, first_fault
 from ..problem import Series
-from .inputs import Rows, Spread, zero_tolerance
+from .inputs import Rows, Spread, faint_tolerance, zero_tolerance
 from .rotation import (
     Columns,
+    Lead,
     finite_columns,
-    lower_factor,
     product_without_residue,
+    rescaled,
     sweep,
     triangularize,
     without_residue,
@@ -41,7 +43,7 @@ class Link(NamedTuple):
     """From one step's z to the next."""
 
     G: Array
-    E: Array  # lower triangular
+    E: Columns  # lower triangular
 
 
 def tolerance_for(s: Series, columns: Columns, has_exact: Array) -> Array:
@@ -57,15 +59,22 @@ def with_z(columns: Columns) -> Columns:
     return columns._replace(matrix=stack(columns.matrix, eye_like(columns.matrix)))
 
 
+def shares_of(s: Series, H: Array, H_size: Array, columns: Columns, tolerance: Array) -> tuple[Array, Array]:
+    """Each row's share in each column, and the size of its terms. A row that barely sees the flat columns sees none."""
+    sizes = matmul(H_size, jnp.abs(columns.matrix))
+    shares = without_residue(matmul(H, columns.matrix), sizes, tolerance)
+    is_faint = (~columns.flat | (jnp.abs(shares) <= faint_tolerance(s) * sizes)).all(-1, keepdims=True)
+    return jnp.where(columns.flat & is_faint, 0, shares), sizes
+
+
 def update(s: Series, columns: Columns, rows: Rows, tolerance: Array) -> tuple[Columns, Gain]:
     """Take in the rows one by one."""
 
     def one_row(columns: Columns, i: Any) -> tuple[Columns, Gain]:
         h, h_size, sd, observed = (row_of(a, i) for a in (rows.H, rows.H_size, rows.sd, rows.observed))
-        L = columns.matrix[..., : s.n, :]
-        sizes = matmul(h_size, jnp.abs(L))
-        shares = without_residue(matmul(h, L), sizes, tolerance)
-        turned, lead = sweep(columns, shares, jnp.zeros_like(columns.matrix[..., :1]), sd, tolerance)
+        shares, sizes = shares_of(s, h, h_size, columns._replace(matrix=columns.matrix[..., : s.n, :]), tolerance)
+        noise = Lead(jnp.zeros_like(columns.matrix[..., :1]), sd, jnp.zeros_like(sd))
+        turned, lead = sweep(columns, shares, noise, tolerance)
         variance = jnp.where(lead.flat, jnp.inf, jnp.where(observed, lead.share**2, 0))
         inverse = ratio_or_zero(1.0, lead.share)
         # The innovation's sd must not be what cancellation left. With an exact row it must keep a third of its digits.
@@ -78,7 +87,7 @@ def update(s: Series, columns: Columns, rows: Rows, tolerance: Array) -> tuple[C
             gain=lead.column * inverse,
             variance=variance,
             precision=ratio_or_zero(1.0, variance),
-            log_sd=jnp.where(variance == 0, 0, jnp.log(lead.share)),
+            log_sd=jnp.where(variance == 0, 0, jnp.log(lead.share) - jnp.where(lead.flat, lead.flag - 1, 0)),
             fault=first_fault((lead.share == jnp.inf, Status.OVERFLOW), (~has_digits, Status.ILL_CONDITIONED)),
         )
 
@@ -88,14 +97,17 @@ def update(s: Series, columns: Columns, rows: Rows, tolerance: Array) -> tuple[C
 def predict(s: Series, columns: Columns, A: Array, process: Spread, tolerance: Array) -> tuple[Columns, Link]:
     """The factor of A L Lᵀ Aᵀ + Q, and what became of the rows of z."""
     L, z_rows = jnp.split(columns.matrix, [s.n], -2)
-    moved = Columns(stack(product_without_residue(A, L, tolerance), z_rows), columns.flat)
-    factor, left = triangularize(stack(process.factor, jnp.zeros(z_rows.shape[-2:], L.dtype)), moved, tolerance)
-    return factor._replace(matrix=factor.matrix[..., : s.n, :]), Link(factor.matrix[..., s.n :, :], left[..., s.n :, :])
+    moved = columns._replace(matrix=stack(product_without_residue(A, L, tolerance), z_rows))
+    start = finite_columns(stack(process.factor, jnp.zeros(z_rows.shape[-2:], L.dtype)))
+    factor, left = triangularize(start, moved, tolerance)
+    predicted, scales = rescaled(factor._replace(matrix=factor.matrix[..., : s.n, :]))
+    return predicted, Link(factor.matrix[..., s.n :, :] * scales, left._replace(matrix=left.matrix[..., s.n :, :]))
 
 
-def smoothed_z(link: Link, later: Array) -> Array:
+def smoothed_z(link: Link, later: Columns, tolerance: Array) -> Columns:
     """The factor of z given all data, from that of z⁺."""
-    return triangularize(link.E, finite_columns(matmul(link.G, later)), 0.0)[0].matrix
+    moved = later._replace(matrix=product_without_residue(link.G, later.matrix, tolerance))
+    return rescaled(triangularize(link.E, moved, tolerance)[0])[0]
 
 
 def is_open(columns: Columns) -> Array:
@@ -103,24 +115,26 @@ def is_open(columns: Columns) -> Array:
     return (columns.flat & (columns.matrix != 0)).any(-1, keepdims=True)
 
 
+def finite_variances(columns: Columns) -> Array:
+    return jnp.square(jnp.where(columns.flat, 0, columns.matrix)).sum(-1, keepdims=True)
+
+
 def variances(columns: Columns) -> Array:
-    return jnp.where(is_open(columns), jnp.inf, jnp.square(columns.matrix).sum(-1, keepdims=True))
+    return jnp.where(is_open(columns), jnp.inf, finite_variances(columns))
 
 
-def finite_factor(columns: Columns) -> Array:
-    """The Cholesky factor of the coordinates that are not open, and zero for those that are."""
-    left_out = is_open(columns)
-    L = jnp.where(left_out, 0, columns.matrix)
-    return lax.cond(left_out.any(), lambda: jnp.where(every(~left_out), L, lower_factor(L)), lambda: L)
+def as_stored(s: Series, columns: Columns) -> tuple[Array, Array]:
+    """A triangular factor as the `factor` and the `log_scale` of a `Cholesky`."""
+    L, is_flat = columns.matrix, columns.flat.mT
+    pivots = jnp.where(is_flat, diagonal(L), 1)
 
+    def with_flat() -> tuple[Array, Array]:
+        entries = with_slopes(jnp.where(columns.flat, L / pivots.mT, 0), is_flat, zero_tolerance(s))
+        flat = FlatPart(is_flat, entries, jnp.where(is_flat, jnp.log(pivots) - (columns.flags.mT - 1), 0))
+        F = flat.reduced(jnp.where(columns.flat, 0, L))
+        return flat.beside(F, F).factor, flat.log_scale
 
-def marked_open(matrix: Array, variances: Array, marker: Array | float = jnp.inf) -> Array:
-    return jnp.where(diagonal_matrix(variances == jnp.inf), marker, matrix)
-
-
-def factor_marker(columns: Columns) -> Array:
-    """As `Cholesky` has it: -inf if more coordinates are open than directions are flat, so that they are dependent."""
-    return jnp.where(total(is_open(columns)) > total(columns.flat), -jnp.inf, jnp.inf).astype(columns.matrix.dtype)
+    return lax.cond(is_flat.any(), with_flat, lambda: (L, jnp.zeros_like(pivots)))
 
 
 def row_of(a: Any, i: Any) -> Any:

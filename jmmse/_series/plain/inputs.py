@@ -19,8 +19,8 @@ from ..._base import (
 )
 from ..._solver import RANK_ROUNDINGS, Status, first_fault, is_symmetric
 from ..problem import Series
-from .rotation import lower_factor
-from .thresholds import PIVOT_ROUNDINGS
+from .rotation import Columns, lower_factor
+from .thresholds import FLAT_ROUNDINGS, PIVOT_ROUNDINGS
 
 
 class Rows(NamedTuple):
@@ -31,6 +31,7 @@ class Rows(NamedTuple):
     whitener: Any  # (m, m), unit lower triangular, or None if the noise is diagonal
     H: Array  # (m, n), 0 where a row is not observed
     H_size: Array  # the size of the terms in each entry
+    H_rounded: Array  # the same, without an entry of ±1, which is taken to be meant
     has_exact: Array  # (1, 1)
     fault: Array
 
@@ -41,11 +42,17 @@ class Spread(NamedTuple):
     factor: Array  # (n, n), lower triangular
     unresolved: Array  # (n, 1), a variance that the rounding of a dense matrix may hide
     fault: Array
+    added: Any = None  # (n, 1), the variances that made a process noise semidefinite
 
 
 def zero_tolerance(s: Series) -> float:
     """The share of its terms under which a sum is zero. The arithmetic's residue can grow, so it gets more room."""
     return RANK_ROUNDINGS * s.input_roundoff + roundoff(s.y.dtype) ** (2 / 3)
+
+
+def faint_tolerance(s: Series) -> float:
+    """The share of its terms that a row must have in a flat column, to determine it."""
+    return FLAT_ROUNDINGS * s.input_roundoff + roundoff(s.y.dtype) ** (2 / 3)
 
 
 def fits(s: Series, a: Array) -> Array:
@@ -71,7 +78,9 @@ def observed_rows(s: Series, t: Any) -> Rows:
         (~fits(s, variances) | ~fits(s, given), Status.OVERFLOW),
         (~every((variances == 0) | (variances > s.limits.tiny)), Status.UNDERFLOW),
     )
-    return Rows(observed, sd, whitener, *decorrelated(whitener, given), has_exact, fault)
+    H, size = decorrelated(whitener, given)
+    rounded = size if s.options.dense_noise else jnp.where(size == 1, 0, size)
+    return Rows(observed, sd, whitener, H, size, rounded, has_exact, fault)
 
 
 def decorrelated(whitener: Any, a: Array) -> tuple[Array, Array]:
@@ -81,14 +90,30 @@ def decorrelated(whitener: Any, a: Array) -> tuple[Array, Array]:
     return matmul(whitener, a), matmul(jnp.abs(whitener), jnp.abs(a))
 
 
+def prior_flags(s: Series, count: int) -> Array:
+    """Those of the first `count` columns, (1, count)."""
+    flags = s.at("flat").mT[..., :count]
+    return jnp.pad(flags, [(0, 0)] * (flags.ndim - 1) + [(0, count - flags.shape[-1])])
+
+
+def prior_flat_columns(s: Series) -> Columns:
+    """(n, n), with zeros in the place of the finite ones."""
+    F, flags = s.at("prior")[..., : s.n], prior_flags(s, s.n)
+    F = jnp.pad(F, [(0, 0)] * (F.ndim - 1) + [(0, s.n - F.shape[-1])])
+    return Columns(jnp.where(flags != 0, F, 0), flags)
+
+
 def prior_spread(s: Series) -> Spread:
-    return _of_factor(s, s.at("prior"), s.options.dense_prior, Status.INVALID_PRIOR)
+    """Of the finite columns."""
+    F = s.at("prior")
+    return _of_factor(s, F * (prior_flags(s, F.shape[-1]) == 0), s.options.dense_prior, Status.INVALID_PRIOR)
 
 
 def process_spread(s: Series, t: Any) -> Spread:
     Q = s.at("process", t)
     if s.options.factored_process:
-        return _of_factor(s, Q, s.options.dense_process, Status.INVALID_PROCESS_NOISE)
+        spread = _of_factor(s, Q, s.options.dense_process, Status.INVALID_PROCESS_NOISE)
+        return spread._replace(added=None if s.added is None else s.at("added", t))
     valid = every((Q >= 0) & (jnp.inf > Q))
     fault = first_fault((~valid, Status.INVALID_PROCESS_NOISE), (~fits(s, Q), Status.OVERFLOW))
     return Spread(diagonal_matrix(jnp.sqrt(Q)), jnp.zeros_like(Q), fault)

@@ -2,7 +2,7 @@
 
 A bound that ignored how a filter forgets would refuse every long series. So two *probes* go through the same
 recursion as the mean, as columns beside it. One is fed the rounding of each noisy row. The other is fed what the
-state *carries*, and need only hold to a few roundings: that of each transition and each exact row. Every rounding gets
+state *carries*, and may outlive its variance: the rounding of each transition and each exact row. Every rounding gets
 the sign that makes its probe grow, so a probe is an error that could really occur, and is close to the worst.
 """
 
@@ -28,13 +28,15 @@ class Track(NamedTuple):
     chi2_of_rounding: Array  # what rounding alone could add up to
     y_sizes: Array  # Σ |y|, over the noisy rows
     term_sizes: Array  # Σ |y| + |h| |x|
+    has_exact: Array  # whether any row has been exact
+    exact_spread: Array  # the last exact row's innovation sd, as a share of its terms, and 1 at most
 
 
 def first_track(s: Series, unresolved: Array, zero: Array) -> Track:
     """The second probe starts at what a dense prior may hide. `zero` spans the batch."""
     mean = s.at("mean") + zero
     columns = jnp.concatenate([mean, jnp.zeros_like(mean), jnp.zeros_like(mean) + jnp.sqrt(unresolved)], -1)
-    return Track(columns, jnp.abs(mean), zero, zero, zero, zero)
+    return Track(columns, jnp.abs(mean), zero, zero, zero, zero, zero != 0, zero + 1)
 
 
 def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Track, Array, Array]:
@@ -51,10 +53,14 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
         expected, by_rows, carried = jnp.split(matmul(h, track.columns), 3, -1)
         e = value - expected
         terms = size + matmul(h_size, jnp.abs(mean + K * e))
-        rounding = u * terms + roundoff(y.dtype) * matmul(h_size, jnp.abs(mean))
+        rounded = size + matmul(row_of(rows.H_rounded, i), jnp.abs(mean + K * e))
+        rounding = u * rounded + roundoff(y.dtype) * matmul(h_size, jnp.abs(mean))
         noisy = sd != 0
-        # Exact rows that all err one way only shift the state, which does no harm. So their signs alternate.
-        fed = _with_sign_of(jnp.where(noisy, by_rows, -(t % 2)), rounding)
+        # Exact rows that all err one way only shift the state. The worst they can do is enlarge each innovation.
+        fed = jnp.where(noisy, _with_sign_of(by_rows, rounding), _with_sign_of(carried, -rounding))
+        spread = jnp.where(
+            precision > 0, lax.rsqrt(jnp.maximum(precision * terms**2, 1)), track.has_exact * track.exact_spread
+        )
         innovations = jnp.concatenate([e, jnp.where(noisy, fed, 0) - by_rows, jnp.where(noisy, 0, fed) - carried], -1)
         error = rounding + jnp.abs(by_rows) + jnp.abs(carried)
         contradicts = observed & (variance == 0) & (jnp.abs(e) > agreement * (terms + matmul(h_size, track.reach)))
@@ -67,6 +73,8 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
             chi2_of_rounding=track.chi2_of_rounding + precision * error * error,
             y_sizes=track.y_sizes + jnp.where(noisy, size, 0),
             term_sizes=track.term_sizes + jnp.where(noisy, terms, 0),
+            has_exact=track.has_exact | ~noisy,
+            exact_spread=jnp.where(noisy, track.exact_spread, spread),
         )
         return track, (gain[..., s.n :, :] * innovations, contradicts, is_blurred)
 
@@ -93,12 +101,16 @@ def predict(s: Series, track: Track, A: Array, drift: Array) -> Track:
 
 def rounding_fault(s: Series, track: Track, columns: Array, variances: Array, prior_is_unresolved: Array) -> Array:
     """Whether the probes in `columns` are small beside these variances."""
-    u, allowed = s.input_roundoff, MAX_PROBE**2 * variances
-    _, by_rows, carried = jnp.split(jnp.square(columns), 3, -1)
-    rows_hold = (variances == 0) | (by_rows <= allowed + (NEGLIGIBLE_ROUNDINGS * u * track.reach) ** 2)
-    # A variance may die away. The mean must then keep two thirds of its digits, until it is as good as known.
-    is_known = variances <= (u * track.reach) ** 2
-    carried_holds = is_known | (carried <= allowed + (u ** (2 / 3) * track.reach) ** 2)
+    u, sd = s.input_roundoff, jnp.sqrt(variances)
+    allowed, (_, by_rows, carried) = MAX_PROBE * sd, jnp.split(jnp.abs(columns), 3, -1)
+    spare = jnp.where(allowed > carried, allowed - carried, 0)
+    rows_hold = (sd == 0) | (by_rows <= allowed + spare + NEGLIGIBLE_ROUNDINGS * u * track.reach)
+    # Without exact rows, what is carried need only keep two thirds of its digits. Once its sd has died away below the
+    # rounding of the data, a coordinate must keep a third: of the terms, or of the moves that exact rows give it.
+    kept = jnp.where(track.has_exact, 0, u ** (2 / 3)) * track.reach
+    has_died = sd <= jnp.where(track.has_exact, u ** (2 / 3), u) * track.reach
+    has_digits = carried <= u ** (1 / 3) * track.reach * jnp.where(sd == 0, 1, track.exact_spread)
+    carried_holds = (carried <= allowed + kept) | (has_died & has_digits)
     return first_fault(
         (~every(rows_hold), _fault_of_rows(track)),
         (~every(carried_holds), jnp.where(prior_is_unresolved, Status.IMPRECISE_COVARIANCE, Status.ILL_CONDITIONED)),

@@ -9,7 +9,6 @@ from jax import Array, lax
 
 from ..._base import (
     Results,
-    diagonal_matrix,
     every,
     finite,
     gram,
@@ -20,11 +19,12 @@ from ..._base import (
     total,
     vary_together,
 )
+from ..._covariance import with_open
 from ..._solver import MAX_SD_CHANGE, Status, first_fault, with_a_digit
 from ..problem import OF_MODEL, OF_READINGS, Series, along_time
 from . import covariances, means
-from .inputs import Spread, fits, observed_rows, prior_spread, process_spread
-from .rotation import Columns, finite_columns, product_without_residue
+from .inputs import Spread, fits, observed_rows, prior_flat_columns, prior_spread, process_spread, zero_tolerance
+from .rotation import Columns, product_without_residue
 from .thresholds import MAX_LEAK
 
 
@@ -97,14 +97,16 @@ def run(s: Series, wanted: Collection[str]) -> Results:
 def _start(s: Series, prior: Spread) -> Filter:
     of_model = over_batch(jnp.zeros((1, 1), s.y.dtype), s.model)
     of_series = over_batch(of_model, jax.tree.leaves(s))
-    flat = s.at("flat") | (of_model != 0)
-    columns = Columns(prior.factor + diagonal_matrix(flat), flat.mT)
+    flat = prior_flat_columns(s)
+    columns = Columns(prior.factor + flat.matrix + of_model, flat.flags + of_model)
     track = means.first_track(s, prior.unresolved, of_series)
     ok = of_series.astype(jnp.int32)
     invalid_mean = first_fault((~every(jnp.isfinite(s.mean)), Status.INVALID_PRIOR))
     verdict = Verdict(ok, ok - 1).noting(0, prior.fault, invalid_mean)
-    unresolved = jnp.zeros_like(flat, of_model.dtype)
-    start = Filter(columns, of_model != 0, unresolved, of_model, of_model, total(flat), of_model, track, verdict)
+    unresolved = jnp.zeros_like(columns.flags.mT)
+    start = Filter(
+        columns, of_model != 0, unresolved, of_model, of_model, total(columns.flat), of_model, track, verdict
+    )
     return vary_together((start, s))[0]
 
 
@@ -126,7 +128,7 @@ def _filter_step(
     is_resolved = every(f.unresolved <= 2 * MAX_SD_CHANGE * variances)
     is_resolved &= total(f.unresolved * information) <= 2 * MAX_SD_CHANGE
     model_fault = first_fault(
-        (~fits(s, jnp.where(covariances.is_open(filtered), 0, variances)), Status.OVERFLOW),
+        (~fits(s, covariances.finite_variances(filtered)) | ~every(jnp.isfinite(filtered.matrix**2)), Status.OVERFLOW),
         (gains.fault.max(0) != 0, gains.fault.max(0)),
         (~(inflation * u**2 <= MAX_LEAK), Status.ILL_CONDITIONED),
         (~is_resolved & ~has_exact, Status.IMPRECISE_COVARIANCE),
@@ -136,10 +138,10 @@ def _filter_step(
     verdict = f.verdict.noting(t, rows.fault, model_fault, data_fault)
     states = {"innovation_var": jnp.moveaxis(gains.variance[..., 0], 0, -2)} if "innovation_var" in wanted else {}
     if set(OF_READINGS) & set(wanted):
-        states |= _readings(s.at("H", t), f, tolerance, wanted)
+        states |= _readings(s, s.at("H", t), f, tolerance, wanted)
     if not smooth:
         verdict = verdict.noting(t, means.rounding_fault(s, track, track.columns, variances, prior_is_unresolved))
-        states |= _states(track.columns, filtered, variances, wanted)
+        states |= _states(s, track.columns, filtered, variances, wanted)
 
     # The last step's transition is never used, so it may hold anything.
     goes_on = t < s.steps - 1
@@ -148,6 +150,12 @@ def _filter_step(
     process = jax.tree.map(lambda a: jnp.where(goes_on, a, 0), process)
     predicted, link = covariances.predict(s, updated, A, process, tolerance)
     invalid = first_fault((~every(jnp.isfinite(A)) | ~every(jnp.isfinite(drift)), Status.INVALID_TRANSITION))
+    if process.added is not None:
+        beside_it = covariances.finite_variances(predicted) + covariances.finite_variances(filtered)
+        is_slight = every((process.added == 0) | (process.added <= s.input_roundoff**0.5 * beside_it))
+        process = process._replace(
+            fault=first_fault((process.fault != 0, process.fault), (~is_slight, Status.INVALID_PROCESS_NOISE))
+        )
     following = Filter(
         columns=predicted,
         has_exact=has_exact,
@@ -167,21 +175,22 @@ def _smooth(
 ) -> tuple[Verdict, Results]:
     def backwards(later: Any, now: tuple[Array, History]) -> tuple[Any, Results]:
         (z, z_factor, inflation, verdict), (t, h) = later, now
-        z, z_factor = matmul(h.link.G, z) + h.z_shift, covariances.smoothed_z(h.link, z_factor)
-        columns, factor = h.predicted + matmul(h.basis, z), finite_columns(matmul(h.basis, z_factor))
+        z, z_factor = matmul(h.link.G, z) + h.z_shift, covariances.smoothed_z(h.link, z_factor, tolerance)
+        columns = h.predicted + matmul(h.basis, z)
+        factor = z_factor._replace(matrix=product_without_residue(h.basis, z_factor.matrix, tolerance))
         variances = covariances.variances(factor)
         inflation += _inflation(h.information, variances)
         model_fault = first_fault(
-            (~fits(s, variances) | ~fits(s, columns[..., :1]), Status.OVERFLOW),
+            (~fits(s, covariances.finite_variances(factor)) | ~fits(s, columns[..., :1]), Status.OVERFLOW),
             (~(inflation * s.input_roundoff**2 <= MAX_LEAK), Status.ILL_CONDITIONED),
         )
         rounding_fault = means.rounding_fault(s, last.track, columns, variances, prior_is_unresolved)
         verdict = verdict.noting(t, model_fault, rounding_fault)
-        return (z, z_factor, inflation, verdict), _states(columns, factor, variances, wanted)
+        return (z, z_factor, inflation, verdict), _states(s, columns, factor, variances, wanted)
 
-    verdict = last.verdict.noting(0, first_fault((last.flat_left > 0, Status.UNDETERMINED)))
-    identity = jnp.zeros_like(last.columns.matrix) + jnp.eye(s.n, dtype=s.y.dtype)
-    end: Any = jnp.zeros_like(last.track.columns), identity, jnp.zeros_like(last.inflation), verdict
+    tolerance = jnp.where(last.flat_left > 0, zero_tolerance(s), 0).astype(s.y.dtype)
+    identity = last.columns._replace(matrix=jnp.zeros_like(last.columns.matrix) + jnp.eye(s.n, dtype=s.y.dtype))
+    end: Any = jnp.zeros_like(last.track.columns), identity, jnp.zeros_like(last.inflation), last.verdict
     (*_, verdict), states = lax.scan(backwards, end, (jnp.arange(s.steps), history), reverse=True)
     return verdict, states
 
@@ -194,18 +203,17 @@ def _inflation(information: Array, variances: Array) -> Array:
     return total(information * finite(variances))
 
 
-def _readings(H: Array, f: Filter, tolerance: Array, wanted: Collection[str]) -> Results:
-    factor = f.columns._replace(matrix=product_without_residue(H, f.columns.matrix, tolerance))
+def _readings(s: Series, H: Array, f: Filter, tolerance: Array, wanted: Collection[str]) -> Results:
+    factor = f.columns._replace(matrix=covariances.shares_of(s, H, jnp.abs(H), f.columns, tolerance)[0])
     variances = covariances.variances(factor)
-    cov = covariances.marked_open(gram(jnp.where(covariances.is_open(factor), 0, factor.matrix)), variances)
+    cov = with_open(gram(factor.matrix), variances == jnp.inf)
     readings = {"reading_mean": matmul(H, f.track.columns[..., :1]), "reading_cov": cov, "reading_var": variances}
     return {name: a for name, a in readings.items() if name in wanted}
 
 
-def _states(columns: Array, factor: Columns, variances: Array, wanted: Collection[str]) -> Results:
+def _states(s: Series, columns: Array, factor: Columns, variances: Array, wanted: Collection[str]) -> Results:
     states = {"mean": columns[..., :1], "var": variances}
-    if {"factor", "cov"} & set(wanted):
-        L = covariances.finite_factor(factor)
-        states["factor"] = covariances.marked_open(L, variances, covariances.factor_marker(factor))
-        states["cov"] = covariances.marked_open(gram(L), variances)
+    states["cov"] = with_open(gram(factor.matrix), variances == jnp.inf)
+    if {"factor", "log_scale"} & set(wanted):
+        states["factor"], states["log_scale"] = covariances.as_stored(s, factor)
     return {name: a for name, a in states.items() if name in wanted}

@@ -3,8 +3,8 @@
 u is the unit roundoff of the inputs.
 """
 
-# A probe may reach this many standard deviations. Status OK promises a half, there are two probes, and each can fall
-# short of the worst case.
+# A probe may reach this many standard deviations, and that of the rows also what the other leaves. Status OK promises
+# a half, there are two probes, and each can fall short of the worst case.
 MAX_PROBE = 0.15
 # A variance over this is taken to stand for "unknown", so zeros are kept exact beside it, as beside a flat one. For a
 # state that merely has large units, that changes no more than rounding does.
@@ -20,3 +20,6 @@ PIVOT_ROUNDINGS = 32.0
 NEGLIGIBLE_ROUNDINGS = 0.0625
 # Rows whose terms are this many times y owe their rounding to an offset in H, and not to one in y.
 OFFSET_IN_H = 8.0
+# A row determines a flat direction once its share is over this many roundings of its terms. With less, the variance
+# would have no digit, and the direction stays flat until a later row resolves it.
+FLAT_ROUNDINGS = 32.0

@@ -7,7 +7,17 @@ from .fast import solve as fast_solve
 from .fast_derivatives import has_closed_form, linearise
 from .gain_form import solve as solve_by_gain
 from .innovations import as_innovations
-from .inputs import Noise, is_regular, is_symmetric, observed, observed_noise, split_flat, with_white_noise
+from .inputs import (
+    Noise,
+    flat_slopes,
+    is_regular,
+    is_slanted,
+    is_symmetric,
+    observed,
+    observed_noise,
+    split_flat,
+    with_white_noise,
+)
 from .observations_side import UNKNOWNS_PER_ROW
 from .orthogonal import is_large, triangularize
 from .paths import solve
@@ -45,6 +55,7 @@ __all__ = [
     "as_innovations",
     "can_reduce",
     "fast_solve",
+    "flat_slopes",
     "has_closed_form",
     "has_noise_level",
     "is_clearly_right",
@@ -52,6 +63,7 @@ __all__ = [
     "is_regular",
     "is_rescaled",
     "is_reweighted",
+    "is_slanted",
     "is_symmetric",
     "is_wide",
     "linearise",

@@ -44,12 +44,12 @@ from ..._base import (
 )
 from ..problem import EXTRAS, Form, Problem, Solution
 from .exchange import exchange
-from .inputs import Noise, is_regular, observed, split_prior, with_white_noise
+from .inputs import Noise, flat_slopes, is_regular, is_slanted, observed, split_prior, with_white_noise
 from .orthogonal import rotation
 
 
 class Sensitivity(NamedTuple):
-    """The quantities above, zero for a problem that failed. Z is a fixed basis, not a function."""
+    """The quantities above, zero for a problem that failed. Z is a fixed basis, but for the prior's slopes."""
 
     Z: Array
     sd: Array  # (k, 1), 0 on a row that is flat or missing
@@ -65,7 +65,7 @@ class Sensitivity(NamedTuple):
 class Change(NamedTuple):
     """A tangent in terms of the stacked rows."""
 
-    H: Array  # the rows of dX that are not zero
+    X: Array  # of Z, only the slopes of the flat directions move
     d: Array
     noise: Array  # the observations' block of dΣ, a diagonal
     root: Any  # d(Z L) for a prior factor L
@@ -77,7 +77,7 @@ class Change(NamedTuple):
 
     def times(self, s: Sensitivity, a: Array) -> Array:
         """dΣ a."""
-        m = self.H.shape[-2]
+        m = self.noise.shape[-2]
         return stack(self.noise * a[..., :m, :], matmul(self.of_prior(s), a[..., m:, :]))
 
 
@@ -85,17 +85,16 @@ def tangent(p: Problem, at: Solution, dp: Problem, wanted: Collection[str]) -> R
     """The change in the `wanted` fields of the solution `at`, which has a status, and any wanted factor or slack."""
     if p.noise_form == Form.DENSE:
         return _through_whitening(p, at, dp, wanted)
-    s, m = sensitivity(p, at.status), p.H.shape[-2]
+    s = sensitivity(p, at.status)
     change = _change(p, s, dp)
-    K, of_y = s.gain[..., :m], s.multiplier[..., :m, :]
 
-    misfit = change.d - stack(matmul(change.H, s.mean), jnp.zeros_like(s.mean)) - change.times(s, s.multiplier)
-    d_mean = matmul(s.gain, misfit) + matmul(s.cov, matmul(adjoint(change.H), of_y))
-    d_cov = hermitian(matmul(s.gain, change.times(s, adjoint(s.gain))) - 2 * matmul(matmul(K, change.H), s.cov))
+    misfit = change.d - matmul(change.X, s.mean) - change.times(s, s.multiplier)
+    d_mean = matmul(s.gain, misfit) + matmul(s.cov, matmul(adjoint(change.X), s.multiplier))
+    d_cov = hermitian(matmul(s.gain, change.times(s, adjoint(s.gain))) - 2 * matmul(matmul(s.gain, change.X), s.cov))
     # -log p(y) / κ = dᴴΠd + log |det| of the whole matrix, up to a constant.
     d_chi2 = total((jnp.conj(s.multiplier) * (2 * misfit + change.times(s, s.multiplier))).real)
     d_log_det = total(s.precision * change.noise) + total((s.prior_precision.mT * change.of_prior(s)).real)
-    d_log_det += 2 * total((K.mT * change.H).real)
+    d_log_det += 2 * total((s.gain.mT * change.X).real)
     d_evidence = -density_power(p.H.dtype) * (d_chi2 + d_log_det)
     results = {"mean": d_mean, "cov": d_cov, "var": diagonal(d_cov), "chi2": d_chi2, "log_evidence": d_evidence}
 
@@ -117,6 +116,8 @@ def sensitivity(p: Problem, status: Array) -> Sensitivity:
     sound = model.prior.valid & model.determined & every(jnp.isfinite(model.root)) & every(model.sd >= 0)
     model = jax.tree.map(lambda a: jnp.where(sound, finite(a), jnp.zeros_like(a)), model)
     Z, H, prior = model.prior.Z, jnp.where(rows, finite(p.H), 0), finite(split_prior(p)[1])
+    if p.prior_form == Form.TRIANGULAR:
+        Z -= matmul(Z, only_tangent(finite(flat_slopes(p.prior, p.prior_form))))
 
     # Σ as a function of the inputs. Only its derivatives are used, so a value may be rough or missing.
     noise, root = jnp.where(rows, finite(p.noise), 0), None
@@ -164,7 +165,10 @@ def _in_innovations(Z: Array, P: Array) -> Array:
 
 def _change(p: Problem, s: Sensitivity, dp: Problem) -> Change:
     flat, _ = split_prior(lax.stop_gradient(p))
-    d_prior, d_root = jnp.where(flat, 0, dp.prior), None
+    d_prior, d_root, dZ = jnp.where(flat, 0, dp.prior), None, jnp.zeros_like(s.Z)
+    if p.prior_form == Form.TRIANGULAR:
+        dZ = -matmul(s.Z, jnp.where(flat.mT & is_slanted(lax.stop_gradient(p)), d_prior, 0))
+        d_prior = jnp.where(flat.mT, 0, d_prior)
     if p.prior_form == Form.DIAGONAL:
         d_prior = diagonal_matrix(d_prior).astype(p.H.dtype)
     elif p.prior_form == Form.DENSE:
@@ -173,12 +177,12 @@ def _change(p: Problem, s: Sensitivity, dp: Problem) -> Change:
         d_root = matmul(s.Z, d_prior)
         d_prior = jnp.zeros_like(s.Z) if p.slack is None else _in_innovations(s.Z, dp.slack)
     dH, dy, d_noise = (jnp.where(observed(p), a, 0) for a in (dp.H, dp.y, dp.noise))
-    return Change(dH, stack(dy, matmul(s.Z, dp.mean)), d_noise, d_root, d_prior)
+    return Change(stack(dH, dZ), stack(dy, matmul(s.Z, dp.mean) + matmul(dZ, finite(p.mean))), d_noise, d_root, d_prior)
 
 
 def _rotated_tangent(s: Sensitivity, change: Change, F: Array, slack: Array) -> tuple[Array, Array]:
     """dF and dS with the rotation Q held fixed, as at the head of this file."""
-    m = change.H.shape[-2]
+    m = change.noise.shape[-2]
     (K, prior_gain), (noise_sd, prior_sd) = jnp.split(s.gain, [m], -1), jnp.split(s.sd, [m], -2)
     d_noise_sd = change.noise * ratio_or_zero(0.5, noise_sd)
     root, d_root, d_rest = s.root, change.root, change.prior
@@ -188,7 +192,7 @@ def _rotated_tangent(s: Sensitivity, change: Change, F: Array, slack: Array) -> 
         d_root, d_rest = change.prior * ratio_or_zero(prior_sd.mT, both), jnp.where(both > 0, 0, change.prior)
     W = beside(K * noise_sd.mT, matmul(prior_gain, root))
     dW = beside(K * d_noise_sd.mT, matmul(prior_gain, d_root))
-    Q, K_dH = rotation(*lax.stop_gradient((F, W))), matmul(K, change.H)
+    Q, K_dH = rotation(*lax.stop_gradient((F, W))), matmul(s.gain, change.X)
 
     d_slack = matmul(K * jnp.where(noise_sd > 0, 0, change.noise).mT, adjoint(K))
     d_slack += matmul(matmul(prior_gain, d_rest), adjoint(prior_gain))

@@ -42,7 +42,7 @@ from ..._base import (
 from ..problem import Form, Pending, Problem, first_fault
 from .careful import is_implausible, is_in_range, report
 from .innovations import as_innovations, rounded_variance
-from .inputs import Noise, in_range, observed_noise, split_prior
+from .inputs import Noise, in_range, is_slanted, observed_noise, split_prior
 from .orthogonal import triangularize
 from .roots import prior_root
 from .rounding import Pull, Response, Rounding, prior_spread, with_a_digit
@@ -126,7 +126,7 @@ def solve(p: Problem, wanted: Collection[str]) -> Results:
 def _prior(p: Problem) -> _Prior:
     flat, prior = split_prior(p)
     spread = prior_spread(prior, p.prior_form)
-    usable = every(spread**2 < in_range(p)[0])
+    usable = every(spread**2 < in_range(p)[0]) & ~is_slanted(p)
     if p.prior_form != Form.DENSE:
         return _Prior(spread if p.prior_form == Form.DIAGONAL else prior, spread, flat, None, jnp.bool(False), usable)
     L, is_regular = prior_root(p, flat, prior, True, ())

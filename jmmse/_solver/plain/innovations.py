@@ -1,7 +1,7 @@
 """A prior as n independent observations: Z(θ - μ) ~ N(0, diag(sd²)), with det Z = 1.
 
 Each row of Z is one coordinate less its regression on those taken before it. A singular prior
-has *null* rows, with sd = 0, and a flat coordinate has sd = inf.
+has *null* rows, with sd = 0, and a flat coordinate has sd = inf. No other row sees a flat direction.
 """
 
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ from ..._base import (
     roundoff,
 )
 from ..problem import Form, Problem
-from .inputs import is_symmetric, split_prior
+from .inputs import flat_slopes, is_symmetric, split_prior
 from .orthogonal import LARGE, decorrelating_transform
 from .thresholds import ARITHMETIC_ROUNDINGS, RANK_ROUNDINGS
 
@@ -62,6 +62,9 @@ def as_innovations(p: Problem, differentiated: bool = False) -> Innovations:
         valid = valid & is_symmetric(prior) & semidefinite
     else:
         spread, (Z, sd, root) = norms(prior), decorrelating_transform(prior, relative=not differentiated)
+    if p.prior_form == Form.TRIANGULAR:
+        S = flat_slopes(p.prior, p.prior_form)
+        Z, valid = Z - matmul(Z, S), valid & every(jnp.isfinite(S))
     sd, spread = (jnp.where(flat, jnp.inf, a) for a in (sd, spread))
     return Innovations(Z, sd, spread, root, unresolved_sd, dropped, valid)
 
@@ -74,9 +77,9 @@ def is_certain(p: Problem, prior: Innovations, H: Array) -> Array:
     if p.prior_form == Form.DIAGONAL:
         return jnp.bool(False)
     flat, P = split_prior(p)
-    HP = matmul(H, P)
+    HP = matmul(H, P + flat_slopes(p.prior, p.prior_form) if p.prior_form == Form.TRIANGULAR else P)
     variance = ((HP * jnp.conj(H)).real if p.prior_form == Form.DENSE else abs2(HP)).sum(-1, keepdims=True)
-    bounded = ~((H != 0) & flat.mT).any(-1, keepdims=True)
+    bounded = p.prior_form == Form.FACTOR or ~((HP != 0) & flat.mT).any(-1, keepdims=True)
     return bounded & ~every(prior.sd != 0) & (variance < rounded_variance(p, H, finite(prior.spread)))
 
 

@@ -58,6 +58,23 @@ def split_prior(p: Problem) -> tuple[Array, Array]:
     return flat, lower_in_value(prior) if p.prior_form == Form.TRIANGULAR else prior
 
 
+def flat_slopes(cov: Array, form: Form) -> Array:
+    """S, (k, k): flat coordinate j moves each other one i by S_ij times as much. Only a triangular factor has slopes.
+
+    They stand in the flat columns. If all are 0, the flat directions are coordinates, and are taken to stay so.
+    """
+    if form != Form.TRIANGULAR:
+        return jnp.zeros((cov.shape[-2],) * 2, cov.dtype)
+    flat = split_flat(cov, form, cov.shape[-1])[0]
+    S = lower_in_value(jnp.where(flat.mT & ~flat, cov, 0))
+    return jnp.where(every(S == 0), 0, S)
+
+
+def is_slanted(p: Problem) -> Array:
+    """Whether a flat direction of the prior is no coordinate. Only the careful path takes such a prior."""
+    return ~every(flat_slopes(p.prior, p.prior_form) == 0) if p.prior_form == Form.TRIANGULAR else jnp.bool(False)
+
+
 def is_symmetric(C: Array) -> Array:
     sd = jnp.sqrt(diagonal(C))
     return every(jnp.abs(C - jnp.conj(C.mT)) <= MAX_ASYMMETRY * sd * sd.mT)

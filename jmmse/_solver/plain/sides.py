@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from ..._base import adjoint, column_norms, every, narrow_like, total
 from ..problem import Form, Problem
-from .inputs import Noise, in_range, split_prior
+from .inputs import Noise, in_range, is_slanted, split_prior
 from .rounding import prior_spread
 from .routines import SharedModel
 
@@ -81,6 +81,7 @@ def load(p: Problem) -> Whitened:
     usable = (
         noise.valid & every((sd**2 > smallest) & (sd**2 < largest)) & every(jnp.maximum(lengths, spread) ** 2 < largest)
     )
+    usable &= ~is_slanted(p)
     return Whitened(noise, total(noise.observed), H, noise.whiten(H), lengths, flat, prior, spread, usable, p.headroom)
 
 

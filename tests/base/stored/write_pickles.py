@@ -1,6 +1,6 @@
 """Writes a pickle of every public class, each with what its attributes were: python write_pickles.py FILE
 
-version_0.pickle was written by commit 631f3c7 of jmmse, on JAX 0.10.2. Before a release that changes what is stored,
+version_0.pickle was written by commit 631f3c7 of jmmse, and version_1.pickle by f2e0e72, on JAX 0.10.2. Before a release that changes what is stored,
 write another file with the release before it.
 """
 
@@ -27,6 +27,9 @@ ATTRIBUTES = {
     "Info": ["log_evidence", "status"],
     "Fit": ["log_evidence", "converged", "steps"],
     "Verification": ["gradient", "tolerance", "ok", "status"],
+    "Precision": [],
+    "StudentT": ["mean", "stderr", "dof"],
+    "SeriesInfo": ["log_evidence", "status", "step"],
     "Status": ["value"],
     "EstimationError": ["args"],
 }
@@ -59,6 +62,22 @@ def values():
     }
 
 
+def values_since_version_1():
+    trend = np.array([[1.0, 1], [0, 1]])
+    flat, penalty = Gaussian([0.0, 0.0], np.inf), jmmse.Precision(Factor([[1.0], [2.0]]))
+    states, info = jmmse.kalman_filter(flat, [[1.0, 0]], Y[0, :, None], noise=1.0, transition=trend, process_noise=0.1)
+    return {
+        "precision": penalty,
+        "penalised posterior": jmmse.posterior(Gaussian([0.0, 0.0], penalty), H, Y[0], noise=0.5)[0],
+        "states": states,
+        "series info": info,
+        "slanted Gaussian": states[0].affine(trend),
+        "prediction": states[-1].affine(H, noise=0.5),
+        "student": jmmse.regress(H, Y[0])[0],
+        "estimator of a posterior": jmmse.estimator(states[-1], H, noise=0.5),
+    }
+
+
 def attributes(value):
     found = {name: np.asarray(getattr(value, name)) for name in ATTRIBUTES[type(value).__name__]}
     if isinstance(value, jmmse.Fit):
@@ -68,4 +87,5 @@ def attributes(value):
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_bytes(pickle.dumps({name: (value, attributes(value)) for name, value in values().items()}))
+    named = values() | values_since_version_1()
+    Path(sys.argv[1]).write_bytes(pickle.dumps({name: (value, attributes(value)) for name, value in named.items()}))

@@ -40,7 +40,7 @@ class Group {
   // A block of an array, or its one step if it is constant.
   __attribute__((noinline)) void load(Slot slot, Real* to, Block block) {
     Run run(job_.shape, slot, block);
-    if (slot == kMask || slot == kFlat) return load_as<unsigned char>(slot, run, to);
+    if (slot == kMask) return load_as<unsigned char>(slot, run, to);
     if (kCareful && job_.shape.stored_single) return load_as<float>(slot, run, to);
     const Array& array = job_.arrays[slot];
     const Scattered& places = member_->places[slot];

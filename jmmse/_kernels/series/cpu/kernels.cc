@@ -42,6 +42,7 @@ struct Shaped {
 #include "../strips.h"
 #include "../columns.h"
 #include "../sparse.h"
+#include "../transition.h"
 #include "../rotation.h"
 #include "../workspace.h"
 #include "../../cpu/transpose.h"

@@ -19,7 +19,7 @@ class Group : Shaped {
   JMMSE_INLINE void turn_round() {}
 
   JMMSE_INLINE void load(Slot slot, Real* to, Block block) {
-    if (slot == kMask || slot == kFlat) return load_as<unsigned char>(slot, to, block);
+    if (slot == kMask) return load_as<unsigned char>(slot, to, block);
     s_.stored_single ? load_as<float>(slot, to, block) : load_as<double>(slot, to, block);
   }
 

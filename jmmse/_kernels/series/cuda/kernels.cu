@@ -49,6 +49,7 @@ constexpr int kFixedSize = kShape.n <= kMaxLocalStates ? kShape.n : 0, kUnrolled
 #include "../strips.h"
 #include "../columns.h"
 #include "../sparse.h"
+#include "../transition.h"
 #include "../rotation.h"
 #include "../workspace.h"
 #include "group.h"
