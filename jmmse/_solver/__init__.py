@@ -2,7 +2,17 @@
 
 from .bound import is_clearly_right
 from .factor import as_innovations, triangularize
-from .inputs import Noise, is_regular, is_symmetric, observed, observed_noise, split_flat, with_white_noise
+from .inputs import (
+    Noise,
+    flat_slopes,
+    is_regular,
+    is_slanted,
+    is_symmetric,
+    observed,
+    observed_noise,
+    split_flat,
+    with_white_noise,
+)
 from .job import Job
 from .noise_factor import solve
 from .plan import LARGE, gains_by_view, is_reducible
@@ -43,10 +53,12 @@ __all__ = [
     "Status",
     "as_innovations",
     "first_fault",
+    "flat_slopes",
     "gains_by_view",
     "is_clearly_right",
     "is_reducible",
     "is_regular",
+    "is_slanted",
     "is_symmetric",
     "observed",
     "observed_noise",

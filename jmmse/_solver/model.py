@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._base import column_norms, every, matmul, total
-from .inputs import Noise, in_range, split_prior
+from .inputs import Noise, in_range, is_slanted, split_prior
 from .problem import Problem
 from .rounding import prior_spread
 
@@ -43,4 +43,5 @@ def load(p: Problem, noise: Noise | None = None) -> Whitened:
     usable = (
         noise.valid & every((sd**2 > smallest) & (sd**2 < largest)) & every(jnp.maximum(lengths, spread) ** 2 < largest)
     )
+    usable &= ~is_slanted(p)
     return Whitened(noise, total(noise.observed), H, noise.whiten(H), lengths, flat, prior, spread, usable, p.headroom)

@@ -71,8 +71,8 @@ class FastReverse {
       s.sd(i) = 1 / model.weight(i);
     });
     model.unwhiten(s.multiplier.block(0, m));
-    // Whitening dense noise spreads every row's error over the others. So a row of leverage 1 does no harm there, unless
-    // it is far more precise than they are.
+    // Whitening dense noise spreads every row's error over the others. So a row of leverage 1 does no harm there,
+    // unless it is far more precise than they are.
     if (model.in.has_dense_noise()) {
       Real allowed = largest(0, m, s.precision) * model.max_inflation();
       accurate = accurate | team_all(m, [&](int i) INLINED { return model.noise_precision(i) <= allowed; });
@@ -106,6 +106,8 @@ class CarefulReverse {
   JMMSE_INLINE CarefulReverse(Shape shape, Arena& arena)
       : n(shape.n), m(shape.m), x(shape, arena), back(shape, x.in.H, arena), rotated(back, arena) {
     D = arena.take(m + n, back.R_bar.rows > n ? m : n);
+    back.slant.Z_bar = arena.take(shape.prior_form == kTriangular && shape.has(kPriorBar) ? n : 0, n);
+    back.slant.prior_mean = x.in.mean;
     s = {x.mean,           x.multiplier, x.root,       x.gain, x.precision,
          arena.take(n, n), x.prior.Z,    x.prior.root, x.sd,   back.R_bar};
   }
@@ -119,6 +121,7 @@ class CarefulReverse {
     x.estimate();
     find_precision(m, s.prior_precision);
     if (x.in.has_dense_noise()) unwhiten();
+    back.slant.is_slanted = x.prior.is_slanted;
     back.load(group);
     rotated.run(group, back, s, x.in.dense);
   }

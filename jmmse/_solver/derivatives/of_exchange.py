@@ -41,7 +41,7 @@ from ..._base import (
     stack,
 )
 from ..factor import exchanged, rotation
-from ..inputs import Noise, is_regular, observed, split_prior, with_white_noise
+from ..inputs import Noise, flat_slopes, is_regular, is_slanted, observed, split_prior, with_white_noise
 from ..problem import EXTRAS, Form, Problem, Solution, spanning_slack
 from .rule import Change, Explicit, Sensitivity, tangents
 
@@ -82,12 +82,15 @@ def _tangent(p: Problem, at: Solution, moving: Results, wanted: Collection[str])
     if p.noise_form == Form.DENSE:
         return _through_whitening(p, at, moving, wanted)
     (s, sd), flat = sensitivity(p, at.status), split_prior(lax.stop_gradient(p))[0]
-    results = tangents(s, Change.of(p, s, flat, moving))
+    slanted = is_slanted(lax.stop_gradient(p))
+    results = tangents(s, Change.of(p, s, flat, moving, slanted))
     if at.factor is not None:
         regular = is_regular(lax.stop_gradient(at.factor))
         F = jnp.where(regular, at.factor, eye_like(at.factor))
         still = {name: jnp.zeros_like(getattr(p, name)) for name in ("H", "noise", "prior")}
-        d_factor, d_slack = _rotated_tangent(s, sd, Change.of(p, s, flat, still | moving), finite(at.factor), at.slack)
+        d_factor, d_slack = _rotated_tangent(
+            s, sd, Change.of(p, s, flat, still | moving, slanted), finite(at.factor), at.slack
+        )
         results["factor"] = jnp.where(regular, cholesky_tangent(F, results["cov"]), d_factor)
         results["slack"] = jnp.where(regular, 0, d_slack)
     if EXTRAS & set(wanted):
@@ -105,6 +108,8 @@ def sensitivity(p: Problem, status: Array) -> tuple[Sensitivity, Array]:
     sound = model.prior.valid & model.determined & every(jnp.isfinite(model.root)) & every(model.sd >= 0)
     model = jax.tree.map(lambda a: jnp.where(sound, finite(a), jnp.zeros_like(a)), model)
     Z, H, prior = model.prior.Z, jnp.where(rows, finite(p.H), 0), finite(split_prior(p)[1])
+    if p.prior_form == Form.TRIANGULAR:
+        Z -= matmul(Z, only_tangent(finite(flat_slopes(p.prior, p.prior_form))))
 
     # Σ as a function of the inputs. Only its derivatives are used, so a value may be rough or missing.
     noise, root = jnp.where(rows, finite(p.noise), 0), None
@@ -172,13 +177,15 @@ def _rotated_tangent(s: Sensitivity, sd: Array, change: Change, F: Array, slack:
         d_root, d_rest = d_rest * ratio_or_zero(prior_sd.mT, both), jnp.where(both > 0, 0, d_rest)
     W = beside(K * noise_sd.mT, matmul(prior_gain, root))
     dW = beside(K * d_noise_sd.mT, matmul(prior_gain, d_root))
-    Q, K_dH = rotation(*lax.stop_gradient((F, W))), matmul(K, change.H)
+    Q, gain_dX = rotation(*lax.stop_gradient((F, W))), matmul(K, change.H)
+    if change.Z is not None:
+        gain_dX += matmul(prior_gain, change.Z)
 
     d_slack = matmul(K * jnp.where(noise_sd > 0, 0, change.noise).mT, adjoint(K))
     d_slack += matmul(matmul(prior_gain, d_rest), adjoint(prior_gain))
     # These two terms are zero. Their own derivatives are not, since Q does not follow W.
-    d_slack += 2 * (matmul(dW, adjoint(only_tangent(W - matmul(F, Q)))) - matmul(K_dH, slack))
-    return matmul(dW, adjoint(Q)) - matmul(K_dH, F), hermitian(d_slack)
+    d_slack += 2 * (matmul(dW, adjoint(only_tangent(W - matmul(F, Q)))) - matmul(gain_dX, slack))
+    return matmul(dW, adjoint(Q)) - matmul(gain_dX, F), hermitian(d_slack)
 
 
 def _extras(p: Problem, status: Array) -> Results:

@@ -5,7 +5,8 @@ Write the prior as n more rows, Z(θ - μ) ≈ 0, and stack them under the obser
     [Σ   X] [λ]   [d]                                  [Π   Γᴴ]
     [Xᴴ  0] [θ] = [0],   and the matrix's blocks solve to   [Γ  -C ],
 
-with θ the posterior mean, C its covariance and Γ the gain, whose block for the observations is K. Z is held fixed, so
+with θ the posterior mean, C its covariance and Γ the gain, whose block for the observations is K. Z is a fixed basis,
+but for the slopes of the flat directions. So
 
     dθ = Γ(dd - dX θ - dΣ λ) + C dXᴴλ,                  dχ² = 2 Re λᴴ(dd - dX θ) - λᴴ dΣ λ,
     dC = Γ dΣ Γᴴ - Γ dX C - (Γ dX C)ᴴ,                  d log det S = tr(Π dΣ) + 2 Re tr(Γ dX).
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array
 
-from ..._base import Results, abs2, adjoint, density_power, diagonal, hermitian, narrow_like, total
+from ..._base import Results, abs2, adjoint, density_power, diagonal, finite, hermitian, narrow_like, total
 from ..._base import linear_matmul as matmul
 from ..inputs import observed
 from ..problem import Form, Problem
@@ -71,14 +72,16 @@ class Change(NamedTuple):
     """A tangent in terms of the stacked rows, with None for an input that does not move."""
 
     y: Any = None
-    mean: Any = None  # Z dμ
+    mean: Any = None  # d(Zμ)
     H: Any = None
+    Z: Any = None
     noise: Any = None  # (m, m), or its diagonal, or one number for all of that
     root: Any = None  # Z dL, for a prior factor L
     prior: Any = None  # the prior's block of dΣ apart from that: (n, n), or its diagonal
 
     @classmethod
-    def of(cls, p: Problem, s: Sensitivity, flat: Array, changes: Results) -> "Change":
+    def of(cls, p: Problem, s: Sensitivity, flat: Array, changes: Results, slanted: Any = None) -> "Change":
+        """A method that takes flat directions with slopes says which problems are so `slanted`."""
         rows, found = observed(p), {}
         of_model = {name: narrow_like(a, s.cov) for name, a in changes.items()}
         if "y" in changes:
@@ -90,7 +93,13 @@ class Change(NamedTuple):
         if "noise" in changes:  # K, λ and Π are 0 in a row that is not observed
             found["noise"] = hermitian(of_model["noise"]) if p.noise_form == Form.DENSE else of_model["noise"]
         if "prior" in changes and p.prior_form in (Form.FACTOR, Form.TRIANGULAR):
-            found["root"] = matmul(s.Z, jnp.where(flat, 0, of_model["prior"]))
+            d_factor = jnp.where(flat, 0, of_model["prior"])
+            if p.prior_form == Form.TRIANGULAR and slanted is not None:
+                found["Z"] = -matmul(s.Z, jnp.where(flat.mT & slanted, d_factor, 0))
+                found["mean"] = found.get("mean", 0) + on_data(found["Z"], finite(p.mean))
+            found["root"] = matmul(
+                s.Z, jnp.where(flat.mT, 0, d_factor) if p.prior_form == Form.TRIANGULAR else d_factor
+            )
         elif "prior" in changes:
             found["prior"] = _within(s.Z, jnp.where(flat, 0, of_model["prior"]))
         if "slack" in changes:
@@ -115,12 +124,13 @@ def tangents(s: Sensitivity, d: Change) -> Results:
     if d.mean is not None:
         mean += on_data(s.prior_gain, d.mean)
         chi2 += 2 * inner(s.prior_multiplier, d.mean)
-    if d.H is not None:
-        K_dH, pull = matmul(K, d.H), s.multiplier.pull(d.H)
-        mean += on_data(C, pull) - on_data(K_dH, s.mean)
-        cov -= 2 * matmul(K_dH, C)
-        chi2 -= 2 * inner(pull, s.mean)
-        log_det += 2 * total((K.mT * d.H).real)
+    for dX, gain, multiplier in (d.H, K, s.multiplier), (d.Z, s.prior_gain, Explicit(s.prior_multiplier)):
+        if dX is not None:
+            gain_dX, pull = matmul(gain, dX), multiplier.pull(dX)
+            mean += on_data(C, pull) - on_data(gain_dX, s.mean)
+            cov -= 2 * matmul(gain_dX, C)
+            chi2 -= 2 * inner(pull, s.mean)
+            log_det += 2 * total((gain.mT * dX).real)
     if d.noise is not None:
         shift, misfit = s.multiplier.through_noise(K, d.noise)
         mean, chi2 = mean - shift, chi2 - misfit

@@ -37,7 +37,7 @@ from ..._base import (
     solve_adjoint,
     total,
 )
-from ..inputs import Noise, in_range, split_prior
+from ..inputs import Noise, in_range, is_slanted, split_prior
 from ..model import load
 from ..problem import Form, Pending, Problem, first_fault
 from ..roots import prior_root
@@ -128,7 +128,7 @@ def solve(p: Problem, request: Request) -> Results:
 def _prior(p: Problem) -> _Prior:
     flat, prior = split_prior(p)
     spread = prior_spread(prior, p.prior_form)
-    usable = every(spread**2 < in_range(p)[0])
+    usable = every(spread**2 < in_range(p)[0]) & ~is_slanted(p)
     if p.prior_form != Form.DENSE:
         return _Prior(spread if p.prior_form == Form.DIAGONAL else prior, spread, flat, None, jnp.bool(False), usable)
     L, is_regular = prior_root(p, flat, prior, True, ())

@@ -57,7 +57,8 @@ def _by_steps(
     if first == KERNEL:
         return native.solve(p, wanted, target, device)
     results = results or solve_by(first, p, Request(wanted, routines_for(device, target)), solver)
-    # In place, the kernel costs nothing if no problem is pending. But it starts in float64, and so does not follow a guess.
+    # In place, the kernel costs nothing if no problem is pending. It then starts in float64, which after a wrong guess
+    # would slow every problem.
     if later == (KERNEL,) and not (first.has_design and guesses_scale(p)):
         return native.solve(p, wanted, target, device, results)
     if not later or p.fast_only:
