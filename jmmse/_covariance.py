@@ -217,7 +217,7 @@ class Cholesky(Covariance):
 
     The factor keeps the digits that rounding the matrix loses, so the next solve starts from it. It alone is the
     distribution. A factor that is singular, or nearly so, cannot follow every change in its covariance, so the
-    derivatives of its upper triangle and of ``slack`` then count too: see derivatives.py. Their values never do.
+    derivatives of its upper triangle and of ``slack`` then count too: see of_exchange.py. Their values never do.
 
     A column with inf on the diagonal is flat, and so is that coordinate. The flat columns stand for (I + S) T D β,
     where β has density 1. Their entries are the slopes S in the rows of the other coordinates, and the unit triangle T

@@ -3,15 +3,19 @@
 from functools import partial
 from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
+from jax import Array
+
 from ._arguments import COORDINATES, check_implementation
-from ._base import is_traced, jit
+from ._base import float_type, is_traced, jit
 from ._deferral import Outcome, as_outcome, as_solution, in_two_steps
-from ._gaussian import Gaussian
+from ._gaussian import Gaussian, is_penalty
 from ._info import CAUSES_WITH_REGRESS, Info, raise_if_known
 from ._mixture import Mixture, mixture_posterior
 from ._observations import Observations, observations
 from ._penalty import pose
-from ._solver import Solution, Status
+from ._solver import Form, Solution, Status, gains_by_view, solve
 
 Prior = TypeVar("Prior", Gaussian, Mixture)
 
@@ -63,7 +67,7 @@ def posterior(
         post, info, all_ok = mixture_posterior(prior, data, implementation)
     elif is_traced((prior, data)):  # what is not read then costs nothing
         (post, info, all_ok), summaries = _with_summaries(prior, data, implementation)
-        post = post._with_summaries(summaries)._as_proper()
+        post = post._with_summaries(summaries)._as_proper()._with_view(partial(_view, prior, data, implementation))
     else:
         post, info, all_ok = in_two_steps(_start, _finish, (prior, data, implementation), check)
     if check:
@@ -85,6 +89,24 @@ def check_prior(prior: Any) -> None:
 def _with_summaries(prior: Gaussian, data: Observations, implementation: str | None) -> tuple[Outcome, Solution]:
     s = pose(data.problem_with_factor(prior), prior._cov).solve(implementation)
     return as_outcome(s), Solution(cov=s.cov, var=s.var)
+
+
+def _view(prior: Gaussian, data: Observations, implementation: str | None, A: Array) -> Gaussian | None:
+    """The posterior of Aθ, if that is cheaper without the posterior of θ."""
+    (m, n), k = data.H.shape[-2:], A.shape[-2]
+    is_posed_anew = is_penalty(prior._cov) or data.noise._form == Form.FACTOR
+    if is_posed_anew or not all(isinstance(size, int) for size in (m, n, k)) or not gains_by_view(m, n, k):
+        return None
+    viewed, summaries = _solve_view(prior, data, A, implementation)
+    return viewed._with_summaries(summaries)._as_proper()
+
+
+@partial(jit, static_argnames="implementation")
+def _solve_view(prior: Gaussian, data: Observations, A: Array, implementation: str | None) -> tuple[Gaussian, Solution]:
+    dtype = float_type(A, *jax.tree.leaves((prior, data)))
+    p = data._replace(H=jnp.asarray(data.H, dtype)).problem(prior)
+    s = solve(p.replace(view=A.astype(dtype)), implementation)
+    return Gaussian._from_solution(s), Solution(cov=s.cov, var=s.var)
 
 
 @partial(jit, static_argnames=("implementation", "fast_only"))

@@ -1,7 +1,7 @@
 """Every use of an interface that JAX may change between versions.
 
 That is: primitives and their rules, axis contexts, Shardy's text, and the tricks that steer sharding.
-When a new JAX breaks jmmse, the mend belongs here.
+When a new JAX breaks jmmse, the fix belongs here.
 """
 
 import copy

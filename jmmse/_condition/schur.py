@@ -84,7 +84,7 @@ class _Conditional:
         white = solve_lower(G, finite(innovation))
         chi2, dof = total(abs2(white)), total(observed)
         spread = jnp.sqrt(diagonal(cov) + noise)
-        model_holds, data_hold = self._vouch(*lax.stop_gradient((joint, G, B, F, spread, white)))
+        model_holds, data_hold = self._survives_rounding(*lax.stop_gradient((joint, G, B, F, spread, white)))
         is_finite = every(jnp.isfinite(innovation)) & every(jnp.isfinite(joint.mean[..., k:, :]))
         return {
             "mean": joint.mean[..., k:, :] + matmul(B, white),
@@ -95,7 +95,7 @@ class _Conditional:
             "status": jnp.where(is_valid & model_holds & data_hold & is_finite, 0, Status.IMPRECISE_COVARIANCE),
         }
 
-    def _vouch(
+    def _survives_rounding(
         self, joint: OrderedJoint, G: Array, B: Array, F: Array, spread: Array, white: Array
     ) -> tuple[Array, Array]:
         """The bounds of the solver's rounding.py, for the model and for each set of data."""

@@ -41,5 +41,5 @@ MESSAGES = {
     "taken for noise. Subtract a reference from y and from columns of H that are far from 0, before they are rounded. "
     "If the data are free of noise, hold a small one with noise=.",
 }
-# The faults that more digits may mend.
+# The faults that more digits may cure.
 OF_PRECISION = (Fault.COLLINEAR, Fault.OUT_OF_RANGE, Fault.ROUNDING)

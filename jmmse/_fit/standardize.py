@@ -127,7 +127,7 @@ def _orthogonalize(H: Array, share: Array, u: float) -> tuple[Array, Array]:
         columns = matmul(H, basis)
         return matmul(basis, whitener(pooled_inner(columns * share, columns))[0])
 
-    # A Gram matrix squares the condition number, so a second pass mends what the first could not see.
+    # A Gram matrix squares the condition number, so a second pass corrects what the first could not see.
     basis = lax.fori_loop(0, 2, refine, jnp.diag(1 / largest).astype(H.dtype))
     # Rounding moves each column by u of its length, and the basis magnifies that.
     lengths = largest * jnp.sqrt((abs2(H / largest) * share).sum(range(H.ndim - 1)))

@@ -2,11 +2,13 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .._arguments import (
@@ -27,6 +29,7 @@ from .._base import (
     describe,
     finite,
     float_type,
+    is_traced,
     jit,
     product,
     real_type,
@@ -36,6 +39,7 @@ from .._base import (
 )
 from .._covariance import Cholesky, Covariance, Dense, Diagonal, Forecast, LeftOut, as_covariance
 from .._solver import Form, Problem, Solution, per_problem
+from . import moments
 from .affine import as_cholesky, finite_part, map_gaussian
 from .arguments import affine_arguments, as_points, iterate, keeps_last_axis, marginal_indices, pickers, tail_of
 from .density import draw, drawing_factor, log_prob
@@ -72,7 +76,9 @@ class Gaussian(Pytree):
     _is_point = False  # whether the covariance was given as the number 0
     _is_proper = False  # whether it is known to have no flat direction, so that `affine` need not compile their map
     _over_time = False  # whether the last batch axis is the steps of a series, which are not independent
-    _summaries: Solution | None = None  # the cov and var of the solve that made it, which cost least there
+    _summaries: Solution | None = None  # its cov and var, where they cost less than from its factor
+    # Of a posterior within a trace: gives that of Aθ by a solve of its own, or None if its factor is the shorter way.
+    _view: Callable[[Array], "Gaussian | None"] | None = None
 
     def __init__(self, mean: Any, cov: Any) -> None:
         vars(self)["_is_point"] = isinstance(cov, numbers.Real) and cov == 0
@@ -96,6 +102,10 @@ class Gaussian(Pytree):
 
     def _with_summaries(self, summaries: Solution | None) -> "Gaussian":
         vars(self)["_summaries"] = summaries
+        return self
+
+    def _with_view(self, view: Callable[[Array], "Gaussian | None"]) -> "Gaussian":
+        vars(self)["_view"] = view
         return self
 
     def _as_proper(self) -> "Gaussian":
@@ -191,9 +201,11 @@ class Gaussian(Pytree):
         """
         arguments, labels = affine_arguments(self, A, b, noise)
         check_implementation(implementation)
-        return (
-            _affine(self, *arguments, implementation, self._is_proper)._with_labels(labels)._with_time(self._over_time)
-        )
+        if isinstance(self._cov, Cholesky) and is_traced((self, arguments)) and arguments[0].shape[-2] <= self._size:
+            mapped = _traced_affine(self, *arguments, implementation)
+        else:
+            mapped = _affine(self, *arguments, implementation, self._is_proper)
+        return mapped._with_labels(labels)._with_time(self._over_time)
 
     def marginal(self, indices: Any, *, implementation: str | None = None) -> "Gaussian":
         """The distribution of the coordinates at `indices` (distinct integers, or a slice), in that order.
@@ -203,7 +215,10 @@ class Gaussian(Pytree):
         """
         index = marginal_indices(self, indices)
         check_implementation(implementation)
-        marginal = _marginal(self, index, implementation)
+        if isinstance(self._cov, Cholesky) and is_traced(self):
+            marginal = _traced_marginal(self, index, implementation)
+        else:
+            marginal = _marginal(self, index, implementation)
         return marginal._with_labels(labels_at(self._labels, index))._with_time(self._over_time)
 
     def sample(self, key: Array, shape: Any = (), *, implementation: str | None = None) -> Array:
@@ -340,6 +355,29 @@ def _affine(
         return lazy_affine(g, A, b, noise, implementation)
     mean, A, inner = _mapped_parts(g, A, b, noise)
     return Gaussian._from_column(*map_gaussian(mean, for_solver(inner), A, noise, implementation, is_proper))
+
+
+def _traced_affine(
+    g: Gaussian, A: Array, b: Array | None, noise: Covariance | None, implementation: str | None
+) -> Gaussian:
+    """`_affine` of a factor, with a mean and variances that do not wait for the new one."""
+    if (viewed := g._view(A) if g._view else None) is not None:
+        result = _affine(viewed, np.eye(A.shape[-2], dtype=bool), b, noise, implementation, is_proper=True)
+        unshifted = viewed._mean, viewed._summaries
+    else:
+        result = _affine(g, A, b, noise, implementation, g._is_proper)
+        unshifted = moments.mapped(g._mean, g._cov, A, result._mean)
+    mean, summaries = moments.shifted(unshifted, b, noise, result._mean)
+    return Gaussian._from_fields(mean, result._cov)._with_summaries(summaries)
+
+
+def _traced_marginal(g: Gaussian, index: Array, implementation: str | None) -> Gaussian:
+    """Likewise."""
+    if (viewed := g._view(selection(index, g._size, g._dtype)) if g._view else None) is not None:
+        return viewed
+    result = _marginal(g, index, implementation)
+    mean, summaries = moments.picked(g._mean, g._cov, g._summaries, index, result._mean)
+    return Gaussian._from_fields(mean, result._cov)._with_summaries(summaries)
 
 
 def _mapped_parts(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None) -> tuple[Array, Array, Covariance]:

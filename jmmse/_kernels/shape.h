@@ -148,6 +148,7 @@ struct Shape {
   int prior_rows, noise_rows;
   int mapped_cols;    // with kMap the prior's factor is [map prior, added], and this many are the first part
   int only_evidence;  // as in problem.py
+  int row_by_row;     // whether the plan has a CPU start on kFewRowsPath
   int team;           // threads that work on one problem
 
   // Of a series. Its prior and a process noise that is not diagonal come as factors, whatever their form was.

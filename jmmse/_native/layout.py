@@ -67,6 +67,7 @@ class Layout(NamedTuple):
     noise_rows: int = 0
     mapped_cols: int = 0
     only_evidence: bool = False
+    row_by_row: bool = False
     team: int = 1
     # Of a series
     steps: int = 0

@@ -1,4 +1,4 @@
-// The fast paths' cheap bound on what rounding the inputs does. `_vouch` in fast.py derives it.
+// The fast paths' cheap bound on what rounding the inputs does. bound.py derives it.
 #pragma once
 
 class RoundingBound {

@@ -138,8 +138,7 @@ class Exchange {
  private:
   // See `_responses` in careful.py.
   JMMSE_INLINE void find_responses() {
-    multiply(
-        n, k, n, [&](int j, int i) INLINED { return conj(Y(i, j)); }, Q, into(YQ));
+    multiply(n, k, n, [&](int j, int i) INLINED { return conj(Y(i, j)); }, Q, into(YQ));
     each(0, n, [&](int j) INLINED { Y_square(j) = long_sum(k, [&](int i) INLINED { return abs2(Y(i, j)); }); });
     fill(V, [&](int i, int c) INLINED { return Q(i, c) * weight(i) - pivots.if_pivot(i, YQ.columns(c, 1)); });
     each(0, k, [&](int i) INLINED {

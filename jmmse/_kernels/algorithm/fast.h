@@ -1,5 +1,5 @@
 // The fast path: a Cholesky solve in whitened coordinates, and a cheap test of whether to trust it.
-// It has the four stages of fast.py: load (in sides.h), factor, apply and store.
+// It has the four stages of stages.py: load (in model.h), factor, apply and store.
 #pragma once
 
 class Fast {
@@ -9,7 +9,7 @@ class Fast {
         m(shape.m),
         shape(shape),
         model(shape, arena),
-        side(model, arena),
+        form(model, arena),
         store(model, arena),
         bound(model, arena) {
     mean = arena.take(n);
@@ -21,17 +21,17 @@ class Fast {
 
   // The Reals that take_private hands out.
   JMMSE_INLINE static constexpr int private_size(int n) {
-    return Whitened::private_size(n) + UnknownsSide::private_size(n) + n;
+    return Whitened::private_size(n) + Information::private_size(n) + n;
   }
 
   JMMSE_INLINE bool run(Group& group) { return run_stages(*this, group); }
 
   JMMSE_INLINE Mask factor() {
     if (only_factors_prior()) {
-      side.log_sd = 0;
+      form.log_sd = 0;
       return team_all(n, [&](int j) INLINED { return model.penalty(j) != 0; });
     }
-    side.factor();
+    form.factor();
     Mask trusted = measure_amplification();
     if (!has_responses()) return trusted;
     return trusted & find_responses(responses);
@@ -44,13 +44,13 @@ class Fast {
       fill(mean, prior_mean);
       return is_all_finite(mean);
     }
-    chi2 = side.update(model.signal, shape.has(kMultiplier) || shape.is_reverse(), quiet);
-    multiply_vector(0, n, 0, n, model.L, side.z, [&](int j, Scalar shift) INLINED { mean(j) = prior_mean(j) + shift; });
+    chi2 = form.update(model.signal, shape.has(kMultiplier) || shape.is_reverse(), quiet);
+    multiply_vector(0, n, 0, n, model.L, form.z, [&](int j, Scalar shift) INLINED { mean(j) = prior_mean(j) + shift; });
     return bound.holds(model, mean, chi2);
   }
 
   JMMSE_INLINE void store_data(Group& group) {
-    store.fit(group, model, mean, chi2, side.log_sd);
+    store.fit(group, model, mean, chi2, form.log_sd);
     if (!shape.has(kMultiplier)) return;
     model.unwhiten(model.in.y);
     group.store(kMultiplier, model.in.y);
@@ -62,7 +62,7 @@ class Fast {
       group.store(kPrecision, column.block(0, m));
     }
     if (!store.wants_covariance() && !shape.has(kGain)) return;
-    if (m > 0) side.update_factor();
+    if (m > 0) form.update_factor();
     store.covariance(group, model, model.L);
     if (shape.has(kGain)) {
       multiply(n, n, m, model.L, adjoint(responses), into(gain));
@@ -73,8 +73,8 @@ class Fast {
   // Sets `rows` to N⁻ᴴA T, so that the gain is the posterior's factor times its adjoint. Returns whether each row
   // leaves enough of its variance unexplained, 1 - leverage, for that and its residual to be more than rounding.
   JMMSE_INLINE Mask find_responses(Matrix<Scalar> rows) const {
-    fill(rows, side.A);
-    side.times_T(rows, false);
+    fill(rows, form.A);
+    form.times_T(rows, false);
     model.unwhiten(rows);
     if (!wants_residuals()) return everywhere(true);
     // The leverage errs by the inflation of M, so the two losses multiply, and share one headroom.
@@ -90,7 +90,7 @@ class Fast {
   const int n, m;
   const Shape shape;
   Whitened model;
-  UnknownsSide side;
+  Information form;
   Store store;
   Matrix<Scalar> mean;
 
@@ -114,7 +114,7 @@ class Fast {
     quiet = 0;
     Mask settled =
         (abs2(amplification) * Float(m + 100) <= kMaxMeanShift * kMaxMeanShift) &
-        team_all(n, [&](int j) INLINED { return side.information(j) + 1 <= model.max_inflation() * model.penalty(j); });
+        team_all(n, [&](int j) INLINED { return form.information(j) + 1 <= model.max_inflation() * model.penalty(j); });
     inflation = 1;  // without headroom, `find_responses` allows for any that is accurate
     if (!shape.shared && !any(!settled) && !(wants_residuals() && model.in.given.headroom() > 1)) return settled;
 
@@ -123,7 +123,7 @@ class Fast {
     Mask accurate = inflation <= model.max_inflation();
     if (shape.prior_form != kDiagonal) {
       fill(square, model.L);
-      side.times_T(square, true);
+      form.times_T(square, true);
     }
     Real through_H = team_sum(n, [&](int j) INLINED {
       Real variance = row_square(square, j) * (shape.prior_form == kDiagonal ? abs2(model.L(j, j)) : Real(1));
@@ -137,8 +137,8 @@ class Fast {
   // The largest M_jj (M⁻¹)_jj, or NaN. Leaves T in `square`.
   JMMSE_INLINE Real largest_inflation() {
     fill(square, [&](int i, int j) INLINED { return identity(i, j); });
-    side.times_T(square, true);
-    each(0, n, [&](int j) INLINED { column(j) = (side.information(j) + model.penalty(j)) * row_square(square, j); });
+    form.times_T(square, true);
+    each(0, n, [&](int j) INLINED { column(j) = (form.information(j) + model.penalty(j)) * row_square(square, j); });
     return select(is_all_finite(column.block(0, n)), largest(0, n, column), not_a_number());
   }
 

@@ -1,5 +1,8 @@
 // The fast path for far fewer rows than unknowns. It updates the prior's factor for one row after another, in n² each.
-// See `update_row_by_row` in observations_side.py. It leaves a model with a flat coordinate pending.
+// It leaves a model with a flat coordinate pending.
+//
+// For one whitened row h, with a = hL and s_j = 1 + Σ_{k≥j} |a_k|², T_jj = √(s_{j+1} / s_j). Under that,
+// T_kj = -conj(a_k) a_j / √(s_j s_{j+1}), so L T takes only running sums over the columns of L (Carlson, 1973).
 #pragma once
 
 class FewRows {
@@ -65,7 +68,7 @@ class FewRows {
     for (int j = n - 1; j >= 0; --j) {
       Real here = after + abs2(a(j)), here_scale = inverse_square_root(here),
            diagonal = after * after_scale * here_scale;
-      // T_jj is `kept` less `lost`. As in UnknownsSide, a column that barely shrinks has that little subtracted.
+      // T_jj is `kept` less `lost`. As in Information, a column that barely shrinks has that little subtracted.
       Mask barely = diagonal > Float(0.5);
       kept(j) = select(barely, Real(1), diagonal);
       lost(j) = keep(barely, abs2(a(j)) / (here * (1 + diagonal)));

@@ -6,7 +6,7 @@
 class FastReverse {
  public:
   JMMSE_INLINE FastReverse(Shape shape, Arena& arena)
-      : n(shape.n), m(shape.m), fast(shape, arena), back(shape, fast.side.A, arena), rotated(back, arena) {
+      : n(shape.n), m(shape.m), fast(shape, arena), back(shape, fast.form.A, arena), rotated(back, arena) {
     responses = arena.take(m + n, n);
     scale = arena.take<Real>(n);
     s.gain = arena.take(m + n, n);
@@ -55,12 +55,12 @@ class FastReverse {
   // [A T; T] has orthonormal columns. Weighted, they are each row's `responses` V: Γ = F Vᴴ, and Π = weight² - V Vᴴ.
   JMMSE_INLINE Mask find_sensitivity() {
     const Whitened& model = fast.model;
-    UnknownsSide& side = fast.side;
+    Information& form = fast.form;
     Matrix<Scalar> T = responses.block(m, n), F = s.posterior_root;
     Mask accurate = fast.find_responses(responses.block(0, m));
     fill(T, [&](int i, int j) INLINED { return identity(i, j) * model.penalty(i); });
-    side.times_T(T, true);
-    side.times_T(F, true);
+    form.times_T(T, true);
+    form.times_T(F, true);
     each_pair(tiles(m + n, kTile), tiles(n, kTile), [&](int i, int j) INLINED {
       tile<kTile, kTile>(i * kTile, j * kTile, m + n, n, 0, smaller((j + 1) * kTile, n), responses, adjoint(F),
                          into(s.gain));
@@ -83,9 +83,9 @@ class FastReverse {
     multiply_lower(n, 0, n, true, T, adjoint(T),
                    [&](int i, int j, Scalar value) INLINED { s.prior_precision(i, j) = value * Real(-1); });
     each(0, n, [&](int j) INLINED {
-      Real informed = side.pivot_less_one(j) * abs2(side.T_diagonal(j)) * model.penalty(j);  // 1 - T_jj²
+      Real informed = form.pivot_less_one(j) * abs2(form.T_diagonal(j)) * model.penalty(j);  // 1 - T_jj²
       s.prior_precision(j, j) = Scalar(informed - row_square(T.columns(0, j), j));
-      s.multiplier(m + j) = side.z(j) * -model.penalty(j);
+      s.multiplier(m + j) = form.z(j) * -model.penalty(j);
       s.sd(m + j) = 1 / model.penalty(j);
     });
     return accurate;

@@ -1,4 +1,4 @@
-// The store stage of the fast paths, and the loop over the four stages. See `store` in fast.py.
+// The store stage of the fast paths, and the loop over the four stages. See stages.py.
 #pragma once
 
 class Store {

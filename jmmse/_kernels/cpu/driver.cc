@@ -9,24 +9,15 @@
 namespace jmmse {
 namespace {
 
-// From this many unknowns for each row, and this many in all, updating the factor row by row is the faster. Plain JAX
-// has a larger ratio, since it makes several passes over the factor for each row.
-constexpr int kUnknownsPerRow = 4, kLeastUnknowns = 9;
-
-bool has_few_rows(const Shape& s) {
-  bool only_posterior = !s.is_reverse() && !s.has(kGain) && !s.has(kMultiplier) && !s.has(kPrecision);
-  return only_posterior && s.m > 0 && s.n >= kLeastUnknowns && s.m * kUnknownsPerRow <= s.n;
-}
-
 // The paths that a problem takes in turn, until one settles it.
 std::vector<Path> paths_for(const Shape& s) {
   if (s.is_routine()) return {kRoutinePath};
   if (s.is_reverse() && s.stored_single) return {kFastReversePath, kWideFastReversePath, kCarefulReversePath};
   if (s.is_reverse()) return {kFastReversePath, kCarefulReversePath};
   std::vector<Path> paths;
-  if (!s.has(kEarlierStatus)) paths.push_back(has_few_rows(s) ? kFewRowsPath : kFastPath);
-  if (has_few_rows(s) && (s.stored_single || paths.empty())) paths.push_back(kWideFewRowsPath);
-  if (has_few_rows(s) || s.stored_single || paths.empty()) paths.push_back(kWideFastPath);
+  if (!s.has(kEarlierStatus)) paths.push_back(s.row_by_row ? kFewRowsPath : kFastPath);
+  if (s.row_by_row && (s.stored_single || paths.empty())) paths.push_back(kWideFewRowsPath);
+  if (s.row_by_row || s.stored_single || paths.empty()) paths.push_back(kWideFastPath);
   paths.push_back(kCarefulPath);
   return paths;
 }

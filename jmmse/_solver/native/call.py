@@ -37,7 +37,7 @@ def solve(
     if "posterior_factor" in shapes and not given and row_by_row and _can_replace_prior(p):
         reused["posterior_factor"] = "prior"
     args = inputs_of(p) | {reused[slot]: a for slot, a in given.items()}
-    results = call(layout_of(p, reverse=False), args, shapes, target, reused)
+    results = call(layout_of(p, reverse=False)._replace(row_by_row=row_by_row), args, shapes, target, reused)
     return {o.name: results[output_slot(o.name)] for o in outputs}
 
 

@@ -107,7 +107,7 @@ def is_implausible(chi2: Array, dof: Array) -> Array:
 
 
 def _responses(model: Exchanged) -> tuple[Array, Array]:
-    """The gain of each of the k rows, Γ (n, k), and its precision, diag Π (k, 1), in the terms of derivatives.py.
+    """The gain of each of the k rows, Γ (n, k), and its precision, diag Π (k, 1), in the terms of rule.py.
 
     The whitened residuals of data d are D d, with D = diag(weight) - Y pivots. Then V = QᴴD, and Π = DᴴD - VᴴV.
     """
