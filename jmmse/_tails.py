@@ -157,15 +157,18 @@ _SINH_SERIES = _sinh_series(REMAINDER_TERMS)
 
 def _entrywise(function: Entrywise, x: Array, dof: Array) -> Array:
     """`_in_float64`, which takes half a second to compile for each shape, in blocks where that can be spared."""
-    devices = set() if is_traced((x, dof)) else x.devices() | dof.devices()
-    if [device.platform for device in devices] != ["cpu"] or not x.size * dof.size:
+    if is_traced((x, dof)) or not (_is_on_the_host(x) and _is_on_the_host(dof) and x.size * dof.size):
         return _in_float64(function, x, dof)
     both = np.broadcast_arrays(np.asarray(ready(x)), np.asarray(ready(dof)))
-    size, device = both[0].size, x.device if x.committed else None
+    size, device = both[0].size, next((a.device for a in (x, dof) if a.committed), None)
     length = SHORT_BLOCK if size <= 4 * SHORT_BLOCK else LONG_BLOCK
     blocks = zip(*(np.pad(a.ravel(), (0, -size % length), "edge").reshape(-1, length) for a in both), strict=True)
     values = np.concatenate([_in_float64(function, *jax.device_put(block)) for block in blocks])
     return jax.device_put(values[:size].reshape(both[0].shape), device)
+
+
+def _is_on_the_host(a: Array) -> bool:
+    return isinstance(a.sharding, jax.sharding.SingleDeviceSharding) and next(iter(a.devices())).platform == "cpu"
 
 
 @partial(jit, static_argnums=0)

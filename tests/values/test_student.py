@@ -44,6 +44,11 @@ def test_log_p_values_rank_effects_whose_p_values_underflow(real, tolerance):
     assert_allclose(found, [*want, np.log(2) + stats.norm.logsf(t)], rtol=tolerance)
 
 
+def test_a_batch_of_several_blocks_keeps_its_order():
+    t, dof = np.linspace(-5, 5, 9000).reshape(4500, 2), np.linspace(1, 50, 4500)
+    assert_allclose(StudentT(t, 1.0, dof).p_value, 2 * stats.t.sf(abs(t), dof[:, None]), rtol=1e-9)
+
+
 def test_complex_parts_have_twice_the_degrees():
     student = StudentT([3 + 4j], 2.0, dof=5, noise_scale=2.0)
     reach = stats.t.ppf(0.95, 10) * np.sqrt(2)
