@@ -16,6 +16,7 @@ from .._base import (
     finite,
     gram,
     hermitian,
+    lower_in_value,
     matmul,
     product,
     real_type,
@@ -47,14 +48,13 @@ class Mapped(Covariance):
 
     def _variances(self, k: int) -> Array:
         flat_rows, A, F, slack = self._parts()
-        n = A.shape[-1]
-        if n <= MAX_UNROLLED:
-            columns = (sum(A[..., j : j + 1] * F[..., j : j + 1, c : c + 1] for j in range(n)) for c in range(n))
-            variances: Any = sum(map(abs2, columns))  # type: ignore[arg-type]
-        else:
-            variances = abs2(matmul(A, F)).sum(-1, keepdims=True)
-        variances += vanishing(lambda A, S: (matmul(A, S) * jnp.conj(A)).real.sum(-1, keepdims=True), A, slack)
-        return jnp.where(self._is_valid(), jnp.where(flat_rows, jnp.inf, variances + finite(self.noise)), jnp.nan)
+        variances = _row_variances(A, F, slack) + finite(self.noise)
+        return jnp.where(self._is_valid(), jnp.where(flat_rows, jnp.inf, variances), jnp.nan)
+
+    def _finite_variances(self) -> Array:
+        """The same, where every number is known to be finite."""
+        factor, slack = self.inner._operands(self.inner.factor.dtype)
+        return _row_variances(self.A, lower_in_value(factor), slack) + self.noise
 
     def _matrix(self, k: int) -> Array:
         flat_rows, A, F, slack = self._parts()
@@ -101,6 +101,16 @@ class Mapped(Covariance):
     def _is_valid(self) -> Any:
         F, _ = self.inner._parts(self.A.shape[-1])
         return every(jnp.isfinite(F)) & every(self.noise >= 0) & jnp.isfinite(self.A).all(-1, keepdims=True)
+
+
+def _row_variances(A: Array, F: Array, slack: Array) -> Array:
+    n = A.shape[-1]
+    if n <= MAX_UNROLLED:
+        columns = (sum(A[..., j : j + 1] * F[..., j : j + 1, c : c + 1] for j in range(n)) for c in range(n))
+        variances: Any = sum(map(abs2, columns))  # type: ignore[arg-type]
+    else:
+        variances = abs2(matmul(A, F)).sum(-1, keepdims=True)
+    return variances + vanishing(lambda A, S: (matmul(A, S) * jnp.conj(A)).real.sum(-1, keepdims=True), A, slack)
 
 
 def for_solver(cov: Covariance) -> Covariance:

@@ -6,10 +6,10 @@ beside it, and whichever is not read is not computed. Each function gives a mean
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._arguments import take
-from .._base import every, finite, jit, product, real_type, with_rank
+from .._base import anywhere, every, finite, jit, product, real_type, with_rank
 from .._covariance import Cholesky, Covariance, with_open
 from .._solver import Solution
 from .mapped import Mapped, for_solver
@@ -22,8 +22,10 @@ def mapped(mean: Array, cov: Cholesky, A: Array, like: Array) -> Moments:
     """Those of Aθ."""
     A, k = A.astype(like.dtype), A.shape[-2]
     lazy = Mapped._from_fields(A, cov, jnp.zeros((1, 1), real_type(A.dtype)))
-    mean = product(A, mean[..., None].astype(A.dtype))[..., 0]
-    return mean, Solution(var=lazy._variances(k), cov=lazy._matrix(k))
+    # To look for flat directions and failures row by row costs several times what the variances do.
+    is_unusual = anywhere(~jnp.isfinite(cov.factor)) | anywhere(~jnp.isfinite(A))
+    var = lax.cond(is_unusual, jax.checkpoint(lambda: lazy._variances(k)), lambda: lazy._finite_variances())
+    return product(A, mean[..., None].astype(A.dtype))[..., 0], Solution(var=var, cov=lazy._matrix(k))
 
 
 @jit

@@ -19,7 +19,7 @@ namespace ffi = xla::ffi;
 
 // The attribute that layout.py writes: the fields of a Shape up to `varying`, then the slot of each array.
 using Fields = ffi::Span<const int64_t>;
-constexpr size_t kIntFields = offsetof(Shape, varying) / sizeof(int), kFields = kIntFields + 1;
+constexpr size_t kIntFields = offsetof(Shape, bundle) / sizeof(int) + 1, kFields = kIntFields + 1;
 
 inline Shape read_shape(Fields fields) {
   int numbers[kIntFields];

@@ -27,12 +27,45 @@ from ..._base import (
 )
 from ..bound import Exposure, inflation_by_data, offset_of, through_prior
 from ..inputs import Noise, is_regular
-from ..model import Whitened
+from ..job import has_prior_scale
+from ..model import Whitened, at_prior_mean
 from ..problem import Form, Problem
 from ..roots import is_semidefinite
 from ..thresholds import MAX_INFLATION
 from .form import Fitted, Request
 from .routines import SharedModel
+
+
+class _Rows(NamedTuple):
+    """The whitened H under the prior: AAᴴ = scale diag(weights) left rightᴴ diag(weights).
+
+    One prior variance and diagonal noise are applied to the m x m product, which spares two scaled copies of H.
+    """
+
+    left: Array
+    right: Array
+    scale: Any
+    weights: Any
+    has_root: bool  # whether both halves are H L
+
+    @classmethod
+    def of(cls, p: Problem, model: Whitened) -> "_Rows":
+        if not has_prior_scale(p):
+            left, right = _halves(p, model.prior, model.white_H)
+            return cls(left, right, 1.0, 1.0, left is right)
+        scale = jnp.where(p.prior == jnp.inf, 1, p.prior)
+        if model.noise.factor is not None:
+            return cls(model.white_H, model.white_H, scale, 1.0, False)
+        return cls(model.H, model.H, scale, 1 / model.noise.sd, False)
+
+    def signal(self) -> Array:
+        weights = self.weights * jnp.ones((1, 1), self.left.real.dtype)
+        return self.scale * _between(self.left, self.right) * weights * weights.mT
+
+    def is_in_range(self, p: Problem) -> Array:
+        """Whether the terms that the product lost to underflow stay negligible once it is scaled."""
+        largest = jnp.maximum(self.scale, self.scale * self.weights**2) * jnp.ones((1, 1), self.left.real.dtype)
+        return every((largest <= float(jnp.finfo(p.H.dtype).max) ** 0.5) & (self.scale >= 0))
 
 
 class Gain(NamedTuple):
@@ -41,10 +74,10 @@ class Gain(NamedTuple):
     # The prior of the coordinates that are wanted: those of θ, or of the view.
     prior_var: Array  # (n, 1)
     prior_cov: Any  # (n, n), if the covariance or the factor is wanted
-    # Their covariance with b, as a product of two, (n, r) and (r, m), which is cheaper to apply than to form, or as the
-    # second alone.
-    L: Any
-    cross: Array
+    # Their covariance with b is L cross diag(weights), which is cheaper to apply than to form.
+    L: Any  # (n, r), or None for the identity
+    cross: Array  # (r, m)
+    weights: Any  # (m, 1)
     signal: Array  # AAᴴ
     T: Array  # (m, m)
     log_sd: Array  # half the log determinant of S
@@ -54,8 +87,8 @@ class Gain(NamedTuple):
     @classmethod
     def of(cls, p: Problem, model: Whitened, request: Request, _: float = 1.0, exact: Any = False) -> "Gain":
         """Rows that are `exact` have 0 in place of the identity's 1."""
-        P, (left, right) = model.prior, _halves(p, model.prior, model.white_H)
-        signal = gram(left) if left is right else hermitian(matmul(left, adjoint(right)))
+        P, rows = model.prior, _Rows.of(p, model)
+        signal = rows.signal()
         S = signal + jnp.where(exact, 0, eye_like(signal))
         T = request.routines.inverse_root(S)
         inflation = (diagonal(S) * row_squares(T)).max(-2, keepdims=True)
@@ -64,16 +97,16 @@ class Gain(NamedTuple):
             is_accurate &= is_semidefinite(lax.stop_gradient(P), p)
 
         if p.view is None:
-            L, cross = P if left is right else None, adjoint(left)
+            L, cross, weights = P if rows.has_root else None, adjoint(rows.left), rows.scale * rows.weights
             prior_var, prior_cov = _moments(p, P, request.wants("cov"))
         else:
-            view_left, view_right = _halves(p, P, p.view)
-            L, cross = None, matmul(view_right, adjoint(left))
-            prior_var = (view_left * jnp.conj(view_right)).real.sum(-1, keepdims=True)
-            prior_cov = hermitian(matmul(view_left, adjoint(view_right))) if request.wants("cov", "factor") else None
+            left, right = _halves(p, P, p.view)
+            L, cross, weights = None, matmul(right, adjoint(rows.left)), rows.scale * rows.weights
+            prior_var = (left * rows.scale * jnp.conj(right)).real.sum(-1, keepdims=True)
+            prior_cov = rows.scale * _between(left, right) if request.wants("cov", "factor") else None
         log_sd = _log_sd(lax.stop_gradient(T), signal)
-        form = cls(prior_var, prior_cov, L, cross, signal, T, log_sd, inflation, is_accurate)
-        return form._replace(is_accurate=is_accurate & form._keeps_digits(p, model, request))
+        form = cls(prior_var, prior_cov, L, cross, weights, signal, T, log_sd, inflation, is_accurate)
+        return form._replace(is_accurate=is_accurate & rows.is_in_range(p) & form._keeps_digits(p, model, request))
 
     def _keeps_digits(self, p: Problem, model: Whitened, request: Request) -> Any:
         """A posterior variance is a difference, which loses as many digits as the data shrink it."""
@@ -88,7 +121,7 @@ class Gain(NamedTuple):
         return holds & is_regular(self.factor()) if request.moving else holds
 
     def fit(self, p: Problem, model: Whitened, request: Request) -> Fitted:
-        prior_mean = p.mean if p.view is None else matmul(p.view, p.mean)
+        prior_mean = p.mean if p.view is None else at_prior_mean(p.view, p)
         if not request.serves_many:
             residual, chi2 = _residual_and_chi2(lax.stop_gradient(self.T), self.signal, model.innovation(p))
             return self.fitted(p, model, request, prior_mean + self._pulled_by(residual), chi2, residual)
@@ -136,18 +169,24 @@ class Gain(NamedTuple):
         return Exposure(model.spread, through_prior(p.prior_form, inflation_by_data(model)))
 
     def _pulled_by(self, residuals: Array) -> Array:
-        pull = matmul(self.cross, residuals)
+        pull = matmul(self.cross, self.weights * residuals)
         return pull if self.L is None else matmul(self.L, pull)
 
 
 def _halves(p: Problem, P: Array, X: Array) -> tuple[Array, Array]:
-    """Two maps of the rows X, with X P Yᴴ = (the first of X) (the second of Y)ᴴ. For a factor they are one array."""
+    """Two maps of the rows X, with X P Yᴴ = (the first of X) (the second of Y)ᴴ. One variance is left out."""
+    if has_prior_scale(p):
+        return X, X
     if p.prior_form == Form.DIAGONAL:
         return X * P.mT, X
     if p.prior_form == Form.DENSE:
         return matmul(X, hermitian(P)), X
     A = matmul(X, P)
     return (A, A) if p.slack is None else (matmul(A, adjoint(P)) + matmul(X, hermitian(p.slack)), X)
+
+
+def _between(left: Array, right: Array) -> Array:
+    return gram(left) if left is right else hermitian(matmul(left, adjoint(right)))
 
 
 def _moments(p: Problem, P: Array, with_cov: bool) -> tuple[Array, Any]:
