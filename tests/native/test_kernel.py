@@ -244,3 +244,17 @@ def test_a_factor_that_is_updated_in_place_is_kept_for_the_later_paths(kernel):
     assert np.isnan(np.diagonal(factor[17])).all()
     assert_allclose(mean[ok], want[0][ok], atol=1e-4)
     assert_allclose((factor @ factor.mT)[ok], want[1][ok], atol=1e-4)
+
+
+@pytest.mark.parametrize("prior", ["dense", "low rank"])
+def test_the_gradient_through_dense_noise_and_a_factor_that_is_not_regular(kernel, prior):
+    case = Case(4, 3, "complex128", prior, "dense", batch=(5,), masked=True)
+    inputs, units = case.inputs(), np.array([1e-3, 1, 1, 1])
+    inputs["prior"] *= units[:, None] * (units if prior == "dense" else 1)
+
+    def loss(inputs):
+        post, info = case.posterior(inputs, implementation="native")
+        rebuilt = jax.tree.map(lambda a: a, post)  # so that the covariance comes from the factor
+        return score(rebuilt.mean, rebuilt.cov, info.log_evidence).sum()
+
+    assert_gradient(case, inputs, jax.jit(jax.grad(loss))(inputs), 1e-5)
