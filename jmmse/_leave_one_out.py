@@ -8,6 +8,7 @@ import dataclasses
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -23,10 +24,12 @@ from ._base import (
     in_float64,
     jit,
     matmul,
+    nan_unless,
     operands,
     ratio_or_zero,
     roundoff,
     total,
+    with_promotion,
 )
 from ._covariance import LeftOut
 from ._gaussian import Gaussian
@@ -121,16 +124,30 @@ def _leave_one_out(prior: Gaussian, data: Observations, implementation: str | No
     rows = _judge_rows(lax.stop_gradient(p), flat, lax.stop_gradient(s.precision), implementation)
     is_open, is_imprecise, correction = rows
     is_open, is_imprecise = is_open[..., :m, :], is_imprecise[..., :m, :]
-    s = s._replace(precision=s.precision + correction)
+    s, multiplier = s._replace(precision=s.precision + correction), s.multiplier[..., :m, :]
     # The solver drops an exact row that repeats others, and S⁻¹ then says nothing of either.
     s = posed.corrected(refused(s, _has_repeats(p, flat, s.dof) | ~every(~is_imprecise), Status.ILL_CONDITIONED))
 
     variance = 1 / jnp.where(is_open | jnp.isnan(s.precision), 1, s.precision)
-    mean = jnp.where(is_open, 0, given.y - finite(s.multiplier) * variance)
+    # With no `where` over all the entries, XLA can fuse the mean into a loss, and never store it.
+    is_predicted, y = (~is_open).astype(variance.dtype), jnp.where(observed(given), given.y, 0)
+    mean = y * is_predicted - _times(multiplier, variance * is_predicted) + nan_unless(s.status == 0, variance)
     variance = jnp.where(jnp.isnan(s.precision), jnp.nan, jnp.where(is_open, jnp.inf, variance))
-    s = as_results_of(p, s._replace(mean=jnp.where(s.status == 0, mean, jnp.nan)))
+    s = as_results_of(p, s._replace(mean=mean))
     info = Info._from_solution(s)
     return Gaussian._from_fields(s.mean[..., 0], LeftOut._from_fields(variance[..., 0])), info, info.ok.all()
+
+
+@jax.custom_jvp
+def _times(multiplier: Array, variance: Array) -> Array:
+    """The product, where the NaN of a failed problem stays out of the gradient of a variance that all share."""
+    return multiplier * variance
+
+
+_times.defjvps(
+    with_promotion(lambda change, _, multiplier, variance: change * variance),
+    with_promotion(lambda change, _, multiplier, variance: finite(multiplier) * change),
+)
 
 
 def _has_repeats(p: Problem, flat: Array, dof: Array) -> Array:

@@ -84,6 +84,11 @@ def finite(a: Array) -> Array:
     return jnp.where(jnp.isfinite(a), a, 0)
 
 
+def nan_unless(is_valid: Array, like: Array) -> Array:
+    """To be added: `where` would drop the cotangent of a failed problem, whose derivative must be NaN."""
+    return jnp.where(is_valid, 0, jnp.nan).astype(real_type(like.dtype))
+
+
 def safe_sqrt(variance: Array) -> Array:
     """A square root whose gradient is 0, not NaN, at a variance that is zero or invalid."""
     positive = variance > 0

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arguments import take
-from .._base import anywhere, every, finite, jit, product, real_type, with_rank
+from .._base import anywhere, every, finite, jit, nan_unless, product, real_type, with_rank
 from .._covariance import Cholesky, Covariance, with_open
 from .._solver import Solution
 from .mapped import Mapped, for_solver
@@ -38,9 +38,9 @@ def shifted(moments: Moments, b: Array | None, noise: Covariance | None, like: A
         noise = for_solver(noise)
         is_valid &= every(noise._variances(k) >= 0)
         var, cov = var + noise._variances(k), finite(cov) + finite(noise._matrix(k))
-    invalid = _nan_unless(every(var >= 0), var)
+    invalid = nan_unless(every(var >= 0), var)
     summaries = Solution(var=var + invalid, cov=with_open(cov, var == jnp.inf) + invalid)
-    mean = (mean + _nan_unless(is_valid, mean))[..., 0].astype(like.dtype)
+    mean = (mean + nan_unless(is_valid, mean))[..., 0].astype(like.dtype)
     return mean, jax.tree.map(lambda a: with_rank(a, like.ndim + 1), summaries)
 
 
@@ -51,8 +51,3 @@ def picked(mean: Array, cov: Cholesky, summaries: Solution | None, index: Array,
     whole = summaries or Solution(var=cov._variances(n), cov=cov._matrix(n))
     part = Solution(var=take(whole.var, index, -2), cov=take(take(whole.cov, index, -2), index, -1))
     return jnp.zeros_like(like) + take(mean, index, -1), part
-
-
-def _nan_unless(is_valid: Array, like: Array) -> Array:
-    """To be added: `where` would drop the cotangent of a failed problem, whose derivative must be NaN."""
-    return jnp.where(is_valid, 0, jnp.nan).astype(real_type(like.dtype))

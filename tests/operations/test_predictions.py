@@ -23,7 +23,9 @@ def arguments(n, scale=1.0):
 
 
 def fitted(args):
-    return jmmse.posterior(Gaussian(jnp.ones(args["H"].shape[-1], "f"), args["scale"]), args["H"], args["y"], noise=0.5)[0]
+    return jmmse.posterior(
+        Gaussian(jnp.ones(args["H"].shape[-1], "f"), args["scale"]), args["H"], args["y"], noise=0.5
+    )[0]
 
 
 def ours(args):
@@ -35,7 +37,12 @@ def textbook(args):
     args, n = narrow(args, np.float64), args["H"].shape[-1]
     mean, cov, _ = gain_form(np.ones(n), args["scale"] * np.eye(n), args["H"], args["y"], 0.5 * np.eye(M), jnp)
     mean, cov = (args["A"] @ mean[..., None])[..., 0] + 1, args["A"] @ cov @ args["A"].mT + jnp.diag(args["noise"])
-    return mean, jnp.diagonal(cov, 0, 1, 2), cov, jax.scipy.stats.multivariate_normal.logpdf(args["y"][:, :K], mean, cov)
+    return (
+        mean,
+        jnp.diagonal(cov, 0, 1, 2),
+        cov,
+        jax.scipy.stats.multivariate_normal.logpdf(args["y"][:, :K], mean, cov),
+    )
 
 
 @pytest.mark.parametrize("n", [NARROW, WIDE])

@@ -142,6 +142,17 @@ def test_gradients_with_and_without_a_hard_problem(kind, step):
         chex.assert_trees_all_close(ours(inputs), theirs(inputs), rtol=2e-3, atol=2e-3)
 
 
+@pytest.mark.parametrize("method", [Method.INFORMATION, Method.GAIN])
+def test_the_multipliers_of_a_grid_of_scales_that_each_serve_many_data(method):
+    inputs = inputs_of("scales", 0) | {"y": np.float32(draw(np.random.default_rng(0), 20, 1, M, 1))}
+    inputs |= {"mean": inputs["mean"][:1], "noise": inputs["noise"][:1] * np.float32([[1], [2], [np.inf]])}
+    got = jax.jit(lambda p: solve(p, Forced(Step(method, Sharing.SCALED)), ["multiplier"]).multiplier)(
+        as_problem(inputs)
+    )
+    want = textbook(inputs | {"noise": np.minimum(inputs["noise"], 1e30)})["multiplier"]
+    assert_allclose(got, want, rtol=2e-4, atol=2e-4)
+
+
 @pytest.mark.parametrize("signal", [1, 1e4])
 @pytest.mark.parametrize("has_failure", [False, True])
 def test_the_gradient_of_a_shared_model_at_any_signal(signal, has_failure):

@@ -69,7 +69,10 @@ class Products {
       times(Shared{group.model_array(kProjection), m}, b, t);
       store_number(group, kExplained, long_sum(k, [&](int j) INLINED { return abs2(t.data[j]); }));
       group.store(shape.has(kBasis) ? kProjected : kProduct, t);
-      if (!shape.has(kBasis)) continue;
+      if (!shape.has(kBasis)) {
+        group.store(kResidual, b);
+        continue;
+      }
       times(basis, t, shift, is_lower);
       if (shape.has(kResidual)) store_residual(group);
       store_mean(group);

@@ -57,7 +57,7 @@ def linearise(
         misfit = cleared(fitted.chi2) - total(abs2(z))
         s = s._replace(multiplier=Implied.of(p, model, s, misfit, fitted.offset, failed | pending, target))
     else:
-        s = s._replace(multiplier=Explicit(cleared(narrow_like(model.noise, p.H).unwhiten(fitted.residual))))
+        s = s._replace(multiplier=Explicit(cleared(fitted.multiplier)))
 
     def linear(changes: Results) -> Results:
         results = tangents(s, Change.of(p, s, model.flat, narrow_like(changes, p.H)))

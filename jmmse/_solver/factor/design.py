@@ -63,13 +63,13 @@ class Inverse(NamedTuple):
             t -= data_weight * matmul(self.off_diagonal, self.U**2 * t)
         return self.U**2 * t
 
-    def mapped(self, X: Array, t: Array, data_weight: Array, routines: Routines) -> Array:
-        """X times `times`, for an X that the models share. If each has many data, it first forms X M⁻¹."""
-        weights = data_weight * self.U**2
-        has_many_data = math.prod(batch_of([weights, t])) > math.prod(weights.shape[:-2]) * X.shape[-2]
+    def residuals(self, weights: Array, y: Array, X: Array, t: Array, data_weight: Array, routines: Routines) -> Array:
+        """weights (y - X M⁻¹t), for an X that the models share. If each has many data, it first forms X M⁻¹."""
+        pivots = data_weight * self.U**2
+        has_many_data = math.prod(batch_of([pivots, t])) > math.prod(pivots.shape[:-2]) * X.shape[-2]
         if self.is_diagonal and self.off_diagonal is None and has_many_data:
-            return routines.times(X * weights.mT, t)
-        return matmul(X, self.times(t, data_weight))
+            return routines.residuals(weights, y, X * pivots.mT, t)
+        return weights * (y - matmul(X, self.times(t, data_weight)))
 
     def squared_length(self, t: Array, data_weight: Array) -> Array:
         """tᴴM⁻¹t, under the data's weight."""
@@ -155,49 +155,53 @@ class Design(NamedTuple):
 
     def fit(self, p: Problem, model: Whitened, request: Request) -> Fitted:
         w, v, routines, (Q, V) = self.data_weight, self.prior_weight, request.routines, self.reference.projection()
-        shared, (noise, Q, V) = SharedModel.of(model, Q, p), narrow_like((model.noise, Q, V), p.H)
-
-        def white_residual(theta: Array) -> Array:
-            return noise.whiten(noise.masked(p.y - matmul(shared.H, theta)))
+        shared, (noise, V) = SharedModel.of(model, Q, p), narrow_like((model.noise, V), p.H)
 
         def misfit(theta: Array) -> Array:
-            is_white = noise.factor is None
-            return w * (
-                routines.misfit(shared, theta, p.y, self.rows) if is_white else total(abs2(white_residual(theta)))
-            )
+            if noise.factor is None:
+                return w * routines.misfit(shared, theta, p.y, self.rows)
+            return w * total(abs2(noise.whiten(noise.masked(p.y - matmul(shared.H, theta)))))
 
         products = routines.products(shared, p.mean, p.y, self.rows)
         t, signal = products.result, w * products.signal if noise.factor is None else misfit(p.mean)
         explained = self.inverse.squared_length(t, w)
+        z, multiplier = (
+            self.inverse.times(t, w),
+            self._multiplier(p, model, t, routines) if request.wants("multiplier") else None,
+        )
         if self.is_gain:
-            mean = p.mean + self.inverse.mapped(V, t, w, routines)
-            return Gain.fitted(p, model, request, mean, explained / w**2, self.inverse.mapped(Q, t, w * v, routines))
+            return Gain.fitted(p, model, request, p.mean + matmul(V, z), explained / w**2, multiplier)
 
-        mean = p.mean + self._shift(V, t, routines)
+        mean = p.mean + self._shift(V, z)
 
         def from_residuals() -> Array:
             to_prior = narrow_like(self.reference.penalty * self.reference.T, p.H)
-            return v * (misfit(mean) + total(abs2(matmul(to_prior, self.inverse.times(t, w)))))
+            return v * (misfit(mean) + total(abs2(matmul(to_prior, z))))
 
         chi2 = least_squares_chi2(v * signal, v * explained, from_residuals, p, request, self.inflation)
-        residual = self.level * (white_residual(p.mean) - self.inverse.mapped(Q, t, w, routines))
         offset = offset_of(model.column_lengths, mean, p.mean)
         if not request.wants("mean"):  # each coordinate has moved by at most this many standard deviations
             moved = total(model.column_lengths * jnp.sqrt(self.var())) * jnp.sqrt(v * explained)
             offset = 2 * offset_of(model.column_lengths, p.mean) + moved
-        return Fitted(mean, chi2, offset, residual, error=self.inflation * jnp.sqrt(v * signal))
+        return Fitted(mean, chi2, offset, multiplier, error=self.inflation * jnp.sqrt(v * signal))
 
-    def _shift(self, V: Array, t: Array, routines: Routines) -> Array:
-        """V M⁻¹t. For a hard H, eigenvectors mix long columns of V into short ones, and their sum would cancel."""
-
-        def by(X: Array) -> Array:
-            return self.inverse.mapped(X, t, self.data_weight, routines)
-
+    def _shift(self, V: Array, z: Array) -> Array:
+        """Vz. For a hard H, eigenvectors mix long columns of V into short ones, and their sum would cancel."""
         if self.axes is None:
-            return by(V)
-        triangular_V, axes = narrow_like((self.triangular.root, self.axes), t)
+            return matmul(V, z)
+        triangular_V, axes = narrow_like((self.triangular.root, self.axes), z)
         is_hard = row_squares(self.reference.A.mT) * row_squares(self.reference.T) > MAX_INFLATION
-        return lax.cond(is_hard.any(), lambda: matmul(triangular_V, by(axes)), lambda: by(V))
+        return lax.cond(is_hard.any(), lambda: matmul(triangular_V, matmul(axes, z)), lambda: matmul(V, z))
+
+    def _multiplier(self, p: Problem, model: Whitened, t: Array, routines: Routines) -> Array:
+        """N⁻ᴴ of the whitened residual, which is v Q M⁻¹t in the gain form, and otherwise w (b - Q M⁻¹t)."""
+        noise, H, X = narrow_like((model.noise, model.H, model.noise.unwhiten(self.reference.projection()[0])), p.H)
+        if self.is_gain:
+            weights, pull = -self.prior_weight, jnp.zeros_like(X[..., :1])
+        else:
+            weights, pull = self.level, noise.unwhiten(noise.whiten(noise.masked(p.y - matmul(H, p.mean))))
+        weights *= jnp.ones((X.shape[-2], 1), weights.dtype)
+        return self.inverse.residuals(weights, pull, X, t, self.data_weight, routines)
 
     def projection(self) -> tuple[Array, Array]:
         raise NotImplementedError("No plan asks a design for the gain of each model.")

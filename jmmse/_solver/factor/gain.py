@@ -124,23 +124,25 @@ class Gain(NamedTuple):
         prior_mean = p.mean if p.view is None else at_prior_mean(p.view, p)
         if not request.serves_many:
             residual, chi2 = _residual_and_chi2(lax.stop_gradient(self.T), self.signal, model.innovation(p))
-            return self.fitted(p, model, request, prior_mean + self._pulled_by(residual), chi2, residual)
+            return self.fitted(
+                p, model, request, prior_mean + self._pulled_by(residual), chi2, model.noise.unwhiten(residual)
+            )
         Q, V = self.projection()
         if p.view is None and not request.wants("multiplier"):
             products = request.routines.products(SharedModel.of(model, Q, p, V), p.mean, p.y)
             return Fitted(products.result, products.explained, products.offset)
         t, _, chi2, *_ = request.routines.products(SharedModel.of(model, Q, p), p.mean, p.y)
-        Q, V = narrow_like((Q, V), t)
-        return self.fitted(p, model, request, prior_mean + matmul(V, t), chi2, matmul(Q, t))
+        responses, V = narrow_like((model.noise.unwhiten(Q), V), t)
+        return self.fitted(p, model, request, prior_mean + matmul(V, t), chi2, matmul(responses, t))
 
     @staticmethod
-    def fitted(p: Problem, model: Whitened, request: Request, mean: Array, chi2: Array, residual: Any) -> Fitted:
+    def fitted(p: Problem, model: Whitened, request: Request, mean: Array, chi2: Array, multiplier: Any) -> Fitted:
         """With the offset, for which θ need not be formed: θ - μ = Lz, and |z|² is at most χ²."""
         if p.view is None and request.wants("mean"):
-            return Fitted(mean, chi2, offset_of(model.column_lengths, mean, p.mean), residual)
+            return Fitted(mean, chi2, offset_of(model.column_lengths, mean, p.mean), multiplier)
         strengths = narrow_like(model.column_lengths * model.spread, chi2)
         reach = norms(strengths.mT) if p.prior_form == Form.DIAGONAL else total(strengths)
-        return Fitted(mean, chi2, 2 * offset_of(model.column_lengths, p.mean) + reach * jnp.sqrt(chi2), residual)
+        return Fitted(mean, chi2, 2 * offset_of(model.column_lengths, p.mean) + reach * jnp.sqrt(chi2), multiplier)
 
     def projection(self) -> tuple[Array, Array]:
         return self.T, self._pulled_by(self.T)

@@ -96,7 +96,9 @@ class Information(NamedTuple):
         chi2 = total(abs2(residual)) + total(self.penalty * abs2(z) - (jnp.conj(step) * gradient).real)
         z, residual = z + step, residual - matmul(self.A, step)
         mean = p.mean + self._times_L(z)
-        return Fitted(mean, jnp.abs(chi2), offset_of(model.column_lengths, mean, p.mean), residual, z=z)
+        return Fitted(
+            mean, jnp.abs(chi2), offset_of(model.column_lengths, mean, p.mean), model.noise.unwhiten(residual), z=z
+        )
 
     def _fit_by_products(self, p: Problem, model: Whitened, request: Request) -> Fitted:
         """t = Qᴴb, and the mean μ + V t. Neither product magnifies an error, so no refinement is needed."""
@@ -107,16 +109,18 @@ class Information(NamedTuple):
         mean, signal, explained, offset, t, residual = routines.products(shared, p.mean, p.y, extras=extras)
         T, penalty = narrow_like((self.T, self.penalty), p.H)
         z: Any = matmul(T, t) if "projected" in extras else None
+        noise = narrow_like(model.noise, p.H)
         if not is_white:
-            residual = narrow_like(model.noise, p.H).whiten(residual)
+            residual = noise.whiten(residual)
             chi2 = jnp.where(jnp.isfinite(signal), total(abs2(residual)) + total(penalty * abs2(z)), jnp.nan)
-            return Fitted(mean, chi2, offset, residual, z=z)
+            return Fitted(mean, chi2, offset, noise.unwhiten(residual), z=z)
 
         def from_residuals() -> Array:
             to_z = shared._replace(projection=matmul(penalty * T, shared.projection))
             return routines.misfit(shared, mean, p.y) + routines.squared_lengths(to_z, p.mean, p.y)[1]
 
-        return Fitted(mean, least_squares_chi2(signal, explained, from_residuals, p, request), offset, residual, z=z)
+        chi2 = least_squares_chi2(signal, explained, from_residuals, p, request)
+        return Fitted(mean, chi2, offset, noise.unwhiten(residual) if request.wants("multiplier") else None, z=z)
 
     def projection(self) -> tuple[Array, Array]:
         return matmul(self.A, self.T), self.root

@@ -83,9 +83,9 @@ class Routines:
         """The squared length of the weighted residual at θ."""
         return self.squared_lengths(model._replace(projection=model.projection[..., :0, :]), theta, y, rows)[0]
 
-    def times(self, matrix: Array, columns: Array) -> Array:
-        """The product, where many `columns` share each matrix."""
-        return matmul(matrix, columns)
+    def residuals(self, weights: Array, y: Array, X: Array, t: Array) -> Array:
+        """weights (y - X t), where many t share each X and its weights."""
+        return jnp.where(weights == 0, 0, weights * (y - matmul(X, t)))
 
     def weighted_sums(self, terms: Array, rows: Array) -> Array:
         """`terms` (c, m), which problems share, summed under each one's own mask or weights."""

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import Results, adjoint, density_power, log_density, matmul, narrow_like, real_type, total
+from ..._base import Results, adjoint, density_power, log_density, matmul, real_type, total
 from ..bound import verdict
 from ..job import Sharing
 from ..model import Whitened, load
@@ -78,7 +78,7 @@ def _store(p: Problem, model: Whitened, factored: Factored, fitted: Fitted, requ
         "chi2": lambda: fitted.chi2,
         "dof": lambda: dof,
         "log_evidence": lambda: log_density(fitted.chi2, log_sd, dof, density_power(p.H.dtype)),
-        "multiplier": lambda: narrow_like(model.noise, p.H).unwhiten(fitted.residual),
+        "multiplier": lambda: fitted.multiplier,
         "factor": factored.factor,
         "slack": lambda: jnp.zeros(()),
         "cov": factored.cov,

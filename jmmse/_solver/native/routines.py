@@ -59,11 +59,11 @@ class KernelRoutines(Routines):
         shapes |= {name: ((*batch, 1, 1), real_type(y.dtype)) for name in numbers}
         return self._call(args, shapes, y, n=n, m=m, projected=k, shared=True)
 
-    def times(self, matrix: Array, columns: Array) -> Array:
+    def residuals(self, weights: Array, y: Array, X: Array, t: Array) -> Array:
         if self.differentiated:
-            return super().times(matrix, columns)
-        no_H, ones = jnp.zeros((matrix.shape[-1], 1), matrix.dtype), jnp.ones((matrix.shape[-1], 1), matrix.real.dtype)
-        return self.products(SharedModel(no_H, ones, False, matrix), no_H[:1], columns).result
+            return super().residuals(weights, y, X, t)
+        model = SharedModel(X, weights, True, X.mT[..., :0, :])
+        return self._apply(model, t, y, None, {"residual": X.shape[-2]})["residual"]
 
     def weighted_sums(self, terms: Array, rows: Array) -> Array:
         if not self._takes(rows):
