@@ -27,7 +27,7 @@ MAX_WARP_WORK = 2**24
 # Retries in plain JAX take seconds to compile, whether or not a problem needs them, and the kernel's take none. So they
 # are planned only where the kernel's exchange would keep one problem waiting for this many ns: a second try, which many
 # large problems need, and the exchange itself, which few do.
-WAIT_FOR_SECOND_TRY, WAIT_FOR_EXCHANGE = 5e8, 6e10
+WAIT_FOR_SECOND_TRY, WAIT_FOR_EXCHANGE = 5e8, 3e10
 
 
 class Method(enum.StrEnum):
