@@ -92,7 +92,8 @@ def in_xla(job: Job, is_gain: bool, sharing: Sharing, has_routines: bool) -> flo
 def of_mapping(job: Job) -> float:
     """From a posterior's factor to its view."""
     k, n = job.view_rows or 0, job.n
-    work = job.models * (XLA_MULTIPLY_ADD * k * n * n + XLA_ENTRY * (k + n) * n)
+    work = job.models * (XLA_MULTIPLY_ADD * k * n * n + XLA_ENTRY * (k + n) * n) * job.wants("var", "cov", "factor")
+    work += job.problems * XLA_MULTIPLY_ADD * k * n
     return work * (XLA_DERIVATIVE if job.differentiated else 1)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from . import costs
 from .job import Job, Sharing
-from .problem import EXTRAS, Form
+from .problem import EXTRAS, OF_MODEL, Form
 
 # From this many coordinates, LAPACK does the steps of the exchange in plain JAX faster than loops do.
 LARGE = 384
@@ -122,7 +122,9 @@ def is_valid(step: Step, job: Job, device: Device) -> bool:
 def cost(step: Step, job: Job, device: Device) -> float:
     """An estimate of the nanoseconds that a first step takes."""
     if step == WITHOUT_VIEW:
-        whole = job._replace(view_rows=None, wanted=frozenset({"mean", "factor"}))
+        whole = job._replace(
+            view_rows=None, wanted=job.wanted - OF_MODEL | {"factor"} if job.wants(*OF_MODEL) else job.wanted
+        )
         return cost(_cheapest(whole, device), whole, device) + costs.of_mapping(job)
     if step == KERNEL:
         return costs.in_kernel(job, updates_row_by_row(job, device))
@@ -184,10 +186,15 @@ def _retries(first: Step, job: Job, device: Device) -> tuple[Step, ...]:
     wait = costs.exchange_in_kernel(job)
     last = KERNEL if is_valid(KERNEL, job, device) and wait < WAIT_FOR_EXCHANGE else EXCHANGE
     last = REDUCTION if is_reducible(job) else last
-    if first.has_design:  # one flat coordinate would leave all the models of a gain form pending
-        takes_flat = first._replace(method=Method.INFORMATION)
-        later = plan(job.without_design(), device).steps if job.guesses_scale else (last,)
-        return (takes_flat, *later) if first != takes_flat and job.may_be_partly_flat else later
+    if first.has_design:
+        # One flat coordinate leaves all the models of a gain form pending, and so does a wrong guess at their scales.
+        takes_flat = (first._replace(method=Method.INFORMATION),) * (
+            first.method == Method.GAIN and job.may_be_partly_flat
+        )
+        if not job.guesses_scale:
+            return *takes_flat, last
+        alone = _cheapest(job.without_design(), device)
+        return (*takes_flat, alone) if alone.is_final else (*takes_flat, alone, last)
     if last == REDUCTION or wait < WAIT_FOR_SECOND_TRY or not device.has_float64:
         return (last,)
     is_hard_gain_next = job.m <= job.n and is_valid(HARD_GAIN, job, device) and first != HARD_GAIN

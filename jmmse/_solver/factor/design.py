@@ -124,7 +124,8 @@ class Design(NamedTuple):
                 of_data, of_other = of_data + diagonal(changes[0]), of_other + diagonal(changes[1])
                 off_diagonal = narrow_like(jnp.where(eye_like(axes) == 1, 0, changes[0]), p.H)
             sizes = pivots = data_weight * narrow_like(of_data, p.H) + other_weight * narrow_like(of_other, p.H)
-            inverse, largest = Inverse(lax.rsqrt(pivots), True, off_diagonal), jnp.maximum(data_weight, other_weight)
+            inverse = Inverse(lax.rsqrt(pivots), True, off_diagonal)
+            largest = jnp.maximum(data_weight, other_weight * narrow_like(shares.max(-2, keepdims=True), p.H))
         else:
             of_data, of_other = narrow_like(reference.parts(), p.H)
             if varied.rows is not None:
@@ -165,10 +166,8 @@ class Design(NamedTuple):
         products = routines.products(shared, p.mean, p.y, self.rows)
         t, signal = products.result, w * products.signal if noise.factor is None else misfit(p.mean)
         explained = self.inverse.squared_length(t, w)
-        z, multiplier = (
-            self.inverse.times(t, w),
-            self._multiplier(p, model, t, routines) if request.wants("multiplier") else None,
-        )
+        z = self.inverse.times(t, w)
+        multiplier = self._multiplier(p, model, t, routines) if request.wants("multiplier") else None
         if self.is_gain:
             return Gain.fitted(p, model, request, p.mean + matmul(V, z), explained / w**2, multiplier)
 

@@ -35,7 +35,7 @@ from ..problem import EXTRAS, Problem, Solution, spanning_slack
 from .planning import PREFER_KERNEL, Forced, Implementation, named, plan_for, routines_for
 
 # The solve as JAX sees it, with its derivatives.
-Solve = Callable[[Problem, Implementation, Collection[str]], Solution]
+Solve = Callable[[Problem, Implementation, Collection[str]], Results]
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -153,7 +153,7 @@ def _differentiable(
     def solver(other: Problem, wanted: Collection[str]) -> Results:
         solution = d.solve(other, d.implementation or (PREFER_KERNEL if d.is_retry else None), wanted)
         # What a failed problem holds must not reach an input that others share.
-        return {name: finite(getattr(solution, name)) for name in {*wanted, "status"}}
+        return jax.tree.map(finite, solution)
 
     def by_jax(values: Results) -> tuple[Results, Array]:
         request = Request(wanted, routines_for(d.device, target, differentiated=True), shapes.keys())

@@ -23,10 +23,13 @@ def solve(p: Problem, implementation: Implementation, extras: Collection[str] = 
 
     Shared models are factored once, and under ``jit`` an output that is not used is not computed.
     """
-    p = operands(p.marked())
-    names = [name for name in Solution._fields if name not in EXTRAS or name in extras]
-    results = _solve(p, tuple(describe_output(name, p) for name in names), implementation)
-    return Solution(**results)
+    return Solution(**_solve_for(p, implementation, {*Solution._fields} - EXTRAS | {*extras}))
+
+
+def _solve_for(p: Problem, implementation: Implementation, wanted: Collection[str]) -> Results:
+    """The `wanted` fields and the status. Within a lowering JAX drops no dead code, so no more are asked for."""
+    p, names = operands(p.marked()), {*wanted, "status"}
+    return _solve(p, tuple(describe_output(name, p) for name in Solution._fields if name in names), implementation)
 
 
 def solve_pending(p: Problem, earlier: Solution, implementation: str | None) -> Solution:
@@ -48,7 +51,8 @@ def _solve_jvp(p: Problem, dp: Problem, outputs: Outputs, implementation: str | 
     if p.map is not None:
         p, dp = _multiplied_out(p, dp)
     p = p.replace(differentiated=True)
-    values = solve(p, implementation, [o.name for o in outputs])._asdict()
+    names = {o.name for o in outputs}
+    values = _solve_for(p, implementation, names | {"factor", "slack"} if {"factor", "slack"} & names else names)
     moving = {name: t for name in INPUTS if (t := getattr(dp, name)) is not None}
     constant = {"status", "dof"} | (set() if moving.keys() - {"mean", "y"} else OF_MODEL)
     wanted = tuple(o for o in outputs if o.name not in constant)
@@ -85,8 +89,8 @@ _solve = Operation("solve", lower_solve, lambda mapped: () if any(mapped.model) 
 _pending = Operation(
     "pending", lambda args, outputs, target, choice: lower_solve(args[0], outputs, target, choice, args[1])
 )
-_tangent = Operation("tangent", partial(lower_tangent, solve=solve))
-_cotangent = Operation("cotangent", partial(lower_cotangent, solve=solve))
+_tangent = Operation("tangent", partial(lower_tangent, solve=_solve_for))
+_cotangent = Operation("cotangent", partial(lower_cotangent, solve=_solve_for))
 _solve.defjvp(_solve_jvp)
 _tangent.defjvp(_tangent_jvp)
 _tangent.deftranspose(_tangent_transpose)
