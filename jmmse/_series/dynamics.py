@@ -12,21 +12,23 @@ from .._base import (
     Output,
     Outputs,
     Results,
-    abs2,
+    adjoint,
     anywhere,
     diagonal,
-    eigh,
     every,
     finite,
+    first_largest,
     hermitian,
     in_float64,
     is_traced,
     only_tangent,
+    pick,
+    ratio_or_zero,
 )
 
 # The most that float64 leaves of a zero, such as the sine of a small multiple of π.
 RESIDUE = 2.0**-47
-# The temporaries of `_nearest_semidefinite`, for each entry.
+# The temporaries of `_semidefinite_part`, for each entry.
 BYTES_PER_ENTRY = 64
 
 
@@ -62,22 +64,30 @@ def without_residues(A: Array) -> Array:
 
 
 def semidefinite(Q: Array, factor: Array) -> tuple[Array, Array]:
-    """`factor`, or that of the nearest semidefinite matrix where Q has none, and the variances that this adds.
+    """`factor`, or that of a semidefinite matrix nearby where Q has none, and the variances that this adds.
 
     A difference such as P - A P Aᵀ has the rounding errors of P. Only the recursion knows how large those may be.
     """
     Q = lax.stop_gradient(Q)
     has_none, nothing = every(jnp.isfinite(Q)) & ~every(jnp.isfinite(factor)), jnp.zeros_like(Q.real[..., :1])
 
-    def nearest() -> tuple[Array, Array]:
+    def nearby() -> tuple[Array, Array]:
         outputs = Output.like("factor", Q), Output.like("added", nothing)
-        found = in_float64(_nearest_semidefinite, finite(Q), outputs, BYTES_PER_ENTRY * Q.shape[-1] ** 2)
+        found = in_float64(_semidefinite_part, finite(Q), outputs, BYTES_PER_ENTRY * Q.shape[-1] ** 2)
         return jnp.where(has_none, found["factor"], factor), jnp.where(has_none, found["added"], 0)
 
-    return lax.cond(anywhere(has_none), nearest, lambda: (factor, nothing))
+    return lax.cond(anywhere(has_none), nearby, lambda: (factor, nothing))
 
 
-def _nearest_semidefinite(Q: Array, _: Outputs) -> Results:
-    values, vectors = eigh(hermitian(Q))
-    added = abs2(vectors) * jnp.maximum(-values, 0).mT + jnp.abs(Q - hermitian(Q))
-    return {"factor": vectors * jnp.sqrt(jnp.maximum(values, 0)).mT, "added": added.sum(-1, keepdims=True)}
+def _semidefinite_part(Q: Array, _: Outputs) -> Results:
+    """Cholesky's elimination, from the largest variance down, until only rounding errors are left."""
+
+    def eliminate(left: Array, _: None) -> tuple[Array, Array]:
+        chosen = first_largest(diagonal(left))
+        row, pivot = pick(chosen, left), pick(chosen, diagonal(left))
+        column = jnp.where(every(jnp.abs(row) <= 2 * pivot), ratio_or_zero(adjoint(row), jnp.sqrt(pivot)), 0)
+        return left - column * adjoint(column), column[..., 0]
+
+    left, columns = lax.scan(eliminate, hermitian(Q), length=Q.shape[-1])
+    added = (jnp.abs(left) + jnp.abs(Q - hermitian(Q))).sum(-1, keepdims=True)
+    return {"factor": jnp.moveaxis(columns, 0, -1), "added": added}

@@ -65,7 +65,8 @@ def test_the_kernels_gradient_in_every_input(case, complex_):
 
     inputs = jax.tree.map(lambda a: a + 0j if complex_ else a, series.numbers)
     want, in_kernel = gradient(Series.smoothed)(inputs), gradient(lambda s: ours(s, kalman_filter))
-    assert "while" not in in_kernel.lower(inputs).as_text()
+    # The one loop is over the pivots of a dense process noise. Plain JAX would add those over the steps.
+    assert in_kernel.lower(inputs).as_text().count("stablehlo.while") == 1
     assert_close(in_kernel(inputs), want)
     if case == "regular":
         assert_close(in_kernel(narrow(inputs, np.float32)), want, 2e-4)

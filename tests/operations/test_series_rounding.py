@@ -1,18 +1,16 @@
 """What status OK means for a series, against the textbook in 300 digits."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.linalg import block_diag, expm
 from series_reference import hard_series, precise
 
 from jmmse import Diagonal, Factor, Gaussian, Status, kalman_filter, kalman_smoother
 
 f32 = np.float32
-
-
-def as_held(a):
-    return a.astype(f32).astype(a.dtype)
 
 
 def run_batch(run, cases, real, implementation):
@@ -25,12 +23,10 @@ def run_batch(run, cases, real, implementation):
 @pytest.mark.parametrize("count", [40, pytest.param(400, marks=pytest.mark.slow)])
 def test_an_answer_in_float32_is_right_for_the_numbers_that_were_meant(count):
     cases = [hard_series(np.random.default_rng(seed)) for seed in range(count)]
-    # Exact rows are taken at their word, so a series that has any may also be right for what float32 holds of it.
-    readings = [[case] if case[4].all() else [case, jax.tree.map(as_held, case)] for case in cases]
-    answers = [[precise(*case) for case in each] for each in readings]
+    answers = [precise(*case) for case in cases]
 
     def is_right(got_mean, got_sd, case, mean, var):
-        # The reference takes the last bit of a float64 for information, and exact rows need only be nearly right.
+        # The reference takes the last bit of a float64 for information, and an sd beside exact rows may die away.
         sd = np.sqrt(var)
         judged = np.isfinite(got_sd) & (sd > 1e-5 * abs(mean) * (case[4][0] == 0) + 1e-15)
         carried = 2**-23 * abs(mean) * (case[0] != 0)  # from the prior mean
@@ -41,7 +37,7 @@ def test_an_answer_in_float32_is_right_for_the_numbers_that_were_meant(count):
         states, info = run_batch(run, cases, f32, "native")
         means, sds, compared = np.asarray(states.mean), np.asarray(states.std), 0
         for i in np.flatnonzero(info.ok):
-            right, judged = max(is_right(means[i], sds[i], cases[i], *answer[which]) for answer in answers[i])
+            right, judged = is_right(means[i], sds[i], cases[i], *answers[i][which])
             assert right, i
             compared += judged
         assert compared > 0.6 * means.size
@@ -101,3 +97,92 @@ def test_a_dense_prior_that_rounding_made_singular_is_refused():
     assert info.status == Status.IMPRECISE_COVARIANCE
     states, _ = kalman_filter(Gaussian(f32([0, 0]), Factor(f32(F))), f32([[1, 0]]), y, **model)
     assert_allclose(states.var[-1], [0.2, 2.2], rtol=1e-3)
+
+
+TREND, LEVEL, FLAT = f32([[1, 1], [0, 1]]), f32([[1, 0]]), Gaussian(f32([0, 0]), np.inf)
+
+
+def test_exact_readings_are_rounded_like_any_others(implementation):
+    """A trend on 0 and on 1e6. Then a moving average from a known start, which is invertible or not."""
+    w = np.r_[0, np.random.default_rng(3).normal(size=79)]
+    y = [offset + 0.01 * np.arange(80) for offset in (0, 1e6)] + [w + k * np.r_[0, w[:-1]] for k in (0.8, 1.2)]
+    A, F = [TREND] * 2 + [np.eye(2, k=1)] * 2, [np.diag([1e-3, 1e-4])] * 2 + [[[1, 0], [k, 0]] for k in (0.8, 1.2)]
+    model = dict(noise=0.0, transition=f32(A)[:, None], process_noise=Factor(f32(F)[:, None]), check=False)
+    prior = Gaussian(f32([0, 0]), Diagonal(f32([[np.inf], [np.inf], [0], [0]]) * np.ones(2, f32)))
+
+    def run(y):
+        states, info = kalman_filter(prior, LEVEL, y, implementation=implementation, **model)
+        return states.mean[::2, -1, 1], info.status
+
+    for last, status in run(f32(y)[..., None]), jax.jit(run)(f32(y)[..., None]):  # the second reads no variance
+        assert status.tolist() == [0, Status.ILL_CONDITIONED] * 2
+        assert_allclose(last, [0.01, 0.8 * w[-1]], rtol=1e-4)
+
+
+def test_a_transition_does_not_round_to_a_whole_number():
+    y = f32(1000 * np.exp(-2e-8 * np.arange(10_000))[:, None])
+    with jax.enable_x64(False):
+        for a, status in (np.exp(-2e-8), Status.ILL_CONDITIONED), (1 - 1e-16, Status.OK):
+            model = dict(noise=0.01, transition=[[a]], process_noise=0.0, check=False)
+            assert kalman_filter(Gaussian([0.0], np.inf), [[1.0]], y, **model)[1].status == status
+
+
+def test_a_track_far_from_the_origin():
+    y = 5.7e6 + 10 * np.arange(40.0)[:, None] + 3 * np.random.default_rng(4).normal(size=(40, 1))
+    F = np.array([[0.4, 0], [0.6, 0.35]])
+    model = dict(noise=9.0, transition=TREND, process_noise=Factor(f32(F)))
+    states, _ = kalman_filter(FLAT, LEVEL, f32(y), **model)
+    (mean, var), *_ = precise(
+        [0, 0], [np.inf] * 2, np.tile(np.eye(1, 2), (40, 1, 1)), y, [9], np.float64(TREND), F, y > 0
+    )
+    assert (abs(states.mean - mean) < 0.3 * np.sqrt(var)).all()
+
+
+def test_a_slow_cycle_stays_flat_until_the_data_resolve_it(implementation):
+    A = block_diag(1, *(expm(np.array([[0, k], [-k, 0]]) * 2 * np.pi / 365) for k in (1, 2)))
+    H, y = np.array([[1.0, 1, 0, 1, 0]]), 20 + 2 * np.random.default_rng(5).normal(size=(120, 1))
+    model = dict(noise=4.0, transition=f32(A), process_noise=0.01, implementation=implementation)
+    states, info = kalman_filter(Gaussian(np.zeros(5, f32), np.inf), f32(H), f32(y), **model)
+    (mean, var), _, log_evidence = precise(
+        [0] * 5, [np.inf] * 5, np.tile(H, (120, 1, 1)), y, [4], A, np.eye(5) / 10, y > 0
+    )
+    closed = np.isfinite(states.var)
+    assert closed[20:].all() and (abs(states.mean - mean) < 0.5 * np.sqrt(var))[closed].all()
+    assert_allclose(states.std[closed], np.sqrt(var[closed]), rtol=0.1)
+    assert_allclose(info.log_evidence, log_evidence, atol=0.05)
+
+
+def test_a_process_noise_is_judged_beside_the_state(implementation):
+    Q = f32([[[-1e-9, 1e-7], [1e-7, 1e-3]], [[0, 0], [0, 1e-3]], [[-1e-2, 0], [0, 1e-3]], [[1, 0.5], [0, 1]]])
+    model = dict(noise=1.0, transition=TREND, process_noise=Q[:, None], check=False, implementation=implementation)
+    states, info = kalman_filter(Gaussian(f32([0, 0]), 1.0), LEVEL, f32([[1], [3], [4]]), **model)
+    assert info.status.tolist() == [0, 0, *[Status.INVALID_PROCESS_NOISE] * 2]
+    assert_allclose(states.cov[0], states.cov[1], rtol=1e-5)
+
+
+def test_padding_after_a_flat_start_only_changes_the_volume(implementation):
+    """It lowers the evidence by log |det A| a step, and changes no later state."""
+    gaps, y = np.array([0, 60, 700]), np.sin(np.arange(30.0))
+
+    def results(phi, y, seen):
+        model = dict(noise=0.1, transition=jnp.array([[1, 1], [0, phi]]), process_noise=Diagonal([0.0, 1.0]))
+        states, info = kalman_filter(FLAT, LEVEL, y, mask=seen, implementation=implementation, **model)
+        return info.log_evidence, (seen * states.mean * (seen.cumsum(0) > 2)).sum()
+
+    padded = np.array([np.roll(np.r_[y + 2, np.zeros(700)], gap) for gap in gaps])[..., None]
+    both = jax.vmap(lambda *data: (results(0.3, *data), jax.jacrev(results)(0.3, *data)))
+    (evidence, total), (slope, total_slope) = jax.jit(both)(padded, padded != 0)
+    assert_allclose([evidence + gaps * np.log(0.3), slope + gaps / 0.3], [[evidence[0]] * 3, [slope[0]] * 3])
+    assert_allclose([total, total_slope], [[total[0]] * 3, [total_slope[0]] * 3])
+
+
+def test_the_gradient_in_a_vague_prior(implementation):
+    def evidence(log_variance):
+        model = dict(
+            noise=1e-6, transition=f32([[0.8, 0.6], [-0.6, 0.8]]), process_noise=0.0, implementation=implementation
+        )
+        return kalman_filter(
+            Gaussian(f32([0, 0]), jnp.exp(log_variance)), f32([[1, 0.3]]), np.zeros((50, 1), f32), **model
+        )[1].log_evidence
+
+    assert_allclose(jax.jit(jax.grad(evidence))(f32(np.log(1e12))), -1, rtol=1e-3)

@@ -30,15 +30,13 @@ class Innovations {
       each(0, n, [&](int j) INLINED { sd(j) = spread(j) = square_root(in.prior_variance(j)); });
       valid = all_of(0, n, [&](int j) INLINED { return sd(j) >= 0; });
     } else if (form == kDense) {
-      valid = symmetrize(
-          P, [&](int j) INLINED { return is_flat(j); }, spread, P);
+      valid = symmetrize(P, [&](int j) INLINED { return is_flat(j); }, spread, P);
       mirror(P);
       valid = valid & is_all_finite(P);
       valid = valid & decorrelate(P, in.given);
     } else {
       if (form == kTriangular) {
-        fill(P, [&](int i, int j)
-                    INLINED { return j > i ? Scalar(0) : select(is_flat(i), identity(i, j), P(i, j)); });
+        fill(P, [&](int i, int j) INLINED { return j > i ? Scalar(0) : select(is_flat(i), identity(i, j), P(i, j)); });
       }
       valid = is_all_finite(P);
       fill(root, [&](int i, int j)

@@ -210,8 +210,7 @@ class UnknownsSide {
       });
     }
     each(0, n, [&](int i) INLINED { loop(i, n, [&](int j) INLINED { M(i, j) = Scalar(0); }); });
-    add_gram(
-        m, n, [&](int i, int j) INLINED { return A(i, n - 1 - j); }, reversed(M));
+    add_gram(m, n, [&](int i, int j) INLINED { return A(i, n - 1 - j); }, reversed(M));
     each(0, n, [&](int j) INLINED {
       information(j) = real(M(j, j));
       M(j, j) = Scalar(information(j) + penalty(j));

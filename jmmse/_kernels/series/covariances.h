@@ -34,7 +34,7 @@ JMMSE_INLINE Mask leaks_little(Real& inflation, Gains g, Float u) {
 JMMSE_INLINE Mask needs_tidying(Factor f) {
   if (!kCareful) return has_any(f.flat);
   Real variance = sum(0, f.L.cols, [&](int j) INLINED { return dot(f.L.column(j), f.L.column(j), j); });
-  return (f.has_exact != 0) | has_any(f.flat) | (variance > kVague);
+  return (f.has_exact != 0) | has_any(f.flat) | has_any(f.ignored) | (variance > kVague);
 }
 
 // On its first visit to a block it checks and adds up. On the way back it leaves what the smoother needs.
@@ -47,6 +47,7 @@ class Covariances : Shaped {
       : Shaped(w), w_(w), f_(s_, arena), moved_(arena.take_columns(s_.n, s_.n)), turns_(arena, s_.n) {
     shares_ = arena.take_columns(s_.n), sizes_ = arena.take_columns(s_.n), flags_ = arena.take_columns(s_.n),
     spare_ = arena.take_columns(s_.n, s_.n), finite_ = arena.take_columns(s_.n);
+    shown_ = arena.take_columns(s_.n * kTidy);
   }
 
   JMMSE_INLINE void run(Block block) {
@@ -66,9 +67,13 @@ class Covariances : Shaped {
       if (kTidy && kVisit != kFirst) fill(link.flat, f_.flat), clear(link.E_flat);
       if (kVisit == kFirst && (s_.has(kReadingVar) || s_.has(kReadingCov))) put_readings(t, w_.rows[t].given);
       update(w_.noises[t], w_.rows[t], g, link);
-      if (kVisit == kFirst) check(g);
+      if (kVisit == kFirst) check(t, g);
       if (kTidy && kVisit == kLinking && reads_filtered_means(s_)) find_variances(g);
       if (kVisit == kFirst && !s_.smooth && puts_covariances(s_)) put_filtered(t, g);
+      if (kTidy && kVisit == kFirst && s_.smooth && !block.goes_on(t)) {
+        Mask is_resolved = all_of(s_.n, [&](int k) INLINED { return shown_(k) == f_.flat(k); });
+        require(g.update_fault, is_resolved, kIllConditioned);
+      }
       g.predict_fault = 0;
       if (block.goes_on(t))
         predict(w_.transitions[t], w_.processes[t], g, link);
@@ -88,16 +93,19 @@ class Covariances : Shaped {
 
   // Sets the row's share in each column, and with kTidy the size of its terms. See `shares_of` in covariances.py.
   template <class Size>
-  JMMSE_INLINE void find_shares(Columns h, Size size) {
-    Mask is_faint = everywhere(true);
+  JMMSE_INLINE Real find_shares(Columns h, Size size) {
+    Real largest = 0;
     for (int k = 0; k < s_.n; ++k) {
       shares_(k) = dot(h, f_.L.column(k), k);
       if (!kTidy) continue;
       sizes_(k) = sum(k, s_.n, [&](int j) INLINED { return size(j) * magnitude(f_.L(j, k)); });
       shares_(k) = without_residue(shares_(k), sizes_(k), tolerance_);
-      is_faint = is_faint & ((f_.flat(k) == 0) | (magnitude(shares_(k)) <= w_.limits.faint * sizes_(k)));
+      if (any(f_.flat(k) != 0))
+        largest = larger(keep(f_.flat(k) != 0, ratio_or_zero(magnitude(shares_(k)), sizes_(k))), largest);
     }
+    Mask is_faint = largest <= w_.limits.faint;
     for (int k = 0; kTidy && k < s_.n; ++k) shares_(k) = keep((f_.flat(k) == 0) | !is_faint, shares_(k));
+    return keep(is_faint, largest);
   }
 
   // The covariance of Hx. A reading that a flat column enters is open.
@@ -120,7 +128,7 @@ class Covariances : Shaped {
     if (kVisit != kAgain) clear(g.information);
     for (int i = 0; i < s_.m; ++i) {
       Columns h = rows.h.column(i), h_size = rows.size.column(i), gain = g.gain.column(i);
-      find_shares(h, h_size);
+      Real faint = find_shares(h, h_size);
       if (kTidy) fill(flags_, f_.flat);
       Sweep<kTidy> sweep(turns_, tolerance_);
       sweep.plan(noise.sd(i), shares_, f_.flat);
@@ -137,6 +145,7 @@ class Covariances : Shaped {
       if (kCareful || s_.has(kInnovationVar))
         g.innovation_var(i) = select(sweep.is_flat, infinity(), abs2(sweep.length) * noise.observed(i));
       for (int j = 0; kVisit != kAgain && j < s_.n; ++j) add_product(g.information(j), abs2(h_size(j)), precision);
+      if (kTidy) add(f_.ignored, [&](int j, int) INLINED { return abs2(faint * h_size(j)) * precision; });
       if (kVisit != kFirst) continue;
       totals_.sds.multiply(kTidy ? select(sweep.length == 0, 1, sweep.length) : sweep.length);
       totals_.dof = totals_.dof + (kTidy ? keep(precision > 0, Real(1)) : noise.observed(i));
@@ -170,11 +179,17 @@ class Covariances : Shaped {
 
   // With kTidy, it leaves their flat parts in `sizes_`.
   JMMSE_INLINE void find_variances(Gains g) {
-    kTidy ? split_variances(f_.L, f_.flat, finite_, sizes_) : square_rows(f_.L, finite_);
-    fill(g.variances, [&](int i, int) INLINED { return kTidy ? select(sizes_(i) == 0, finite_(i), infinity()) : finite_(i); });
+    fill(shown_, f_.flat);
+    for (int k = 0; kCareful && kTidy && k < s_.n && any(has_any(f_.ignored)); ++k) {
+      Real leak = sum(k, s_.n, [&](int j) INLINED { return f_.ignored(j) * abs2(f_.L(j, k)); });
+      shown_(k) = select((f_.flat(k) == 0) & (leak > kMaxLeak), 1 - kLogPiOverPower / 2, f_.flat(k));
+    }
+    kTidy ? split_variances(f_.L, shown_, finite_, sizes_) : square_rows(f_.L, finite_);
+    fill(g.variances,
+         [&](int i, int) INLINED { return kTidy ? select(sizes_(i) == 0, finite_(i), infinity()) : finite_(i); });
   }
 
-  JMMSE_INLINE void check(Gains g) {
+  JMMSE_INLINE void check(int t, Gains g) {
     const Limits& limits = w_.limits;
     Real fault = g.update_fault;
     Columns of_flat = sizes_;
@@ -190,17 +205,36 @@ class Covariances : Shaped {
     };
     if (!kCareful) require(fault, all_of(s_.n, cancels_little) | (totals_.has_exact != 0), kIllConditioned);
     if (!kCareful && kTidy) require(fault, is_clearly_flat(of_flat), kIllConditioned);
-    if (s_.process_form == kDense) {
-      Mask is_resolved = dot(f_.unresolved, g.information) <= 2 * kMaxSdChange;
-      is_resolved = is_resolved &
-                    all_of(s_.n, [&](int i) INLINED { return f_.unresolved(i) <= 2 * kMaxSdChange * g.variances(i); });
-      require(fault, is_resolved | ((kCareful ? f_.has_exact : totals_.has_exact) != 0), kImpreciseCovariance);
-    }
+    if (s_.process_form == kDense) require(fault, is_resolved(t, g), kImpreciseCovariance);
     auto is_normal = [&](int i) INLINED {
       return (g.variances(i) >= limits.smallest) | (g.information(i) * g.variances(i) <= kMaxSdChange);
     };
     if (kCareful) require(fault, all_of(s_.n, is_normal), kUnderflow);
     g.update_fault = fault;
+  }
+
+  // See `is_resolved` in covariances.py. The first bound takes no n².
+  JMMSE_INLINE Mask is_resolved(int t, Gains g) {
+    Mask is_exact = (kCareful ? f_.has_exact : totals_.has_exact) != 0;
+    auto is_small = [&](Real seen, Columns left) INLINED -> Mask {
+      Mask holds = all_of(s_.n, [&](int i) INLINED { return left(i) <= 2 * kMaxSdChange * g.variances(i); });
+      return (seen <= 2 * kMaxSdChange) & (holds | is_exact);
+    };
+    Mask clearly = is_small(dot(f_.unresolved, g.information), f_.unresolved);
+    if (!kCareful || !any(!clearly)) return clearly;
+    Columns hidden = moved_.column(0), left = spare_.column(0);
+    Real seen = 0;
+    clear(left);
+    for (int k = 0; k < s_.n; ++k) {
+      fill(hidden, [&](int j, int) INLINED { return j == k ? square_root(f_.unresolved(k)) : 0; });
+      for (int i = 0; i < s_.m; ++i) {
+        Real share = dot(w_.rows[t].h.column(i), hidden);
+        add_product(seen, share * share, g.precision(i));
+        add(hidden, [&](int j, int) INLINED { return -(g.gain(j, i) * share); });
+      }
+      add(left, [&](int j, int) INLINED { return abs2(hidden(j)); });
+    }
+    return clearly | is_small(seen, left);
   }
 
   // On the fast path: whether no flat column enters a coordinate, or has its pivot, by a residue.
@@ -216,7 +250,7 @@ class Covariances : Shaped {
   JMMSE_INLINE void put_filtered(int t, Gains g) {
     // Through the workspace, or the local memory would escape from its registers.
     Columns flat{w_.later_flat.data, s_.n * kTidy, 1, s_.n};
-    fill(w_.later_z, f_.L), fill(flat, f_.flat);
+    fill(w_.later_z, f_.L), fill(flat, shown_);
     put_covariance(w_, t, w_.later_z, flat, g.variances);
   }
 
@@ -228,9 +262,10 @@ class Covariances : Shaped {
       if (kVisit == kLinking) sweep.apply_to_lower(link.G.column(j), link.E);
     });
     if (kTidy && kVisit == kLinking) fill(link.E_flat, flags_);
-    if (kTidy) rescale(f_.L, f_.flat, [&](int j, Real factor) INLINED {
-      for (int i = 0; kVisit == kLinking && i < s_.n; ++i) link.G(i, j) = link.G(i, j) * factor;
-    });
+    if (kTidy)
+      rescale(f_.L, f_.flat, [&](int j, Real factor) INLINED {
+        for (int i = 0; kVisit == kLinking && i < s_.n; ++i) link.G(i, j) = link.G(i, j) * factor;
+      });
     if (kVisit == kFirst) check_prediction(transition, process, g);
   }
 
@@ -243,7 +278,8 @@ class Covariances : Shaped {
     if (s_.has(kAdded) && any(has_any(process.added))) {
       Columns predicted = shares_;
       split_variances(f_.L, f_.flat, predicted, sizes_);
-      auto is_slight = [&](int i) INLINED { return process.added(i) <= w_.limits.sqrt_u * (predicted(i) + finite_(i)); };
+      auto is_slight = [&](int i)
+                           INLINED { return process.added(i) <= w_.limits.sqrt_u * (predicted(i) + finite_(i)); };
       require(fault, all_of(s_.n, is_slight), kInvalidProcessNoise);
     }
     g.predict_fault = fault;
@@ -254,6 +290,7 @@ class Covariances : Shaped {
   Columns moved_;
   Turns turns_;
   Columns shares_, sizes_, flags_, spare_;
+  Columns shown_;   // the flags of the filtered columns, as the results have them
   Columns finite_;  // the filtered variances, without the flat columns
   ModelTotals totals_;
   Real tolerance_ = 0;

@@ -18,6 +18,13 @@ JMMSE_INLINE void rescale(Columns L, Columns flat, Then then) {
   }
 }
 
+// Going backwards through damped steps, a flat z grows without bound. Its product with a slope of 0 must stay 0.
+JMMSE_INLINE void keep_in_range(Columns z) {
+  constexpr Float kLimit = kCareful ? 1e200 : 1e30;
+  fill(z, [&](int i, int j)
+              INLINED { return select(z(i, j) > kLimit, kLimit, select(z(i, j) < -kLimit, -kLimit, z(i, j))); });
+}
+
 // The variances that the finite columns of a lower triangular L give, and those that the flat ones do, over κ.
 JMMSE_INLINE void split_variances(Columns L, Columns flat, Columns of_finite, Columns of_flat) {
   for (int i = 0; i < L.rows; ++i) {
@@ -91,7 +98,8 @@ JMMSE_INLINE void find_open(Link link, Columns later) {
   fill(link.stays_open, [&](int i, int) INLINED {
     return keep(!all_of(later.rows,
                         [&](int k) INLINED {
-                          return ((link.G(i, k) == 0) | (later(k) == 0)) & ((link.E(i, k) == 0) | (link.E_flat(k) == 0));
+                          return ((link.G(i, k) == 0) | (later(k) == 0)) &
+                                 ((link.E(i, k) == 0) | (link.E_flat(k) == 0));
                         }),
                 Real(1));
   });

@@ -149,6 +149,7 @@ class SeriesGradient : Shaped {
     for (int t = block.count - 1; t >= 0; --t) {
       History history = w_.history[t];
       if (moves_matrices(s_)) mean_.step_back(w_.links[t], history);
+      if (kCareful && moves_matrices(s_) && any(w_.totals.has_flat != 0)) keep_in_range(mean_.z);
       fill(history.later_r, r_), fill(history.smoothed, mean_.x);
       if (block.goes_on(t)) through_transition(t, w_.terms[t]);
       through_rows(t, w_.terms[t]);

@@ -32,7 +32,7 @@ class Inputs : Shaped {
     fill(columns, [&](int j, int i) INLINED { return columns(j, i) * keep(flag(j) == 0, Real(1)); });  // NaN stays
     factor(columns, s_.prior_form == kDense, kInvalidPrior, w_.prior);
     add(f.L, w_.prior.factor);
-    clear(f.unresolved);
+    clear(f.unresolved), clear(f.ignored);
     if (!kCareful) split_variances(f.L, f.flat, f.terms, f.flat_peak), fill(f.peak, f.terms);
     f.has_exact = 0;
     w_.totals = ModelTotals();

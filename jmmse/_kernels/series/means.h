@@ -15,10 +15,12 @@ JMMSE_INLINE Real fault_of_rows(const Totals& totals) {
 template <bool kExact>
 JMMSE_INLINE Mask is_clearly_right(const Workspace& w, const Totals& totals, Columns reach, Columns columns,
                                    Columns variances) {
-  Real share = lesser(kMaxProbe * w.limits.u_two_thirds, w.limits.u_third * totals.exact_spread);
+  Real share = select(totals.has_noisy != 0, kFewRoundings * w.limits.u, kMaxProbe * w.limits.u_two_thirds);
+  share = lesser(share, w.limits.u_third * totals.exact_spread);
   return all_of(columns.rows, [&](int i) INLINED {
     Mask is_small = abs2(columns(i, kOfRows)) <= kShift * kShift * variances(i);
-    return kExact ? is_small | ((w.totals.has_exact != 0) & (magnitude(columns(i, kOfRows)) <= share * reach(i))) : is_small;
+    return kExact ? is_small | ((w.totals.has_exact != 0) & (magnitude(columns(i, kOfRows)) <= share * reach(i)))
+                  : is_small;
   });
 }
 
@@ -29,12 +31,14 @@ JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Colum
   if (!kCareful) return keep(!is_clearly_right<false>(w, totals, reach, columns, variances), Real(1));
   const Limits& limits = w.limits;
   Mask rows_hold = everywhere(true), carried_holds = rows_hold, is_exact = totals.has_exact != 0;
-  Real fades = select(is_exact, limits.u_two_thirds, limits.u), kept = keep(!is_exact, Real(limits.u_two_thirds));
+  Real few = kFewRoundings * limits.u, spread = select(is_exact, totals.exact_spread, 1);
+  Real kept = lesser(few, limits.u_third * spread);
+  Real fades = select(totals.has_noisy != 0, few, limits.u_two_thirds);
   for (int i = 0; i < columns.rows; ++i) {
     Real sd = square_root(variances(i)), allowed = kShift * sd, carried = magnitude(columns(i, kCarried));
     Real for_rows = allowed + keep(allowed > carried, allowed - carried) + kNegligibleRoundings * limits.u * reach(i);
     rows_hold = rows_hold & ((magnitude(columns(i, kOfRows)) <= for_rows) | (sd == 0));
-    Mask has_digits = carried <= limits.u_third * reach(i) * select(sd == 0, 1, totals.exact_spread);
+    Mask has_digits = carried <= limits.u_third * reach(i) * select(sd == 0, 1, spread);
     carried_holds = carried_holds & ((carried <= allowed + kept * reach(i)) | ((sd <= fades * reach(i)) & has_digits));
   }
   Real fault = 0, ill = Float(kIllConditioned);
@@ -65,7 +69,8 @@ class MeanRecursion : Shaped {
       if (kFirst && s_.has(kReadingMean)) fill(w_.reading_mean.at(t, s_.m), inner(w_.rows[t].given, x_));
       Real fault = update(block, t, g);
       if (kFirst && !s_.is_reverse() && !s_.smooth && s_.has(kMean)) fill(w_.mean.at(t, s_.n), x_);
-      if (kFirst && !(kCareful && s_.smooth)) note(fault, rounding_fault(w_, totals_, reach_, x_, g.variances, follows_reach_));
+      if (kFirst && !(kCareful && s_.smooth))
+        note(fault, rounding_fault(w_, totals_, reach_, x_, g.variances, follows_reach_));
       if (block.goes_on(t)) predict(t, fault);
       if (kFirst && kCareful) note(fault, g.predict_fault);
       if (kFirst) totals_.note(block.first + t, fault);
@@ -116,6 +121,7 @@ class MeanRecursion : Shaped {
       add_product(totals_.chi2_of_rounding, g.precision(i) * error, error);
       Mask moves_state = is_noisy & (kCareful ? g.innovation_var(i) > abs2(noise.sd(i)) : is_noisy);
       is_sharp = is_sharp & !(moves_state & (g.precision(i) * rounding * rounding > kShift * kShift));
+      if (follows_reach_) totals_.has_noisy = larger(keep(is_noisy, noise.observed(i)), totals_.has_noisy);
       if (follows_reach_ && any(!is_noisy)) note_exact_row(!is_noisy, gain, terms, g.precision(i));
       if (!kCareful) continue;
       totals_.y_sizes = totals_.y_sizes + keep(is_noisy, y_size);
@@ -138,8 +144,8 @@ class MeanRecursion : Shaped {
   JMMSE_INLINE void note_exact_row(Mask is_exact, Columns gain, Real terms, Real precision) {
     for (int j = 0; j < s_.n; ++j) reach_(j) = larger(keep(is_exact, magnitude(gain(j)) * terms), reach_(j));
     Real spread = inverse_square_root(larger(precision * terms * terms, 1));
-    Real earlier = keep(totals_.has_exact != 0, totals_.exact_spread);
-    totals_.exact_spread = select(is_exact, select(precision > 0, spread, earlier), totals_.exact_spread);
+    Mask is_least = (spread < totals_.exact_spread) | (totals_.exact_spread == 0);
+    totals_.exact_spread = select(is_exact & (precision > 0) & is_least, spread, totals_.exact_spread);
     totals_.has_exact = select(is_exact, 1, totals_.has_exact);
   }
 

@@ -17,7 +17,9 @@ JMMSE_INLINE constexpr bool reads_smoothed_states(const Shape& s) { return s.smo
 JMMSE_INLINE constexpr bool pulls_back_covariances(const Shape& s) {
   return reads_covariances(s) || reads_filtered_means(s);
 }
-JMMSE_INLINE constexpr bool moves_matrices(const Shape& s) { return s.has(kHBar) || s.has(kTransitionBar) || s.has(kPriorBar); }
+JMMSE_INLINE constexpr bool moves_matrices(const Shape& s) {
+  return s.has(kHBar) || s.has(kTransitionBar) || s.has(kPriorBar);
+}
 
 JMMSE_INLINE constexpr bool puts_covariances(const Shape& s) {
   return s.has(kPosteriorFactor) || s.has(kLogScale) || s.has(kCov);

@@ -223,7 +223,8 @@ class Recursion : Shaped {
   // The first state is its mean plus the prior's columns times z, so their cotangent is that of a transition from z.
   JMMSE_INLINE void store_flat_bar(Track track, StateBar of_states, Weights weights) {
     Columns bar{w_.staging, s_.n, s_.n, s_.n}, r = track.r, z = track.z;
-    fill(bar, [&](int j, int i) INLINED { return weights.of_data * r(i) * z(j) + weights.of_model * w_.response(j, i); });
+    fill(bar,
+         [&](int j, int i) INLINED { return weights.of_data * r(i) * z(j) + weights.of_model * w_.response(j, i); });
     if (reads_smoothed_means(s_))
       add(bar, [&](int j, int i) INLINED { return of_states.mean(i) * z(j) + r(i) * of_states.z_mean(j); });
     if (pulls_back_covariances(s_)) add(bar, [&](int j, int i) INLINED { return 2 * of_states.z_cross(j, i); });

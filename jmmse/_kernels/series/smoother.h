@@ -35,7 +35,8 @@ class SmoothedCovariances : Shaped {
   // With kTidy, `flags_` holds the flat part of each variance.
   JMMSE_INLINE void check(Gains g, Link link) {
     Real fault = 0;
-    auto fits = [&](int i) INLINED { return kCareful ? w_.limits.fits(g.variances(i)) : is_in_fast_range(g.variances(i)); };
+    auto fits = [&](int i)
+                    INLINED { return kCareful ? w_.limits.fits(g.variances(i)) : is_in_fast_range(g.variances(i)); };
     require(fault, all_of(s_.n, fits), kOverflow);
     for (int i = 0; kTidy && i < s_.n; ++i) g.variances(i) = select(flags_(i) == 0, g.variances(i), infinity());
     require(fault, leaks_little<kTidy>(w_.totals.inflation, g, w_.limits.u), kIllConditioned);

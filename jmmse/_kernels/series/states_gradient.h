@@ -65,7 +65,8 @@ class SmoothedMeansGradient : Shaped {
       through_rows(t, w_.history[t], z_bar);
       if (moves_matrices(s_) && any(w_.totals.has_flat != 0)) {
         Link link = w_.links[t];
-        restore_shares(link, r_, [&](int k) INLINED { return -z_bar(k); }, [&](int k) INLINED { return link.stays_open(k) == 0; });
+        restore_shares(
+            link, r_, [&](int k) INLINED { return -z_bar(k); }, [&](int k) INLINED { return link.stays_open(k) == 0; });
       }
       add(r_, w_.mean_bar.at(t, s_.n));
     }

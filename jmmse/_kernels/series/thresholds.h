@@ -10,6 +10,7 @@ constexpr Float kPivotRoundings = 32;
 constexpr Float kNegligibleRoundings = 0.0625;
 constexpr Float kOffsetInH = 8;
 constexpr Float kFlatRoundings = 32;
+constexpr Float kFewRoundings = 16;
 
 // The careful path is the kernel in double precision. In single precision it is the fast path, which leaves to the
 // careful one every series that is beyond its error bounds.

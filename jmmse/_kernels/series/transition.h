@@ -29,8 +29,8 @@ struct Transition {
   JMMSE_INLINE void move_variances(Columns variances, Columns moved) const {
     auto squares = [&](int i, int k) INLINED { return abs2(A(i, k)); };
     if (nonzeros.are_few()) return nonzeros.multiply(squares, variances, moved);
-    fill(moved,
-         [&](int i, int) INLINED { return sum(0, A.cols, [&](int k) INLINED { return squares(i, k) * variances(k); }); });
+    fill(moved, [&](int i, int)
+                    INLINED { return sum(0, A.cols, [&](int k) INLINED { return squares(i, k) * variances(k); }); });
   }
 
   // r = Aᵀr.

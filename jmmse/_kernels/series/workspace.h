@@ -63,6 +63,7 @@ struct Spread {
 // The predicted covariance.
 struct Factor {
   Columns L, flat, unresolved;
+  Columns ignored;  // see `shown` in covariances.py
   // On the fast path: each variance, were there no cancellation in it, and the largest that it and its flat part were.
   Columns terms, peak, flat_peak;
   Real& has_exact;
@@ -71,6 +72,7 @@ struct Factor {
       : L(a.take_columns(s.n, s.n)),
         flat(a.take_columns(s.n)),
         unresolved(a.take_columns(s.n)),
+        ignored(a.take_columns(s.n * kCareful)),
         terms(a.take_columns(s.n * !kCareful)),
         peak(a.take_columns(s.n * !kCareful)),
         flat_peak(a.take_columns(s.n * !kCareful)),
@@ -78,7 +80,7 @@ struct Factor {
 
   JMMSE_INLINE void copy(const Factor& other) const {
     fill(L, other.L), fill(flat, other.flat), fill(unresolved, other.unresolved), fill(terms, other.terms);
-    fill(peak, other.peak), fill(flat_peak, other.flat_peak);
+    fill(ignored, other.ignored), fill(peak, other.peak), fill(flat_peak, other.flat_peak);
     has_exact = other.has_exact;
   }
 };
@@ -89,7 +91,7 @@ struct ModelTotals {
   Real log_rescale = 0;  // by which `sds` is too large
   Real prior_is_unresolved = 0;
   Real has_exact = 0, has_flat = 0;  // up to the end of this block, and at its start
-  Real retry = 0;  // not 0 if the fast path leaves the series to the careful one
+  Real retry = 0;                    // not 0 if the fast path leaves the series to the careful one
 };
 
 // What the covariances leave of one step for the means. See covariances.py.
@@ -145,7 +147,7 @@ struct Means {
 struct Totals {
   Real chi2 = 0, chi2_excess = 0;  // the second is what rounding has added to the first
   Real chi2_of_rounding = 0, y_sizes = 0, term_sizes = 0;
-  Real has_exact = 0, exact_spread = 1;  // see means.py
+  Real has_exact = 0, has_noisy = 0, exact_spread = 0;  // see means.py
   Real status = 0, step = -1;
 
   JMMSE_INLINE void note(int t, Real fault) {
@@ -236,7 +238,7 @@ struct StepResponse {
 template <int N>
 class Scratch {
  public:
-  JMMSE_INLINE static constexpr Count size(int n) { return Count(n + 1) * (3 * n + 24); }
+  JMMSE_INLINE static constexpr Count size(int n) { return Count(n + 1) * (3 * n + 26); }
   JMMSE_INLINE Arena arena(Real* otherwise) { return Arena(N ? local_ : otherwise); }
 
  private:
@@ -258,7 +260,8 @@ struct Workspace : Shaped {
   Records<Gains> gains;
   Records<Noise> noises;
   Records<Rows> rows;
-  Timeline y, drift, mean, factors, log_scales, covariances, reading_mean, reading_var, reading_cov, mean_bar, var_bar, cov_bar;
+  Timeline y, drift, mean, factors, log_scales, covariances, reading_mean, reading_var, reading_cov, mean_bar, var_bar,
+      cov_bar;
   Columns of_rows;  // temporaries with a row for each observation
   Real* staging;    // a block of any input on its way in or of a result on its way out, or a step's H or noise
   Records<Link> links;
@@ -323,8 +326,8 @@ struct Workspace : Shaped {
 
   JMMSE_INLINE static Count staging_size(const Shape& s) {
     auto block = [&](Slot slot) INLINED { return Count(entries_of(s, slot)) * copies(s, s.varies(slot)); };
-    return block(kH) + block(kNoise) + block(kTransition) + block(kProcess) + s.has(kAdded) * block(kAdded) + s.n * (s.n + s.prior_cols) +
-           s.block * (s.m + s.n);
+    return block(kH) + block(kNoise) + block(kTransition) + block(kProcess) + s.has(kAdded) * block(kAdded) +
+           s.n * (s.n + s.prior_cols) + s.block * (s.m + s.n);
   }
 };
 

@@ -132,9 +132,20 @@ def _moments(state: State, G: Array, beta: Array) -> tuple[Array, Array]:
 
 
 def _inner_variances(s: Series, innovation_var: Array) -> Array:
-    """Of the small Gaussian, (n, 1). A coordinate that no row holds gets the least of the others'."""
+    """Of the small Gaussian, (n, 1). A coordinate that no row holds takes its unit from those that it moves.
+
+    If it moves none of them, it gets the least of the others'.
+    """
     H = finite(lax.stop_gradient(s.H)).reshape(*s.H.shape[:-1], s.m, s.n)
     information = ratio_or_zero(H**2, innovation_var[..., None]).max((-3, -2))[..., None]
+    is_used = jnp.arange(s.transition.shape[-2])[:, None] < s.steps - 1
+    A = jnp.where(is_used, finite(lax.stop_gradient(s.transition)) ** 2, 0).max(-2)
+    A = A.reshape(*A.shape[:-1], s.n, s.n)
+
+    def one_step_back(_: Any, information: Array) -> Array:
+        return jnp.where(information > 0, information, finite(A * information).max(-2)[..., None])
+
+    information = lax.fori_loop(0, s.n, one_step_back, vary_together((over_batch(information, [A]), A))[0])
     information = jnp.where(information > 0, information, information.max(-2, keepdims=True))
     return INNER_SHARE / jnp.where(information > 0, information, 1)
 
@@ -151,10 +162,22 @@ def _start(s: Series, flat: Array, ok: Array, model_ok: Array, inner: Array) -> 
     directions = lax.stop_gradient(ratio_or_zero(N, column_norms(N / jnp.sqrt(inner)).mT))
     inner_share = 1 / jnp.maximum((F**2 / inner).sum(-2, keepdims=True), 1)
     P = gram(F * jnp.sqrt(inner_share)) + gram(directions)
-    P += jnp.where(model_ok & ~flat & ~flat.mT, hermitian(s.at("prior_slack")), 0)
-    X = F * jnp.sqrt(1 - inner_share) + N
+    X, slack = F * jnp.sqrt(1 - inner_share), jnp.where(model_ok & ~flat & ~flat.mT, hermitian(s.at("prior_slack")), 0)
+    X, slack = _sharing_slack(X, slack, inner)
     mean = over_batch(jnp.where(ok, s.at("mean"), 0), jax.tree.leaves(s))
-    return State(mean, X, P), (~flat).astype(P.dtype)
+    return State(mean, X + N, P + slack), (~flat).astype(P.dtype)
+
+
+def _sharing_slack(X: Array, slack: Array, inner: Array) -> tuple[Array, Array]:
+    """X and the slack with the same X Xᵀ + slack, where the vague columns of X have taken their share of the latter.
+
+    As a change in the small Gaussian, a change in a vague variance would be the difference of two far larger terms.
+    """
+    is_vague = (diagonal(X) ** 2 * INNER_SHARE > inner).mT
+    G = jnp.where(is_vague, X, diagonal_matrix(jnp.sqrt(inner)))
+    W = _sandwich(solve_lower(G, eye_like(G)), slack)
+    change = matmul(G, jnp.where(is_vague, jnp.where(is_vague.mT, W / 2, W), 0))
+    return X + change, _sandwich(G, jnp.where(is_vague | is_vague.mT, 0, W)) - gram(change)
 
 
 def _orthonormalizer(X: Array, is_free: Array, inner: Array) -> Array:

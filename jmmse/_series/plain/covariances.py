@@ -5,15 +5,16 @@ rotations then leave z = G z⁺ + Σ gain e + E ξ, where z⁺ is the next step'
 of all later data. That is the form of Rauch, Tung and Striebel, but it inverts nothing and subtracts no covariance.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import diagonal, every, eye_like, matmul, ratio_or_zero, stack, total
+from ..._base import diagonal, diagonal_matrix, every, eye_like, matmul, norms, ratio_or_zero, stack, total
 from ..._gaussian import FlatPart, with_slopes
-from ..._solver import Status, first_fault
+from ..._solver import MAX_SD_CHANGE, Status, first_fault
 from ..problem import Series
 from .inputs import Rows, Spread, faint_tolerance, zero_tolerance
 from .rotation import (
@@ -36,6 +37,7 @@ class Gain(NamedTuple):
     variance: Array  # (1, 1), of the innovation: see problem.py
     precision: Array  # its inverse, or 0
     log_sd: Array  # for a diffuse row, without κ
+    ignored: Array  # (n, 1), see `shown`
     fault: Array
 
 
@@ -59,12 +61,16 @@ def with_z(columns: Columns) -> Columns:
     return columns._replace(matrix=stack(columns.matrix, eye_like(columns.matrix)))
 
 
-def shares_of(s: Series, H: Array, H_size: Array, columns: Columns, tolerance: Array) -> tuple[Array, Array]:
-    """Each row's share in each column, and the size of its terms. A row that barely sees the flat columns sees none."""
+def shares_of(s: Series, H: Array, H_size: Array, columns: Columns, tolerance: Array) -> tuple[Array, ...]:
+    """Each row's share in each column, and the size of its terms. A row that barely sees the flat columns sees none.
+
+    Last comes the share of its terms that each row has lost by that.
+    """
     sizes = matmul(H_size, jnp.abs(columns.matrix))
     shares = without_residue(matmul(H, columns.matrix), sizes, tolerance)
-    is_faint = (~columns.flat | (jnp.abs(shares) <= faint_tolerance(s) * sizes)).all(-1, keepdims=True)
-    return jnp.where(columns.flat & is_faint, 0, shares), sizes
+    largest = jnp.where(columns.flat, ratio_or_zero(jnp.abs(shares), sizes), 0).max(-1, keepdims=True)
+    is_faint = largest <= faint_tolerance(s)
+    return jnp.where(columns.flat & is_faint, 0, shares), sizes, jnp.where(is_faint, largest, 0)
 
 
 def update(s: Series, columns: Columns, rows: Rows, tolerance: Array) -> tuple[Columns, Gain]:
@@ -72,7 +78,9 @@ def update(s: Series, columns: Columns, rows: Rows, tolerance: Array) -> tuple[C
 
     def one_row(columns: Columns, i: Any) -> tuple[Columns, Gain]:
         h, h_size, sd, observed = (row_of(a, i) for a in (rows.H, rows.H_size, rows.sd, rows.observed))
-        shares, sizes = shares_of(s, h, h_size, columns._replace(matrix=columns.matrix[..., : s.n, :]), tolerance)
+        shares, sizes, faint = shares_of(
+            s, h, h_size, columns._replace(matrix=columns.matrix[..., : s.n, :]), tolerance
+        )
         noise = Lead(jnp.zeros_like(columns.matrix[..., :1]), sd, jnp.zeros_like(sd))
         turned, lead = sweep(columns, shares, noise, tolerance)
         variance = jnp.where(lead.flat, jnp.inf, jnp.where(observed, lead.share**2, 0))
@@ -88,6 +96,7 @@ def update(s: Series, columns: Columns, rows: Rows, tolerance: Array) -> tuple[C
             variance=variance,
             precision=ratio_or_zero(1.0, variance),
             log_sd=jnp.where(variance == 0, 0, jnp.log(lead.share) - jnp.where(lead.flat, lead.flag - 1, 0)),
+            ignored=(faint * h_size.mT) ** 2 * ratio_or_zero(1.0, variance),
             fault=first_fault((lead.share == jnp.inf, Status.OVERFLOW), (~has_digits, Status.ILL_CONDITIONED)),
         )
 
@@ -108,6 +117,30 @@ def smoothed_z(link: Link, later: Columns, tolerance: Array) -> Columns:
     """The factor of z given all data, from that of z⁺."""
     moved = later._replace(matrix=product_without_residue(link.G, later.matrix, tolerance))
     return rescaled(triangularize(link.E, moved, tolerance)[0])[0]
+
+
+def is_resolved(s: Series, unresolved: Array, rows: Rows, gains: Gain, variances: Array) -> Array:
+    """Whether what a dense process noise may hide is small beside the step's innovations, and then its `variances`."""
+    if not s.options.dense_process:
+        return jnp.bool(True)
+
+    def one_row(hidden: Array, row: tuple[Array, Gain]) -> tuple[Array, Array]:
+        shares, gain = matmul(row_of(rows.H, row[0]), hidden), row[1]
+        return hidden - gain.gain[..., : s.n, :] * shares, total(shares**2) * gain.precision
+
+    hidden, seen = lax.scan(one_row, diagonal_matrix(jnp.sqrt(unresolved)), (jnp.arange(s.m), gains))
+    return (seen.sum(0) <= 2 * MAX_SD_CHANGE) & every(norms(hidden) ** 2 <= 2 * MAX_SD_CHANGE * variances)
+
+
+def shown(columns: Columns, ignored: Array) -> Columns:
+    """The filtered factor as the results have it: a direction stays flat until the data have resolved it.
+
+    The faint shares that rows have lost act as errors in H, and `ignored` is the information that those leak on each
+    coordinate. A column on which that still matters is shown as flat, with the density that it has at its centre.
+    """
+    leak = (ignored * jnp.square(columns.matrix)).sum(-2, keepdims=True)
+    flag = 1 - math.log(2 * math.pi) / 2
+    return columns._replace(flags=jnp.where(~columns.flat & (leak > MAX_LEAK), flag, columns.flags))
 
 
 def is_open(columns: Columns) -> Array:

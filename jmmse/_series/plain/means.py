@@ -16,7 +16,7 @@ from ..._solver import Status, first_fault
 from ..problem import Series
 from .covariances import Gain, row_of
 from .inputs import Rows, decorrelated, fits, zero_tolerance
-from .thresholds import MAX_PROBE, NEGLIGIBLE_ROUNDINGS, OFFSET_IN_H
+from .thresholds import FEW_ROUNDINGS, MAX_PROBE, NEGLIGIBLE_ROUNDINGS, OFFSET_IN_H
 
 
 class Track(NamedTuple):
@@ -29,14 +29,15 @@ class Track(NamedTuple):
     y_sizes: Array  # Σ |y|, over the noisy rows
     term_sizes: Array  # Σ |y| + |h| |x|
     has_exact: Array  # whether any row has been exact
-    exact_spread: Array  # the last exact row's innovation sd, as a share of its terms, and 1 at most
+    has_noisy: Array
+    exact_spread: Array  # the least innovation sd of an exact row, as a share of its terms: 1 at most, and 0 for none
 
 
 def first_track(s: Series, unresolved: Array, zero: Array) -> Track:
     """The second probe starts at what a dense prior may hide. `zero` spans the batch."""
     mean = s.at("mean") + zero
     columns = jnp.concatenate([mean, jnp.zeros_like(mean), jnp.zeros_like(mean) + jnp.sqrt(unresolved)], -1)
-    return Track(columns, jnp.abs(mean), zero, zero, zero, zero, zero != 0, zero + 1)
+    return Track(columns, jnp.abs(mean), zero, zero, zero, zero, zero != 0, zero != 0, zero)
 
 
 def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Track, Array, Array]:
@@ -58,9 +59,8 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
         noisy = sd != 0
         # Exact rows that all err one way only shift the state. The worst they can do is enlarge each innovation.
         fed = jnp.where(noisy, _with_sign_of(by_rows, rounding), _with_sign_of(carried, -rounding))
-        spread = jnp.where(
-            precision > 0, lax.rsqrt(jnp.maximum(precision * terms**2, 1)), track.has_exact * track.exact_spread
-        )
+        spread = lax.rsqrt(jnp.maximum(precision * terms**2, 1))
+        is_least = (spread < track.exact_spread) | (track.exact_spread == 0)
         innovations = jnp.concatenate([e, jnp.where(noisy, fed, 0) - by_rows, jnp.where(noisy, 0, fed) - carried], -1)
         error = rounding + jnp.abs(by_rows) + jnp.abs(carried)
         contradicts = observed & (variance == 0) & (jnp.abs(e) > agreement * (terms + matmul(h_size, track.reach)))
@@ -74,7 +74,8 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
             y_sizes=track.y_sizes + jnp.where(noisy, size, 0),
             term_sizes=track.term_sizes + jnp.where(noisy, terms, 0),
             has_exact=track.has_exact | ~noisy,
-            exact_spread=jnp.where(noisy, track.exact_spread, spread),
+            has_noisy=track.has_noisy | (noisy & observed),
+            exact_spread=jnp.where(~noisy & (precision > 0) & is_least, spread, track.exact_spread),
         )
         return track, (gain[..., s.n :, :] * innovations, contradicts, is_blurred)
 
@@ -105,11 +106,13 @@ def rounding_fault(s: Series, track: Track, columns: Array, variances: Array, pr
     allowed, (_, by_rows, carried) = MAX_PROBE * sd, jnp.split(jnp.abs(columns), 3, -1)
     spare = jnp.where(allowed > carried, allowed - carried, 0)
     rows_hold = (sd == 0) | (by_rows <= allowed + spare + NEGLIGIBLE_ROUNDINGS * u * track.reach)
-    # Without exact rows, what is carried need only keep two thirds of its digits. Once its sd has died away below the
-    # rounding of the data, a coordinate must keep a third: of the terms, or of the moves that exact rows give it.
-    kept = jnp.where(track.has_exact, 0, u ** (2 / 3)) * track.reach
-    has_died = sd <= jnp.where(track.has_exact, u ** (2 / 3), u) * track.reach
-    has_digits = carried <= u ** (1 / 3) * track.reach * jnp.where(sd == 0, 1, track.exact_spread)
+    # What is carried may be off by a few roundings. Once its sd has died away below the rounding of the data, a
+    # coordinate need only keep a third of its digits: of the terms, or of the moves that exact rows give it.
+    # If all rows are exact, no noise holds a small sd up, so it counts as dying from further off.
+    few, spread = FEW_ROUNDINGS * u, jnp.where(track.has_exact, track.exact_spread, 1)
+    kept = jnp.minimum(few, u ** (1 / 3) * spread) * track.reach
+    has_died = sd <= jnp.where(track.has_noisy, few, u ** (2 / 3)) * track.reach
+    has_digits = carried <= u ** (1 / 3) * track.reach * jnp.where(sd == 0, 1, spread)
     carried_holds = (carried <= allowed + kept) | (has_died & has_digits)
     return first_fault(
         (~every(rows_hold), _fault_of_rows(track)),

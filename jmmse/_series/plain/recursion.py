@@ -46,6 +46,7 @@ class Filter(NamedTuple):
     columns: Columns
     has_exact: Array
     unresolved: Array  # (n, 1), of the last process noise
+    ignored: Array  # (n, 1), see `covariances.shown`
     log_sd: Array
     dof: Array
     flat_left: Array  # how many flat directions no row has determined
@@ -105,7 +106,16 @@ def _start(s: Series, prior: Spread) -> Filter:
     verdict = Verdict(ok, ok - 1).noting(0, prior.fault, invalid_mean)
     unresolved = jnp.zeros_like(columns.flags.mT)
     start = Filter(
-        columns, of_model != 0, unresolved, of_model, of_model, total(columns.flat), of_model, track, verdict
+        columns,
+        of_model != 0,
+        unresolved,
+        unresolved,
+        of_model,
+        of_model,
+        total(columns.flat),
+        of_model,
+        track,
+        verdict,
     )
     return vary_together((start, s))[0]
 
@@ -118,22 +128,25 @@ def _filter_step(
     tolerance = covariances.tolerance_for(s, f.columns, has_exact)
     updated, gains = covariances.update(s, covariances.with_z(f.columns) if smooth else f.columns, rows, tolerance)
     track, z_shift, data_fault = means.update(s, t, f.track, rows, gains)
-    filtered = updated._replace(matrix=updated.matrix[..., : s.n, :])
+    ignored = f.ignored + gains.ignored.sum(0)
+    filtered = covariances.shown(updated._replace(matrix=updated.matrix[..., : s.n, :]), ignored)
+    # The smoother shows no column as flat that is not, so the last step must have resolved them all.
+    is_hidden = smooth & (t == s.steps - 1) & ~every(filtered.flags == updated.flags)
     variances = covariances.variances(filtered)
 
     information = matmul(jnp.square(rows.H_size).mT, jnp.moveaxis(gains.precision[..., 0], 0, -2))
     inflation = f.inflation + _inflation(information, variances)
     # The smoother judges the rounding of the inputs by its own states. Here only the arithmetic must hold.
     u = roundoff(s.y.dtype) if smooth else s.input_roundoff
-    is_resolved = every(f.unresolved <= 2 * MAX_SD_CHANGE * variances)
-    is_resolved &= total(f.unresolved * information) <= 2 * MAX_SD_CHANGE
+    is_resolved = covariances.is_resolved(s, f.unresolved, rows, gains, jnp.where(has_exact, jnp.inf, variances))
     model_fault = first_fault(
         (~fits(s, covariances.finite_variances(filtered)) | ~every(jnp.isfinite(filtered.matrix**2)), Status.OVERFLOW),
         (gains.fault.max(0) != 0, gains.fault.max(0)),
         (~(inflation * u**2 <= MAX_LEAK), Status.ILL_CONDITIONED),
-        (~is_resolved & ~has_exact, Status.IMPRECISE_COVARIANCE),
+        (~is_resolved, Status.IMPRECISE_COVARIANCE),
         # A variance that merely dies away may pass below the type's range, but not one that the rows set.
         (~every((variances >= s.limits.tiny) | (information * variances <= MAX_SD_CHANGE)), Status.UNDERFLOW),
+        (is_hidden, Status.ILL_CONDITIONED),
     )
     verdict = f.verdict.noting(t, rows.fault, model_fault, data_fault)
     states = {"innovation_var": jnp.moveaxis(gains.variance[..., 0], 0, -2)} if "innovation_var" in wanted else {}
@@ -160,6 +173,7 @@ def _filter_step(
         columns=predicted,
         has_exact=has_exact,
         unresolved=jnp.zeros_like(f.unresolved) + process.unresolved,
+        ignored=ignored,
         log_sd=f.log_sd + gains.log_sd.sum(0),
         dof=f.dof + (gains.precision > 0).sum(0),
         flat_left=f.flat_left - (gains.variance == jnp.inf).sum(0),
