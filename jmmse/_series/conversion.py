@@ -121,7 +121,7 @@ def as_states(results: Results, s: Series, is_complex: bool) -> tuple[Gaussian, 
 
 
 def _without_derivative(flat: FlatPart, s: Series) -> FlatPart:
-    """The recursion does not differentiate flat columns. A loss that reads them gets NaN in whatever could turn them."""
+    """The recursion does not differentiate flat columns. A loss that reads them gets NaN in what could turn them."""
     inputs = [a[..., None] for a in (s.H, s.transition, s.prior)]
     marks = jnp.where(flat.is_flat, jnp.nan, 0).astype(flat.log_scale.dtype)
     missing = vanishing(lambda marks, *inputs: as_result_of(inputs, marks), marks, *inputs)

@@ -196,3 +196,45 @@ def test_float32_keeps_the_gradient_in_a_vague_prior():
         return kalman_filter(prior, np.float32([[1, 0]]), y, **model)[1].log_evidence
 
     assert_allclose(jax.vmap(jax.grad(evidence))(np.log(np.float32([1e4, 1e6, 1e8]))), -1, atol=2e-3)
+
+
+@pytest.mark.parametrize("smooth", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_gradient_in_a_prior_that_is_flat_along_a_slant(implementation, smooth):
+    """That prior is a flat start that one masked step has moved on."""
+    s = random_series(np.random.default_rng(3), 7, 3, 1, flat=(0, 2))
+    s.seen[:] = np.arange(7)[:, None] > 0
+    steps = slice(-6 if smooth else -1, None)
+
+    def loss(mean, cov, log_evidence, *_):
+        return jnp.sin(mean[steps]).sum() + jnp.sin(cov[steps]).sum() + log_evidence
+
+    def moved_on(A):
+        prior = Gaussian(s.mean, s.P + np.diag([np.inf, 0, np.inf])).affine(A, s.drift[0], noise=s.Q[0])
+        model = dict(noise=s.R[1:], transition=s.A[1:], process_noise=s.Q[1:], drift=s.drift[1:])
+        run = kalman_smoother if smooth else kalman_filter
+        states, info = run(prior, s.H[1:], s.y[1:], implementation=implementation, **model)
+        return loss(states.mean, states.cov, info.log_evidence)
+
+    want = jax.jit(jax.grad(lambda A: loss(*s._replace(A=jnp.asarray(s.A).at[0].set(A)).smoothed())))(s.A[0])
+    assert_close(jax.jit(jax.grad(moved_on))(s.A[0]), want)
+
+
+@pytest.mark.slow
+def test_the_gradient_across_a_cut_where_the_state_is_still_flat():
+    y, H, flat = np.array([[3.0], [5.0], [8.0], [9.0]]), [[1.0, 0.5]], Gaussian([0.0, 0.0], np.inf)
+
+    def log_evidence(r, phi, cut):
+        A = jnp.array([[1, 1], [0, phi]])
+        early, first = kalman_filter(flat, H, y[:cut], noise=r, transition=A, process_noise=r * r)
+        if cut == len(y):
+            return first.log_evidence
+        _, second = kalman_filter(
+            early[-1].affine(A, noise=r * r), H, y[cut:], noise=r, transition=A, process_noise=r * r
+        )
+        return first.log_evidence + second.log_evidence
+
+    whole, while_flat, later = (
+        jax.jit(jax.grad(log_evidence, (0, 1)), static_argnums=2)(0.7, 0.9, k) for k in (4, 1, 2)
+    )
+    assert_close((later, while_flat[0]), (whole, whole[0]))
+    assert np.isnan(while_flat[1])

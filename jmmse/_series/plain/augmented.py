@@ -70,7 +70,7 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
     flat = (s.at("flat") != 0) & model_ok
     inner = _inner_variances(s, innovation_var)
     start, prior_precision = _start(s, flat, ok, model_ok, inner)
-    # Until a row counts, the flat part of β may change its basis. That changes no result if all of it is determined.
+    # Until a row counts, the flat part of β may change its basis. If all of it is determined, only its density changes.
     is_blank = ((innovation_var != 0).any(-1, keepdims=True).cumsum(-2) == 0) & (
         total(innovation_var == jnp.inf) == total(flat)
     )
@@ -80,7 +80,7 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
         variances, is_free = (lax.dynamic_index_in_dim(a, t, a.ndim - 2).mT for a in (innovation_var, is_blank))
         filtered, rows = _update(s, t, state, variances != 0, ok)
         following = _predict(s, t, filtered, ok, model_ok)
-        basis = _orthonormalizer(lax.stop_gradient(following.X), flat & is_free, inner)
+        basis = _orthonormalizer(following.X, flat & is_free, inner)
         return following._replace(X=matmul(following.X, basis)), (state, filtered, rows, basis)
 
     times = jnp.arange(s.steps)
@@ -102,7 +102,7 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
     G, beta = solved(grams.sum(0), pulls.sum(0), seen_counts[-1])
     chi2 = total(jnp.square(rows.e - matmul(rows.E, beta))).sum(0) + total(prior_precision * beta**2)
     # Constants are left out, since only the derivatives are used.
-    log_sd = rows.log_sd.sum(0) + total(jnp.log(diagonal(G)))
+    log_sd = rows.log_sd.sum(0) + total(jnp.log(diagonal(G))) - total(jnp.log(diagonal(bases))).sum(0)
     results = {"chi2": chi2, "log_normalizer": -log_sd, "log_evidence": -log_sd - chi2 / 2}
     if set(OF_READINGS) & set(wanted):
         earlier = (
@@ -183,8 +183,8 @@ def _sharing_slack(X: Array, slack: Array, inner: Array) -> tuple[Array, Array]:
 def _orthonormalizer(X: Array, is_free: Array, inner: Array) -> Array:
     """T, for which the columns of X T that `is_free` flags are orthonormal. Damping would soon make them dependent."""
     scaled = jnp.where(is_free.mT, X, 0) / jnp.sqrt(inner)
-    T = solve_lower(cholesky(gram(scaled.mT) + diagonal_matrix(~is_free)), eye_like(X)).mT
-    return jnp.where(every(jnp.isfinite(T)), T, eye_like(X))
+    G = cholesky(gram(scaled.mT) + diagonal_matrix(~is_free))
+    return solve_lower(jnp.where(every(jnp.isfinite(G) & (diagonal(G) > 0)), G, eye_like(G)), eye_like(G)).mT
 
 
 def _update(s: Series, t: Array, state: State, counts: Array, ok: Array) -> tuple[State, Whitened]:

@@ -1,7 +1,7 @@
 """Writes a pickle of every public class, each with what its attributes were: python write_pickles.py FILE
 
-version_0.pickle was written by commit 631f3c7 of jmmse, and version_1.pickle by f2e0e72, on JAX 0.10.2. Before a release that changes what is stored,
-write another file with the release before it.
+version_0.pickle was written by commit 631f3c7 of jmmse, and version_1.pickle by f2e0e72, on JAX 0.10.2. Before
+a release that changes what is stored, write another file with the release before it.
 """
 
 import pickle
