@@ -186,3 +186,13 @@ def test_the_gradient_in_a_vague_prior(implementation):
         )[1].log_evidence
 
     assert_allclose(jax.jit(jax.grad(evidence))(f32(np.log(1e12))), -1, rtol=1e-3)
+
+
+def test_a_precise_sensor_among_correlated_ones():
+    """The last row is regressed on the precise one with a slope of 1e6, but the state absorbs that one's rounding."""
+    sd, H = np.array([1, 1e-6, 1]), np.array([[1.0, 0.3], [0.7, -1.1], [0.2, 0.9]])
+    R = 0.9 ** abs(np.subtract.outer(range(3), range(3))) * np.outer(sd, sd)
+    y = H @ [3.3, -2.1] + np.linalg.cholesky(R) @ [0.5, -1, 0.3]
+    model = dict(noise=f32(R), transition=np.eye(2, dtype=f32), process_noise=1.0)
+    states, _ = kalman_filter(Gaussian(f32([0, 0]), 1.0), f32(H), f32(y[None]), **model)
+    assert_allclose(states.mean[0], H.T @ np.linalg.solve(H @ H.T + R, y), atol=1e-4)

@@ -133,7 +133,6 @@ class Inputs : Shaped {
     for (int j = 0; s_.has_dense_noise() && j < s_.n; ++j) {
       decorrelate(noise, [&](int i) -> Real& { return rows.h(j, i); }, [&](int i) -> Real& { return rows.size(j, i); });
     }
-    if (s_.has_dense_noise()) fill(rows.rounded, rows.size);
     rows.fault = noise.fault;
     if (kCareful) require(rows.fault, is_finite(total), kInvalidH);
   }

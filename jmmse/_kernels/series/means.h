@@ -94,6 +94,10 @@ class MeanRecursion : Shaped {
     Mask is_valid = everywhere(true), fits = is_valid, agrees = is_valid, is_sharp = is_valid;
     auto observed = [&](int i, int = 0) INLINED { return keep(noise.observed(i) != 0, given(i)); };
     if (s_.has_dense_noise()) fill(ys, observed), fill(y_sizes, magnitudes(ys)), decorrelate(noise, ys, y_sizes);
+    // See `Inherited` in means.py. The fast path takes the size of all the terms instead.
+    bool passes_on = kCareful && s_.has_dense_noise();
+    Columns absorbed = w_.of_rows.column(2 * passes_on), unseen = w_.of_rows.column(3 * passes_on);
+    if (passes_on) clear(absorbed), clear(unseen);
     for (int i = 0; i < s_.m; ++i) {
       Real y = observed(i), y_size = magnitude(y);
       if (kCareful) is_valid = is_valid & is_finite(y), fits = fits & w_.limits.fits(y);
@@ -106,8 +110,16 @@ class MeanRecursion : Shaped {
       Real e = y - dot(h, mean), earlier_terms = dot_size(h_size, mean);
       take_in(kOfMean, e);
       Real terms = y_size + (kCareful ? dot_size(h_size, mean) : earlier_terms);
-      Real rounded = kCareful ? y_size + dot_size(rows.rounded.column(i), mean) : terms;
-      Real rounding = w_.limits.u * rounded + kRoundoff * earlier_terms, by_rows = dot(h, x_.column(kOfRows));
+      Real own = w_.limits.u * (kCareful ? magnitude(observed(i)) + dot_size(rows.rounded.column(i), mean) : terms);
+      Real rounding = own + kRoundoff * earlier_terms, by_rows = dot(h, x_.column(kOfRows));
+      if (passes_on) {
+        rounding = rounding + unseen(i), by_rows = by_rows - absorbed(i);
+        Real left = abs2(noise.sd(i)) * g.precision(i), taken = with_sign_of(by_rows, (1 - left) * own);
+        for (int k = i + 1; k < s_.m; ++k) {
+          add_product(absorbed(k), noise.whitener(k, i), taken);
+          add_product(unseen(k), magnitude(noise.whitener(k, i)), left * own);
+        }
+      }
       Mask is_noisy = noise.sd(i) != 0;
       take_in(kOfRows, with_sign_of(by_rows, select(is_noisy, rounding, kCareful ? 0 : -rounding)) - by_rows);
       Real error = rounding + magnitude(by_rows);

@@ -35,7 +35,7 @@ struct Noise {
 
 struct Rows {
   Columns h, size;  // a column for each row
-  Columns rounded;  // the size of the entries that may have been rounded
+  Columns rounded;  // the size of the caller's entries that may have been rounded
   Columns given;    // the caller's, masked or not, for predicting the readings
   Real& fault;
 
@@ -305,7 +305,7 @@ struct Workspace : Shaped {
         mean_bar(s, arena, kMeanBar),
         var_bar(s, arena, kVarBar),
         cov_bar(s, arena, kCovBar),
-        of_rows(arena.take_columns(s.m, 2 + s.n * (s.has(kNoiseBar) && s.has_dense_noise()))),
+        of_rows(arena.take_columns(s.m, 2 + s.has_dense_noise() * (2 + s.n * s.has(kNoiseBar)))),
         staging(arena.reserve(staging_size(s))),
         links(s, arena, s.block * s.goes_back()),
         terms(s, arena, s.block * reads_evidence(s)),

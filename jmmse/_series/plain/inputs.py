@@ -31,7 +31,7 @@ class Rows(NamedTuple):
     whitener: Any  # (m, m), unit lower triangular, or None if the noise is diagonal
     H: Array  # (m, n), 0 where a row is not observed
     H_size: Array  # the size of the terms in each entry
-    H_rounded: Array  # the same, without an entry of ±1, which is taken to be meant
+    H_rounded: Array  # the size of the caller's entries, but for ±1, which is taken to be meant
     has_exact: Array  # (1, 1)
     fault: Array
 
@@ -78,9 +78,8 @@ def observed_rows(s: Series, t: Any) -> Rows:
         (~fits(s, variances) | ~fits(s, given), Status.OVERFLOW),
         (~every((variances == 0) | (variances > s.limits.tiny)), Status.UNDERFLOW),
     )
-    H, size = decorrelated(whitener, given)
-    rounded = size if s.options.dense_noise else jnp.where(size == 1, 0, size)
-    return Rows(observed, sd, whitener, H, size, rounded, has_exact, fault)
+    rounded = jnp.where(jnp.abs(given) == 1, 0, jnp.abs(given))
+    return Rows(observed, sd, whitener, *decorrelated(whitener, given), rounded, has_exact, fault)
 
 
 def decorrelated(whitener: Any, a: Array) -> tuple[Array, Array]:

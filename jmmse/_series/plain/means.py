@@ -33,6 +33,16 @@ class Track(NamedTuple):
     exact_spread: Array  # the least innovation sd of an exact row, as a share of its terms: 1 at most, and 0 for none
 
 
+class Inherited(NamedTuple):
+    """The rounding that each row of a dense noise takes over from those that it is regressed on, (m, 1).
+
+    What the state has absorbed of an earlier row's error cancels in the innovation, so that part keeps its sign.
+    """
+
+    absorbed: Array
+    unseen: Array
+
+
 def first_track(s: Series, unresolved: Array, zero: Array) -> Track:
     """The second probe starts at what a dense prior may hide. `zero` spans the batch."""
     mean = s.at("mean") + zero
@@ -47,15 +57,20 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
     # Rounding accumulates in what exact rows have determined, but half of its digits must stand.
     agreement = jnp.minimum(zero_tolerance(s) * (t + 1), u**0.5).astype(y.dtype)
 
-    def one_row(track: Track, row: tuple[Array, Gain]) -> tuple[Track, Any]:
-        i, (gain, variance, precision, *_) = row
+    def one_row(state: tuple[Track, Inherited], row: tuple[Array, Gain]) -> tuple[tuple[Track, Inherited], Any]:
+        (track, inherited), (i, (gain, variance, precision, *_)) = state, row
         h, h_size, sd, observed, value, size = row_of((rows.H, rows.H_size, rows.sd, rows.observed, y, y_size), i)
         K, mean = gain[..., : s.n, :], track.columns[..., :1]
         expected, by_rows, carried = jnp.split(matmul(h, track.columns), 3, -1)
         e = value - expected
         terms = size + matmul(h_size, jnp.abs(mean + K * e))
-        rounded = size + matmul(row_of(rows.H_rounded, i), jnp.abs(mean + K * e))
-        rounding = u * rounded + roundoff(y.dtype) * matmul(h_size, jnp.abs(mean))
+        own = u * (jnp.abs(row_of(given, i)) + matmul(row_of(rows.H_rounded, i), jnp.abs(mean + K * e)))
+        rounding = own + roundoff(y.dtype) * matmul(h_size, jnp.abs(mean))
+        if rows.whitener is not None:
+            rounding, by_rows = rounding + row_of(inherited.unseen, i), by_rows - row_of(inherited.absorbed, i)
+            slopes, left = row_of(rows.whitener.mT, i).mT, sd**2 * precision
+            absorbed, unseen = slopes * _with_sign_of(by_rows, (1 - left) * own), jnp.abs(slopes) * left * own
+            inherited = Inherited(inherited.absorbed + absorbed, inherited.unseen + unseen)
         noisy = sd != 0
         # Exact rows that all err one way only shift the state. The worst they can do is enlarge each innovation.
         fed = jnp.where(noisy, _with_sign_of(by_rows, rounding), _with_sign_of(carried, -rounding))
@@ -77,9 +92,11 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
             has_noisy=track.has_noisy | (noisy & observed),
             exact_spread=jnp.where(~noisy & (precision > 0) & is_least, spread, track.exact_spread),
         )
-        return track, (gain[..., s.n :, :] * innovations, contradicts, is_blurred)
+        return (track, inherited), (gain[..., s.n :, :] * innovations, contradicts, is_blurred)
 
-    track, (z_shifts, contradicts, is_blurred) = lax.scan(one_row, track, (jnp.arange(s.m), gains))
+    nothing = jnp.zeros_like(y) + jnp.zeros_like(track.chi2)
+    start = track, Inherited(nothing, nothing)
+    (track, _), (z_shifts, contradicts, is_blurred) = lax.scan(one_row, start, (jnp.arange(s.m), gains))
     mean = track.columns[..., :1]
     fault = first_fault(
         (~every(jnp.isfinite(given)), Status.INVALID_Y),
