@@ -131,7 +131,8 @@ def pick(rows: Array, a: Array) -> Array:
 def vanishing(function: Callable[..., Array], *args: Array) -> Array:
     """`function(*args)` where that is known to be zero. Only its derivatives are computed."""
     result = jax.eval_shape(function, *args)
-    return vary_together((jnp.zeros(result.shape, result.dtype), args))[0]
+    sharding = result.sharding if result.sharding is not None and any(result.sharding.spec) else None
+    return vary_together((jnp.zeros(result.shape, result.dtype, out_sharding=sharding), args))[0]
 
 
 @vanishing.defjvp
