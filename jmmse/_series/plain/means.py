@@ -16,7 +16,7 @@ from ..._solver import Status, first_fault
 from ..problem import Series
 from .covariances import Gain, row_of
 from .inputs import Rows, decorrelated, fits, zero_tolerance
-from .thresholds import MAX_PROBE, NEGLIGIBLE_ROUNDINGS, OFFSET_IN_H
+from .thresholds import FEW_ROUNDINGS, MAX_PROBE, NEGLIGIBLE_ROUNDINGS, OFFSET_IN_H
 
 
 class Track(NamedTuple):
@@ -29,14 +29,25 @@ class Track(NamedTuple):
     y_sizes: Array  # Σ |y|, over the noisy rows
     term_sizes: Array  # Σ |y| + |h| |x|
     has_exact: Array  # whether any row has been exact
-    exact_spread: Array  # the last exact row's innovation sd, as a share of its terms, and 1 at most
+    has_noisy: Array
+    exact_spread: Array  # the least innovation sd of an exact row, as a share of its terms: 1 at most, and 0 for none
+
+
+class Inherited(NamedTuple):
+    """The rounding that each row of a dense noise takes over from those that it is regressed on, (m, 1).
+
+    What the state has absorbed of an earlier row's error cancels in the innovation, so that part keeps its sign.
+    """
+
+    absorbed: Array
+    unseen: Array
 
 
 def first_track(s: Series, unresolved: Array, zero: Array) -> Track:
     """The second probe starts at what a dense prior may hide. `zero` spans the batch."""
     mean = s.at("mean") + zero
     columns = jnp.concatenate([mean, jnp.zeros_like(mean), jnp.zeros_like(mean) + jnp.sqrt(unresolved)], -1)
-    return Track(columns, jnp.abs(mean), zero, zero, zero, zero, zero != 0, zero + 1)
+    return Track(columns, jnp.abs(mean), zero, zero, zero, zero, zero != 0, zero != 0, zero)
 
 
 def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Track, Array, Array]:
@@ -46,21 +57,25 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
     # Rounding accumulates in what exact rows have determined, but half of its digits must stand.
     agreement = jnp.minimum(zero_tolerance(s) * (t + 1), u**0.5).astype(y.dtype)
 
-    def one_row(track: Track, row: tuple[Array, Gain]) -> tuple[Track, Any]:
-        i, (gain, variance, precision, *_) = row
+    def one_row(state: tuple[Track, Inherited], row: tuple[Array, Gain]) -> tuple[tuple[Track, Inherited], Any]:
+        (track, inherited), (i, (gain, variance, precision, *_)) = state, row
         h, h_size, sd, observed, value, size = row_of((rows.H, rows.H_size, rows.sd, rows.observed, y, y_size), i)
         K, mean = gain[..., : s.n, :], track.columns[..., :1]
         expected, by_rows, carried = jnp.split(matmul(h, track.columns), 3, -1)
         e = value - expected
         terms = size + matmul(h_size, jnp.abs(mean + K * e))
-        rounded = size + matmul(row_of(rows.H_rounded, i), jnp.abs(mean + K * e))
-        rounding = u * rounded + roundoff(y.dtype) * matmul(h_size, jnp.abs(mean))
+        own = u * (jnp.abs(row_of(given, i)) + matmul(row_of(rows.H_rounded, i), jnp.abs(mean + K * e)))
+        rounding = own + roundoff(y.dtype) * matmul(h_size, jnp.abs(mean))
+        if rows.whitener is not None:
+            rounding, by_rows = rounding + row_of(inherited.unseen, i), by_rows - row_of(inherited.absorbed, i)
+            slopes, left = row_of(rows.whitener.mT, i).mT, sd**2 * precision
+            absorbed, unseen = slopes * _with_sign_of(by_rows, (1 - left) * own), jnp.abs(slopes) * left * own
+            inherited = Inherited(inherited.absorbed + absorbed, inherited.unseen + unseen)
         noisy = sd != 0
         # Exact rows that all err one way only shift the state. The worst they can do is enlarge each innovation.
         fed = jnp.where(noisy, _with_sign_of(by_rows, rounding), _with_sign_of(carried, -rounding))
-        spread = jnp.where(
-            precision > 0, lax.rsqrt(jnp.maximum(precision * terms**2, 1)), track.has_exact * track.exact_spread
-        )
+        spread = lax.rsqrt(jnp.maximum(precision * terms**2, 1))
+        is_least = (spread < track.exact_spread) | (track.exact_spread == 0)
         innovations = jnp.concatenate([e, jnp.where(noisy, fed, 0) - by_rows, jnp.where(noisy, 0, fed) - carried], -1)
         error = rounding + jnp.abs(by_rows) + jnp.abs(carried)
         contradicts = observed & (variance == 0) & (jnp.abs(e) > agreement * (terms + matmul(h_size, track.reach)))
@@ -74,11 +89,14 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
             y_sizes=track.y_sizes + jnp.where(noisy, size, 0),
             term_sizes=track.term_sizes + jnp.where(noisy, terms, 0),
             has_exact=track.has_exact | ~noisy,
-            exact_spread=jnp.where(noisy, track.exact_spread, spread),
+            has_noisy=track.has_noisy | (noisy & observed),
+            exact_spread=jnp.where(~noisy & (precision > 0) & is_least, spread, track.exact_spread),
         )
-        return track, (gain[..., s.n :, :] * innovations, contradicts, is_blurred)
+        return (track, inherited), (gain[..., s.n :, :] * innovations, contradicts, is_blurred)
 
-    track, (z_shifts, contradicts, is_blurred) = lax.scan(one_row, track, (jnp.arange(s.m), gains))
+    nothing = jnp.zeros_like(y) + jnp.zeros_like(track.chi2)
+    start = track, Inherited(nothing, nothing)
+    (track, _), (z_shifts, contradicts, is_blurred) = lax.scan(one_row, start, (jnp.arange(s.m), gains))
     mean = track.columns[..., :1]
     fault = first_fault(
         (~every(jnp.isfinite(given)), Status.INVALID_Y),
@@ -105,11 +123,13 @@ def rounding_fault(s: Series, track: Track, columns: Array, variances: Array, pr
     allowed, (_, by_rows, carried) = MAX_PROBE * sd, jnp.split(jnp.abs(columns), 3, -1)
     spare = jnp.where(allowed > carried, allowed - carried, 0)
     rows_hold = (sd == 0) | (by_rows <= allowed + spare + NEGLIGIBLE_ROUNDINGS * u * track.reach)
-    # Without exact rows, what is carried need only keep two thirds of its digits. Once its sd has died away below the
-    # rounding of the data, a coordinate must keep a third: of the terms, or of the moves that exact rows give it.
-    kept = jnp.where(track.has_exact, 0, u ** (2 / 3)) * track.reach
-    has_died = sd <= jnp.where(track.has_exact, u ** (2 / 3), u) * track.reach
-    has_digits = carried <= u ** (1 / 3) * track.reach * jnp.where(sd == 0, 1, track.exact_spread)
+    # What is carried may be off by a few roundings. Once its sd has died away below the rounding of the data, a
+    # coordinate need only keep a third of its digits: of the terms, or of the moves that exact rows give it.
+    # If all rows are exact, no noise holds a small sd up, so it counts as dying from further off.
+    few, spread = FEW_ROUNDINGS * u, jnp.where(track.has_exact, track.exact_spread, 1)
+    kept = jnp.minimum(few, u ** (1 / 3) * spread) * track.reach
+    has_died = sd <= jnp.where(track.has_noisy, few, u ** (2 / 3)) * track.reach
+    has_digits = carried <= u ** (1 / 3) * track.reach * jnp.where(sd == 0, 1, spread)
     carried_holds = (carried <= allowed + kept) | (has_died & has_digits)
     return first_fault(
         (~every(rows_hold), _fault_of_rows(track)),
