@@ -27,11 +27,12 @@ class ModelGradient : Shaped {
   }
 
   JMMSE_INLINE void run(Block block) {
+    bool has_flat = any(w_.totals.has_flat != 0);
     fill(N_, w_.curvature);
     for (int t = block.count - 1; t >= 0; --t) {
       if (block.goes_on(t)) through_transition(t, w_.terms[t]);
       through_rows(t, w_.terms[t]);
-      if (!any(w_.totals.has_flat != 0)) continue;
+      if (!has_flat) continue;
       remove_shares_on_both_sides(w_.links[t], N_);
       if (moves_matrices(s_)) restore_response(w_.links[t], w_.response);
     }
@@ -144,16 +145,17 @@ class SeriesGradient : Shaped {
   }
 
   JMMSE_INLINE void run(Block block) {
+    bool has_flat = any(w_.totals.has_flat != 0);
     fill(r_, track_.r);
     fill(mean_.z, track_.z), clear(mean_.x);
     for (int t = block.count - 1; t >= 0; --t) {
       History history = w_.history[t];
       if (moves_matrices(s_)) mean_.step_back(w_.links[t], history);
-      if (kCareful && moves_matrices(s_) && any(w_.totals.has_flat != 0)) keep_in_range(mean_.z);
+      if (kCareful && moves_matrices(s_) && has_flat) keep_in_range(mean_.z);
       fill(history.later_r, r_), fill(history.smoothed, mean_.x);
       if (block.goes_on(t)) through_transition(t, w_.terms[t]);
       through_rows(t, w_.terms[t]);
-      if (any(w_.totals.has_flat != 0)) remove_shares(w_.links[t], r_);
+      if (has_flat) remove_shares(w_.links[t], r_);
     }
     fill(track_.r, r_);
     fill(track_.z.column(0), mean_.z);

@@ -25,10 +25,10 @@ JMMSE_INLINE Mask is_clearly_right(const Workspace& w, const Totals& totals, Col
 }
 
 // Whether the probes in `columns` are small beside these variances.
+template <bool kExact = kCareful>
 JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Columns reach, Columns columns,
-                                 Columns variances, bool has_exact = false) {
-  if (!kCareful && has_exact) return keep(!is_clearly_right<true>(w, totals, reach, columns, variances), Real(1));
-  if (!kCareful) return keep(!is_clearly_right<false>(w, totals, reach, columns, variances), Real(1));
+                                 Columns variances) {
+  if (!kCareful) return keep(!is_clearly_right<kExact>(w, totals, reach, columns, variances), Real(1));
   const Limits& limits = w.limits;
   Mask rows_hold = everywhere(true), carried_holds = rows_hold, is_exact = totals.has_exact != 0;
   Real few = kFewRoundings * limits.u, spread = select(is_exact, totals.exact_spread, 1);
@@ -47,8 +47,9 @@ JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Colum
   return fault;
 }
 
-// With kFirst it checks and adds up. Otherwise it leaves the history for the way back.
-template <int N, bool kFirst>
+// With kFirst it checks and adds up. Otherwise it leaves the history for the way back. With kExact it takes exact
+// rows, as the careful path always does.
+template <int N, bool kFirst, bool kExact = kCareful>
 class MeanRecursion : Shaped {
  public:
   JMMSE_INLINE MeanRecursion(Workspace& w, Arena& arena, int member)
@@ -59,8 +60,7 @@ class MeanRecursion : Shaped {
 
   JMMSE_INLINE void run(Block block) {
     fill(x_, track_.columns);
-    follows_reach_ = kCareful || (kFirst && w_.may_have_exact_rows());
-    if (follows_reach_) fill(reach_, track_.reach);
+    if (kExact) fill(reach_, track_.reach);
     totals_ = track_.totals;
     totals_.chi2 = 0;  // of this block: a running sum of every step would lose digits
     for (int t = 0; t < block.count; ++t) {
@@ -69,15 +69,14 @@ class MeanRecursion : Shaped {
       if (kFirst && s_.has(kReadingMean)) fill(w_.reading_mean.at(t, s_.m), inner(w_.rows[t].given, x_));
       Real fault = update(block, t, g);
       if (kFirst && !s_.is_reverse() && !s_.smooth && s_.has(kMean)) fill(w_.mean.at(t, s_.n), x_);
-      if (kFirst && !(kCareful && s_.smooth))
-        note(fault, rounding_fault(w_, totals_, reach_, x_, g.variances, follows_reach_));
+      if (kFirst && !(kCareful && s_.smooth)) note(fault, rounding_fault<kExact>(w_, totals_, reach_, x_, g.variances));
       if (block.goes_on(t)) predict(t, fault);
       if (kFirst && kCareful) note(fault, g.predict_fault);
       if (kFirst) totals_.note(block.first + t, fault);
     }
     fill(track_.columns, x_);
     if (!kFirst) return;
-    if (follows_reach_) fill(track_.reach, reach_);
+    if (kExact) fill(track_.reach, reach_);
     // Kahan's sum, since a block may be a single step.
     Real before = track_.totals.chi2, added = totals_.chi2 - totals_.chi2_excess;
     totals_.chi2 = before + added;
@@ -121,7 +120,9 @@ class MeanRecursion : Shaped {
         }
       }
       Mask is_noisy = noise.sd(i) != 0;
-      take_in(kOfRows, with_sign_of(by_rows, select(is_noisy, rounding, kCareful ? 0 : -rounding)) - by_rows);
+      take_in(kOfRows, with_sign_of(by_rows, kExact || !kFirst ? select(is_noisy, rounding, kCareful ? 0 : -rounding)
+                                                               : rounding) -
+                           by_rows);
       Real error = rounding + magnitude(by_rows);
       if (kCareful) {
         Real carried = dot(h, x_.column(kCarried));
@@ -133,8 +134,8 @@ class MeanRecursion : Shaped {
       add_product(totals_.chi2_of_rounding, g.precision(i) * error, error);
       Mask moves_state = is_noisy & (kCareful ? g.innovation_var(i) > abs2(noise.sd(i)) : is_noisy);
       is_sharp = is_sharp & !(moves_state & (g.precision(i) * rounding * rounding > kShift * kShift));
-      if (follows_reach_) totals_.has_noisy = larger(keep(is_noisy, noise.observed(i)), totals_.has_noisy);
-      if (follows_reach_ && any(!is_noisy)) note_exact_row(!is_noisy, gain, terms, g.precision(i));
+      if (kExact) totals_.has_noisy = larger(keep(is_noisy, noise.observed(i)), totals_.has_noisy);
+      if (kExact && any(!is_noisy)) note_exact_row(!is_noisy, gain, terms, g.precision(i));
       if (!kCareful) continue;
       totals_.y_sizes = totals_.y_sizes + keep(is_noisy, y_size);
       totals_.term_sizes = totals_.term_sizes + keep(is_noisy, terms);
@@ -142,7 +143,7 @@ class MeanRecursion : Shaped {
       Mask is_redundant = !is_noisy & (g.innovation_var(i) == 0);
       agrees = agrees & !(is_redundant & (magnitude(e) > agreement * (terms + dot(h_size, reach_))));
     }
-    for (int j = 0; follows_reach_ && j < s_.n; ++j) reach_(j) = larger(magnitude(mean(j)), reach_(j));
+    for (int j = 0; kExact && j < s_.n; ++j) reach_(j) = larger(magnitude(mean(j)), reach_(j));
     if (!kCareful || !kFirst) return keep(!is_sharp, Real(1));
     fits = fits & w_.limits.fits(totals_.chi2 + track_.totals.chi2);
     Real fault = g.update_fault;
@@ -185,10 +186,11 @@ class MeanRecursion : Shaped {
   Track track_;
   Columns x_, moved_, reach_, sizes_, rounding_;
   Totals totals_;
-  bool follows_reach_;
 };
 
 template <int N>
 using FirstMeans = MeanRecursion<N, true>;
+template <int N>
+using FirstExactMeans = MeanRecursion<N, true, true>;
 template <int N>
 using MeansAgain = MeanRecursion<N, false>;

@@ -107,7 +107,10 @@ class Recursion : Shaped {
     for_each_member([&](int member) INLINED {
       load_data(block);
       if (!is_final) fill(saved_means(index, member), w_.tracks[member].columns);
-      run_pass<FirstMeans>(s_, memory_, block, member);
+      if (!kCareful && w_.may_have_exact_rows())
+        run_sized<FirstExactMeans, kFixedSize>(s_, memory_, block, member);
+      else
+        run_pass<FirstMeans>(s_, memory_, block, member);
       if (!is_final) return;
       group_.store(kMean, w_.mean.steps.data, block);
       group_.store(kReadingMean, w_.reading_mean.steps.data, block);
