@@ -32,9 +32,7 @@ JMMSE_INLINE constexpr bool takes_exact_rows(const Shape& s) {
 }
 
 // Whether the gradient in the prior's covariance takes a pass of its own: see PriorCurvature.
-JMMSE_INLINE constexpr bool sums_prior_curvature(const Shape& s) {
-  return kCareful && s.has(kSlackBar) && reads_evidence(s);
-}
+JMMSE_INLINE constexpr bool sums_prior_curvature(const Shape& s) { return s.has(kSlackBar) && reads_evidence(s); }
 
 // Whether the pass backwards needs the links from one step's z to the next.
 JMMSE_INLINE constexpr bool is_linked(const Shape& s) {
