@@ -9,14 +9,10 @@ nav:
   - regression.md
   - series.md
   - nonlinear.md
-  - recipes.md
-  - examples.md
+  - training.md
   - theory.md
-  - Learning and checking: learning.md
-  - Training and saving: training.md
   - accuracy.md
   - performance.md
-  - scaling.md
   - platforms.md
   - migrating.md
   - api.md

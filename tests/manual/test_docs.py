@@ -36,7 +36,7 @@ def test_the_readme_example_prints_what_it_says(capsys):
 def test_the_readme_lists_every_page_and_has_no_broken_link():
     targets = {ROOT / target for target in re.findall(r"\]\(([^)#:]+)[)#]", PAGES[ROOT / "README.md"])}
     assert not [target for target in targets if not target.exists()]
-    assert set(ROOT.glob("docs/*.md")) - targets == {ROOT / "docs/index.md"}
+    assert not set(ROOT.glob("docs/*.md")) - targets
 
 
 @pytest.mark.parametrize("name", jmmse.__all__)

@@ -19,4 +19,4 @@ def test_an_example_passes_its_checks_and_draws_its_picture(script, tmp_path):
     assert run.returncode == 0, run.stdout + run.stderr
     assert "Warning" not in run.stderr, run.stderr
     assert matplotlib.image.imread(tmp_path / f"{script.stem}.png")[..., :3].std() > 0.05
-    assert f"images/{script.stem}.png" in (ROOT / "docs/examples.md").read_text(encoding="utf-8")
+    assert f"images/{script.stem}.png" in (ROOT / "docs/index.md").read_text(encoding="utf-8")
