@@ -46,6 +46,10 @@ def plan_for(
     wants_kernel = implementation == PREFER_KERNEL or (implementation == "native" and device.is_gpu)
     if wants_kernel and not is_reducible(job):
         first = KERNEL
+    elif first is None and p.differentiated and not differentiated and implementation != "native":
+        # If the derivative starts in plain JAX, XLA does that step once for both.
+        of_derivative = plan(job._replace(differentiated=True), device).steps[0]
+        first = None if of_derivative.is_final or job.wants("factor") else of_derivative
     return plan(job, device, first if first and is_valid(first, job, device) else None), device
 
 
