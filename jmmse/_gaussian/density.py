@@ -8,21 +8,29 @@ from jax import Array, lax
 
 from .._base import (
     abs2,
+    anywhere,
     as_factor_of,
     density_power,
+    diagonal,
     every,
+    eye_like,
     finite,
     gram,
     hermitian,
+    log_density,
+    norms,
     over_batch,
     product,
     real_type,
+    roundoff,
     safe_sqrt,
+    solve_adjoint,
+    solve_lower,
     total,
 )
 from .._covariance import Covariance
-from .._solver import Form, Problem, Status, solve
-from .affine import finite_part, root
+from .._solver import MAX_INFLATION, Form, Problem, Status, solve
+from .affine import as_cholesky, finite_part, root
 
 
 def draw(key: Array, mean: Array, cov: Covariance, implementation: str | None = None) -> Array:
@@ -53,14 +61,41 @@ def drawing_factor(cov: Covariance, n: int, dtype: jnp.dtype, implementation: st
 
 
 def log_prob(x: Array, mean: Array, cov: Covariance, implementation: str | None = None) -> Array:
-    """The evidence of observing x exactly, (..., 1, 1); -inf where a singular covariance rules x out."""
+    """(..., 1, 1), and -inf where a singular covariance rules x out.
+
+    If any problem is singular, flat, invalid or ill conditioned, it is the evidence of observing x exactly.
+    """
     n, dtype = mean.shape[-2], mean.dtype
     prior, slack = cov._operands(dtype)
     if cov._form == Form.DIAGONAL:
         return _independent_log_density(x - mean, prior)
-    exact = jnp.zeros((1, 1), real_type(dtype))
-    p = Problem(mean, prior, slack, jnp.eye(n, dtype=dtype), x, exact, None, cov._form, Form.DIAGONAL)
-    return evidence(p, implementation) + cov._log_flat_density()
+
+    def as_evidence() -> Array:
+        exact = jnp.zeros((1, 1), real_type(dtype))
+        p = Problem(mean, prior, slack, jnp.eye(n, dtype=dtype), x, exact, None, cov._form, Form.DIAGONAL)
+        return evidence(p, implementation) + cov._log_flat_density()
+
+    triangular = cov if cov._form == Form.TRIANGULAR else as_cholesky(cov, n, dtype, implementation)
+    value, is_clear = _by_substitution(x, mean, drawing_factor(finite_part(triangular, n), n, dtype))
+    is_clear &= every(~cov._flat(n))
+    return lax.cond(anywhere(~is_clear), jax.checkpoint(as_evidence), lambda: value)
+
+
+def _by_substitution(x: Array, mean: Array, F: Array) -> tuple[Array, Array]:
+    """The log density for a Cholesky factor F, and whether it keeps all but two digits.
+
+    With β = P⁻¹(x - μ), a change δF moves χ² by 2 Re βᴴ δF z, a change δP by βᴴ δP β, and a change δx by 2 Re βᴴδx.
+    """
+    n, u, spread = F.shape[-1], roundoff(F.dtype), norms(lax.stop_gradient(F))
+    is_regular = every(jnp.abs(diagonal(F)) * MAX_INFLATION > spread) & every(jnp.isfinite(F))
+    F = jnp.where(is_regular, F, eye_like(F))
+    z = solve_lower(F, finite(x - mean))
+    chi2, beta = total(abs2(z)), jnp.abs(solve_adjoint(*lax.stop_gradient((F, z))))
+    pull = total(spread * beta)
+    is_clear = is_regular & every(jnp.isfinite(x - mean)) & (pull**2 < MAX_INFLATION**2 * n * (chi2 + 1))
+    is_clear &= u * (pull**2 + total(beta * jnp.abs(x))) * MAX_INFLATION < chi2 + 1
+    log_sd = total(jnp.log(jnp.abs(jnp.diagonal(F, 0, -2, -1)[..., None])))
+    return log_density(chi2, log_sd, jnp.asarray(n), density_power(F.dtype)), is_clear
 
 
 def evidence(p: Problem, implementation: str | None = None) -> Array:

@@ -90,13 +90,14 @@ def flat_image(A: Array, cov: Covariance, flat_noise: Array) -> FlatPart:
 
 def open_rows(A: Array, cov: Cholesky) -> Array:
     """Which rows of A a flat direction enters, (k, 1), in memory that is linear in the rows."""
-    A, directions = lax.stop_gradient((finite(A), cov._directions()))
+    A, directions = lax.stop_gradient((A, cov._directions()))
 
     def with_column(j: Array, is_open: Array) -> Array:
-        return is_open | (_seen(A, lax.dynamic_slice_in_dim(directions, j, 1, -1), _tolerance(A)) != 0)
+        return is_open | (_seen(finite(A), lax.dynamic_slice_in_dim(directions, j, 1, -1), _tolerance(A)) != 0)
 
     none = vary_together((over_batch(jnp.zeros_like(A[..., :1], bool), [directions]), directions))[0]
-    return lax.fori_loop(0, jnp.where(anywhere(directions != 0), A.shape[-1], 0), with_column, none)
+    # A loop of no steps would not do: XLA moves passes over A out of it.
+    return lax.cond(anywhere(directions != 0), lambda: lax.fori_loop(0, A.shape[-1], with_column, none), lambda: none)
 
 
 def with_slopes(columns: Array, is_flat: Array, tolerance: float) -> Array:

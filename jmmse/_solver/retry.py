@@ -13,19 +13,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._base import ROUND_BYTES, Results, Target, every, in_rounds, pull_back_in_rounds, round_width
+from .plan import Method, Step
 from .problem import OF_MODEL, Form, Problem, status_of_models
 
 # The temporaries of a retry in float64, for each entry of the stacked rows: of a value, and of a derivative.
 VALUE_BYTES, DERIVATIVE_BYTES = 64, 160
 
 
-def width_of_round(p: Problem, batch: tuple[int, ...], target: Target, bytes_per_entry: int) -> int | None:
+def width_of_round(step: Step, p: Problem, batch: tuple[int, ...], target: Target, bytes_per_entry: int) -> int | None:
     """How many problems to gather at a time, or None if the batch is to go whole."""
-    if not target.is_one_device:
+    if not target.is_one_device or step.has_design:  # a design is cheap because it is shared
         return None
     (m, n), size = p.H.shape[-2:], math.prod(batch)
     if p.model_batch == batch:
-        width = round_width(size, bytes_of_model(p, bytes_per_entry))
+        width = round_width(size, bytes_of_model(step, p, bytes_per_entry))
     elif math.prod(p.model_batch) == 1:  # each round factors the model again, which n sets of data repay
         width = max(n, 2, ROUND_BYTES // (bytes_per_entry * (m + n)))
     else:
@@ -33,16 +34,18 @@ def width_of_round(p: Problem, batch: tuple[int, ...], target: Target, bytes_per
     return width if width < size else None
 
 
-def bytes_of_model(p: Problem, bytes_per_entry: int) -> int:
+def bytes_of_model(step: Step, p: Problem, bytes_per_entry: int) -> int:
     m, n = p.H.shape[-2:]
-    return bytes_per_entry * (m + n) * (n + m * (p.noise_form == Form.DENSE))
+    rows = m + (0 if p.view is None else p.view.shape[-2])
+    columns = rows if step.method in (Method.GAIN, Method.REDUCTION) else n  # those two hold no n x n matrix
+    return bytes_per_entry * (m + n) * (columns + m * (p.noise_form == Form.DENSE))
 
 
 def with_pending_solved(
-    solve: Callable[[Problem, Target], Results], p: Problem, results: Results, target: Target, may_gather: bool
+    solve: Callable[[Problem, Target], Results], p: Problem, results: Results, target: Target, step: Step
 ) -> Results:
-    """`results`, with those of `solve` for each problem whose status is pending."""
-    pending, width = results["status"] < 0, width_of_round(p, p.batch, target, VALUE_BYTES) if may_gather else None
+    """`results`, with those of `solve` for each problem whose status is pending. `solve` starts with `step`."""
+    pending, width = results["status"] < 0, width_of_round(step, p, p.batch, target, VALUE_BYTES)
     of_models = OF_MODEL if p.batch != p.model_batch else ()
 
     def retry() -> Results:

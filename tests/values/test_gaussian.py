@@ -228,3 +228,11 @@ def test_a_prediction_at_a_million_points_takes_memory_linear_in_them_and_has_it
 def test_every_point_that_a_flat_coordinate_enters_has_infinite_variance():
     g = Gaussian([0.0, 0.0], Diagonal([np.inf, 4.0])).affine([[1.0, 1], [2, 1], [0, 1]], noise=1.0)
     assert_array_equal(g.var, [np.inf, np.inf, 5])
+
+
+@pytest.mark.parametrize("correlation", [0.5, 1 - 1e-3, 1 - 1e-5])
+def test_log_prob_keeps_its_digits_as_a_factor_nears_singularity(correlation):
+    F = np.float32([[1e-3, 0], [1e3 * correlation, 1e3 * (1 - correlation**2) ** 0.5]])
+    x = np.float32(F @ [30, 1.5])
+    want = -(np.linalg.solve(np.float64(F), x) ** 2).sum() / 2 - np.log(2 * np.pi * np.float64(F).diagonal().prod())
+    assert_allclose(jmmse.Gaussian(np.zeros(2, "f"), jmmse.Factor(F)).expand(()).log_prob(x), want, rtol=2e-5)

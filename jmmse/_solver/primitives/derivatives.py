@@ -120,13 +120,13 @@ def _cotangents(steps: tuple[Step, ...], d: _Derivative, inputs: Outputs, args: 
 def _width_of_round(step: Step, p: Problem, results: Outputs, batch: tuple[int, ...], target: Target) -> int | None:
     """Only a problem whose results are all its own can be taken apart from the others."""
     are_own = p.model_batch == batch and all(o.shape(batch)[:-2] == batch for o in results)
-    return retry.width_of_round(p, batch, target, retry.DERIVATIVE_BYTES) if are_own and not step.has_design else None
+    return retry.width_of_round(step, p, batch, target, retry.DERIVATIVE_BYTES) if are_own else None
 
 
 def _by_exchange(rule: Any, p: Problem, args: Any, outputs: Outputs, target: Target) -> Results:
     """In float64, and a few models at a time."""
     has_own_models = p.model_batch == batch_of(jax.tree.leaves(args))
-    bytes_each = has_own_models * retry.bytes_of_model(p, retry.DERIVATIVE_BYTES)
+    bytes_each = has_own_models * retry.bytes_of_model(EXCHANGE, p, retry.DERIVATIVE_BYTES)
     return lower_in_float64(args, outputs, target, (rule, (bytes_each, 0)))
 
 

@@ -64,7 +64,7 @@ def _by_steps(
     if not later or p.fast_only:
         return results
     retry = partial(_by_steps, later, device, implementation, wanted, is_retry=True)
-    return with_pending_solved(retry, p, results, target, may_gather=not later[0].has_design)
+    return with_pending_solved(retry, p, results, target, later[0])
 
 
 def _over(p: Problem, target: Target) -> Target:
