@@ -107,7 +107,20 @@ else()
   # jaxlib itself needs more than SSE4.2. Few processors lack AVX2, so this kernel is not worth a long build.
   add_kernels(baseline 128 -msse4.2 -DJMMSE_QUICK_BUILD)
   add_kernels(avx2 256 -mavx2 -mfma)
-  add_kernels(avx512 512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mprefer-vector-width=512)
+  # These are over a third of the build, so by default only a machine that can run them builds them.
+  set(host_flags "")
+  if(EXISTS /proc/cpuinfo)
+    file(STRINGS /proc/cpuinfo host_flags REGEX "avx512bw" LIMIT_COUNT 1)
+  endif()
+  string(COMPARE NOTEQUAL "${host_flags}" "" host_has_avx512)
+  option(JMMSE_AVX512 "Build the AVX-512 kernels" ${host_has_avx512})
+  if(JMMSE_AVX512)
+    target_compile_definitions(jmmse PRIVATE JMMSE_AVX512)
+    add_kernels(avx512 512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mprefer-vector-width=512)
+    # GCC 12 crashes in that pass, which has nothing to add to lanes that are vectors already.
+    target_compile_options(series_avx512_32 PRIVATE -fno-tree-slp-vectorize)
+    target_compile_options(series_avx512_64 PRIVATE -fno-tree-slp-vectorize)
+  endif()
 endif()
 
 install(TARGETS jmmse LIBRARY DESTINATION jmmse/_kernels)

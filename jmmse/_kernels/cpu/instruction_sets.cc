@@ -13,6 +13,8 @@ JMMSE_DECLARE_SOLVE(scalar);
 JMMSE_DECLARE(baseline);
 #ifdef JMMSE_AVX
 JMMSE_DECLARE(avx2);
+#endif
+#ifdef JMMSE_AVX512
 JMMSE_DECLARE(avx512);
 #endif
 
@@ -38,6 +40,8 @@ const InstructionSet kInstructionSets[] = {
     {"baseline", true, JMMSE_BUILDS(baseline, baseline)},
 #ifdef JMMSE_AVX
     {"avx2", __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), JMMSE_BUILDS(avx2, avx2)},
+#endif
+#ifdef JMMSE_AVX512
     {"avx512",
      __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
          __builtin_cpu_supports("avx512bw"),

@@ -202,9 +202,6 @@ class Design(NamedTuple):
         weights *= jnp.ones((X.shape[-2], 1), weights.dtype)
         return self.inverse.residuals(weights, pull, X, t, self.data_weight, routines)
 
-    def projection(self) -> tuple[Array, Array]:
-        raise NotImplementedError("No plan asks a design for the gain of each model.")
-
     def factor(self) -> Array:
         """In the gain form, it is a factor of what the data take from the prior's covariance."""
         return self.inverse.root_within(self.reference.projection()[1]) * lax.rsqrt(self.prior_weight)

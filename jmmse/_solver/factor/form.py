@@ -20,6 +20,7 @@ class Request(NamedTuple):
     # The inputs in which it is being differentiated. A problem is then accepted only if that is accurate too.
     moving: Collection[str] = ()
     serves_many: bool = False  # whether the model is in float64, and meets its data in two matrix products
+    headroom: float = 1.0  # of the arithmetic on the data, whatever the model's
 
     def wants(self, *names: str) -> bool:
         return any(name in self.wanted for name in names)
@@ -59,6 +60,3 @@ class Factored(Protocol):
 
     def precision(self, noise: Noise) -> Array:
         """The diagonal of S⁻¹."""
-
-    def projection(self) -> tuple[Array, Array]:
-        """Q and V, with θ - μ = V Qᴴb. The columns of Q are orthonormal, or part of such."""

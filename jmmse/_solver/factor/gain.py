@@ -85,7 +85,7 @@ class Gain(NamedTuple):
     is_accurate: Array
 
     @classmethod
-    def of(cls, p: Problem, model: Whitened, request: Request, _: float = 1.0, exact: Any = False) -> "Gain":
+    def of(cls, p: Problem, model: Whitened, request: Request, exact: Any = False) -> "Gain":
         """Rows that are `exact` have 0 in place of the identity's 1."""
         P, rows = model.prior, _Rows.of(p, model)
         signal = rows.signal()
@@ -145,6 +145,7 @@ class Gain(NamedTuple):
         return Fitted(mean, chi2, 2 * offset_of(model.column_lengths, p.mean) + reach * jnp.sqrt(chi2), multiplier)
 
     def projection(self) -> tuple[Array, Array]:
+        """As in the information form."""
         return self.T, self._pulled_by(self.T)
 
     def factor(self) -> Array:

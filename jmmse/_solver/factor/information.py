@@ -48,7 +48,7 @@ class Information(NamedTuple):
     is_accurate: Array
 
     @classmethod
-    def of(cls, p: Problem, model: Whitened, request: Request, headroom_of_data: float) -> "Information":
+    def of(cls, p: Problem, model: Whitened, request: Request) -> "Information":
         moving, wants_factor = request.moving, request.wants("factor")
         L, is_accurate = prior_root(p, model.flat, model.prior, wants_factor, moving)
         if p.prior_form == Form.DENSE and request.serves_many and not (moving or wants_factor) and L.shape[-1] > SMALL:
@@ -70,7 +70,7 @@ class Information(NamedTuple):
             # A leverage errs by the inflation of M, so the two losses share one headroom. A residual also has the
             # precision of the data, whatever the model's.
             shared_headroom = p.headroom * MAX_INFLATION / inflation.max(-2, keepdims=True, initial=1)
-            headroom = headroom_of_data if moving or request.wants("multiplier") else p.headroom
+            headroom = request.headroom if moving or request.wants("multiplier") else p.headroom
             is_accurate &= form.leaves_residuals(model.noise, jnp.minimum(headroom, shared_headroom))
         if wants_factor and moving:
             is_accurate &= is_regular(root)
@@ -123,6 +123,7 @@ class Information(NamedTuple):
         return Fitted(mean, chi2, offset, noise.unwhiten(residual) if request.wants("multiplier") else None, z=z)
 
     def projection(self) -> tuple[Array, Array]:
+        """Q and V, with θ - μ = V Qᴴb. The columns of Q are orthonormal, or part of such."""
         return matmul(self.A, self.T), self.root
 
     def factor(self) -> Array:

@@ -40,7 +40,7 @@ def solve(p: Problem, step: Step, request: Request) -> Results:
 
 def run_stages(p: Problem, step: Step, request: Request) -> Stages:
     form = Gain if step.method == Method.GAIN else Information
-    request = request._replace(serves_many=step.sharing != Sharing.NOTHING)
+    request = request._replace(serves_many=step.sharing != Sharing.NOTHING, headroom=p.headroom)
     variations = Variations.of(p, step.sharing) if step.has_design else None
     shared = p if variations is None else variations.reference
     shared = shared.in_double() if request.serves_many and request.routines.has_float64 else shared
@@ -48,9 +48,10 @@ def run_stages(p: Problem, step: Step, request: Request) -> Stages:
     model = load(shared)
     factored: Factored
     if variations is None:
-        factored = form.of(shared, model, request, p.headroom)
+        factored = form.of(shared, model, request)
     else:
-        reference = form.of(shared, model, variations.request_of_reference(p, request), shared.headroom)
+        of_reference = variations.request_of_reference(p, request)._replace(headroom=shared.headroom)
+        reference = form.of(shared, model, of_reference)
         model = variations.each_model(p, model, request.routines)
         factored = Design.of(p, variations, model, reference, request)
     fitted = factored.fit(p, model, request)
@@ -70,6 +71,7 @@ def _store(p: Problem, model: Whitened, factored: Factored, fitted: Fitted, requ
     log_sd = (model.noise.log_sd + factored.log_sd).astype(real)
 
     def gain() -> Array:
+        assert isinstance(factored, (Information, Gain))  # no plan asks a design for it
         Q, V = factored.projection()
         return matmul(V, adjoint(model.noise.unwhiten(Q)))
 
