@@ -57,6 +57,7 @@ from .linalg import (
 from .modes import jit, with_promotion
 from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
 from .pytree import Labels, Pytree, publish
+from .seldom import replace_seldom
 from .turns import ROUND_BYTES, in_rounds, in_turns, pull_back_in_rounds, round_width, where_flagged
 from .unstable import (
     accepts_handler,
@@ -142,6 +143,7 @@ __all__ = [
     "ratio_or_zero",
     "ready",
     "real_type",
+    "replace_seldom",
     "right_singular",
     "round_width",
     "roundoff",

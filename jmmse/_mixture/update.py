@@ -26,6 +26,7 @@ from .._base import (
     pick,
     ratio_or_zero,
     real_type,
+    replace_seldom,
     total,
     with_rank,
 )
@@ -128,7 +129,7 @@ class _Relative:
 
 def updated_components(each: Solution, p: Problem, failed: Array) -> Gaussian:
     """The updated components. One that is ruled out stays a valid Gaussian, at its prior mean."""
-    mean = jnp.where(failed, jnp.nan, jnp.where(each.status != 0, p.mean, each.mean))
+    mean = replace_seldom(each.mean, (each.status != 0, p.mean), (failed, jnp.full((1, 1), jnp.nan, p.mean.dtype)))
     factor = finite(each.factor)
     if factor.shape[:-2] == mean.shape[:-2]:
         factor = jnp.where(failed, jnp.nan, factor)

@@ -11,6 +11,7 @@ from .layout import Layout
 # The first models are each hard in one way, where their forms allow it. The others are ordinary.
 VAGUE, FLAT, PRECISE, EXACT, INVALID, SETTLED = range(KINDS := 6)
 HARDNESS = 1e4
+BEYOND_FAST_SERIES = 1e7  # more on a vague standard deviation: a series stays in float32 for any that its range holds
 REPEATS = 3  # problems for each model, if models are shared
 STEPS = 19  # more than one block, and no whole number of them
 
@@ -86,6 +87,7 @@ def _harden(layout: Layout, slot: str, a: np.ndarray) -> np.ndarray:
     if slot == "prior":
         a[VAGUE] *= HARDNESS if form in (Form.DIAGONAL, Form.DENSE) else HARDNESS**0.5
         if layout.is_series:
+            a[VAGUE] *= BEYOND_FAST_SERIES
             a[FLAT, ..., 0, :] = np.eye(1, a.shape[-1])
         elif form != Form.FACTOR:
             a[FLAT, ..., 0, 0] = np.inf

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
-from jmmse._base import Output, in_float64
+from jmmse._base import Output, in_float64, replace_seldom
 from jmmse._base.turns import CPU_TURN_BYTES
 
 
@@ -28,3 +28,15 @@ def test_slices_that_overlap_count_once_and_leave_whole_axes_whole(size, turns):
 
     got, want = value_and_gradient(in_turns), value_and_gradient(lambda *args: centred_product(args, ())["value"])
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-12, atol=1e-12), got, want)
+
+
+@pytest.mark.parametrize("flags", [[False, False, False], [False, True, True]])
+def test_replace_seldom_is_where(flags):
+    usual, rare = np.arange(6.0).reshape(3, 2, 1), np.array([[7.0], [8.0]])
+    flags = np.reshape(flags, (3, 1, 1))
+
+    def result_and_gradient(where):
+        return where(usual, rare), jax.grad(lambda *args: (where(*args) ** 2).sum(), (0, 1))(usual, rare)
+
+    got = result_and_gradient(lambda usual, rare: replace_seldom(usual, (flags, rare)))
+    jax.tree.map(assert_array_equal, got, result_and_gradient(lambda usual, rare: jnp.where(flags, rare, usual)))

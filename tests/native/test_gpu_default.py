@@ -35,8 +35,8 @@ def with_a_hard_problem(case):
     [
         (Case(3, 5, "float32", batch=(37,)), None, 1, False),
         (Case(3, 5, "float32", batch=(37,), models=()), None, 1, False),
-        (Case(9, 67, "float32", batch=(37,), models=()), None, 1, True),
-        (Case(9, 67, "float32", noise="isotropic", batch=(37,), masked=True, shared="H prior"), None, 1, True),
+        (Case(9, 200, "float32", batch=(2003,), models=()), None, 1, True),
+        (Case(9, 200, "float32", noise="isotropic", batch=(2003,), masked=True, shared="H prior"), None, 1, True),
         (Case(33, 40, "float32", batch=(3,)), None, 1, True),
         (Case(9, 12, "float32", batch=(3,)), "xla", 0, True),
     ],

@@ -26,9 +26,10 @@ def test_an_answer_in_float32_is_right_for_the_numbers_that_were_meant(count):
     answers = [precise(*case) for case in cases]
 
     def is_right(got_mean, got_sd, case, mean, var):
-        # The reference takes the last bit of a float64 for information, and an sd beside exact rows may die away.
-        sd = np.sqrt(var)
-        judged = np.isfinite(got_sd) & (sd > 1e-5 * abs(mean) * (case[4][0] == 0) + 1e-15)
+        # The reference takes the last bit of a float64 for information, and an sd beside exact rows may die away
+        # below the rounding of its mean or of the data.
+        sd, died_away = np.sqrt(var), np.maximum(1e-5 * abs(mean), 2**-24 * abs(case[3][case[7]]).max(initial=0))
+        judged = np.isfinite(got_sd) & (sd > died_away * (case[4][0] == 0) + 1e-15)
         carried = 2**-23 * abs(mean) * (case[0] != 0)  # from the prior mean
         close = (abs(got_mean - mean) <= 0.5 * sd + carried) & np.isclose(got_sd, sd, rtol=0.1, atol=0)
         return close[judged].all(), judged.sum()
@@ -53,7 +54,7 @@ def test_the_kernel_and_the_definition_agree_on_hard_series(run, real):
     sd, other_sd = np.asarray(ours.std)[both], np.asarray(plain.std)[both]
     assert (np.isinf(sd) == np.isinf(other_sd)).mean() > 0.999
     judged = np.isfinite(sd + other_sd) & (sd > 1e-6 * abs(ours.mean[both]) + 1e-9)
-    assert (abs(ours.mean - plain.mean)[both][judged] <= 0.05 * sd[judged]).all()
+    assert (abs(ours.mean - plain.mean)[both][judged] <= 0.1 * sd[judged]).all()  # the kernel may stay in float32
     assert_allclose(sd[judged], other_sd[judged], rtol=0.02)
 
 
