@@ -168,7 +168,7 @@ def _entrywise(function: Entrywise, x: Array, dof: Array) -> Array:
 
 
 def _is_on_the_host(a: Array) -> bool:
-    return isinstance(a.sharding, jax.sharding.SingleDeviceSharding) and next(iter(a.devices())).platform == "cpu"
+    return jax.typeof(a).sharding.mesh.empty and [device.platform for device in a.devices()] == ["cpu"]
 
 
 @partial(jit, static_argnums=0)
