@@ -120,6 +120,64 @@ def test_exact_readings_are_rounded_like_any_others(implementation):
         assert_allclose(last, [0.01, 0.8 * w[-1]], rtol=1e-4)
 
 
+def constant_state(prior, H, y, noise, implementation):
+    model = dict(transition=np.eye(H.shape[-1], dtype=f32), process_noise=0.0, implementation=implementation)
+    states, info = kalman_filter(prior, f32(H), f32(y), noise=noise, check=False, **model)
+    return np.asarray(states.mean[..., -1, :]), np.asarray(states.std[..., -1, :]), np.asarray(info.ok)
+
+
+def test_nearly_dependent_exact_rows_leave_a_coordinate_its_own_digits(implementation):
+    rng = np.random.default_rng(4)
+    H = np.stack([np.ones((60, 2)), np.geomspace(1, 3000, 60)[:, None] + rng.normal(size=(60, 2))], -1)[:, :, None]
+    mean, _, ok = constant_state(Gaussian(f32([0, 0]), 4.0), H, H @ [1.1, 2.3], 0.0, implementation)
+    assert ok[:15].all()
+    assert_allclose(mean[ok], np.broadcast_to([1.1, 2.3], (ok.sum(), 2)), rtol=2**-8)
+
+
+def test_nearly_parallel_precise_rows_may_be_rounded_in_opposite_ways(implementation):
+    """The first is the less precise, and sets the slope's sd."""
+    rng, sd = np.random.default_rng(5), np.geomspace(1e-4, 1e-8, 60)[:, None] * [1, 0.01]
+    H = np.array([[1, 0.5], [1, 0.501]])
+    y = (np.c_[rng.uniform(10, 20, 60), np.ones(60)] @ H.T)[:, None]
+    prior, noise = Gaussian(f32([0, 0]), Diagonal(f32([400, 1]))), Diagonal(f32(sd[:, None] ** 2))
+    mean, std, ok = constant_state(prior, H, y, noise, implementation)
+    assert ok[:5].all() and (abs(mean[ok, 1] - 1) < 0.5 * std[ok, 1]).all()
+
+
+def test_a_dense_prior_is_singular_although_no_pivot_shows_it(implementation):
+    """Two coordinates nearly repeat each other, and their difference determines the third."""
+    F = np.random.default_rng(6).normal(size=(200, 3, 2))
+    F[:, 1] = F[:, 0] + 0.02 * F[:, 1]
+    noise, y = 1e-9, np.zeros((1, 2))
+    _, std, ok = constant_state(Gaussian(f32([0, 0, 0]), f32(F @ F.mT)), np.eye(2, 3), y, noise, implementation)
+    cov = F @ np.linalg.inv(np.eye(2) + F[:, :2].mT @ F[:, :2] / noise) @ F.mT
+    assert_allclose(std[ok], np.sqrt(np.diagonal(cov, axis1=1, axis2=2))[ok], rtol=0.1)
+    assert constant_state(Gaussian(f32([0, 0, 0]), f32(F @ F.mT)), np.eye(2, 3), y, 0.1, implementation)[2].all()
+
+
+def test_a_state_that_grows_later_does_not_excuse_the_errors_of_an_early_one(implementation):
+    growth, steps = np.linspace(1.01, 1.25, 40), np.arange(40)
+    shear, turn = np.array([[1, 0], [-1.6, 0.3]]), expm(np.array([[0, 2.2], [-2.2, 0]]))
+    A = growth[:, None, None] * (shear @ turn @ np.linalg.inv(shear))
+    design = np.stack([np.linalg.matrix_power(A, t)[:, 0] for t in steps], 1)
+    y = design @ [60.0, 0.0]
+    model = dict(noise=1.0, transition=f32(A)[:, None], process_noise=0.0, check=False, implementation=implementation)
+    states, info = kalman_smoother(Gaussian(f32([60, 0]), 1.0), LEVEL, f32(y)[..., None], **model)
+    ok = np.asarray(info.ok)
+    assert ok[:5].all() and (abs(states.mean[:, 0] - f32([60, 0]))[ok] < 0.5 * states.std[:, 0][ok]).all()
+
+
+def test_the_evidence_is_nan_if_it_hangs_on_what_a_dense_process_noise_hides(implementation):
+    """Two exact sensors see one shock, and perhaps a far smaller one. A true repeat hides nothing."""
+    shock, y = f32([[1], [0.3]]), np.arange(5, dtype=f32)[:, None]
+    H = f32([np.eye(2), [[1, 0], [1, 0]]])[:, None]
+    model = dict(noise=0.0, transition=np.eye(2, dtype=f32), process_noise=shock @ shock.T)
+    y = (H @ (y * shock.T)[..., None])[..., 0]
+    states, info = kalman_filter(Gaussian(f32([0, 0]), 0.0), H, y, implementation=implementation, **model)
+    assert_allclose(states.mean[:, -1], [[4, 1.2]] * 2, rtol=1e-5)
+    assert_allclose(info.log_evidence, [np.nan, -2 * (1 + np.log(2 * np.pi))], rtol=1e-5)
+
+
 def test_a_transition_does_not_round_to_a_whole_number():
     y = f32(1000 * np.exp(-2e-8 * np.arange(10_000))[:, None])
     with jax.enable_x64(False):

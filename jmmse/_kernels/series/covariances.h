@@ -221,19 +221,23 @@ class Covariances : Shaped {
       return (seen <= 2 * kMaxSdChange) & (holds | is_exact);
     };
     Mask clearly = is_small(dot(f_.unresolved, g.information), f_.unresolved);
-    if (!kCareful || !any(!clearly)) return clearly;
+    auto counts = [&](int i) INLINED { return (g.innovation_var(i) != 0) | (w_.noises[t].observed(i) == 0); };
+    if (!kCareful || !any(!(clearly & all_of(s_.m, counts)))) return clearly;
     Columns hidden = moved_.column(0), left = spare_.column(0);
     Real seen = 0;
+    Mask misses_variance = everywhere(false);
     clear(left);
     for (int k = 0; k < s_.n; ++k) {
       fill(hidden, [&](int j, int) INLINED { return j == k ? square_root(f_.unresolved(k)) : 0; });
       for (int i = 0; i < s_.m; ++i) {
-        Real share = dot(w_.rows[t].h.column(i), hidden);
+        Real share = dot(w_.rows[t].h.column(i), hidden), terms = dot_size(w_.rows[t].size.column(i), hidden);
+        misses_variance = misses_variance | ((!counts(i)) & (magnitude(share) > w_.limits.zero * terms));
         add_product(seen, share * share, g.precision(i));
         add(hidden, [&](int j, int) INLINED { return -(g.gain(j, i) * share); });
       }
       add(left, [&](int j, int) INLINED { return abs2(hidden(j)); });
     }
+    totals_.log_rescale = select(misses_variance, not_a_number(), totals_.log_rescale);
     return clearly | is_small(seen, left);
   }
 
@@ -274,7 +278,7 @@ class Covariances : Shaped {
     note(fault, process.fault);
     if (!kCareful) transition.move_variances(finite_, f_.terms), add(f_.terms, process.variances);
     if (watches_exact_rows_) fill(f_.peak, [&](int i, int) INLINED { return larger(f_.terms(i), f_.peak(i)); });
-    if (s_.process_form == kDense) fill(f_.unresolved, process.unresolved);
+    if (s_.process_form == kDense) fill(f_.unresolved, [&](int i, int) INLINED { return abs2(process.unresolved(i)); });
     if (s_.has(kAdded) && any(has_any(process.added))) {
       Columns predicted = shares_;
       split_variances(f_.L, f_.flat, predicted, sizes_);

@@ -37,7 +37,7 @@ class Inputs : Shaped {
     f.has_exact = 0;
     w_.totals = ModelTotals();
     w_.totals.flat_left = sum(0, s_.n, [&](int j) INLINED { return keep(f.flat(j) != 0, Real(1)); });
-    w_.totals.prior_is_unresolved = sum(0, s_.n, w_.prior.unresolved);
+    w_.totals.prior_is_unresolved = dot(w_.prior.unresolved, w_.prior.unresolved);
     if (!kCareful) w_.totals.retry = w_.prior.fault + Real(steps > kMaxFastSteps);
   }
 
@@ -170,11 +170,22 @@ class Inputs : Shaped {
     fill(F, [&](int i, int j) INLINED { return finite = finite & is_finite(given(j, i)), given(j, i); });
     lower_factor(F, spread.factor, Turns(arena, given.rows), flags, w_.limits.zero);
     square_rows(spread.factor, spread.variances);
-    for (int i = 0; i < s_.n; ++i) {
-      Real rounding = w_.limits.u * spread.variances(i);
-      spread.unresolved(i) = was_dense ? keep(abs2(spread.factor(i, i)) < kPivotRoundings * rounding, rounding) : 0;
-    }
+    was_dense ? find_unresolved(spread, F.column(0)) : clear(spread.unresolved);
     check(spread, finite, invalid);
+  }
+
+  // See `_unresolved` in inputs.py.
+  JMMSE_INLINE void find_unresolved(Spread spread, Columns whitened) {
+    Mask has_digits = everywhere(true);
+    for (int i = 0; i < s_.n; ++i) {
+      Real explained = sum(0, i, [&](int j) INLINED { return spread.factor(i, j) * whitened(j); });
+      Real rounding = square_root(kRankRoundings * w_.limits.u * spread.variances(i));
+      spread.unresolved(i) = select(explained > 0, -rounding, rounding);
+      Real left = spread.unresolved(i) - explained;
+      whitened(i) = ratio_or_zero(left, spread.factor(i, i));
+      has_digits = has_digits & (abs2(left) <= kMaxSdChange * abs2(spread.factor(i, i)));
+    }
+    fill(spread.unresolved, [&](int i, int) INLINED { return keep(!has_digits, spread.unresolved(i)); });
   }
 
   JMMSE_INLINE void check(Spread spread, Mask valid, Status invalid) {

@@ -32,13 +32,14 @@ JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Colum
   const Limits& limits = w.limits;
   Mask rows_hold = everywhere(true), carried_holds = rows_hold, is_exact = totals.has_exact != 0;
   Real few = kFewRoundings * limits.u, spread = select(is_exact, totals.exact_spread, 1);
-  Real kept = lesser(few, limits.u_third * spread);
+  Real kept = lesser(few, limits.u_third * spread), uncancelled = 1 / abs2(totals.exact_cancellation);
   Real fades = select(totals.has_noisy != 0, few, limits.u_two_thirds);
   for (int i = 0; i < columns.rows; ++i) {
     Real sd = square_root(variances(i)), allowed = kShift * sd, carried = magnitude(columns(i, kCarried));
     Real for_rows = allowed + keep(allowed > carried, allowed - carried) + kNegligibleRoundings * limits.u * reach(i);
     rows_hold = rows_hold & ((magnitude(columns(i, kOfRows)) <= for_rows) | (sd == 0));
-    Mask has_digits = carried <= limits.u_third * reach(i) * select(sd == 0, 1, spread);
+    Real scale_if_known = larger(magnitude(columns(i, kOfMean)), reach(i) * uncancelled);
+    Mask has_digits = carried <= limits.u_third * select(sd == 0, scale_if_known, reach(i) * spread);
     carried_holds = carried_holds & ((carried <= allowed + kept * reach(i)) | ((sd <= fades * reach(i)) & has_digits));
   }
   Real fault = 0, ill = Float(kIllConditioned);
@@ -111,18 +112,21 @@ class MeanRecursion : Shaped {
       Real terms = y_size + (kCareful ? dot_size(h_size, mean) : earlier_terms);
       Real own = w_.limits.u * (kCareful ? magnitude(observed(i)) + dot_size(rows.rounded.column(i), mean) : terms);
       Real rounding = own + kRoundoff * earlier_terms, by_rows = dot(h, x_.column(kOfRows));
+      if (passes_on) rounding = rounding + unseen(i), by_rows = by_rows - absorbed(i);
+      Real growth = sum(0, s_.n, [&](int j) INLINED {
+        return (h(j) * gain(j)) * (h(j) * (x_(j, kOfRows) - gain(j) * by_rows));
+      });
       if (passes_on) {
-        rounding = rounding + unseen(i), by_rows = by_rows - absorbed(i);
-        Real left = abs2(noise.sd(i)) * g.precision(i), taken = with_sign_of(by_rows, (1 - left) * own);
+        Real left = abs2(noise.sd(i)) * g.precision(i), taken = with_sign_of(growth, (1 - left) * own);
         for (int k = i + 1; k < s_.m; ++k) {
           add_product(absorbed(k), noise.whitener(k, i), taken);
           add_product(unseen(k), magnitude(noise.whitener(k, i)), left * own);
         }
       }
       Mask is_noisy = noise.sd(i) != 0;
-      take_in(kOfRows, with_sign_of(by_rows, kExact || !kFirst ? select(is_noisy, rounding, kCareful ? 0 : -rounding)
-                                                               : rounding) -
-                           by_rows);
+      Real fed = with_sign_of(growth, rounding);
+      if (kExact || !kFirst) fed = select(is_noisy, fed, kCareful ? 0 : with_sign_of(by_rows, -rounding));
+      take_in(kOfRows, fed - by_rows);
       Real error = rounding + magnitude(by_rows);
       if (kCareful) {
         Real carried = dot(h, x_.column(kCarried));
@@ -135,7 +139,7 @@ class MeanRecursion : Shaped {
       Mask moves_state = is_noisy & (kCareful ? g.innovation_var(i) > abs2(noise.sd(i)) : is_noisy);
       is_sharp = is_sharp & !(moves_state & (g.precision(i) * rounding * rounding > kShift * kShift));
       if (kExact) totals_.has_noisy = larger(keep(is_noisy, noise.observed(i)), totals_.has_noisy);
-      if (kExact && any(!is_noisy)) note_exact_row(!is_noisy, gain, terms, g.precision(i));
+      if (kExact && any(!is_noisy)) note_exact_row(!is_noisy, h_size, gain, terms, g.precision(i));
       if (!kCareful) continue;
       totals_.y_sizes = totals_.y_sizes + keep(is_noisy, y_size);
       totals_.term_sizes = totals_.term_sizes + keep(is_noisy, terms);
@@ -154,7 +158,8 @@ class MeanRecursion : Shaped {
     return fault;
   }
 
-  JMMSE_INLINE void note_exact_row(Mask is_exact, Columns gain, Real terms, Real precision) {
+  JMMSE_INLINE void note_exact_row(Mask is_exact, Columns h_size, Columns gain, Real terms, Real precision) {
+    if (kCareful) totals_.exact_cancellation = larger(keep(is_exact, dot_size(h_size, gain)), totals_.exact_cancellation);
     for (int j = 0; j < s_.n; ++j) reach_(j) = larger(keep(is_exact, magnitude(gain(j)) * terms), reach_(j));
     Real spread = inverse_square_root(larger(precision * terms * terms, 1));
     Mask is_least = (spread < totals_.exact_spread) | (totals_.exact_spread == 0);

@@ -63,7 +63,7 @@ class Recursion : Shaped {
       group_.load(kPriorMean, track.columns.data);
       Real fault = w_.prior.fault;
       for (int i = 0; i < s_.n; ++i) {
-        track.columns(i, kCarried) = square_root(w_.prior.unresolved(i));
+        track.columns(i, kCarried) = kProbeOfUnresolved * w_.prior.unresolved(i);
         track.reach(i) = magnitude(track.columns(i));
         require(fault, is_finite(track.columns(i)), kInvalidPrior);
       }

@@ -87,7 +87,7 @@ template <int N>
 class SmoothedMeans : Shaped {
  public:
   JMMSE_INLINE SmoothedMeans(Workspace& w, Arena& arena, int member)
-      : Shaped(w), w_(w), track_(w.tracks[member]), mean_(arena, s_.n, kTrackColumns) {}
+      : Shaped(w), w_(w), track_(w.tracks[member]), mean_(arena, s_.n, kTrackColumns), reach_(arena.take_columns(s_.n * kCareful)) {}
 
   JMMSE_INLINE void run(Block block) {
     fill(mean_.z, track_.z);
@@ -96,7 +96,12 @@ class SmoothedMeans : Shaped {
       if (s_.has(kMean)) fill(w_.mean.at(t, s_.n), mean_.x);
       Real fault = w_.gains[t].update_fault;
       require(fault, all_of(s_.n, [&](int i) INLINED { return w_.limits.fits(mean_.x(i)); }), kOverflow);
-      note(fault, rounding_fault(w_, track_.totals, track_.reach, mean_.x, w_.gains[t].variances));
+      // See `reach_by_then` in means.py.
+      fill(reach_, [&](int i, int) INLINED {
+        Real by_then = larger(magnitude(mean_.x(i)), magnitude(w_.history[t].predicted(i, kCarried)) * (1 / w_.limits.u));
+        return select(track_.totals.has_exact != 0, track_.reach(i), lesser(by_then, track_.reach(i)));
+      });
+      note(fault, rounding_fault(w_, track_.totals, reach_, mean_.x, w_.gains[t].variances));
       track_.totals.note(block.first + t, fault);
     }
     fill(track_.z, mean_.z);
@@ -106,4 +111,5 @@ class SmoothedMeans : Shaped {
   Workspace& w_;
   Track track_;
   SmoothedMean mean_;
+  Columns reach_;
 };

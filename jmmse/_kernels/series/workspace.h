@@ -147,7 +147,7 @@ struct Means {
 struct Totals {
   Real chi2 = 0, chi2_excess = 0;  // the second is what rounding has added to the first
   Real chi2_of_rounding = 0, y_sizes = 0, term_sizes = 0;
-  Real has_exact = 0, has_noisy = 0, exact_spread = 0;  // see means.py
+  Real has_exact = 0, has_noisy = 0, exact_spread = 0, exact_cancellation = 1;  // see means.py
   Real status = 0, step = -1;
 
   JMMSE_INLINE void note(int t, Real fault) {

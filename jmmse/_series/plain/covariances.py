@@ -119,17 +119,23 @@ def smoothed_z(link: Link, later: Columns, tolerance: Array) -> Columns:
     return rescaled(triangularize(link.E, moved, tolerance)[0])[0]
 
 
-def is_resolved(s: Series, unresolved: Array, rows: Rows, gains: Gain, variances: Array) -> Array:
-    """Whether what a dense process noise may hide is small beside the step's innovations, and then its `variances`."""
+def is_resolved(s: Series, unresolved: Array, rows: Rows, gains: Gain, variances: Array) -> tuple[Array, Array]:
+    """Whether what a dense process noise may hide is small beside the step's innovations, and then its `variances`.
+
+    Also whether an exact row sees it that was taken for a repeat. The evidence then has no correct digit.
+    """
     if not s.options.dense_process:
-        return jnp.bool(True)
+        return jnp.bool(True), jnp.bool(False)
 
-    def one_row(hidden: Array, row: tuple[Array, Gain]) -> tuple[Array, Array]:
-        shares, gain = matmul(row_of(rows.H, row[0]), hidden), row[1]
-        return hidden - gain.gain[..., : s.n, :] * shares, total(shares**2) * gain.precision
+    def one_row(hidden: Array, row: tuple[Array, Gain]) -> tuple[Array, tuple[Array, Array]]:
+        (h, h_size), gain = row_of((rows.H, rows.H_size), row[0]), row[1]
+        shares = matmul(h, hidden)
+        is_missed = (gain.variance == 0) & ~every(jnp.abs(shares) <= zero_tolerance(s) * matmul(h_size, jnp.abs(hidden)))
+        return hidden - gain.gain[..., : s.n, :] * shares, (total(shares**2) * gain.precision, is_missed)
 
-    hidden, seen = lax.scan(one_row, diagonal_matrix(jnp.sqrt(unresolved)), (jnp.arange(s.m), gains))
-    return (seen.sum(0) <= 2 * MAX_SD_CHANGE) & every(norms(hidden) ** 2 <= 2 * MAX_SD_CHANGE * variances)
+    hidden, (seen, is_missed) = lax.scan(one_row, diagonal_matrix(unresolved), (jnp.arange(s.m), gains))
+    is_small = (seen.sum(0) <= 2 * MAX_SD_CHANGE) & every(norms(hidden) ** 2 <= 2 * MAX_SD_CHANGE * variances)
+    return is_small, is_missed.any(0)
 
 
 def shown(columns: Columns, ignored: Array) -> Columns:

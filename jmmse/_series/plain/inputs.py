@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ..._base import (
     cholesky,
@@ -14,13 +14,14 @@ from ..._base import (
     hermitian,
     matmul,
     norms,
+    ratio_or_zero,
     roundoff,
     solve_lower,
 )
-from ..._solver import RANK_ROUNDINGS, Status, first_fault, is_symmetric
+from ..._solver import MAX_SD_CHANGE, RANK_ROUNDINGS, Status, first_fault, is_symmetric
 from ..problem import Series
 from .rotation import Columns, lower_factor
-from .thresholds import FLAT_ROUNDINGS, PIVOT_ROUNDINGS
+from .thresholds import FLAT_ROUNDINGS
 
 
 class Rows(NamedTuple):
@@ -40,7 +41,7 @@ class Spread(NamedTuple):
     """The prior's covariance, or the process noise's."""
 
     factor: Array  # (n, n), lower triangular
-    unresolved: Array  # (n, 1), a variance that the rounding of a dense matrix may hide
+    unresolved: Array  # (n, 1), see `_unresolved`
     fault: Array
     added: Any = None  # (n, 1), the variances that made a process noise semidefinite
 
@@ -119,11 +120,28 @@ def process_spread(s: Series, t: Any) -> Spread:
 
 
 def _of_factor(s: Series, F: Array, was_dense: bool, invalid: Status) -> Spread:
-    L, variances, u = lower_factor(F, zero_tolerance(s)), norms(F) ** 2, s.input_roundoff
-    unresolved = jnp.where(was_dense & (diagonal(L) ** 2 < PIVOT_ROUNDINGS * u * variances), u * variances, 0)
-    return Spread(
-        L, unresolved, first_fault((~every(jnp.isfinite(F)), invalid), (~fits(s, variances), Status.OVERFLOW))
-    )
+    L, variances = lower_factor(F, zero_tolerance(s)), norms(F) ** 2
+    fault = first_fault((~every(jnp.isfinite(F)), invalid), (~fits(s, variances), Status.OVERFLOW))
+    return Spread(L, _unresolved(s, L, variances) if was_dense else jnp.zeros_like(variances), fault)
+
+
+def _unresolved(s: Series, L: Array, variances: Array) -> Array:
+    """A deviation that the rounding of the matrix L Lᵀ may hide, or 0 if every pivot keeps a digit.
+
+    Its signs make its whitened form grow, as in an estimate of the condition number. It then points where the matrix
+    is nearest to singular, which no one pivot need show.
+    """
+    rounding = jnp.sqrt(RANK_ROUNDINGS * s.input_roundoff * variances)
+
+    def substitute(explained: Array, i: Array) -> tuple[Array, tuple[Array, Array]]:
+        column = lax.dynamic_slice_in_dim(L, i, 1, -1)
+        pivot, size, so_far = (lax.dynamic_slice_in_dim(a, i, 1, -2) for a in (column, rounding, explained))
+        deviation = jnp.where(so_far > 0, -size, size)
+        left = deviation - so_far
+        return explained + column * ratio_or_zero(left, pivot), (deviation, left**2 <= MAX_SD_CHANGE * pivot**2)
+
+    deviation, has_digit = lax.scan(substitute, jnp.zeros_like(rounding), jnp.arange(s.n))[1]
+    return jnp.where(has_digit.all(0), 0, jnp.moveaxis(deviation[..., 0], 0, -2))
 
 
 def _regress_noises(s: Series, R: Array) -> tuple[Array, Array, Array]:

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import every, matmul, roundoff
+from ..._base import every, matmul, roundoff, total
 from ..._solver import Status, first_fault
 from ..problem import Series
 from .covariances import Gain, row_of
 from .inputs import Rows, decorrelated, fits, zero_tolerance
-from .thresholds import FEW_ROUNDINGS, MAX_PROBE, NEGLIGIBLE_ROUNDINGS, OFFSET_IN_H
+from .thresholds import FEW_ROUNDINGS, MAX_PROBE, NEGLIGIBLE_ROUNDINGS, OFFSET_IN_H, PROBE_OF_UNRESOLVED
 
 
 class Track(NamedTuple):
@@ -31,6 +31,7 @@ class Track(NamedTuple):
     has_exact: Array  # whether any row has been exact
     has_noisy: Array
     exact_spread: Array  # the least innovation sd of an exact row, as a share of its terms: 1 at most, and 0 for none
+    exact_cancellation: Array  # the largest Σ |h K| of an exact row, where Σ h K is 1
 
 
 class Inherited(NamedTuple):
@@ -46,8 +47,8 @@ class Inherited(NamedTuple):
 def first_track(s: Series, unresolved: Array, zero: Array) -> Track:
     """The second probe starts at what a dense prior may hide. `zero` spans the batch."""
     mean = s.at("mean") + zero
-    columns = jnp.concatenate([mean, jnp.zeros_like(mean), jnp.zeros_like(mean) + jnp.sqrt(unresolved)], -1)
-    return Track(columns, jnp.abs(mean), zero, zero, zero, zero, zero != 0, zero != 0, zero)
+    columns = jnp.concatenate([mean, jnp.zeros_like(mean), jnp.zeros_like(mean) + PROBE_OF_UNRESOLVED * unresolved], -1)
+    return Track(columns, jnp.abs(mean), zero, zero, zero, zero, zero != 0, zero != 0, zero, zero + 1)
 
 
 def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Track, Array, Array]:
@@ -68,12 +69,15 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
         rounding = own + roundoff(y.dtype) * matmul(h_size, jnp.abs(mean))
         if rows.whitener is not None:
             rounding, by_rows = rounding + row_of(inherited.unseen, i), by_rows - row_of(inherited.absorbed, i)
+        # A rounding of this sign enlarges the probe's terms in the row. Nearly parallel rows must err in opposite ways.
+        growth = total(h.mT * K * (h.mT * (track.columns[..., 1:2] - K * by_rows)))
+        if rows.whitener is not None:
             slopes, left = row_of(rows.whitener.mT, i).mT, sd**2 * precision
-            absorbed, unseen = slopes * _with_sign_of(by_rows, (1 - left) * own), jnp.abs(slopes) * left * own
+            absorbed, unseen = slopes * _with_sign_of(growth, (1 - left) * own), jnp.abs(slopes) * left * own
             inherited = Inherited(inherited.absorbed + absorbed, inherited.unseen + unseen)
         noisy = sd != 0
         # Exact rows that all err one way only shift the state. The worst they can do is enlarge each innovation.
-        fed = jnp.where(noisy, _with_sign_of(by_rows, rounding), _with_sign_of(carried, -rounding))
+        fed = jnp.where(noisy, _with_sign_of(growth, rounding), _with_sign_of(carried, -rounding))
         spread = lax.rsqrt(jnp.maximum(precision * terms**2, 1))
         is_least = (spread < track.exact_spread) | (track.exact_spread == 0)
         innovations = jnp.concatenate([e, jnp.where(noisy, fed, 0) - by_rows, jnp.where(noisy, 0, fed) - carried], -1)
@@ -91,6 +95,7 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
             has_exact=track.has_exact | ~noisy,
             has_noisy=track.has_noisy | (noisy & observed),
             exact_spread=jnp.where(~noisy & (precision > 0) & is_least, spread, track.exact_spread),
+            exact_cancellation=jnp.maximum(track.exact_cancellation, jnp.where(noisy, 0, matmul(h_size, jnp.abs(K)))),
         )
         return (track, inherited), (gain[..., s.n :, :] * innovations, contradicts, is_blurred)
 
@@ -117,10 +122,16 @@ def predict(s: Series, track: Track, A: Array, drift: Array) -> Track:
     return track._replace(columns=columns, reach=jnp.maximum(track.reach, rounding / u))
 
 
+def reach_by_then(s: Series, last: Track, predicted: Array, smoothed: Array) -> Array:
+    """The reach of a smoothed state. A later state that is larger excuses nothing, unless exact rows determine both."""
+    by_then = jnp.maximum(jnp.abs(smoothed[..., :1]), jnp.abs(predicted[..., 2:]) / s.input_roundoff)
+    return jnp.where(last.has_exact, last.reach, jnp.minimum(by_then, last.reach))
+
+
 def rounding_fault(s: Series, track: Track, columns: Array, variances: Array, prior_is_unresolved: Array) -> Array:
     """Whether the probes in `columns` are small beside these variances."""
     u, sd = s.input_roundoff, jnp.sqrt(variances)
-    allowed, (_, by_rows, carried) = MAX_PROBE * sd, jnp.split(jnp.abs(columns), 3, -1)
+    allowed, (size, by_rows, carried) = MAX_PROBE * sd, jnp.split(jnp.abs(columns), 3, -1)
     spare = jnp.where(allowed > carried, allowed - carried, 0)
     rows_hold = (sd == 0) | (by_rows <= allowed + spare + NEGLIGIBLE_ROUNDINGS * u * track.reach)
     # What is carried may be off by a few roundings. Once its sd has died away below the rounding of the data, a
@@ -129,7 +140,9 @@ def rounding_fault(s: Series, track: Track, columns: Array, variances: Array, pr
     few, spread = FEW_ROUNDINGS * u, jnp.where(track.has_exact, track.exact_spread, 1)
     kept = jnp.minimum(few, u ** (1 / 3) * spread) * track.reach
     has_died = sd <= jnp.where(track.has_noisy, few, u ** (2 / 3)) * track.reach
-    has_digits = carried <= u ** (1 / 3) * track.reach * jnp.where(sd == 0, 1, spread)
+    # Nearly dependent exact rows magnify the terms, so a coordinate that they determine must keep digits of its own.
+    scale_if_known = jnp.maximum(size, track.reach / track.exact_cancellation**2)
+    has_digits = carried <= u ** (1 / 3) * jnp.where(sd == 0, scale_if_known, track.reach * spread)
     carried_holds = (carried <= allowed + kept) | (has_died & has_digits)
     return first_fault(
         (~every(rows_hold), _fault_of_rows(track)),

@@ -138,7 +138,8 @@ def _filter_step(
     inflation = f.inflation + _inflation(information, variances)
     # The smoother judges the rounding of the inputs by its own states. Here only the arithmetic must hold.
     u = roundoff(s.y.dtype) if smooth else s.input_roundoff
-    is_resolved = covariances.is_resolved(s, f.unresolved, rows, gains, jnp.where(has_exact, jnp.inf, variances))
+    beside_hidden = jnp.where(has_exact, jnp.inf, variances)
+    is_resolved, misses_variance = covariances.is_resolved(s, f.unresolved, rows, gains, beside_hidden)
     model_fault = first_fault(
         (~fits(s, covariances.finite_variances(filtered)) | ~every(jnp.isfinite(filtered.matrix**2)), Status.OVERFLOW),
         (gains.fault.max(0) != 0, gains.fault.max(0)),
@@ -174,7 +175,7 @@ def _filter_step(
         has_exact=has_exact,
         unresolved=jnp.zeros_like(f.unresolved) + process.unresolved,
         ignored=ignored,
-        log_sd=f.log_sd + gains.log_sd.sum(0),
+        log_sd=jnp.where(misses_variance, jnp.nan, f.log_sd + gains.log_sd.sum(0)),
         dof=f.dof + (gains.precision > 0).sum(0),
         flat_left=f.flat_left - (gains.variance == jnp.inf).sum(0),
         inflation=inflation,
@@ -198,7 +199,8 @@ def _smooth(
             (~fits(s, covariances.finite_variances(factor)) | ~fits(s, columns[..., :1]), Status.OVERFLOW),
             (~(inflation * s.input_roundoff**2 <= MAX_LEAK), Status.ILL_CONDITIONED),
         )
-        rounding_fault = means.rounding_fault(s, last.track, columns, variances, prior_is_unresolved)
+        track = last.track._replace(reach=means.reach_by_then(s, last.track, h.predicted, columns))
+        rounding_fault = means.rounding_fault(s, track, columns, variances, prior_is_unresolved)
         verdict = verdict.noting(t, model_fault, rounding_fault)
         return (z, z_factor, inflation, verdict), _states(s, columns, factor, variances, wanted)
 
