@@ -65,6 +65,11 @@ class Target:
         """Whether problems may be gathered or taken in turns, which would move a sharded batch."""
         return self.devices == 1 and not self.exporting
 
+    def over(self, batch: tuple[int, ...]) -> "Target":
+        """For a batch that may have shrunk to 1 along some axes."""
+        parts = tuple(count if size != 1 else 1 for count, size in zip(self.parts, batch, strict=True))
+        return dataclasses.replace(self, parts=parts)
+
     @property
     def has_float64(self) -> bool:
         return self.platform in ("cpu", "cuda", "rocm")

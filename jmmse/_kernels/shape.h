@@ -151,6 +151,9 @@ struct Shape {
   int row_by_row;     // whether the plan has a CPU start on kFewRowsPath
   int team;           // threads that work on one problem
 
+  // Of a product in cpu/row_products.h, whose result is prior_cols x m.
+  int inner, left_transposed, right_transposed;
+
   // Of a series. Its prior and a process noise that is not diagonal come as factors, whatever their form was.
   int steps, smooth;
   Form process_form;
@@ -165,6 +168,7 @@ struct Shape {
   JMMSE_INLINE constexpr bool varies(Slot slot) const { return varying >> slot & 1; }
   JMMSE_INLINE constexpr bool is_series() const { return has(kTransition); }
   JMMSE_INLINE constexpr bool is_routine() const { return has(kProjection) || has(kInformation); }
+  JMMSE_INLINE constexpr bool is_row_product() const { return inner > 0; }
   JMMSE_INLINE constexpr bool is_reverse() const { return has(kReverseStatus); }
   JMMSE_INLINE constexpr bool has_factor_prior() const { return prior_form == kFactor || prior_form == kTriangular; }
   JMMSE_INLINE constexpr bool has_dense_noise() const { return noise_form == kDense; }

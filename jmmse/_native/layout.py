@@ -69,6 +69,10 @@ class Layout(NamedTuple):
     only_evidence: bool = False
     row_by_row: bool = False
     team: int = 1
+    # Of a matrix product
+    inner: int = 0
+    left_transposed: bool = False
+    right_transposed: bool = False
     # Of a series
     steps: int = 0
     smooth: bool = False

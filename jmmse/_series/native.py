@@ -1,6 +1,5 @@
 """The recursion in the C++ kernel."""
 
-import dataclasses
 import math
 from collections.abc import Collection
 from typing import Any
@@ -29,12 +28,11 @@ def takes(s: Series, target: Target) -> bool:
 
 def run(s: Series, wanted: Collection[str], target: Target) -> Results:
     """The `wanted` results and the status."""
-    model_parts = tuple(k if size != 1 else 1 for k, size in zip(target.parts, s.model_batch, strict=True))
-    if model_parts != target.parts and (of_model := OF_MODEL & set(wanted)):
+    if target.over(s.model_batch) != target and (of_model := OF_MODEL & set(wanted)):
         # Every device needs the covariances of a model that they share, so each computes them, in a call with no data.
-        ones = (1,) * len(model_parts)
+        ones = (1,) * len(s.batch)
         blank = {k: jnp.zeros(ones + a.shape[-2:], a.dtype) for k in DATA if (a := getattr(s, k)) is not None}
-        covariances = run(s.replace(**blank), of_model, dataclasses.replace(target, parts=model_parts))
+        covariances = run(s.replace(**blank), of_model, target.over(s.model_batch))
         return covariances | run(s, set(wanted) - of_model, target)
     outputs = [describe_output(name, s) for name in sorted({*wanted, "status"})]
     results = _call(s, {}, {_native.output_slot(o.name): (o.shape(s.batch), o.dtype) for o in outputs}, target)

@@ -15,12 +15,15 @@ from .problem import EXTRAS, OF_MODEL, Form
 LARGE = 384
 # LAPACK factors fewer matrices than this faster than the kernel, whose lanes they would not fill.
 LAPACK_MATRICES = 8
+# The kernel is the faster on a batch of matrix products with up to this many multiply-adds each.
+SMALL_PRODUCT = 2**16
 # The gain form loses digits where the data determine a coordinate, and cannot take a flat one. So it is tried only
 # with this many coordinates for each row.
 WIDE = 1.25
 # The reduction solves for 4m coordinates, and is worth its two orthogonalisations where that is this share of n.
 REDUCED_SHARE = 0.5
-# Priors that are given variance by variance may differ only in scale. That is tried if it would save this factor.
+# A step that may settle nothing is tried if it would save this factor. Such are the guess that priors which are given
+# variance by variance differ only in scale, and a view's second try in float64.
 GUESS_ADVANTAGE = 8
 # A GPU gives a problem 32 threads at most. Beyond this many multiply-adds, plain JAX spreads it over the card.
 MAX_WARP_WORK = 2**24
@@ -182,7 +185,8 @@ def _retries(first: Step, job: Job, device: Device) -> tuple[Step, ...]:
     can_widen = job.is_single and device.has_float64 and first.sharing == Sharing.NOTHING and not first.in_double
     widened = (first._replace(in_double=True),) * can_widen
     if job.view_rows is not None:
-        return *widened, WITHOUT_VIEW
+        is_worth_compiling = cost(WITHOUT_VIEW, job, device) > GUESS_ADVANTAGE * cost(first, job, device)
+        return *widened * is_worth_compiling, WITHOUT_VIEW
     wait = costs.exchange_in_kernel(job)
     last = KERNEL if is_valid(KERNEL, job, device) and wait < WAIT_FOR_EXCHANGE else EXCHANGE
     last = REDUCTION if is_reducible(job) else last

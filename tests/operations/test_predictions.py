@@ -49,7 +49,10 @@ def textbook(args):
 def test_a_prediction(n):
     compiled = jax.jit(ours)
     for scale in 1.0, 1e6:
-        chex.assert_trees_all_close(compiled(arguments(n, scale)), textbook(arguments(n, scale)), rtol=2e-3, atol=1e-3)
+        found, expected = list(compiled(arguments(n, scale))), list(textbook(arguments(n, scale)))
+        sds = np.sqrt(expected[1][:, None] * expected[1][..., None])
+        chex.assert_trees_all_close(found.pop(2) / sds, expected.pop(2) / sds, atol=2e-4)
+        chex.assert_trees_all_close(found, expected, rtol=2e-3, atol=1e-3)
 
 
 @pytest.mark.slow

@@ -63,7 +63,15 @@ Schedule schedule_series(Job& job, Count most_threads) {
   return {std::move(stages), threads, lanes};
 }
 
+// Each problem fills the vectors by itself.
+Schedule schedule_row_products(const Job& job, Count most_threads) {
+  const Kernels& kernels = kernels_for(job.shape, kRoutinePath, true);
+  double work = 1.0 * job.arrays[kProjection].bytes / sizeof(float) * divide_up(job.shape.m, kernels.lanes);
+  return {{{kRoutinePath, &kernels}}, threads_for(work, most_threads), 1};
+}
+
 Schedule schedule(Job& job, Count most_threads) {
+  if (job.shape.is_row_product()) return schedule_row_products(job, most_threads);
   return job.shape.is_series() ? schedule_series(job, most_threads) : schedule_solve(job, most_threads);
 }
 

@@ -64,6 +64,7 @@ JMMSE_INLINE T throughout_team(T holds) {
 #include "../algorithm/paths.h"
 #include "../algorithm/few_rows.h"
 #include "routines.h"
+#include "row_products.h"
 // clang-format on
 
 template <class Method>
@@ -81,8 +82,9 @@ Count workspace(const Shape& shape, Path path, bool on_gpu) {
     if (path == kCarefulPath) return measure<Careful>(shape);
     if (path == kCarefulReversePath) return measure<CarefulReverse>(shape);
   }
+  if (shape.is_row_product()) return measure<RowProduct>(shape);
   if (path == kRoutinePath && shape.has(kInformation)) return measure<InverseRoot>(shape);
-  if (path == kRoutinePath) return shape.has(kY) ? measure<Products>(shape) : measure<MaskedSums>(shape);
+  if (path == kRoutinePath) return shape.has(kSignal) ? measure<Products>(shape) : measure<Times>(shape);
   if (path == kFewRowsPath || path == kWideFewRowsPath) return measure<FewRows>(shape);
   bool in_registers = on_gpu && shape.team == 1 && path == kFastPath;
   return shape.is_reverse() ? measure<FastReverse>(shape) : measure<Fast>(shape, in_registers);
@@ -106,14 +108,20 @@ bool run_fast(const Shape& shape, Group& group, void* memory) {
 }
 
 bool run(const Job& job, Path path, const Count* items, int count, void* memory, bool follows_another) {
+  if (job.shape.is_row_product()) {
+    Arena arena(static_cast<Real*>(memory));
+    RowProduct product(job.shape, arena);
+    for (int i = 0; !JMMSE_COMPLEX && i < count; ++i) product.run(job, items[i]);
+    return false;
+  }
   Group group(job, items, count, is_retry(path), follows_another);
   if constexpr (kHasCareful) {
     if (path == kCarefulPath) return run_method<Careful>(job.shape, group, memory), false;
     if (path == kCarefulReversePath) return run_method<CarefulReverse>(job.shape, group, memory), false;
   }
   if (path == kRoutinePath && job.shape.has(kInformation)) return run_method<InverseRoot>(job.shape, group, memory);
-  if (path == kRoutinePath && job.shape.has(kY)) return run_method<Products>(job.shape, group, memory);
-  if (path == kRoutinePath) return run_method<MaskedSums>(job.shape, group, memory);
+  if (path == kRoutinePath && job.shape.has(kSignal)) return run_method<Products>(job.shape, group, memory);
+  if (path == kRoutinePath) return run_method<Times>(job.shape, group, memory);
   if (path == kFewRowsPath || path == kWideFewRowsPath) return run_method<FewRows>(job.shape, group, memory);
   return job.shape.is_reverse() ? run_method<FastReverse>(job.shape, group, memory)
                                 : run_fast(job.shape, group, memory);

@@ -128,28 +128,32 @@ class Products {
   Matrix<Real> mask, number;
 };
 
-// The sums of a shared matrix's rows over the entries that each problem's mask keeps.
-class MaskedSums {
+// A shared matrix times each problem's y, or its mask.
+class Times {
  public:
-  JMMSE_INLINE MaskedSums(Shape shape, Arena& arena)
-      : mask(arena.take<Real>(shape.m)), kept(arena.take(shape.m)), sums(arena.take(shape.prior_cols)) {
-    if (!JMMSE_COMPLEX) kept.data = reinterpret_cast<Scalar*>(mask.data);
+  JMMSE_INLINE Times(Shape shape, Arena& arena)
+      : is_mask(shape.has(kMask)),
+        mask(arena.take<Real>(shape.m)),
+        column(arena.take(shape.m)),
+        product(arena.take(shape.prior_cols)) {
+    if (!JMMSE_COMPLEX) column.data = reinterpret_cast<Scalar*>(mask.data);
   }
 
   JMMSE_INLINE bool run(Group& group) {
     Count step = 0;
     do {
-      group.load_as<unsigned char>(kMask, mask);
-      if (JMMSE_COMPLEX) fill(kept, [&](int i, int) INLINED { return Scalar(mask(i)); });
-      times(Shared{group.model_array(kProjection), mask.rows}, kept, sums);
-      group.store(kProduct, sums);
+      is_mask ? group.load_as<unsigned char>(kMask, mask) : group.load(kY, column);
+      if (JMMSE_COMPLEX && is_mask) fill(column, [&](int i, int) INLINED { return Scalar(mask(i)); });
+      times(Shared{group.model_array(kProjection), column.rows}, column, product);
+      group.store(kProduct, product);
     } while (group.go_to_next_work(step));
     return false;
   }
 
  private:
+  const bool is_mask;
   Matrix<Real> mask;
-  Matrix<Scalar> kept, sums;
+  Matrix<Scalar> column, product;
 };
 
 // The lower triangular T with T Tᴴ M = I.

@@ -127,10 +127,12 @@ def is_resolved(s: Series, unresolved: Array, rows: Rows, gains: Gain, variances
     if not s.options.dense_process:
         return jnp.bool(True), jnp.bool(False)
 
-    def one_row(hidden: Array, row: tuple[Array, Gain]) -> tuple[Array, tuple[Array, Array]]:
+    def one_row(hidden: Array, row: tuple[Array, Gain]) -> tuple[Array, Any]:
         (h, h_size), gain = row_of((rows.H, rows.H_size), row[0]), row[1]
         shares = matmul(h, hidden)
-        is_missed = (gain.variance == 0) & ~every(jnp.abs(shares) <= zero_tolerance(s) * matmul(h_size, jnp.abs(hidden)))
+        is_missed = (gain.variance == 0) & ~every(
+            jnp.abs(shares) <= zero_tolerance(s) * matmul(h_size, jnp.abs(hidden))
+        )
         return hidden - gain.gain[..., : s.n, :] * shares, (total(shares**2) * gain.precision, is_missed)
 
     hidden, (seen, is_missed) = lax.scan(one_row, diagonal_matrix(unresolved), (jnp.arange(s.m), gains))

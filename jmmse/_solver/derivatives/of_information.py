@@ -13,7 +13,6 @@ from jax import Array
 
 from ..._base import (
     Results,
-    Target,
     abs2,
     adjoint,
     cholesky_tangent,
@@ -34,14 +33,11 @@ from .implied import Implied
 from .rule import Change, Explicit, Sensitivity, inner, tangents
 
 
-def linearise(
-    p: Problem, step: Step, request: Request, failed: Array, target: Target
-) -> tuple[Callable[[Results], Results], Array]:
+def linearise(p: Problem, step: Step, request: Request, failed: Array) -> tuple[Callable[[Results], Results], Array]:
     """The map from changes in inputs to those in results, and the problems for which it does not hold."""
     p = p.in_double() if step.in_double else p
     is_implied = step.sharing == Sharing.MODEL and has_noise_level(p) and "y" not in request.moving
-    of_data = {"chi2"} if is_implied else {"multiplier"}
-    wanted = set(request.wanted) - {"chi2", "log_evidence"} | of_data
+    wanted = request.wanted if is_implied else set(request.wanted) - {"chi2", "log_evidence"} | {"multiplier"}
     # Any change may need L⁻¹, so the prior is tested as if it moved.
     model, form, fitted, status = run_stages(p, step, Request(wanted, request.routines, {"prior"}))
     is_sound = form.is_accurate & model.usable
@@ -53,9 +49,11 @@ def linearise(
 
     theta, z = cleared(fitted.mean), narrow_like(form.penalty, p.H) * cleared(fitted.z)
     s = _sensitivity(p, model, form, is_sound)._replace(mean=theta, prior_multiplier=-z)
+    if step.sharing == Sharing.MODEL:
+        s = s._replace(on_data=request.routines.on_data)
     if is_implied:
         misfit = cleared(fitted.chi2) - total(abs2(z))
-        s = s._replace(multiplier=Implied.of(p, model, s, misfit, fitted.offset, failed | pending, target))
+        s = s._replace(multiplier=Implied.of(p, model, s, misfit, cleared(fitted.offset), ~(failed | pending)))
     else:
         s = s._replace(multiplier=Explicit(cleared(fitted.multiplier)))
 
@@ -90,7 +88,7 @@ def _sensitivity(p: Problem, model: Whitened, form: Information, is_sound: Array
     )
     fields = jax.tree.map(lambda a: jnp.where(is_sound, a, 0), fields)
     fields["dense_trace"] = None if noise.factor is None else dense_trace
-    return Sensitivity(**dict.fromkeys(Sensitivity._fields) | fields)
+    return Sensitivity(**dict.fromkeys(("mean", "multiplier", "prior_multiplier")) | fields)
 
 
 def _informed(form: Information) -> Array:

@@ -20,7 +20,18 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array
 
-from ..._base import Results, abs2, adjoint, density_power, diagonal, finite, hermitian, narrow_like, total
+from ..._base import (
+    Results,
+    abs2,
+    adjoint,
+    density_power,
+    diagonal,
+    diagonal_matrix,
+    finite,
+    hermitian,
+    narrow_like,
+    total,
+)
 from ..._base import linear_matmul as matmul
 from ..inputs import observed
 from ..problem import Form, Problem
@@ -32,22 +43,22 @@ class Multiplier(Protocol):
     @property
     def values(self) -> Array: ...
 
-    def pull(self, dH: Array) -> Array:
+    def pull(self, s: "Sensitivity", dH: Array) -> Array:
         """dHᴴλ."""
 
-    def through_noise(self, K: Array, dR: Array) -> tuple[Array, Array]:
-        """K dR λ and λᴴ dR λ."""
+    def through_noise(self, s: "Sensitivity", dR: Array) -> tuple[Array, Array]:
+        """-K dR λ and λᴴ dR λ."""
 
 
 class Explicit(NamedTuple):
     values: Array
 
-    def pull(self, dH: Array) -> Array:
-        return on_data(adjoint(dH), self.values)
+    def pull(self, s: "Sensitivity", dH: Array) -> Array:
+        return s.on_data(adjoint(dH), self.values)
 
-    def through_noise(self, K: Array, dR: Array) -> tuple[Array, Array]:
-        weighted = on_data(dR, self.values, may_be_diagonal=True)
-        return on_data(K, weighted), inner(self.values, weighted)
+    def through_noise(self, s: "Sensitivity", dR: Array) -> tuple[Array, Array]:
+        weighted = _times(dR, self.values, s.on_data)
+        return s.on_data(-s.gain, weighted), inner(self.values, weighted)
 
 
 class Sensitivity(NamedTuple):
@@ -66,6 +77,7 @@ class Sensitivity(NamedTuple):
     prior_multiplier: Array
     prior_precision: Array
     dense_trace: Any = None  # for dense noise, the function of dR that gives tr(Π dR)
+    on_data: Any = matmul  # `Routines.on_data`, if the model is shared
 
 
 class Change(NamedTuple):
@@ -87,7 +99,7 @@ class Change(NamedTuple):
         if "y" in changes:
             found["y"] = jnp.where(rows, changes["y"], 0)
         if "mean" in changes:
-            found["mean"] = on_data(s.Z, changes["mean"], may_be_diagonal=True)
+            found["mean"] = _times(s.Z, changes["mean"], s.on_data)
         if "H" in changes:
             found["H"] = jnp.where(rows, of_model["H"], 0)
         if "noise" in changes:  # K, λ and Π are 0 in a row that is not observed
@@ -96,7 +108,7 @@ class Change(NamedTuple):
             d_factor = jnp.where(flat, 0, of_model["prior"])
             if p.prior_form == Form.TRIANGULAR and slanted is not None:
                 found["Z"] = -matmul(s.Z, jnp.where(flat.mT & slanted, d_factor, 0))
-                found["mean"] = found.get("mean", 0) + on_data(found["Z"], finite(p.mean))
+                found["mean"] = found.get("mean", 0) + s.on_data(found["Z"], finite(p.mean))
             found["root"] = matmul(
                 s.Z, jnp.where(flat.mT, 0, d_factor) if p.prior_form == Form.TRIANGULAR else d_factor
             )
@@ -119,38 +131,33 @@ def tangents(s: Sensitivity, d: Change) -> Results:
     mean, cov = jnp.zeros_like(s.mean), jnp.zeros_like(C)
     chi2, log_det = jnp.zeros_like(total(s.mean).real), jnp.zeros_like(total(C).real)
     if d.y is not None:
-        mean += on_data(K, d.y)
+        mean += s.on_data(K, d.y)
         chi2 += 2 * inner(s.multiplier.values, d.y)
     if d.mean is not None:
-        mean += on_data(s.prior_gain, d.mean)
+        mean += s.on_data(s.prior_gain, d.mean)
         chi2 += 2 * inner(s.prior_multiplier, d.mean)
     for dX, gain, multiplier in (d.H, K, s.multiplier), (d.Z, s.prior_gain, Explicit(s.prior_multiplier)):
         if dX is not None:
-            gain_dX, pull = matmul(gain, dX), multiplier.pull(dX)
-            mean += on_data(C, pull) - on_data(gain_dX, s.mean)
+            gain_dX, pull = matmul(gain, dX), multiplier.pull(s, dX)
+            mean += s.on_data(C, pull) + s.on_data(-gain_dX, s.mean)
             cov -= 2 * matmul(gain_dX, C)
             chi2 -= 2 * inner(pull, s.mean)
             log_det += 2 * total((gain.mT * dX).real)
     if d.noise is not None:
-        shift, misfit = s.multiplier.through_noise(K, d.noise)
-        mean, chi2 = mean - shift, chi2 - misfit
+        shift, misfit = s.multiplier.through_noise(s, d.noise)
+        mean, chi2 = mean + shift, chi2 - misfit
         cov += matmul(K, _times(d.noise, adjoint(K)))
         log_det += inner(s.precision, d.noise) if s.dense_trace is None else s.dense_trace(d.noise)
     if d_prior is not None:
-        weighted = on_data(d_prior, s.prior_multiplier, may_be_diagonal=True)
-        mean -= on_data(s.prior_gain, weighted)
-        cov += matmul(s.prior_gain, _times(d_prior, adjoint(s.prior_gain)))
-        chi2 -= inner(s.prior_multiplier, weighted)
+        square = diagonal_matrix(d_prior) if d_prior.shape[-1] == 1 else d_prior
+        gain_d_prior = matmul(s.prior_gain, square)
+        mean += s.on_data(-gain_d_prior, s.prior_multiplier)
+        cov += matmul(gain_d_prior, adjoint(s.prior_gain))
+        chi2 -= inner(s.prior_multiplier, s.on_data(square, s.prior_multiplier))
         log_det += inner(diagonal(s.prior_precision) if d_prior.shape[-1] == 1 else s.prior_precision, d_prior)
 
     evidence = -density_power(C.dtype) * (chi2 + narrow_like(log_det, chi2))
     return {"mean": mean, "cov": hermitian(cov), "var": diagonal(cov), "chi2": chi2, "log_evidence": evidence}
-
-
-def on_data(matrix: Array, data: Array, may_be_diagonal: bool = False) -> Array:
-    """The product, in the precision of the data."""
-    matrix = narrow_like(matrix, data)
-    return _times(matrix, data) if may_be_diagonal else matmul(matrix, data)
 
 
 def inner(a: Array, b: Array) -> Array:
@@ -158,9 +165,9 @@ def inner(a: Array, b: Array) -> Array:
     return (jnp.conj(a) * b).real.sum((-2, -1), keepdims=True)
 
 
-def _times(matrix: Array, a: Array) -> Array:
+def _times(matrix: Array, a: Array, product: Any = matmul) -> Array:
     """For a square matrix, or its diagonal."""
-    return matrix * a if matrix.shape[-1] == 1 else matmul(matrix, a)
+    return narrow_like(matrix, a) * a if matrix.shape[-1] == 1 else product(matrix, a)
 
 
 def _within(Z: Array, a: Array) -> Array:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
-from jax import Array
+from jax import Array, lax
 
 from ..bound import Exposure
 from ..inputs import Noise
@@ -60,3 +60,8 @@ class Factored(Protocol):
 
     def precision(self, noise: Noise) -> Array:
         """The diagonal of S⁻¹."""
+
+
+def constant(leaf: Any) -> Any:
+    """A leaf of a factored model, with no derivative."""
+    return lax.stop_gradient(leaf) if isinstance(leaf, Array) else leaf

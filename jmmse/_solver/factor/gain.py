@@ -24,6 +24,7 @@ from ..._base import (
     norms,
     row_squares,
     total,
+    vanishing,
 )
 from ..bound import Exposure, inflation_by_data, offset_of, through_prior
 from ..inputs import Noise, is_regular
@@ -32,8 +33,8 @@ from ..model import Whitened, at_prior_mean
 from ..problem import Form, Problem
 from ..roots import is_semidefinite
 from ..thresholds import MAX_INFLATION
-from .form import Fitted, Request
-from .routines import SharedModel
+from .form import Fitted, Request, constant
+from .routines import Routines, SharedModel
 
 
 class _Rows(NamedTuple):
@@ -58,9 +59,9 @@ class _Rows(NamedTuple):
             return cls(model.white_H, model.white_H, scale, 1.0, False)
         return cls(model.H, model.H, scale, 1 / model.noise.sd, False)
 
-    def signal(self) -> Array:
+    def signal(self, routines: Routines) -> Array:
         weights = self.weights * jnp.ones((1, 1), self.left.real.dtype)
-        return self.scale * _between(self.left, self.right) * weights * weights.mT
+        return self.scale * _between(self.left, self.right, routines) * weights * weights.mT
 
     def is_in_range(self, p: Problem) -> Array:
         """Whether the terms that the product lost to underflow stay negligible once it is scaled."""
@@ -83,12 +84,13 @@ class Gain(NamedTuple):
     log_sd: Array  # half the log determinant of S
     inflation: Array  # (1, 1), by how much factoring S multiplies the arithmetic's errors
     is_accurate: Array
+    routines: Routines
 
     @classmethod
     def of(cls, p: Problem, model: Whitened, request: Request, exact: Any = False) -> "Gain":
         """Rows that are `exact` have 0 in place of the identity's 1."""
         P, rows = model.prior, _Rows.of(p, model)
-        signal = rows.signal()
+        signal = rows.signal(request.routines)
         S = signal + jnp.where(exact, 0, eye_like(signal))
         T = request.routines.inverse_root(S)
         inflation = (diagonal(S) * row_squares(T)).max(-2, keepdims=True)
@@ -101,11 +103,11 @@ class Gain(NamedTuple):
             prior_var, prior_cov = _moments(p, P, request.wants("cov"))
         else:
             left, right = _halves(p, P, p.view)
-            L, cross, weights = None, matmul(right, adjoint(rows.left)), rows.scale * rows.weights
+            L, cross, weights = None, request.routines.matmul(right, rows.left, True), rows.scale * rows.weights
             prior_var = (left * rows.scale * jnp.conj(right)).real.sum(-1, keepdims=True)
-            prior_cov = rows.scale * _between(left, right) if request.wants("cov", "factor") else None
+            prior_cov = rows.scale * _between(left, right, request.routines) if request.wants("cov", "factor") else None
         log_sd = _log_sd(lax.stop_gradient(T), signal)
-        form = cls(prior_var, prior_cov, L, cross, weights, signal, T, log_sd, inflation, is_accurate)
+        form = cls(prior_var, prior_cov, L, cross, weights, signal, T, log_sd, inflation, is_accurate, request.routines)
         return form._replace(is_accurate=is_accurate & rows.is_in_range(p) & form._keeps_digits(p, model, request))
 
     def _keeps_digits(self, p: Problem, model: Whitened, request: Request) -> Any:
@@ -156,7 +158,20 @@ class Gain(NamedTuple):
         return self.prior_cov - gram(self._pulled_by(self.T))
 
     def var(self) -> Array:
-        return self.prior_var - abs2(self._pulled_by(self.T)).sum(-1, keepdims=True)
+        """The data explain K S Kᴴ. At the gain K, 2 K Cᴴ - K S Kᴴ is stationary, so its derivative holds K fixed."""
+        fixed: Gain = jax.tree.map(constant, self)
+        root = fixed._pulled_by(fixed.T)
+        K = self.routines.matmul(root, fixed.T, adjoint_b=True)
+
+        def explained(C: Array, signal: Array, K: Array) -> Array:
+            return (
+                jnp.conj(lax.stop_gradient(K)) * (2 * C - self.routines.matmul(lax.stop_gradient(K), signal))
+            ).real.sum(-1, keepdims=True)
+
+        C = (self.cross if self.L is None else matmul(self.L, self.cross)) * (
+            self.weights * jnp.ones((1, 1), K.real.dtype)
+        ).mT
+        return self.prior_var - abs2(root).sum(-1, keepdims=True) - vanishing(explained, C, self.signal, K)
 
     def precision(self, noise: Noise) -> Array:
         return noise.masked(abs2(noise.unwhiten(self.T)).sum(-1, keepdims=True))
@@ -172,7 +187,7 @@ class Gain(NamedTuple):
         return Exposure(model.spread, through_prior(p.prior_form, inflation_by_data(model)))
 
     def _pulled_by(self, residuals: Array) -> Array:
-        pull = matmul(self.cross, self.weights * residuals)
+        pull = self.routines.matmul(self.cross, self.weights * residuals)
         return pull if self.L is None else matmul(self.L, pull)
 
 
@@ -188,8 +203,9 @@ def _halves(p: Problem, P: Array, X: Array) -> tuple[Array, Array]:
     return (A, A) if p.slack is None else (matmul(A, adjoint(P)) + matmul(X, hermitian(p.slack)), X)
 
 
-def _between(left: Array, right: Array) -> Array:
-    return gram(left) if left is right else hermitian(matmul(left, adjoint(right)))
+def _between(left: Array, right: Array, routines: Routines) -> Array:
+    product = routines.matmul(left, right, adjoint_b=True)
+    return product if left is right else hermitian(product)
 
 
 def _moments(p: Problem, P: Array, with_cov: bool) -> tuple[Array, Any]:

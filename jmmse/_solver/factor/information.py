@@ -108,7 +108,7 @@ class Information(NamedTuple):
         extras += ["residual"] * (request.wants("multiplier") or not is_white)
         mean, signal, explained, offset, t, residual = routines.products(shared, p.mean, p.y, extras=extras)
         T, penalty = narrow_like((self.T, self.penalty), p.H)
-        z: Any = matmul(T, t) if "projected" in extras else None
+        z: Any = routines.on_data(T, t) if "projected" in extras else None
         noise = narrow_like(model.noise, p.H)
         if not is_white:
             residual = noise.whiten(residual)
@@ -117,7 +117,8 @@ class Information(NamedTuple):
 
         def from_residuals() -> Array:
             to_z = shared._replace(projection=matmul(penalty * T, shared.projection))
-            return routines.misfit(shared, mean, p.y) + routines.squared_lengths(to_z, p.mean, p.y)[1]
+            of_prior = routines.squared_lengths(to_z, p.mean, p.y)[1] if z is None else total(penalty * abs2(z))
+            return routines.misfit(shared, mean, p.y) + of_prior
 
         chi2 = least_squares_chi2(signal, explained, from_residuals, p, request)
         return Fitted(mean, chi2, offset, noise.unwhiten(residual) if request.wants("multiplier") else None, z=z)

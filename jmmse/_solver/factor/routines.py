@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..._base import abs2, adjoint, cholesky, eye_like, lower_half, matmul, narrow_like, solve_lower, total
+from ..._base import abs2, adjoint, cholesky, eye_like, gram, lower_half, matmul, narrow_like, solve_lower, total
 from ..bound import offset_of
 from ..model import Whitened
 from ..problem import Problem
@@ -42,6 +42,19 @@ class Products(NamedTuple):
     offset: Any = None  # Σ lengths (|mean| + |μ|)
     projected: Any = None  # t, beside the mean
     residual: Any = None  # weights (y - H mean), or 0 if its squared length is not finite
+
+
+class Residuals(NamedTuple):
+    """y - Hθ, in parts. They are constants: no derivative reaches them."""
+
+    y: Array
+    H: Array
+    theta: Array
+    counts: Array  # (1, 1), false for a problem whose residuals are taken as 0
+    may_cancel_late: Array  # whether a sum of products with y, less the same with Hθ, keeps all but two digits
+
+    def formed(self) -> Array:
+        return jnp.where(self.counts, self.y - matmul(narrow_like(self.H, self.y), self.theta), 0)
 
 
 class Routines:
@@ -90,6 +103,15 @@ class Routines:
     def weighted_sums(self, terms: Array, rows: Array) -> Array:
         """`terms` (c, m), which problems share, summed under each one's own mask or weights."""
         return matmul(terms, rows.astype(terms.dtype))
+
+    def on_data(self, matrix: Array, data: Array | Residuals) -> Array:
+        """A model's matrix times a column of each of its problems, in the precision of those."""
+        columns = data.formed() if isinstance(data, Residuals) else data
+        return matmul(narrow_like(matrix, columns), columns)
+
+    def matmul(self, a: Array, b: Array, adjoint_b: bool = False) -> Array:
+        """a b or a bᴴ, which may be small and each model's own."""
+        return gram(a) if adjoint_b and a is b else matmul(a, adjoint(b) if adjoint_b else b)
 
     def inverse_root(self, M: Array) -> Array:
         """The lower triangular T with T Tᴴ M = I, which is not finite unless M is positive definite."""

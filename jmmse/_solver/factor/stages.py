@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ..._base import Results, adjoint, density_power, log_density, matmul, real_type, total
 from ..bound import verdict
@@ -17,7 +17,7 @@ from ..model import Whitened, load
 from ..plan import Method, Step
 from ..problem import Pending, Problem, as_solution_of
 from .design import Design
-from .form import Factored, Fitted, Request
+from .form import Factored, Fitted, Request, constant
 from .gain import Gain
 from .information import Information
 from .variations import Variations
@@ -56,13 +56,9 @@ def run_stages(p: Problem, step: Step, request: Request) -> Stages:
         factored = Design.of(p, variations, model, reference, request)
     fitted = factored.fit(p, model, request)
 
-    fixed_model, fixed, (_, chi2, offset, _, error, _) = jax.tree.map(_constant, (model, factored, fitted))
+    fixed_model, fixed, (_, chi2, offset, _, error, _) = jax.tree.map(constant, (model, factored, fitted))
     status = verdict(p, fixed_model, fixed.exposure(shared, fixed_model), offset, chi2, error)
     return Stages(model, factored, fitted, jnp.where(factored.is_accurate, status, jnp.int32(Pending.MODEL)))
-
-
-def _constant(leaf: Any) -> Any:
-    return lax.stop_gradient(leaf) if isinstance(leaf, Array) else leaf
 
 
 def _store(p: Problem, model: Whitened, factored: Factored, fitted: Fitted, request: Request) -> Results:

@@ -1,6 +1,5 @@
 """The solve in the kernel."""
 
-import dataclasses
 from collections.abc import Collection
 
 from ..._base import Results, Target
@@ -21,13 +20,10 @@ def solve(
 
     Given the `earlier` results of another path, it solves only the problems that their status leaves pending, in place.
     """
-    model_parts = tuple(k if size != 1 else 1 for k, size in zip(target.parts, p.model_batch, strict=True))
-    if model_parts != target.parts and (of_model := OF_MODEL & set(wanted)):
+    if target.over(p.model_batch) != target and (of_model := OF_MODEL & set(wanted)):
         # Every device needs the covariance of a model that they share, so each computes it, in a call with no data.
         of_models = earlier and earlier | {"status": status_of_models(p, earlier["status"])}
-        covariances = solve(
-            p.without_data(), of_model, dataclasses.replace(target, parts=model_parts), device, of_models
-        )
+        covariances = solve(p.without_data(), of_model, target.over(p.model_batch), device, of_models)
         return covariances | solve(p, set(wanted) - of_model, target, device, earlier)
     outputs = [describe_output(name, p) for name in sorted({*wanted, "status"})]
     shapes = {output_slot(o.name): (o.shape(p.batch), o.dtype) for o in outputs}

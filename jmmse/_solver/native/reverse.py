@@ -1,6 +1,5 @@
 """Reverse mode in the kernel, which gives each problem cotangents of its own."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -26,10 +25,8 @@ def cotangent(p: Problem, at: Solution, cotangents: Results, shapes: Shapes, tar
     model_shapes = {name: shape for name, shape in shapes.items() if name not in ("mean", "y")}
     if of_model and model_shapes:
         # The cotangent of a covariance that problems share counts once. It has failed if all of them have.
-        models = batch_of(of_model.values())
         all_failed = sum_to(at.status == 0, (*p.model_batch, 1, 1)) == 0
-        parts = tuple(k if size != 1 else 1 for k, size in zip(target.parts, models, strict=True))
-        at, target = at._replace(status=all_failed.astype(jnp.int32)), dataclasses.replace(target, parts=parts)
+        at, target = at._replace(status=all_failed.astype(jnp.int32)), target.over(batch_of(of_model.values()))
         for name, a in _in_turns(p.without_data(), at, of_model, model_shapes, target).items():
             results[name] += a
     return results

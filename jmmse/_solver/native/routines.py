@@ -1,6 +1,5 @@
 """The kernel's versions of some steps of the fast path, for the CPU."""
 
-import dataclasses
 import math
 from collections.abc import Collection
 from typing import Any
@@ -8,10 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from ..._base import Results, Target, batch_of, matmul, operands, real_type
-from ..._native import Layout, call
-from ..factor import Products, Routines, SharedModel
-from ..plan import LAPACK_MATRICES
+from ..._base import Results, Target, batch_of, matmul, narrow_like, operands, real_type, with_rank
+from ..factor import Products, Residuals, Routines, SharedModel
+from ..plan import LAPACK_MATRICES, SMALL_PRODUCT
+from . import products
+from .products import run_routine
 
 
 class KernelRoutines(Routines):
@@ -57,7 +57,7 @@ class KernelRoutines(Routines):
         batch = batch_of(args.values())
         shapes = {name: ((*batch, size, 1), y.dtype) for name, size in columns.items()}
         shapes |= {name: ((*batch, 1, 1), real_type(y.dtype)) for name in numbers}
-        return self._call(args, shapes, y, n=n, m=m, projected=k, shared=True)
+        return run_routine(self.target, args, shapes, y, n=n, m=m, prior_cols=k, shared=True)
 
     def residuals(self, weights: Array, y: Array, X: Array, t: Array) -> Array:
         if self.differentiated:
@@ -68,27 +68,27 @@ class KernelRoutines(Routines):
     def weighted_sums(self, terms: Array, rows: Array) -> Array:
         if not self._takes(rows):
             return super().weighted_sums(terms, rows)
-        (count, m), args = terms.shape[-2:], operands({"projection": terms, "mask": rows})
-        shapes = {"product": ((*batch_of(args.values()), count, 1), terms.dtype)}
-        return self._call(args, shapes, terms, m=m, projected=count, shared=True)["product"]
+        return products.times(self.target, terms, rows)
+
+    def on_data(self, matrix: Array, data: Array | Residuals) -> Array:
+        columns = data.y if isinstance(data, Residuals) else data
+        is_one = math.prod(matrix.shape[:-2]) == 1 < math.prod(columns.shape[:-2])
+        if not (is_one and self.target.is_one_device and matrix.size) or jnp.iscomplexobj(columns):
+            return super().on_data(matrix, data)
+        return products.on_data(self.target, with_rank(narrow_like(matrix, columns), columns.ndim), data)
+
+    def matmul(self, a: Array, b: Array, adjoint_b: bool = False) -> Array:
+        sides, count = (*a.shape[-2:], b.shape[-2 if adjoint_b else -1]), math.prod(a.shape[:-2])
+        is_small = min(sides) > 1 and math.prod(sides) <= SMALL_PRODUCT and count >= LAPACK_MATRICES
+        if not is_small or a.shape[:-2] != b.shape[:-2] or a.dtype != b.dtype or jnp.iscomplexobj(a):
+            return super().matmul(a, b, adjoint_b)
+        if adjoint_b and a is b:
+            return products.own_gram(self.target, a)
+        return products.of_own_matrices(self.target, adjoint_b, a, b)
 
     def _inverse_root(self, M: Array) -> Array:
         if math.prod(M.shape[:-2]) < LAPACK_MATRICES or not M.size:
             return super()._inverse_root(M)
-        return self._call({"information": M}, {"product": (M.shape, M.dtype)}, M, n=M.shape[-1])["product"]
-
-    def _call(
-        self,
-        args: dict[str, Array],
-        shapes: dict[str, Any],
-        like: Array,
-        n: int = 0,
-        m: int = 0,
-        projected: int = 0,
-        shared: bool = False,
-    ) -> Results:
-        is_single = jnp.finfo(like.dtype).bits == 32
-        layout = Layout(is_single, is_single, jnp.iscomplexobj(like), n, m, shared, prior_cols=projected)
-        batch = jnp.broadcast_shapes(*(shape[:-2] for shape, _ in shapes.values()))
-        parts = tuple(count if size != 1 else 1 for count, size in zip(self.target.parts, batch, strict=True))
-        return call(layout, args, shapes, dataclasses.replace(self.target, parts=parts))
+        return run_routine(self.target, {"information": M}, {"product": (M.shape, M.dtype)}, M, n=M.shape[-1])[
+            "product"
+        ]

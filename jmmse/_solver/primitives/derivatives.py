@@ -147,7 +147,7 @@ def _differentiable(
 
     if step.method == Method.INFORMATION and not (step.has_design or EXTRAS & wanted or Job.of(p, ()).has_low_rank):
         request = Request(wanted, routines_for(d.device, target), shapes.keys())
-        linear, pending = linearise(spanning_slack(p).replace(slack=None), step, request, at.status != 0, target)
+        linear, pending = linearise(spanning_slack(p).replace(slack=None), step, request, at.status != 0)
         return lambda changes: as_outputs(linear(changes), pending), jax.tree.map(jnp.zeros_like, primals)
 
     def solver(other: Problem, wanted: Collection[str]) -> Results:

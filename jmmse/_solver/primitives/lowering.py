@@ -1,6 +1,5 @@
 """A value, by the steps of its plan."""
 
-import dataclasses
 from collections.abc import Collection
 from functools import partial
 
@@ -34,7 +33,7 @@ def _solve(
     if factor_apart:
         wanted -= {"factor"}
         models = p.without_data().replace(fast_only=False)
-        apart["factor"] = (earlier or _solve(models, {"factor"}, _over(models, target), implementation))["factor"]
+        apart["factor"] = (earlier or _solve(models, {"factor"}, target.over(models.batch), implementation))["factor"]
     earlier = earlier and {name: earlier[name] for name in {*wanted, "status"}}
     return _by_steps(steps, device, named(implementation), wanted, p, target, earlier) | as_solution_of(p, apart)
 
@@ -51,7 +50,7 @@ def _by_steps(
 ) -> Results:
     def solver(other: Problem, wanted: Collection[str]) -> Results:
         chosen = implementation or (PREFER_KERNEL if is_retry else None)
-        return _solve(other.replace(fast_only=False), wanted, _over(other, target), chosen)
+        return _solve(other.replace(fast_only=False), wanted, target.over(other.batch), chosen)
 
     first, later = steps[0], steps[1:]
     if first == KERNEL:
@@ -65,10 +64,3 @@ def _by_steps(
         return results
     retry = partial(_by_steps, later, device, implementation, wanted, is_retry=True)
     return with_pending_solved(retry, p, results, target, later[0])
-
-
-def _over(p: Problem, target: Target) -> Target:
-    """`target`, for a batch that may have shrunk to 1 along some axes."""
-    return dataclasses.replace(
-        target, parts=tuple(k if n != 1 else 1 for k, n in zip(target.parts, p.batch, strict=True))
-    )
