@@ -241,9 +241,9 @@ def gated_tracks(tracks: int, steps: int) -> Job:
         def step(belief: Gaussian, y: Array) -> Any:
             belief = belief.affine(A, noise=0.01)
             H, innovation = linearised(belief.mean, y)
-            is_plausible = innovation**2 < 16 * belief.affine(H, noise=1.0).var
-            y = innovation + (H * belief.mean[:, None]).sum(-1)
-            return posterior(belief, H, y, noise=1.0, mask=is_plausible)[0], None
+            expected = belief.affine(H, noise=1.0)
+            is_plausible = innovation**2 < 16 * expected.var
+            return posterior(belief, H, expected.mean + innovation, noise=1.0, mask=is_plausible)[0], None
 
         last, _ = lax.scan(step, Gaussian(jnp.zeros(4), 0.1).expand((tracks,)), y)
         return last.mean.mean(0), last.var.mean(0)

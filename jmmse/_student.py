@@ -67,20 +67,17 @@ class StudentT(Pytree):
         return jnp.broadcast_to(self._unscaled.mean, (*self.batch_shape, self._size))
 
     @property
-    @jit
     def stderr(self) -> Array:
         """The standard error of each coordinate, ``(..., n)``: the scale of its t distribution."""
-        return _times(self._unscaled.std, self._sd[..., None])
+        return _stderr(self, self._unscaled._summaries)
 
     @property
-    @jit
     def cov(self) -> Array:
         """The estimated covariance that least squares reports, ``(..., n, n)``, with `stderr` squared on its diagonal.
 
         That of the t distribution is larger by dof / (dof - 2).
         """
-        sd = self._sd[..., None, None]
-        return _times(_times(self._unscaled.cov, sd), sd)
+        return _cov(self, self._unscaled._summaries)
 
     @property
     @jit
@@ -114,7 +111,7 @@ class StudentT(Pytree):
 
         If complex, they bound the real and the imaginary part, each with that probability.
         """
-        return _interval(self, t_quantile(*_tails_and_dof(self, tail_of(level))))
+        return _interval(self, self.stderr, t_quantile(*_tails_and_dof(self, tail_of(level))))
 
     def affine(self, A: Any, b: Any = None, noise: Any = None) -> "StudentT":
         """The distribution of Aθ + b + w: a contrast, a fitted curve or, with noise, new data.
@@ -179,17 +176,28 @@ def _times(a: Array, factor: Array) -> Array:
     return jnp.where(jnp.isnan(factor), jnp.nan, value)
 
 
-def _p_value(t: StudentT, as_log: bool) -> Array:
-    """The tail is a step apart, so that it need not be compiled for each shape."""
-    if jnp.issubdtype(t._unscaled._dtype, jnp.complexfloating):
-        return _complex_tail(*_statistic(t), as_log)
-    return (log_t_tails if as_log else t_tails)(*_statistic(t))
+@jit
+def _stderr(t: StudentT, summaries: Any) -> Array:
+    return _times(t._unscaled._with_summaries(summaries).std, t._sd[..., None])
 
 
 @jit
-def _statistic(t: StudentT) -> tuple[Array, Array]:
+def _cov(t: StudentT, summaries: Any) -> Array:
+    sd = t._sd[..., None, None]
+    return _times(_times(t._unscaled._with_summaries(summaries).cov, sd), sd)
+
+
+def _p_value(t: StudentT, as_log: bool) -> Array:
+    """The tail is a step apart, so that it need not be compiled for each shape."""
+    if jnp.issubdtype(t._unscaled._dtype, jnp.complexfloating):
+        return _complex_tail(*_statistic(t, t.stderr), as_log)
+    return (log_t_tails if as_log else t_tails)(*_statistic(t, t.stderr))
+
+
+@jit
+def _statistic(t: StudentT, stderr: Array) -> tuple[Array, Array]:
     """|t|, or its square if it is complex, and the degrees of freedom."""
-    mean, stderr = t.mean, t.stderr
+    mean = t.mean
     spread = (stderr > 0) & (stderr < jnp.inf)
     ratio = finite(mean) / jnp.where(spread, stderr, 1)
     size = abs2(ratio) if jnp.iscomplexobj(ratio) else jnp.abs(ratio)
@@ -229,9 +237,9 @@ def _tails_and_dof(t: StudentT, tail: Array) -> tuple[Array, Array]:
 
 
 @jit
-def _interval(t: StudentT, quantile: Array) -> tuple[Array, Array]:
+def _interval(t: StudentT, stderr: Array, quantile: Array) -> tuple[Array, Array]:
     mean, parts = t.mean, 2 * density_power(t._unscaled._dtype)
-    reach = _times(t.stderr, quantile[..., None] / math.sqrt(parts))
+    reach = _times(stderr, quantile[..., None] / math.sqrt(parts))
     reach = jax.lax.complex(reach, reach) if jnp.iscomplexobj(mean) else reach
     return mean - reach, mean + reach
 

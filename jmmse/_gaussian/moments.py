@@ -23,7 +23,7 @@ def mapped(mean: Array, cov: Cholesky, A: Array, like: Array) -> Moments:
     A, k = A.astype(like.dtype), A.shape[-2]
     lazy = Mapped._from_fields(A, cov, jnp.zeros((1, 1), real_type(A.dtype)))
     # To look for flat directions and failures row by row costs several times what the variances do.
-    is_unusual = anywhere(~jnp.isfinite(cov.factor)) | anywhere(~jnp.isfinite(A))
+    is_unusual = anywhere(~jnp.isfinite(lax.stop_gradient(cov.factor.sum() + A.sum())))
     var = lax.cond(is_unusual, jax.checkpoint(lambda: lazy._variances(k)), lambda: lazy._finite_variances())
     return product(A, mean[..., None].astype(A.dtype))[..., 0], Solution(var=var, cov=lazy._matrix(k))
 

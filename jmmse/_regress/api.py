@@ -3,13 +3,14 @@
 from typing import Any
 
 from .._arguments import COORDINATES, check_implementation
+from .._base import is_traced
 from .._deferral import in_two_steps
 from .._gaussian import Gaussian
 from .._info import Info, raise_if_known
 from .._observations import count_columns, observations
 from .._solver import Status
 from .._student import StudentT
-from .steps import finish, start
+from .steps import finish, start, with_summaries
 
 CAUSES = {
     Status.UNDETERMINED: "the observations do not determine every coefficient and leave one over to measure the "
@@ -62,7 +63,11 @@ def regress(
     check_implementation(implementation)
     n, batch = (count_columns(H), ()) if prior is None else (prior._size, prior.batch_shape)
     data = observations(n, batch, H, y, noise, mask, prior)
-    post, info, all_ok = in_two_steps(start, finish, (prior, data, implementation), check)
+    if is_traced((prior, data)):
+        (post, info, all_ok), summaries = with_summaries(prior, data, implementation)
+        post._unscaled._with_summaries(summaries)
+    else:
+        post, info, all_ok = in_two_steps(start, finish, (prior, data, implementation), check)
     if check:
         raise_if_known(info, all_ok, CAUSES)
     return post._with_labels(data.labels.of(COORDINATES)), info

@@ -1,5 +1,6 @@
 """The solve at σ = 1, for data whose σ may be far from that."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -31,7 +32,7 @@ def at_any_scale(p: Problem, first: Solution, implementation: str | None) -> tup
         s = s._replace(mean=s.mean * unit)
         return Solution(*(None if a is None else b for a, b in zip(first, s, strict=True))), unit
 
-    return lax.cond(anywhere(retry), again, lambda: (first, jnp.ones_like(first.chi2)))
+    return lax.cond(anywhere(retry), jax.checkpoint(again), lambda: (first, jnp.ones_like(first.chi2)))
 
 
 def log_peak(p: Problem, s: Solution, implementation: str | None) -> Array:
@@ -43,7 +44,7 @@ def log_peak(p: Problem, s: Solution, implementation: str | None) -> Array:
     def from_model() -> Array:
         return jnp.where(lost, solve(p.without_data(), implementation or PREFER_KERNEL).log_evidence, peak)
 
-    return lax.cond(anywhere(lost), from_model, lambda: peak)
+    return lax.cond(anywhere(lost), jax.checkpoint(from_model), lambda: peak)
 
 
 def row_weights(p: Problem) -> Array:

@@ -90,7 +90,8 @@ class _Regression(NamedTuple):
         noise_sd, dof = (jnp.where(s.status == 0, a, jnp.nan)[..., 0, 0] for a in (noise_sd, dof))
         s = as_results_of(self.posed.problem, s)
         info = Info._from_solution(s)
-        return StudentT._from_fields(Gaussian._from_solution(s), noise_sd, dof), info, info.ok.all()
+        unscaled = Gaussian._from_solution(s)._with_summaries(Solution(cov=s.cov, var=s.var))
+        return StudentT._from_fields(unscaled, noise_sd, dof), info, info.ok.all()
 
 
 @partial(jit, static_argnames=("implementation", "fast_only"))
@@ -102,6 +103,14 @@ def start(prior: Prior, data: Observations, implementation: str | None, fast_onl
         return regression.full_outcome(first, implementation)
     rest = first._replace(mean=None, factor=None, slack=None, cov=None)
     return *regression.quick_outcome(first, implementation), rest
+
+
+@partial(jit, static_argnames="implementation")
+def with_summaries(prior: Prior, data: Observations, implementation: str | None) -> tuple[Outcome, Solution]:
+    """For a trace, where the factor is then not computed unless it is read."""
+    regression = _Regression.of(prior, data)
+    outcome = regression.full_outcome(solve(regression.posed.problem, implementation), implementation)
+    return outcome, outcome[0]._unscaled._summaries
 
 
 @partial(jit, static_argnames="implementation")

@@ -30,7 +30,7 @@ Schedule schedule_solve(Job& job, Count most_threads) {
   for (Path path : paths_for(s)) stages.push_back({path, &kernels_for(s, path, problems > 1)});
   int lanes = kernels_for(s, kFastPath, problems > 1).lanes;
 
-  double per_problem = 50 + 5.0 * s.n * (s.m + s.n), per_model = 1.0 * s.n * s.n * (s.m + s.n);
+  double per_problem = 50 + 5.0 * s.n * (s.m + s.n), per_model = 600 + 1.0 * s.n * s.n * (s.m + s.n);
   if (s.has(kProjection)) per_problem = 50 + (4.0 + s.prior_cols) * (s.m + s.n), per_model = 0;
   if (s.has_dense_noise()) per_problem += 1.0 * s.m * s.m, per_model += 1.0 * s.m * s.m * (s.m / 6 + s.n);
   double work = (problems * per_problem + job.models * per_model) / lanes * (s.is_reverse() ? 4 : 1);

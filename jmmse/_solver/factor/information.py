@@ -58,10 +58,9 @@ class Information(NamedTuple):
         penalty = (~model.flat[..., : A.shape[-1], :]).astype(model.spread.dtype)
         information = matmul(adjoint(A), A)
         T = request.routines.inverse_root(information + diagonal_matrix(penalty))
-        step, kept = _less_identity(T, information, penalty) if wants_factor and not moving else (T, False)
-        root = (L * step if is_diagonal else matmul(L, step)) + jnp.where(
-            kept, diagonal_matrix(L) if is_diagonal else L, 0
-        )
+        may_be_chained = wants_factor and not moving and p.prior_form == Form.TRIANGULAR
+        step, kept = _less_identity(T, information, penalty) if may_be_chained else (T, False)
+        root = L * step if is_diagonal else matmul(L, step) + jnp.where(kept, L, 0)
 
         inflation = (diagonal(information) + penalty) * row_squares(T)
         is_accurate &= every(inflation <= MAX_INFLATION * p.headroom) & every(row_squares(root) < in_range(p)[0])
