@@ -22,6 +22,7 @@ from .._base import (
     operands,
     product,
     ratio_or_zero,
+    row_squares,
     total,
 )
 from .._covariance import Cholesky, Covariance, Dense, Diagonal
@@ -97,7 +98,7 @@ class _Conditioning(NamedTuple):
     def vetted(self, quick: Solution) -> Solution:
         """The `quick` solution, pending for each problem that it has not settled."""
         p, bad_data = self.p, quick.status == Status.INVALID_Y
-        solved = self._has_model(quick) & (quick.status == 0)
+        solved = _has_model(quick) & (quick.status == 0)
         if not self.exact:  # that route sees only the values less their mean, and so not how they were rounded
             rounding = jnp.where(observed(p), ratio_or_zero(abs2(p.y * p.input_roundoff), p.noise), 0)
             solved &= total(rounding) <= MAX_MEAN_SHIFT**2
@@ -110,7 +111,7 @@ class _Conditioning(NamedTuple):
 
     def with_fallback(self, quick: Solution) -> Solution:
         """A vetted solution, with `as_prior` for the problems that are pending, if there are any."""
-        has_model, settled = self._has_model(quick), quick.status >= 0
+        has_model, settled = _has_model(quick), quick.status >= 0
 
         def fallback() -> Solution:
             # With their observations masked, the settled models stay off the solver's slow path.
@@ -124,11 +125,10 @@ class _Conditioning(NamedTuple):
         # A gradient would otherwise fill every intermediate result of the branch with zeros, when it does not run.
         return lax.cond(anywhere(~settled), jax.checkpoint(fallback), lambda: quick)
 
-    def _has_model(self, quick: Solution) -> Array:
-        """Noise that is added to a far larger variance has lost its digits."""
-        rest = self.split.rest
-        floor = 0 if self.exact else self.p.input_roundoff**0.5 * self.p.prior[..., rest, rest, None].real
-        return every(diagonal(quick.factor) ** 2 > floor)
+
+def _has_model(quick: Solution) -> Array:
+    """A quick route leaves a factor of 0 or NaN where it has not settled the model."""
+    return every(row_squares(quick.factor) > 0)
 
 
 @partial(jit, static_argnames=("exact", "implementation", "fast_only"))
@@ -148,6 +148,9 @@ def start(
         quick = _by_schur_complement(c.p, jnp.concatenate([index, c.split.rest]))
     else:
         quick = _joint_as_noise(c.p, c.split, trend, exact, implementation)
+        # Noise that is added to a far larger variance has lost its digits.
+        floor = 0 if exact else c.p.input_roundoff**0.5 * c.p.prior[..., c.split.rest, c.split.rest, None].real
+        quick = quick._replace(factor=jnp.where(every(diagonal(quick.factor) ** 2 > floor), quick.factor, 0))
     return as_outcome(c.vetted(quick) if fast_only else as_results_of((c.p, trend), c.with_fallback(c.vetted(quick))))
 
 

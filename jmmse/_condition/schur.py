@@ -1,7 +1,7 @@
 """Conditioning a large covariance matrix, by one Cholesky factorisation in float64.
 
 With the given coordinates x first, and their noise added, the factor is [[G, 0], [B, F]]. The others then have the
-mean μ_z + B G⁻¹(values - μ_x) and the factor F.
+mean μ_z + B G⁻¹(values - μ_x), and F is a factor of the Schur complement C_zz - B Bᴴ.
 """
 
 import dataclasses
@@ -22,23 +22,37 @@ from .._base import (
     density_power,
     diagonal,
     diagonal_matrix,
+    eigh,
     every,
     eye_like,
     finite,
+    gram,
     hermitian,
     in_float64,
     log_density,
     matmul,
     norms,
+    only_tangent,
     operands,
+    ratio_or_zero,
     real_type,
     roundoff,
+    row_squares,
     solve_adjoint,
     solve_lower,
     stack,
     total,
 )
-from .._solver import FAST_MARGIN, MAX_MEAN_SHIFT, MAX_SD_CHANGE, Solution, Status, is_symmetric
+from .._solver import (
+    FAST_MARGIN,
+    MAX_MEAN_SHIFT,
+    MAX_SD_CHANGE,
+    RANK_ROUNDINGS,
+    Solution,
+    Status,
+    is_symmetric,
+    triangularize,
+)
 
 
 class OrderedJoint(NamedTuple):
@@ -57,13 +71,12 @@ def schur_complement(joint: OrderedJoint) -> Solution:
     size, real = joint.cov.shape[-1] - joint.values.shape[-2], real_type(dtype)
     models, batch = batch_of([joint.cov, joint.noise, joint.observed]), batch_of(joint)
     outputs = (
-        Output.over("factor", models, (size, size), dtype),
+        *(Output.over(name, models, (size, size), dtype) for name in ("factor", "slack")),
         Output.over("mean", batch, (size, 1), dtype),
         Output.over("status", batch, (1, 1), jnp.int32),
         *(Output.over(name, batch, (1, 1), real) for name in ("log_evidence", "chi2", "dof")),
     )
-    results = in_float64(_Conditional(dtype), joint, outputs)
-    return Solution(**results, slack=jnp.zeros_like(results["factor"]))
+    return Solution(**in_float64(_Conditional(dtype), joint, outputs))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,20 +88,22 @@ class _Conditional:
         used = stack(observed, jnp.ones((n - k, 1), bool))
         noise = stack(jnp.where(observed, joint.noise, 0), jnp.zeros((n - k, 1), joint.noise.dtype))
         cov = jnp.where(used & used.mT, joint.cov, eye_like(joint.cov))
-        whole = cholesky(hermitian(cov) + diagonal_matrix(noise))
-        is_valid = is_symmetric(cov) & every(noise >= 0) & every(jnp.isfinite(diagonal(whole)))
-        whole = jnp.where(is_valid, whole, eye_like(whole))
-        G, B, F = whole[..., :k, :k], whole[..., k:, :k], whole[..., k:, k:]
+        whole = hermitian(finite(cov)) + diagonal_matrix(finite(noise))
+        spread, G = jnp.sqrt(diagonal(cov) + noise), cholesky(whole[..., :k, :k])
+        is_valid = is_symmetric(cov) & every(noise >= 0) & every(jnp.isfinite(spread)) & every(diagonal(G) > 0)
+        G = jnp.where(is_valid, G, eye_like(G))
+        B = adjoint(solve_lower(G, whole[..., :k, k:]))
+        F, slack, dropped = _semidefinite_factor(whole[..., k:, k:] - gram(B))
 
         innovation = jnp.where(observed, joint.values - joint.mean[..., :k, :], 0)
         white = solve_lower(G, finite(innovation))
         chi2, dof = total(abs2(white)), total(observed)
-        spread = jnp.sqrt(diagonal(cov) + noise)
-        model_holds, data_hold = self._survives_rounding(*lax.stop_gradient((joint, G, B, F, spread, white)))
+        model_holds, data_hold = self._survives_rounding(*lax.stop_gradient((joint, G, B, F, dropped, spread, white)))
         is_finite = every(jnp.isfinite(innovation)) & every(jnp.isfinite(joint.mean[..., k:, :]))
         return {
             "mean": joint.mean[..., k:, :] + matmul(B, white),
             "factor": jnp.where(is_valid & model_holds, F, 0),
+            "slack": slack,
             "log_evidence": log_density(chi2, total(jnp.log(diagonal(G))), dof, density_power(cov.dtype)),
             "chi2": chi2,
             "dof": dof,
@@ -96,14 +111,15 @@ class _Conditional:
         }
 
     def _survives_rounding(
-        self, joint: OrderedJoint, G: Array, B: Array, F: Array, spread: Array, white: Array
+        self, joint: OrderedJoint, G: Array, B: Array, F: Array, dropped: Array, spread: Array, white: Array
     ) -> tuple[Array, Array]:
         """The bounds of the solver's rounding.py, for the model and for each set of data."""
         u = roundoff(self.given) * (FAST_MARGIN if self.given == G.dtype else 1)
         given_spread, own_spread = jnp.split(spread, [G.shape[-1]], -2)
         gain, sd = jnp.abs(solve_adjoint(G, adjoint(B))).mT, norms(F)
         reach = own_spread + matmul(gain, given_spread)
-        model_holds = every(u * reach**2 <= 2 * MAX_SD_CHANGE * sd**2)
+        model_holds = every(u * reach**2 + dropped <= 2 * MAX_SD_CHANGE * sd**2)
+        model_holds &= every(dropped <= RANK_ROUNDINGS * u * spread.shape[-2] ** 0.5 * reach**2)  # or it is indefinite
         model_holds &= u * total((given_spread / diagonal(G)) ** 2) <= MAX_SD_CHANGE  # the log determinant
 
         multiplier = jnp.abs(solve_adjoint(G, white))
@@ -112,3 +128,23 @@ class _Conditional:
         data_hold = every(u * (reach * pull + matmul(gain, sizes)) <= MAX_MEAN_SHIFT * sd)
         data_hold &= u * (pull**2 + 2 * total(multiplier * sizes)) <= jnp.maximum(MAX_SD_CHANGE * chi2, 1)
         return model_holds, data_hold & (chi2 < jnp.finfo(self.given).max)
+
+
+def _semidefinite_factor(S: Array) -> tuple[Array, Array, Array]:
+    """A triangular factor, its slack, and the variances that it adds to those of S.
+
+    Under a smooth kernel, rounding leaves S eigenvalues just below 0. They are taken as 0.
+    """
+    F = cholesky(S)
+    is_definite = every(diagonal(F) > 0)
+
+    def from_eigenvectors() -> tuple[Array, Array]:
+        sd = jnp.sqrt(jnp.abs(diagonal(lax.stop_gradient(S))))
+        values, vectors = eigh(ratio_or_zero(ratio_or_zero(lax.stop_gradient(S), sd), sd.mT))
+        kept, dropped = (sd * vectors * jnp.sqrt(jnp.maximum(sign * values, 0)).mT for sign in (1, -1))
+        return triangularize(kept), row_squares(dropped)
+
+    root, dropped = lax.cond(
+        is_definite.all(), lambda: (jnp.zeros_like(S), jnp.zeros_like(diagonal(S))), from_eigenvectors
+    )
+    return jnp.where(is_definite, F, root), jnp.where(is_definite, 0, only_tangent(S)), dropped

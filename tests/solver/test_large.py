@@ -1,6 +1,7 @@
 """Large hard problems, whose careful path runs on LAPACK."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -8,6 +9,8 @@ from reference import draw, gain_form, narrow
 
 import jmmse
 from jmmse import Diagonal, Factor, Gaussian, Status
+from jmmse._condition.routes import start
+from jmmse._observations import Observations
 from jmmse._solver.plan import LARGE
 
 pytestmark = pytest.mark.slow
@@ -88,11 +91,38 @@ def test_kriging_from_many_sites_with_gaps_a_failure_and_a_gradient():
 def test_an_eager_call_falls_back_when_a_large_joint_is_singular():
     rng, k = np.random.default_rng(0), 20
     F, values = rng.integers(-3, 4, (N, 30)).astype(float), draw(rng, k)
-    for lift in 1.0, 0.0:
-        C = F @ F.T + lift * np.eye(N)
-        rest, info = jmmse.condition(Gaussian(np.zeros(N), C), range(k), values, noise=0.5)
-        mean, cov, log_evidence = gain_form(np.zeros(N), C, np.eye(k, N), values, 0.5 * np.eye(k))
+    F[0] = 0
+    for lift, noise in (1.0, np.full(k, 0.5)), (0.0, np.r_[0, np.full(k - 1, 0.5)]):
+        C, values[0] = F @ F.T + lift * np.eye(N), 0
+        rest, info = jmmse.condition(Gaussian(np.zeros(N), C), range(k), values, noise=jmmse.Diagonal(noise))
+        seen = np.flatnonzero(noise)
+        mean, cov, log_evidence = gain_form(np.zeros(N), C, np.eye(N)[seen], values[seen], np.diag(noise[seen]))
         assert_posterior((rest, info), (mean[k:], cov[k:, k:], log_evidence), 1e-8)
+
+
+def test_kriging_with_a_smooth_kernel_needs_no_fallback():
+    """Its Schur complement has eigenvalues just below 0. One that is further below is no covariance."""
+    rng, k = np.random.default_rng(0), 100
+    x = rng.random(N)
+    values, squares = np.sin(9 * x[:k]), (x[:, None] - x) ** 2
+
+    def textbook(scale):
+        K = jnp.exp(-squares / scale)
+        gain = jnp.linalg.solve(K[:k, :k] + 0.1 * np.eye(k), K[:k, k:]).T
+        return gain @ values, jnp.diag(K[k:, k:] - gain @ K[:k, k:])
+
+    def quickly(scale, lift=0.0):
+        K = (jnp.exp(-squares / scale) + lift * np.diag(np.arange(N) >= k)).astype("f")
+        data = Observations(np.empty((k, 0), bool), values.astype("f"), jmmse.Isotropic(np.float32(0.1)), ())
+        return start(Gaussian(np.zeros(N, "f"), K), np.arange(k), data, None, False, None, fast_only=True)[:2]
+
+    def ours(scale):
+        rest = quickly(scale)[0]
+        return rest.mean, rest.var
+
+    assert quickly(0.02)[1].ok and not quickly(0.02, -1e-4)[1].ok
+    for found, expected in zip(*(jax.tree.leaves(jax.jvp(f, (0.02,), (0.02,))) for f in (ours, textbook)), strict=True):
+        assert_allclose(found, expected, rtol=2e-3, atol=2e-5)
 
 
 def test_hard_problems_among_many_large_ones_plan_little_memory():
