@@ -15,6 +15,7 @@ from ._base import (
     anywhere,
     as_result_of,
     beside,
+    block_diagonal,
     density_power,
     every,
     finite,
@@ -153,13 +154,6 @@ def refused(s: Solution, where: Array, status: Status | Array, keep_models: bool
 def as_results_of(inputs: Any, s: Solution) -> Solution:
     """`s`, with `as_result_of` on each problem's own results."""
     return s._replace(**{name: as_result_of(inputs, getattr(s, name)) for name in ("mean", "log_evidence", "chi2")})
-
-
-def block_diagonal(matrix: Array, count: int, value: float) -> Array:
-    """`matrix` with `count` more rows and columns, which hold `value` on the diagonal."""
-    k = matrix.shape[-1]
-    padded = jnp.pad(matrix, [(0, 0)] * (matrix.ndim - 2) + [(0, count)] * 2)
-    return jnp.where(jnp.diag(jnp.arange(k + count) >= k), value, padded)
 
 
 def _extended(column: Array, count: int, value: Any) -> Array:

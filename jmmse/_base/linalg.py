@@ -83,32 +83,26 @@ def lower_half(a: Array) -> Array:
     return jnp.tril(a) - diagonal_matrix(diagonal(a)) / 2
 
 
-def cholesky(a: Array, unrolled: bool = False) -> Array:
-    """The lower Cholesky factor of a Hermitian matrix; not finite if there is none.
-
-    A small one runs faster `unrolled`, here and in the solves, but takes longer to compile.
-    """
-    return _cholesky(a, unrolled)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _cholesky(a: Array, unrolled: bool) -> Array:
-    by_columns = partial(_cholesky_by_columns, unroll=unrolled)
-    return _by_size(by_columns, _cholesky_along_batch, partial(lax.linalg.cholesky, symmetrize_input=False), a)
+@jax.custom_jvp
+def cholesky(a: Array) -> Array:
+    """The lower Cholesky factor of a Hermitian matrix; not finite if there is none."""
+    return _by_size(
+        _cholesky_by_columns, _cholesky_along_batch, partial(lax.linalg.cholesky, symmetrize_input=False), a
+    )
 
 
-@_cholesky.defjvp
+@cholesky.defjvp
 @with_promotion
-def _cholesky_jvp(unrolled: bool, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    G = _cholesky(*primals, unrolled)
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    G = cholesky(*primals)
     # A matrix that failed must not turn a zero cotangent into NaN.
     safe = jnp.where(every(jnp.isfinite(G) & (diagonal(G) > 0)), G, eye_like(G))
-    return G, cholesky_tangent(safe, tangents[0], unrolled)
+    return G, cholesky_tangent(safe, tangents[0])
 
 
-def cholesky_tangent(G: Array, change: Array, unrolled: bool = False) -> Array:
+def cholesky_tangent(G: Array, change: Array) -> Array:
     """dG = G Φ(G⁻¹ dA G⁻ᴴ) for A = G Gᴴ, where Φ is `lower_half`."""
-    whitener = solve_lower(G, eye_like(G), unrolled)
+    whitener = solve_lower(G, eye_like(G))
     return matmul(G, lower_half(matmul(matmul(whitener, change), adjoint(whitener))))
 
 
@@ -137,19 +131,19 @@ def lower_in_value(a: Array) -> Array:
 lower_in_value.defjvp(lambda primals, tangents: (keeping_rule(lower_in_value, *primals), tangents[0]))
 
 
-def solve_lower(G: Array, b: Array, unrolled: bool = False) -> Array:
+def solve_lower(G: Array, b: Array) -> Array:
     """G⁻¹ b for lower triangular G."""
-    return _solve(G, b, True, unrolled)
+    return _solve(G, b, True)
 
 
 def solve_adjoint(G: Array, b: Array) -> Array:
     """G⁻ᴴ b for lower triangular G."""
-    return _solve(adjoint(G), b, False, False)
+    return _solve(adjoint(G), b, False)
 
 
-def _solve(T: Array, b: Array, lower: bool, unrolled: bool) -> Array:
+def _solve(T: Array, b: Array, lower: bool) -> Array:
     def substitute(T: Array, b: Array, lower: bool) -> Array:
-        loop = partial(_solve_by_rows, lower=lower, unroll=unrolled)
+        loop = partial(_solve_by_rows, lower=lower)
         library = partial(jax.scipy.linalg.solve_triangular, lower=lower)
         # For a shared T the library folds the batch into b's columns, which gathers one that is sharded.
         large = loop if T.shape[:-2] != b.shape[:-2] and may_be_sharded(b) else library
@@ -179,20 +173,11 @@ def _by_size(
     return elsewhere(*args)
 
 
-def _repeat(count: int, step: Callable[[Any, Array], Array], start: Array, unroll: bool) -> Array:
-    if count > SMALL or not unroll:
-        return lax.fori_loop(0, count, step, start)
-    for j in range(count):
-        start = step(j, start)
-    return start
-
-
 def _line(a: Array, j: Any, axis: int) -> Array:
-    axis %= a.ndim
-    return lax.index_in_dim(a, j, axis) if isinstance(j, int) else lax.dynamic_index_in_dim(a, j, axis)
+    return lax.dynamic_index_in_dim(a, j, axis % a.ndim)
 
 
-def _cholesky_by_columns(a: Array, unroll: bool = False) -> Array:
+def _cholesky_by_columns(a: Array) -> Array:
     index = jnp.arange(a.shape[-1])
 
     def step(j: Any, a: Array) -> Array:
@@ -200,11 +185,11 @@ def _cholesky_by_columns(a: Array, unroll: bool = False) -> Array:
         column = column / jnp.sqrt(_line(column, j, -2).real)
         return jnp.where(index == j, column, jnp.where(index > j, a - column * adjoint(column), a))
 
-    G = _repeat(len(index), step, a, unroll)
+    G = lax.fori_loop(0, len(index), step, a)
     return jnp.tril(G, -1) + diagonal_matrix(diagonal(G))
 
 
-def _solve_by_rows(T: Array, b: Array, lower: bool, unroll: bool = False) -> Array:
+def _solve_by_rows(T: Array, b: Array, lower: bool) -> Array:
     n = T.shape[-1]
     index = jnp.arange(n)[:, None]
 
@@ -214,7 +199,7 @@ def _solve_by_rows(T: Array, b: Array, lower: bool, unroll: bool = False) -> Arr
         x = _line(b, j, -2) / _line(column, j, -2)
         return jnp.where(index == j, x, jnp.where(index > j if lower else index < j, b - column * x, b))
 
-    return _repeat(n, step, b, unroll)
+    return lax.fori_loop(0, n, step, b)
 
 
 def _cholesky_along_batch(a: Array) -> Array:
@@ -322,6 +307,12 @@ def stack(top: Array, bottom: Array) -> Array:
 def beside(left: Array, right: Array) -> Array:
     """The columns of both, over their common batch."""
     return jnp.concatenate([over_batch(left, [right]), over_batch(right, [left])], -1)
+
+
+def block_diagonal(a: Array, count: int, value: float) -> Array:
+    """`a` with `count` more rows and columns, which hold `value` on their diagonal."""
+    (rows, columns), padded = a.shape[-2:], jnp.pad(a, [(0, 0)] * (a.ndim - 2) + [(0, count)] * 2)
+    return jnp.where(jnp.pad(jnp.eye(count, dtype=bool), [(rows, 0), (columns, 0)]), value, padded)
 
 
 @jax.custom_jvp

@@ -77,20 +77,19 @@ def in_turns(function: Callable[[Any], Results], args: Any, bytes_each: int, tar
 
 
 def where_flagged(
-    function: Callable[[Any], Results], args: Any, flags: jax.Array, kept: Results, target: Target
+    function: Callable[[Any], Results], args: Any, flags: jax.Array, kept: Results, width: int | None
 ) -> Results:
-    """`function(args)` for the problems that are flagged, and `kept`, which spans the batch, for the others."""
-    batch = batch_of(jax.tree.leaves((args, flags, kept)))
-    kept = {name: jnp.broadcast_to(a, batch + a.shape[-2:]) for name, a in kept.items()}
+    """`function(args)` for the problems that are flagged, and `kept`, which spans the batch, for the others.
+
+    They are gathered `width` at a time. With None the batch goes whole.
+    """
 
     def for_all() -> Results:
         return {name: jnp.where(flags, a.astype(kept[name].dtype), kept[name]) for name, a in function(args).items()}
 
-    def gathered() -> Results:
-        return in_rounds(function, args, flags, kept, round_width(math.prod(batch)))
-
-    gathers = target.is_one_device and math.prod(batch) > MIN_ROUND
-    return lax.cond(flags.any(), gathered if gathers else for_all, lambda: kept)
+    return lax.cond(
+        flags.any(), partial(in_rounds, function, args, flags, kept, width) if width else for_all, lambda: kept
+    )
 
 
 def round_width(size: int, bytes_each: int = 0) -> int:

@@ -13,6 +13,7 @@ from .._base import (
     abs2,
     anywhere,
     beside,
+    block_diagonal,
     diagonal,
     diagonal_matrix,
     every,
@@ -31,7 +32,7 @@ from .._gaussian import Gaussian, Precision, factored, map_finite
 from .._info import Info
 from .._mixture import Mixture, mixture_posterior
 from .._observations import Observations
-from .._penalty import as_results_of, block_diagonal, pose
+from .._penalty import as_results_of, pose
 from .._solver import (
     LARGE,
     MAX_MEAN_SHIFT,

@@ -4,8 +4,9 @@ from .affine import as_cholesky, finite_part, flat_coordinates, map_finite, root
 from .arguments import affine_arguments, as_points, iterate, marginal_indices, pickers, tail_of
 from .density import draw_finite, drawing_factor
 from .flat import FlatPart, with_slopes
-from .gaussian import Gaussian, factored, lazy_affine
+from .gaussian import Gaussian, factored
 from .mapped import for_solver
+from .maps import lazy_affine
 from .precision import Precision, is_penalty
 from .spectrum import rounding_of
 

@@ -22,7 +22,6 @@ from .._arguments import (
     labels_at,
     pair_labels,
     selection,
-    take,
 )
 from .._base import (
     Pytree,
@@ -31,16 +30,15 @@ from .._base import (
     float_type,
     is_traced,
     jit,
-    product,
     real_type,
     safe_sqrt,
     with_promotion,
     with_rank,
 )
-from .._covariance import Cholesky, Covariance, Dense, Diagonal, Forecast, LeftOut, as_covariance
+from .._covariance import Cholesky, Covariance, Forecast, LeftOut, as_covariance
 from .._solver import Form, Problem, Solution, per_problem
-from . import moments
-from .affine import as_cholesky, finite_part, map_gaussian
+from . import maps, moments
+from .affine import finite_part
 from .arguments import affine_arguments, as_points, iterate, keeps_last_axis, marginal_indices, pickers, tail_of
 from .density import draw, drawing_factor, log_prob
 from .mapped import Mapped, for_solver
@@ -115,6 +113,10 @@ class Gaussian(Pytree):
     def _with_time(self, over_time: bool) -> "Gaussian":
         vars(self)["_over_time"] = over_time
         return self
+
+    @property
+    def _parts(self) -> maps.Parts:
+        return self._mean, self._cov
 
     @property
     def _size(self) -> int:
@@ -204,7 +206,7 @@ class Gaussian(Pytree):
         if isinstance(self._cov, Cholesky) and is_traced((self, arguments)) and arguments[0].shape[-2] <= self._size:
             mapped = _traced_affine(self, *arguments, implementation)
         else:
-            mapped = _affine(self, *arguments, implementation, self._is_proper)
+            mapped = Gaussian._from_fields(*maps.affine(self._parts, *arguments, implementation, self._is_proper))
         return mapped._with_labels(labels)._with_time(self._over_time)
 
     def marginal(self, indices: Any, *, implementation: str | None = None) -> "Gaussian":
@@ -218,7 +220,7 @@ class Gaussian(Pytree):
         if isinstance(self._cov, Cholesky) and is_traced(self):
             marginal = _traced_marginal(self, index, implementation)
         else:
-            marginal = _marginal(self, index, implementation)
+            marginal = Gaussian._from_fields(*maps.marginal(self._parts, index, implementation))
         return marginal._with_labels(labels_at(self._labels, index))._with_time(self._over_time)
 
     def sample(self, key: Array, shape: Any = (), *, implementation: str | None = None) -> Array:
@@ -313,10 +315,7 @@ class Gaussian(Pytree):
 @partial(jit, static_argnames="implementation")
 def factored(g: Gaussian, implementation: str | None = None) -> Gaussian:
     """`g` with its covariance in the solver's own form; NaN where it is not a covariance."""
-    mean, cov = g._mean.astype(g._dtype), for_solver(g._cov)
-    if isinstance(cov, Cholesky):
-        return Gaussian._from_fields(mean, jax.tree.map(lambda a: a.astype(mean.dtype), cov))
-    return Gaussian._from_fields(mean, as_cholesky(cov, g._size, mean.dtype, implementation))
+    return Gaussian._from_fields(g._mean.astype(g._dtype), maps.in_own_form(g._cov, g._size, g._dtype, implementation))
 
 
 @jit
@@ -347,77 +346,29 @@ def _blank_failed(cov: Covariance, mean: Array) -> Covariance:
     return jax.tree.map(lambda a: jnp.where(failed, jnp.nan, a), cov)
 
 
-@partial(jit, static_argnames=("implementation", "is_proper"))
-def _affine(
-    g: Gaussian, A: Array, b: Array | None, noise: Covariance | None, implementation: str | None, is_proper: bool
-) -> Gaussian:
-    if A.shape[-2] > A.shape[-1] and (noise is None or noise._form == Form.DIAGONAL):
-        return lazy_affine(g, A, b, noise, implementation)
-    mean, A, inner = _mapped_parts(g, A, b, noise)
-    return Gaussian._from_column(*map_gaussian(mean, for_solver(inner), A, noise, implementation, is_proper))
-
-
 def _traced_affine(
     g: Gaussian, A: Array, b: Array | None, noise: Covariance | None, implementation: str | None
 ) -> Gaussian:
-    """`_affine` of a factor, with a mean and variances that do not wait for the new one."""
+    """`maps.affine` of a factor, with a mean and variances that do not wait for the new one."""
     if (viewed := g._view(A) if g._view else None) is not None:
-        result = _affine(viewed, np.eye(A.shape[-2], dtype=bool), b, noise, implementation, is_proper=True)
+        like, cov = maps.affine(
+            viewed._parts, np.eye(A.shape[-2], dtype=bool), b, noise, implementation, is_proper=True
+        )
         unshifted = viewed._mean, viewed._summaries
     else:
-        result = _affine(g, A, b, noise, implementation, g._is_proper)
-        unshifted = moments.mapped(g._mean, g._cov, A, result._mean)
-    mean, summaries = moments.shifted(unshifted, b, noise, result._mean)
-    return Gaussian._from_fields(mean, result._cov)._with_summaries(summaries)
+        like, cov = maps.affine(g._parts, A, b, noise, implementation, g._is_proper)
+        unshifted = moments.mapped(g._mean, g._cov, A, like)
+    mean, summaries = moments.shifted(unshifted, b, noise, like)
+    return Gaussian._from_fields(mean, cov)._with_summaries(summaries)
 
 
 def _traced_marginal(g: Gaussian, index: Array, implementation: str | None) -> Gaussian:
     """Likewise."""
     if (viewed := g._view(selection(index, g._size, g._dtype)) if g._view else None) is not None:
         return viewed
-    result = _marginal(g, index, implementation)
-    mean, summaries = moments.picked(g._mean, g._cov, g._summaries, index, result._mean)
-    return Gaussian._from_fields(mean, result._cov)._with_summaries(summaries)
-
-
-def _mapped_parts(g: Gaussian, A: Array, b: Array | None, noise: Covariance | None) -> tuple[Array, Array, Covariance]:
-    """The mean of Aθ + b, and a matrix and a covariance that it maps to that of Aθ."""
-    A = A.astype(float_type(*jax.tree.leaves((g, A, b, noise))))
-    mean = product(A, g._mean[..., None].astype(A.dtype))
-    mean = mean if b is None else mean + b[..., None]
-    return mean, *(g._cov._through(A) if isinstance(g._cov, Precision) else (A, g._cov))
-
-
-def lazy_affine(
-    g: Gaussian, A: Array, b: Array | None, noise: Covariance | None, implementation: str | None = None
-) -> Gaussian:
-    """`Gaussian.affine` for uncorrelated noise, with the covariance kept in parts."""
-    mean, A, inner = _mapped_parts(g, A, b, noise)
-    variances = jnp.zeros((1, 1), real_type(A.dtype)) if noise is None else noise._operands(A.dtype)[0]
-    inner = factored(Gaussian._from_fields(g._mean.astype(A.dtype), inner), implementation)._cov
-    cov = Mapped._from_fields(A, inner, variances)
-    rank = max(a.ndim for a in jax.tree.leaves((mean, cov)))
-    mean, cov = jax.tree.map(lambda a: with_rank(a, rank), (mean, cov))
-    return Gaussian._from_fields(mean[..., 0], cov)
-
-
-@partial(jit, static_argnames="implementation")
-def _marginal(g: Gaussian, index: Array, implementation: str | None) -> Gaussian:
-    mean, cov = take(g._mean, index, -1), g._cov
-    if isinstance(cov, Mapped):
-        return Gaussian._from_fields(mean, cov._rows(index))
-    if isinstance(cov, Precision):
-        return Gaussian._from_fields(mean, cov._as_mapped(g._dtype)._rows(index))
-    if isinstance(cov, Dense):
-        cov = Dense._from_fields(cov._matrix(g._size))
-    if isinstance(cov, Diagonal):
-        cov = Diagonal._from_fields(cov._variances(g._size)[..., 0])
-    if isinstance(cov, Cholesky):  # some rows of a triangular factor are no longer one
-        rows = selection(index, g._size, g._dtype)
-        return Gaussian._from_column(*map_gaussian(mean[..., None].astype(g._dtype), cov, rows, None, implementation))
-    for axis in range(-cov._event_rank, 0)[: 2 if isinstance(cov, Dense) else 1]:
-        cov = cov._from_fields(take(cov._array, index, axis))
-    return Gaussian._from_fields(mean, cov)
+    like, cov = maps.marginal(g._parts, index, implementation)
+    mean, summaries = moments.picked(g._mean, g._cov, g._summaries, index, like)
+    return Gaussian._from_fields(mean, cov)._with_summaries(summaries)
 
 
 @partial(jit, static_argnames=("shape", "implementation"))

@@ -9,9 +9,11 @@ degrees of freedom that its residuals may be small by chance. Their σ is raised
 which shows in residuals. The rounding of a precise row of high leverage never shows there, and is still refused.
 """
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -23,7 +25,6 @@ from .._base import (
     Target,
     abs2,
     batch_of,
-    every,
     finite,
     matmul,
     narrow_like,
@@ -31,6 +32,7 @@ from .._base import (
     only_tangent,
     operands,
     ratio_or_zero,
+    round_width,
     total,
     where_flagged,
     widen,
@@ -41,15 +43,13 @@ from .._solver import (
     MAX_INFLATION,
     MAX_MEAN_SHIFT,
     PREFER_KERNEL,
-    Form,
-    Noise,
     Problem,
     Solution,
     Status,
     first_fault,
     is_slanted,
+    largest_shift,
     observed,
-    prior_spread,
     solve,
     split_flat,
 )
@@ -86,7 +86,7 @@ class Doubt(NamedTuple):
         shift = u * (SOLVE_ROUNDINGS * offset + total(lengths * sd) * misfit / MAX_MEAN_SHIFT)
         # The first verdict holds for any σ from `unit` up.
         keeps_verdict = (noise_sd >= unit) | (
-            _largest_shift(p, lengths, sd, offset, misfit) <= MAX_MEAN_SHIFT * noise_sd
+            largest_shift(p, lengths, sd, offset, misfit) <= MAX_MEAN_SHIFT * noise_sd
         )
         doubtful = (s.status == 0) & ~((shift <= noise_sd) & keeps_verdict)
         return cls(s.mean, misfit, earlier_misfit, dof, shift * sd, doubtful)
@@ -111,22 +111,6 @@ def refined(posed: Posed, s: Solution, unit: Array, first: Doubt, implementation
     return refused(s, results["status"] != 0, results["status"], keep_models=True), misfit
 
 
-def _largest_shift(p: Problem, lengths: Array, sd: Array, offset: Array, misfit: Array) -> Array:
-    """The fast path's bound on how far rounding the inputs moves the mean, in standard deviations at σ = 1."""
-    noise_gain: Array | float = 1.0
-    if p.noise_form == Form.DENSE:
-        noise = Noise.of(p.replace(mask=None))  # a mask can only lower the gain, and would unshare the matrix
-        noise_gain = jnp.where(noise.valid, jnp.sqrt(total(noise.sd**2 * noise.precision())), jnp.inf)
-    amplification = noise_gain * total(lengths * sd) + noise_gain**2
-    if p.prior_form != Form.DIAGONAL:
-        flat, prior = split_flat(p.prior, p.prior_form, p.H.shape[-1])
-        spread = jnp.where(flat, 0, prior_spread(prior, p.prior_form))
-        inflation = 1 + 4 * noise_gain**2 * total((lengths * spread) ** 2)
-        amplification += inflation if p.prior_form == Form.DENSE else 2 * jnp.sqrt(inflation)
-    shift = p.input_roundoff * (2 * noise_gain * offset + amplification * misfit)
-    return jnp.where(every(noise_variances(p) != 0), shift, jnp.inf)  # it knows nothing of exact rows
-
-
 def _column_lengths(p: Problem) -> Array:
     """At least those of the whitened H, (n, 1), with no pass over a shared H for each problem."""
     if batch_of([p.H, p.noise, *([] if p.mask is None else [p.mask])]) == batch_of([p.H]):
@@ -138,7 +122,10 @@ def _column_lengths(p: Problem) -> Array:
 
 def _lower(args: Any, _: Outputs, target: Target, options: tuple[int, str]) -> Results:
     problems, doubtful, kept = args
-    return where_flagged(partial(_refine, target, *options), problems, doubtful, kept, target)
+    batch = batch_of(jax.tree.leaves(args))
+    kept, size = {name: jnp.broadcast_to(a, batch + a.shape[-2:]) for name, a in kept.items()}, math.prod(batch)
+    width = round_width(size) if target.is_one_device and size > round_width(size) else None
+    return where_flagged(partial(_refine, target, *options), problems, doubtful, kept, width)
 
 
 def _refine(target: Target, added_rows: int, implementation: str, args: tuple[Problem, Doubt]) -> Results:

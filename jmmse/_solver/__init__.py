@@ -1,6 +1,6 @@
 """The batched solve that every operation runs on."""
 
-from .bound import is_clearly_right
+from .bound import is_clearly_right, largest_shift
 from .factor import as_innovations, triangularize
 from .inputs import (
     Noise,
@@ -60,6 +60,7 @@ __all__ = [
     "is_regular",
     "is_slanted",
     "is_symmetric",
+    "largest_shift",
     "observed",
     "observed_noise",
     "per_problem",

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._base import abs2, narrow_like, roundoff, total
+from .._base import abs2, every, narrow_like, roundoff, total
 from .model import Whitened, load
 from .problem import Form, Pending, Problem, first_fault
 from .thresholds import FAST_MARGIN, MAX_MEAN_SHIFT, MAX_SD_CHANGE
@@ -46,15 +46,26 @@ def offset_of(lengths: Array, *means: Array) -> Array:
 
 def verdict(p: Problem, model: Whitened, exposure: Exposure, offset: Array, chi2: Array, error: Any) -> Array:
     """OK or `Pending`. The arithmetic may miss the mean by `error` roundings of a standard deviation."""
+    sd_change, shift = _changes(p, model, exposure, offset * _margin(p.headroom), jnp.sqrt(chi2))
+    shift += FAST_MARGIN * roundoff(p.H.dtype) * error
+    trusted = model.usable & (sd_change <= MAX_SD_CHANGE)
+    return first_fault((~trusted, Pending.MODEL), (~(shift <= 2 * MAX_MEAN_SHIFT), Pending.DATA))
+
+
+def _changes(p: Problem, model: Whitened, exposure: Exposure, offset: Array, misfit: Array) -> tuple[Array, Array]:
+    """The most that rounding changes a standard deviation, as a share, and the mean, in standard deviations."""
     u, noise_gain = p.input_roundoff, jnp.sqrt(noise_inflation(model))
     amplification = noise_gain * total(model.column_lengths * exposure.sd) + exposure.through_prior + noise_gain**2
-    amplification *= _margin(model.headroom)
-    trusted = model.usable & (u * amplification <= MAX_SD_CHANGE)
+    sd_change = u * amplification * _margin(model.headroom)
+    return sd_change, 2 * u * narrow_like(noise_gain, p.H) * offset + narrow_like(sd_change, p.H) * misfit
 
-    noise_gain, amplification = narrow_like((noise_gain, amplification), p.H)
-    shift = u * (2 * noise_gain * offset * _margin(p.headroom) + amplification * jnp.sqrt(chi2))
-    shift += FAST_MARGIN * roundoff(p.H.dtype) * error
-    return first_fault((~trusted, Pending.MODEL), (~(shift <= 2 * MAX_MEAN_SHIFT), Pending.DATA))
+
+def largest_shift(p: Problem, lengths: Array, sd: Array, offset: Array, misfit: Array) -> Array:
+    """How far rounding could move a solve's mean, where `lengths` bound those of the whitened columns."""
+    # A mask can only lower the noise's inflation, and would unshare its matrix.
+    model = load(p.replace(mask=None))._replace(column_lengths=lengths, headroom=jnp.inf)
+    shift = _changes(p, model, Exposure(sd, through_prior(p.prior_form, inflation_by_data(model))), offset, misfit)[1]
+    return jnp.where(model.noise.valid if p.noise_form == Form.DENSE else every(p.noise != 0), shift, jnp.inf)
 
 
 def is_clearly_right(p: Problem, var: Array, innovation: Array, mean: Array) -> Array:

@@ -53,6 +53,7 @@ class Job(NamedTuple):
     n: int
     wanted: frozenset[str] = frozenset({"mean"})
     differentiated: bool = False
+    precedes_derivative: bool = False  # whether a value's derivative is taken too
     prior_form: Form = Form.DIAGONAL
     prior_columns: int = 1
     may_be_partly_flat: bool = False

@@ -8,9 +8,9 @@ import dataclasses
 from collections.abc import Collection
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
-from .._base import Outputs, Results, anywhere, beside, diagonal, every, in_float64, operands, stack
+from .._base import Outputs, Results, anywhere, beside, block_diagonal, diagonal, every, in_float64, operands, stack
 from . import primitives
 from .inputs import observed
 from .problem import OF_MODEL, Form, Problem, Solution, Status, describe_output, multiplied_out
@@ -72,23 +72,17 @@ class _WithNoiseUnknown:
 def _augmented(p: Problem) -> Problem:
     """`p` in the unknowns [θ; z]. Rows beyond those of the factor keep their own variances."""
     (m, n), (k, r) = p.H.shape[-2:], p.noise_factor.shape[-2:]
-    identity = jnp.eye(r, dtype=p.H.dtype)
     if p.prior_form == Form.DIAGONAL:
         prior = stack(p.prior * jnp.ones((n, 1), p.prior.dtype), jnp.ones((r, 1), p.prior.dtype))
     else:
-        prior = _block_diagonal(p.prior, identity)
+        prior = block_diagonal(p.prior, r, 1)
     return p.replace(
         mean=stack(p.mean, jnp.zeros((r, 1), p.H.dtype)),
         prior=prior,
-        slack=None if p.slack is None else _block_diagonal(p.slack, 0 * identity),
+        slack=None if p.slack is None else block_diagonal(p.slack, r, 0),
         H=beside(p.H, stack(p.noise_factor, jnp.zeros((m - k, r), p.H.dtype))),
         noise=jnp.where(jnp.arange(m)[:, None] < k, 0, diagonal(p.noise)),
         mask=observed(p),
         noise_form=Form.DIAGONAL,
         noise_factor=None,
     )
-
-
-def _block_diagonal(a: Array, square: Array) -> Array:
-    (rows, columns), size = a.shape[-2:], len(square)
-    return stack(beside(a, jnp.zeros((rows, size), a.dtype)), beside(jnp.zeros((size, columns), a.dtype), square))

@@ -73,6 +73,7 @@ class Device(NamedTuple):
     starts_in_kernel: bool  # on a GPU, a problem that does not fit in shared memory can only be retried there
     is_gpu: bool = False
     has_float64: bool = True
+    prefers_kernel: bool = False  # whatever it costs, for code that seldom runs and should be quick to compile
 
 
 KERNEL, EXCHANGE = Step(Method.KERNEL), Step(Method.EXCHANGE, in_double=True)
@@ -86,15 +87,16 @@ FIRST_STEPS = (
 
 
 def plan(job: Job, device: Device, first: Step | None = None) -> Plan:
-    """A `first` step that is given must be valid. Tests force each method so."""
-    if first is not None:
+    """It starts with `first` if that is valid. Tests force each method so."""
+    first = first or _preferred(job, device)
+    if first is not None and is_valid(first, job, device):
         return Plan((first, *_retries(first, job, device)))
     step = _cheapest(job, device)
     if job.wants("factor") and job.problems > job.models and not job.differentiated and job.view_rows is None:
         parts = job.without_factor(), job.factor_alone()
         if sum(cost(_cheapest(part, device), part, device) for part in parts) < cost(step, job, device):
-            return plan(parts[0], device)._replace(factor_apart=True)
-    return plan(job, device, step)
+            return plan(parts[0], device, _cheapest(parts[0], device))._replace(factor_apart=True)
+    return Plan((step, *_retries(step, job, device)))
 
 
 def is_valid(step: Step, job: Job, device: Device) -> bool:
@@ -170,6 +172,17 @@ def candidates(job: Job, device: Device) -> list[Step]:
         return (step.sharing == Sharing.NOTHING or shares_something) and (step.method != Method.GAIN or is_wide)
 
     return [step for step in FIRST_STEPS if is_valid(step, job, device) and is_worth_trying(step)]
+
+
+def _preferred(job: Job, device: Device) -> Step | None:
+    """A first step that is better than its own cost says."""
+    if device.prefers_kernel and not is_reducible(job):
+        return KERNEL
+    if job.precedes_derivative and not job.differentiated and not job.wants("factor"):
+        # If the derivative starts in plain JAX, XLA does that step once for both.
+        of_derivative = _cheapest(job._replace(differentiated=True), device)
+        return None if of_derivative.is_final else of_derivative
+    return None
 
 
 def _cheapest(job: Job, device: Device) -> Step:

@@ -52,20 +52,9 @@ def with_pending_solved(
         if width is None:
             found = solve(p, target)
         else:
-            found = in_rounds(lambda few: solve(few, _for_a_round(target)), p, pending, results, width)
+            found = in_rounds(lambda few: solve(few, for_a_round(target)), p, pending, results, width)
         model_pending = status_of_models(p, results["status"]) < 0
         return {k: jnp.where(model_pending if k in of_models else pending, found[k], a) for k, a in results.items()}
-
-    return lax.cond(pending.any(), retry, lambda: results)
-
-
-def with_pending_tangents(
-    push: Callable[[tuple, Target], Results], args: tuple, pending: Array, results: Results, width: int, target: Target
-) -> Results:
-    """`results`, with those of `push(args)` for the pending problems."""
-
-    def retry() -> Results:
-        return in_rounds(lambda few: push(few, _for_a_round(target)), args, pending, results, width)
 
     return lax.cond(pending.any(), retry, lambda: results)
 
@@ -80,12 +69,10 @@ def with_pending_cotangents(
         sums = [a for a in others.values() if a.shape[:-2] != pending.shape[:-2]]
         is_spoiled = ~jnp.array([every(jnp.isfinite(a)).all() for a in sums], bool).all()
         start = {name: jnp.where(is_spoiled, 0, a) for name, a in others.items()}
-        return pull_back_in_rounds(
-            lambda few: pull(few, _for_a_round(target)), args, pending | is_spoiled, start, width
-        )
+        return pull_back_in_rounds(lambda few: pull(few, for_a_round(target)), args, pending | is_spoiled, start, width)
 
     return lax.cond(pending.any(), retry, lambda: others)
 
 
-def _for_a_round(target: Target) -> Target:
+def for_a_round(target: Target) -> Target:
     return dataclasses.replace(target, parts=(1,))

@@ -37,7 +37,7 @@ def prior_root(p: Problem, flat: Array, prior: Array, triangular: bool, moving: 
         P += jnp.where(flat | flat.mT, 0, hermitian(p.slack))
     if p.prior_form == Form.TRIANGULAR:
         return as_factor_of(jnp.tril(prior), P), is_regular(lax.stop_gradient(prior), REGULAR_PIVOT / p.headroom)
-    L, is_accurate = cholesky(P, unrolled=True), every(diagonal(P) > in_range(p)[1])
+    L, is_accurate = cholesky(P), every(diagonal(P) > in_range(p)[1])
     least_pivot = 1 / (MAX_INFLATION * p.headroom)
     if p.prior_form == Form.FACTOR and moves:
         is_accurate &= is_regular(lax.stop_gradient(L), REGULAR_PIVOT / p.headroom)

@@ -87,7 +87,7 @@ def _band(
 ) -> dict[str, Array]:
     # Each row of H is a batch of its own, so that its dimensions broadcast. Each covariance is still factored once.
     post, rows = Gaussian(posterior_mean, posterior_cov), H[..., None, :]
-    curve = lazy_affine(post, rows, None, Isotropic(noise * noise_scale))
+    curve = Gaussian._from_fields(*lazy_affine(post._parts, rows, None, Isotropic(noise * noise_scale), None))
     lower, upper = (curve if dof is None else StudentT._scaled(curve, dof)).interval(level)
     # Rounding changes each entry of the covariance by a share of two standard deviations.
     reach = (jnp.abs(H) * jnp.sqrt(jnp.diagonal(posterior_cov, 0, -2, -1).real)).sum(-1, keepdims=True)

@@ -62,7 +62,7 @@ def linearise(p: Problem, step: Step, request: Request, failed: Array) -> tuple[
         if "factor" not in request.wanted:
             return results
         F = jnp.where(is_sound, form.root, eye_like(form.root))
-        return results | {"factor": cholesky_tangent(F, results["cov"], unrolled=True), "slack": jnp.zeros_like(F)}
+        return results | {"factor": cholesky_tangent(F, results["cov"]), "slack": jnp.zeros_like(F)}
 
     return linear, pending
 
@@ -71,7 +71,7 @@ def _sensitivity(p: Problem, model: Whitened, form: Information, is_sound: Array
     """Its fields that belong to the model, and 0 for a model that is not sound."""
     (Q, F), noise, is_diagonal = form.projection(), model.noise, p.prior_form == Form.DIAGONAL
     responses, prior_responses = noise.unwhiten(Q), form.penalty * form.T
-    Z = form.penalty * (1 / form.L if is_diagonal else solve_lower(form.L, eye_like(form.L), unrolled=True))
+    Z = form.penalty * (1 / form.L if is_diagonal else solve_lower(form.L, eye_like(form.L)))
 
     def dense_trace(dR: Array) -> Array:
         V, inverse = jnp.where(is_sound, responses, 0), gram(noise.masked(noise.unwhiten(eye_like(noise.factor))))

@@ -119,8 +119,8 @@ class Routines:
 
     def _inverse_root(self, M: Array) -> Array:
         # Factoring from the last row makes T lower triangular.
-        G = cholesky(M[..., ::-1, ::-1], unrolled=True)
-        return adjoint(solve_lower(G, eye_like(G), unrolled=True))[..., ::-1, ::-1]
+        G = cholesky(M[..., ::-1, ::-1])
+        return adjoint(solve_lower(G, eye_like(G)))[..., ::-1, ::-1]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

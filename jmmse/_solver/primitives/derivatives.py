@@ -24,6 +24,7 @@ from ..._base import (
     own_failures,
     pull_back_around_failures,
     spanning,
+    where_flagged,
 )
 from ..._native import with_fallback
 from .. import native, retry
@@ -73,8 +74,8 @@ def _tangents(steps: tuple[Step, ...], d: _Derivative, args: Any, target: Target
     if steps[0].is_final:
         return results
     if width := _width_of_round(steps[1], p, d.results, batch, target):
-        push = partial(_tangents, steps[1:], d.of_round())
-        return retry.with_pending_tangents(push, args, pending, results, width, target)
+        push = partial(_tangents, steps[1:], d.of_round(), target=retry.for_a_round(target))
+        return where_flagged(push, args, pending, results, width)
     return lax.cond(
         pending.any(), lambda: _tangents(steps[1:], d._replace(is_retry=True), args, target), lambda: results
     )

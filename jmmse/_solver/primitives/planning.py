@@ -7,7 +7,7 @@ from ..._base import Target
 from .. import native
 from ..factor import Routines
 from ..job import Job
-from ..plan import KERNEL, Device, Plan, Step, is_reducible, is_valid, plan, suits_a_warp
+from ..plan import Device, Plan, Step, is_reducible, plan, suits_a_warp
 from ..problem import Problem
 
 # An `implementation` for code that seldom runs, and should be quick to compile: the kernel alone, if it is a default.
@@ -42,15 +42,12 @@ def plan_for(
 ) -> tuple[Plan, Device]:
     job = Job.of(p, wanted, differentiated)
     device = device_for(p, job, target, named(implementation))
+    if implementation == PREFER_KERNEL or (implementation == "native" and device.is_gpu):
+        device = device._replace(prefers_kernel=True)
     first = implementation.first if isinstance(implementation, Forced) else None
-    wants_kernel = implementation == PREFER_KERNEL or (implementation == "native" and device.is_gpu)
-    if wants_kernel and not is_reducible(job):
-        first = KERNEL
-    elif first is None and p.differentiated and not differentiated and implementation != "native":
-        # If the derivative starts in plain JAX, XLA does that step once for both.
-        of_derivative = plan(job._replace(differentiated=True), device).steps[0]
-        first = None if of_derivative.is_final or job.wants("factor") else of_derivative
-    return plan(job, device, first if first and is_valid(first, job, device) else None), device
+    return plan(
+        job._replace(precedes_derivative=p.differentiated and implementation != "native"), device, first
+    ), device
 
 
 def routines_for(device: Device, target: Target, differentiated: bool = False) -> Routines:
