@@ -79,7 +79,7 @@ def test_a_later_path_compiles(path, complex_):
 @pytest.mark.parametrize(
     ("n", "results", "turn", "architecture", "most"),
     [
-        (4, LIKELIHOOD, 0, "sm_90", 3 * 1024),
+        (4, LIKELIHOOD, 0, "sm_90", 0),
         (4, GRADIENT, 0, "sm_80", 11 * 1024),
         (4, SMOOTHER, 1, "sm_75", 11 * 1024),
         (13, SMOOTHER, 1, "sm_90", 11 * 1024),

@@ -64,12 +64,13 @@ struct Block {
   JMMSE_INLINE bool goes_on(int t) const { return t + 1 < left; }
 };
 
-// Where one series has the numbers of a block, or of its one step if the array is constant.
+// Where one series has the numbers of a block, or of its one step if the array is constant. A count of one
+// step is spelled out here too: a single loop that NVRTC leaves rolled keeps the whole workspace out of registers.
 struct Run {
   Count skip;
   int count;
 
   JMMSE_INLINE Run(const Shape& s, Slot slot, Block block)
       : skip(s.varies(slot) ? Count(block.first) * entries_of(s, slot) : 0),
-        count((s.varies(slot) ? block.count : 1) * entries_of(s, slot)) {}
+        count((s.varies(slot) && s.block > 1 ? block.count : 1) * entries_of(s, slot)) {}
 };
