@@ -113,9 +113,9 @@ class MeanRecursion : Shaped {
       Real own = w_.limits.u * (kCareful ? magnitude(observed(i)) + dot_size(rows.rounded.column(i), mean) : terms);
       Real rounding = own + kRoundoff * earlier_terms, by_rows = dot(h, x_.column(kOfRows));
       if (passes_on) rounding = rounding + unseen(i), by_rows = by_rows - absorbed(i);
-      Real growth = sum(0, s_.n, [&](int j) INLINED {
-        return (h(j) * gain(j)) * (h(j) * (x_(j, kOfRows) - gain(j) * by_rows));
-      });
+      auto taken_by = [&](int j) INLINED { return h(j) * gain(j); };
+      Real growth = sum(0, s_.n, [&](int j) INLINED { return (taken_by(j) * h(j)) * x_(j, kOfRows); }) -
+                    sum(0, s_.n, [&](int j) INLINED { return abs2(taken_by(j)); }) * by_rows;
       if (passes_on) {
         Real left = abs2(noise.sd(i)) * g.precision(i), taken = with_sign_of(growth, (1 - left) * own);
         for (int k = i + 1; k < s_.m; ++k) {
