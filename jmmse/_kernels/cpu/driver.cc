@@ -48,8 +48,9 @@ constexpr Count kMaxBundle = 64;
 Schedule schedule_series(Job& job, Count most_threads) {
   Shape& s = job.shape;
   Count count = job.models * job.repeats;
-  // One lane fills its vectors from a matrix's columns, which pays if they are long and the series are few.
-  bool vector = count > s.n / 8 && has_vectors();
+  // One lane fills its vectors from a matrix's columns, which pays if they are long and the models are few. A series
+  // that shares its model adds only its means, which cost far less.
+  bool vector = job.models + (count - job.models) / 6 > s.n / 8 && has_vectors();
   std::vector<Stage> stages = {{kSeriesPath, &kernels_for(s, kSeriesPath, vector)}};
   if (vector && s.stored_single) stages.push_back({kWideSeriesPath, &kernels_for(s, kWideSeriesPath, vector)});
   int lanes = stages[0].kernels->lanes;
