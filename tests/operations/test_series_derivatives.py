@@ -164,6 +164,20 @@ def test_the_first_states_after_a_vague_start(start):
     assert_allclose(jax.jacfwd(variances)(1e-3, kalman_filter)[:, 0], [1, 1], rtol=1e-6)
 
 
+@slow
+def test_forward_mode_in_a_vague_start_that_is_partly_unseen_or_singular():
+    """Two constants, of which the sum is read. Its variance is the sum of P, and the evidence falls by half its log."""
+    constants, y = dict(transition=np.eye(2), process_noise=0.0), np.ones((3, 1))
+
+    @jax.jit
+    @jax.jacfwd
+    def slopes(P, r):
+        return kalman_filter(Gaussian(np.zeros(2), P), [[1.0, 1.0]], y, noise=r, **constants)[1].log_evidence
+
+    for P, r in (1e10 * np.eye(2), 1e-8), (1e6 * np.outer([2.0**-30, 1], [2.0**-30, 1]), 1e-4):
+        assert_allclose(slopes(P, r), -0.5 / P.sum(), rtol=1e-4)
+
+
 @pytest.mark.parametrize(
     "implementation, shares_mask", [("native", False), ("native", True), pytest.param("xla", True, marks=slow)]
 )

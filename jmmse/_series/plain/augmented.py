@@ -17,6 +17,7 @@ from jax import Array, lax
 
 from ..._base import (
     Results,
+    beside,
     cholesky,
     column_norms,
     diagonal,
@@ -36,6 +37,7 @@ from ..._base import (
     total,
     vary_together,
 )
+from ..._solver import triangularize
 from ..problem import OF_READINGS, OF_STATES, Series, along_time
 from .inputs import prior_flags, prior_flat_columns
 from .rotation import lower_factor
@@ -90,16 +92,20 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
     is_diffuse = jnp.moveaxis(innovation_var == jnp.inf, -2, 0)[..., None]
     seen, seen_counts = _seen_directions(lax.stop_gradient(rows.E), is_diffuse, flat)
 
-    def solved(M: Array, pull: Array, seen_count: Array) -> tuple[Array, Array]:
+    def prior_root(information: Array, seen_count: Array) -> Array:
+        """A factor of β's prior precision, given the diagonal of EᵀE."""
         directions = jnp.where(jnp.arange(flat.shape[-2])[:, None] < seen_count, seen, 0)
         unseen = diagonal_matrix(flat) - matmul(directions.mT, directions)
-        scale = lax.stop_gradient(total(jnp.where(flat, diagonal(M), 0)))
-        unseen *= jnp.where(seen_count < total(flat), jnp.where(scale > 0, scale, 1), 0)
-        G = cholesky(hermitian(M) + diagonal_matrix(prior_precision) + unseen)
+        scale = lax.stop_gradient(total(jnp.where(flat, information, 0)))
+        unseen *= jnp.where(seen_count < total(flat), jnp.sqrt(jnp.where(scale > 0, scale, 1)), 0)
+        return diagonal_matrix(prior_precision) + unseen
+
+    def solved(M: Array, pull: Array, seen_count: Array) -> tuple[Array, Array]:
+        G = cholesky(hermitian(M) + gram(prior_root(diagonal(M), seen_count)))
         return G, solve_adjoint(G, solve_lower(G, pull))
 
     grams, pulls = matmul(rows.E.mT, rows.E), matmul(rows.E.mT, rows.e)
-    G, beta = solved(grams.sum(0), pulls.sum(0), seen_counts[-1])
+    G, beta = _least_squares(rows, prior_root(diagonal(grams.sum(0)), seen_counts[-1]))
     chi2 = total(jnp.square(rows.e - matmul(rows.E, beta))).sum(0) + total(prior_precision * beta**2)
     # Constants are left out, since only the derivatives are used.
     log_sd = rows.log_sd.sum(0) + total(jnp.log(diagonal(G))) - total(jnp.log(diagonal(bases))).sum(0)
@@ -124,6 +130,23 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
     mean, cov = _moments(states, G, beta)
     moments = dict(mean=mean, cov=cov, slack=cov, var=diagonal(cov))
     return results | {name: along_time(a) for name, a in moments.items()}
+
+
+def _least_squares(rows: Whitened, prior_root: Array) -> tuple[Array, Array]:
+    """G and β from all the rows. Beside a vague start EᵀE would lose the prior, so they are first made orthonormal."""
+    E, e = map(_in_one_matrix, (rows.E, rows.e))
+    columns = beside(E.mT, prior_root)
+    fixed = triangularize(lax.stop_gradient(columns))
+    orthonormal = solve_lower(fixed, columns)
+    moving = cholesky(gram(orthonormal))
+    G = matmul(fixed, moving)
+    return G, solve_adjoint(G, solve_lower(moving, matmul(orthonormal[..., : e.shape[-2]], e)))
+
+
+def _in_one_matrix(rows: Array) -> Array:
+    """The rows of all the steps."""
+    steps, *batch, m, columns = rows.shape
+    return jnp.moveaxis(rows, 0, -3).reshape(*batch, steps * m, columns)
 
 
 def _moments(state: State, G: Array, beta: Array) -> tuple[Array, Array]:
@@ -173,11 +196,14 @@ def _sharing_slack(X: Array, slack: Array, inner: Array) -> tuple[Array, Array]:
 
     As a change in the small Gaussian, a change in a vague variance would be the difference of two far larger terms.
     """
-    is_vague = (diagonal(X) ** 2 * INNER_SHARE > inner).mT
-    G = jnp.where(is_vague, X, diagonal_matrix(jnp.sqrt(inner)))
-    W = _sandwich(solve_lower(G, eye_like(G)), slack)
-    change = matmul(G, jnp.where(is_vague, jnp.where(is_vague.mT, W / 2, W), 0))
-    return X + change, _sandwich(G, jnp.where(is_vague | is_vague.mT, 0, W)) - gram(change)
+    # A ridge regression on the columns of X, in units of the most telling rows, leaves what is not vague.
+    weights = jnp.sqrt(INNER_SHARE / inner).mT
+    scaled = X.mT * weights
+    G = triangularize(beside(scaled, eye_like(X)))
+    coefficients = solve_adjoint(G, solve_lower(G, scaled)) * weights
+    across = eye_like(X) - matmul(X, coefficients)
+    change = matmul(matmul((eye_like(X) + across) / 2, slack), coefficients.mT)
+    return X + change, _sandwich(across, slack) - gram(change)
 
 
 def _orthonormalizer(X: Array, is_free: Array, inner: Array) -> Array:
@@ -236,8 +262,7 @@ def _smoothed(s: Series, times: Array, filtered: State, rows: Whitened, bases: A
 
 def _seen_directions(E: Array, is_diffuse: Array, flat: Array) -> tuple[Array, Array]:
     """Orthonormal rows that span what the diffuse rows see of β, in their order, and how many each step has."""
-    n, (steps, *batch, m, _) = flat.shape[-2], E.shape
-    E, is_diffuse = (jnp.moveaxis(a, 0, -3).reshape(*batch, steps * m, a.shape[-1]) for a in (E, is_diffuse))
+    (m, n), E, is_diffuse = E.shape[-2:], _in_one_matrix(E), _in_one_matrix(is_diffuse)
     ordinal, index = is_diffuse.cumsum(-2), jnp.arange(n)[:, None]
     rows = matmul((is_diffuse.mT & (ordinal.mT == index + 1)).astype(E.dtype), jnp.where(flat.mT, E, 0))
 
