@@ -309,6 +309,12 @@ def beside(left: Array, right: Array) -> Array:
     return jnp.concatenate([over_batch(left, [right]), over_batch(right, [left])], -1)
 
 
+def rows_at(a: Array, index: Array) -> Array:
+    """The rows of `a` that the column `index` names, over their common batch."""
+    a, index = over_batch(a, [index]), over_batch(index, [a])
+    return jnp.take_along_axis(a, index, -2)
+
+
 def block_diagonal(a: Array, count: int, value: float) -> Array:
     """`a` with `count` more rows and columns, which hold `value` on their diagonal."""
     (rows, columns), padded = a.shape[-2:], jnp.pad(a, [(0, 0)] * (a.ndim - 2) + [(0, count)] * 2)

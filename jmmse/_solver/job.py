@@ -56,7 +56,6 @@ class Job(NamedTuple):
     precedes_derivative: bool = False  # whether a value's derivative is taken too
     prior_form: Form = Form.DIAGONAL
     prior_columns: int = 1
-    may_be_partly_flat: bool = False
     guesses_scale: bool = False
     has_dense_noise: bool = False
     is_single: bool = True  # whether its numbers are float32
@@ -79,7 +78,6 @@ class Job(NamedTuple):
             differentiated=differentiated,
             prior_form=p.prior_form,
             prior_columns=_concrete(p.prior.shape[-1]) + (0 if p.map is None else p.added.shape[-1]),
-            may_be_partly_flat=p.prior_form != Form.FACTOR and not has_prior_scale(p),
             guesses_scale=guesses_scale(p),
             has_dense_noise=p.noise_form == Form.DENSE,
             is_single=p.H.real.dtype.itemsize == 4,

@@ -204,14 +204,9 @@ def _retries(first: Step, job: Job, device: Device) -> tuple[Step, ...]:
     last = KERNEL if is_valid(KERNEL, job, device) and wait < WAIT_FOR_EXCHANGE else EXCHANGE
     last = REDUCTION if is_reducible(job) else last
     if first.has_design:
-        # One flat coordinate leaves all the models of a gain form pending, and so does a wrong guess at their scales.
-        takes_flat = (first._replace(method=Method.INFORMATION),) * (
-            first.method == Method.GAIN and job.may_be_partly_flat
-        )
-        if not job.guesses_scale:
-            return *takes_flat, last
-        alone = _cheapest(job.without_design(), device)
-        return (*takes_flat, alone) if alone.is_final else (*takes_flat, alone, last)
+        # A wrong guess at their scales leaves all the models pending.
+        alone = _cheapest(job.without_design(), device) if job.guesses_scale else last
+        return (alone,) if alone.is_final else (alone, last)
     if last == REDUCTION or wait < WAIT_FOR_SECOND_TRY or not device.has_float64:
         return (last,)
     is_hard_gain_next = job.m <= job.n and is_valid(HARD_GAIN, job, device) and first != HARD_GAIN

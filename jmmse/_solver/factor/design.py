@@ -8,6 +8,9 @@ of a part from the data and another part. Each model has in their place
 
 M is near the identity, however hard H is. If all rows have one weight, an eigenbasis makes it diagonal for every model.
 With t = Qᴴb under the data's weights, the mean is μ + V M⁻¹t.
+
+In the gain form, flat coordinates are the shifts of shifts.py. Each takes a direction in which M has only the data's
+part, so that its entry of t passes through unshrunk.
 """
 
 import math
@@ -21,7 +24,9 @@ from ..._base import (
     abs2,
     adjoint,
     batch_of,
+    column_norms,
     diagonal,
+    diagonal_matrix,
     eigh,
     every,
     eye_like,
@@ -29,6 +34,7 @@ from ..._base import (
     gram,
     matmul,
     narrow_like,
+    norms,
     only_tangent,
     row_squares,
     total,
@@ -40,8 +46,9 @@ from ..problem import Problem
 from ..thresholds import MAX_INFLATION
 from .form import Fitted, Request
 from .gain import Gain
-from .information import Information, least_squares_chi2
+from .information import least_squares_chi2
 from .routines import Routines, SharedModel
+from .shifts import Shifts
 from .variations import Variations
 
 
@@ -96,6 +103,7 @@ class Inverse(NamedTuple):
 class Design(NamedTuple):
     reference: Any  # `Information` or `Gain`, in the basis that the models use
     triangular: Any  # the same in its own basis
+    shifts: Any  # `Shifts`, if it is a gain form that may have flat coordinates, and otherwise None
     axes: Any  # the eigenvectors that turn the second into the first, or None
     level: Array
     rows: Any
@@ -107,22 +115,26 @@ class Design(NamedTuple):
 
     @classmethod
     def of(
-        cls, p: Problem, varied: Variations, model: Whitened, reference: Information | Gain, request: Request
+        cls, p: Problem, varied: Variations, model: Whitened, triangular: Any, shifts: Shifts | None, request: Request
     ) -> "Design":
         w, v, basis_moves = varied.level, varied.prior_weight, bool(varied.moves_reference(p, request))
         needs_all_of_M = request.wants("factor") or (basis_moves and request.wants("cov", "var", "precision"))
-        is_diagonal, is_gain = varied.rows is None and not needs_all_of_M, isinstance(reference, Gain)
-        reference = triangular = reference.in_basis(lax.stop_gradient(reference.T))
+        is_diagonal, is_gain = varied.rows is None and not needs_all_of_M, isinstance(triangular, Gain)
         data_weight, other_weight = (1 / v, 1 / w) if is_gain else (w / v, jnp.ones_like(v))
-        axes, inflation = None, jnp.ones_like(v)
-        if is_diagonal:
+        if not shifts:  # the basis has no derivative, but for the turning of the contrasts
+            triangular = triangular.in_basis(lax.stop_gradient(triangular.T))
+        reference, axes, inflation = triangular, None, jnp.ones_like(v)
+        if is_diagonal or shifts:
             shares, axes = eigh(finite(lax.stop_gradient(triangular.parts()[1])))
+            if shifts:  # the null directions come first
+                shares, axes = jnp.where(shifts.is_used, 0, shares), jnp.where(shifts.is_used.mT, 0, axes)
             reference = reference.in_basis(matmul(reference.T, axes))
+        if is_diagonal:
             of_data, of_other, off_diagonal = 1 - shares, shares, None
             if basis_moves:
                 changes = [only_tangent(finite(part)) for part in reference.parts()]
                 of_data, of_other = of_data + diagonal(changes[0]), of_other + diagonal(changes[1])
-                off_diagonal = narrow_like(jnp.where(eye_like(axes) == 1, 0, changes[0]), p.H)
+                off_diagonal = narrow_like(jnp.where(eye_like(changes[0]) == 1, 0, changes[0]), p.H)
             sizes = pivots = data_weight * narrow_like(of_data, p.H) + other_weight * narrow_like(of_other, p.H)
             inverse = Inverse(lax.rsqrt(pivots), True, off_diagonal)
             largest = jnp.maximum(data_weight, other_weight * narrow_like(shares.max(-2, keepdims=True), p.H))
@@ -130,6 +142,8 @@ class Design(NamedTuple):
             of_data, of_other = narrow_like(reference.parts(), p.H)
             if varied.rows is not None:
                 of_data = _weighted_gram(narrow_like(reference.projection()[0], p.H), varied.rows, request.routines)
+            if shifts:
+                of_data += diagonal_matrix(shifts.is_used)
             M = data_weight * of_data + other_weight * of_other
             inverse = Inverse(request.routines.inverse_root(M), False)
             sizes, pivots = diagonal(M), 1 / diagonal(inverse.U) ** 2
@@ -143,7 +157,21 @@ class Design(NamedTuple):
         log_sd = lax.stop_gradient(reference.log_sd) + total(jnp.log(pivots)) / 2 + varied.change_in_log_sd(p, model)
         if is_gain:  # det M already holds the level, once for every row
             log_sd += p.H.shape[-2] * jnp.log(w) / 2
-        design = cls(reference, triangular, axes, w, varied.rows, v, inverse, inflation, log_sd, is_accurate)
+        if shifts:  # and the prior's weight, once for every shift
+            log_sd += shifts.log_sd + total(shifts.is_used) * jnp.log(v) / 2
+        design = cls(
+            reference,
+            triangular,
+            narrow_like(shifts, p.H),
+            axes,
+            w,
+            varied.rows,
+            v,
+            inverse,
+            inflation,
+            log_sd,
+            is_accurate,
+        )
         return design._replace(is_accurate=is_accurate & design._keeps_digits(p, model.noise, request))
 
     @property
@@ -156,6 +184,8 @@ class Design(NamedTuple):
 
     def fit(self, p: Problem, model: Whitened, request: Request) -> Fitted:
         w, v, routines, (Q, V) = self.data_weight, self.prior_weight, request.routines, self.reference.projection()
+        if self.shifts:
+            Q, V = Q + self.shifts.Q, V + self.shifts.V
         shared, (noise, V) = SharedModel.of(model, Q, p), narrow_like((model.noise, V), p.H)
 
         def misfit(theta: Array) -> Array:
@@ -165,11 +195,18 @@ class Design(NamedTuple):
 
         products = routines.products(shared, p.mean, p.y, self.rows)
         t, signal = products.result, w * products.signal if noise.factor is None else misfit(p.mean)
-        explained = self.inverse.squared_length(t, w)
         z = self.inverse.times(t, w)
+        if self.shifts:
+            of_shifts, t = jnp.where(self.shifts.is_used, t, 0), jnp.where(self.shifts.is_used, 0, t)
+        explained = self.inverse.squared_length(t, w)
         multiplier = self._multiplier(p, model, t, routines) if request.wants("multiplier") else None
         if self.is_gain:
-            return Gain.fitted(p, model, request, p.mean + matmul(V, z), explained / w**2, multiplier)
+            fitted = Gain.fitted(p, model, request, p.mean + matmul(V, z), explained / w**2, multiplier)
+            if self.shifts and not request.wants("mean"):
+                moved = jnp.where(model.flat, self._prior_sd(), 0) * jnp.sqrt(fitted.chi2)
+                moved += norms(self.shifts.V) * column_norms(of_shifts)
+                return fitted._replace(offset=fitted.offset + total(model.column_lengths * moved))
+            return fitted
 
         mean = p.mean + self._shift(V, z)
 
@@ -207,10 +244,12 @@ class Design(NamedTuple):
         return self.inverse.root_within(self.reference.projection()[1]) * lax.rsqrt(self.prior_weight)
 
     def cov(self) -> Array:
-        return self._less_for_gain("prior_cov", gram(self.factor()))
+        cov = self._less_for_gain("prior_cov", gram(self.factor()))
+        return cov + gram(self.shifts.V) / self.level if self.shifts else cov
 
     def var(self) -> Array:
-        return self._less_for_gain("prior_var", self._squared_factor())
+        var = self._less_for_gain("prior_var", self._squared_factor())
+        return var + row_squares(self.shifts.V) / self.level if self.shifts else var
 
     def _squared_factor(self) -> Array:
         if not self.inverse.is_diagonal:  # V may be ill conditioned, so its pairs of columns would cancel
@@ -230,7 +269,13 @@ class Design(NamedTuple):
 
     def exposure(self, p: Problem, model: Whitened) -> Exposure:
         of_reference = self.reference.exposure(p, model)
+        if self.shifts:
+            return of_reference._replace(sd=self._prior_sd() + norms(self.shifts.V) * lax.rsqrt(self.level))
         return of_reference if self.is_gain else of_reference._replace(sd=jnp.sqrt(self.var()))
+
+    def _prior_sd(self) -> Array:
+        """In the gain form. That of a flat coordinate is of what it makes up for."""
+        return narrow_like(jnp.sqrt(jnp.abs(self.reference.prior_var)), self.level) * lax.rsqrt(self.prior_weight)
 
     def _keeps_digits(self, p: Problem, noise: Noise, request: Request) -> Any:
         """The checks that the two forms make of what is wanted, for each model."""

@@ -168,10 +168,13 @@ class Gain(NamedTuple):
                 jnp.conj(lax.stop_gradient(K)) * (2 * C - self.routines.matmul(lax.stop_gradient(K), signal))
             ).real.sum(-1, keepdims=True)
 
-        C = (self.cross if self.L is None else matmul(self.L, self.cross)) * (
-            self.weights * jnp.ones((1, 1), K.real.dtype)
-        ).mT
-        return self.prior_var - abs2(root).sum(-1, keepdims=True) - vanishing(explained, C, self.signal, K)
+        change = vanishing(explained, self.covariance_with_b(), self.signal, K)
+        return self.prior_var - abs2(root).sum(-1, keepdims=True) - change
+
+    def covariance_with_b(self) -> Array:
+        """C, of the coordinates that are wanted."""
+        weights = self.weights * jnp.ones((1, 1), self.T.real.dtype)
+        return (self.cross if self.L is None else matmul(self.L, self.cross)) * weights.mT
 
     def precision(self, noise: Noise) -> Array:
         return noise.masked(abs2(noise.unwhiten(self.T)).sum(-1, keepdims=True))

@@ -22,11 +22,9 @@ from ..._base import (
     adjoint,
     beside,
     density_power,
-    diagonal,
     diagonal_matrix,
     every,
     eye_like,
-    gram,
     hermitian,
     log_density,
     matmul,
@@ -47,6 +45,7 @@ from .exchange import as_innovations, is_implausible, is_in_range, report, round
 from .form import Request
 from .gain import Gain
 from .routines import Routines
+from .shifts import Orthonormal, Slots
 
 
 class _Prior(NamedTuple):
@@ -160,22 +159,18 @@ def _factor(p: Problem, prior: _Prior, noise: Noise, routines: Routines) -> _Fac
 
 
 def _with_flat_shifts(H: Array, flat: Array, routines: Routines, model: _Factored) -> _Factored:
-    """The m rows determine no more than m shifts, so the flat coordinates are gathered into m columns."""
-    place = jnp.cumsum(flat, -2) - 1
-    selection = (flat & (place == jnp.arange(H.shape[-2]))).astype(H.dtype)
-    flat_H = matmul(H, selection)
-    design, is_unused = matmul(model.whitener, flat_H), ~selection.any(-2)[..., None]
-    information = gram(adjoint(design)) + diagonal_matrix(is_unused)
-    T = routines.inverse_root(information)
-    Q, inflation = matmul(design, T), (diagonal(information) * row_squares(T)).max(-2, keepdims=True)
+    slots = Slots(flat, H.shape[-2])
+    flat_H = slots.columns_of(H)
+    Q, T, log_det, inflation = Orthonormal.of(matmul(model.whitener, flat_H), slots, routines)
     # How the mean responds to each whitened shift, and that shift to the data.
-    response, estimate = matmul(selection - matmul(model.gain, flat_H), T), matmul(adjoint(Q), model.whitener)
+    response = slots.to_coordinates(T) - matmul(model.gain, matmul(flat_H, T))
+    estimate = matmul(adjoint(Q), model.whitener)
     return _Factored(
         gain=model.gain + matmul(response, estimate),
         root=triangularize(beside(model.root, response)),
         whitener=model.whitener - matmul(Q, estimate),
-        log_sd=model.log_sd - total(jnp.log(diagonal(T))),
-        inflation=jnp.where(every(jnp.isfinite(T)), model.inflation * inflation, jnp.inf),
+        log_sd=model.log_sd + log_det,
+        inflation=model.inflation * inflation,
     )
 
 

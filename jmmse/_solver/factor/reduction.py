@@ -34,6 +34,7 @@ from ..._base import (
     only_tangent,
     operands,
     over_batch,
+    rows_at,
     safe_sqrt,
     stack,
     total,
@@ -58,9 +59,9 @@ def solve(p: Problem, wanted: Collection[str], solver: Solver, differentiated: b
     ones, identity = jnp.ones((m, 1), variances.dtype), jnp.eye(m, dtype=H.dtype)
     offset = matmul(finite(H), jnp.where(is_rest, p.mean, 0))
     small = p.replace(
-        mean=stack(stack(_gather(p.mean, leading), jnp.zeros_like(offset)), offset),
-        prior=stack(_gather(variances, leading), stack(jnp.where(every(variances >= 0), ones, jnp.nan), 0 * ones)),
-        H=beside(beside(_gather(H.mT, leading).mT, matmul(rest, adjoint(Q))), identity),
+        mean=stack(stack(rows_at(p.mean, leading), jnp.zeros_like(offset)), offset),
+        prior=stack(rows_at(variances, leading), stack(jnp.where(every(variances >= 0), ones, jnp.nan), 0 * ones)),
+        H=beside(beside(rows_at(H.mT, leading).mT, matmul(rest, adjoint(Q))), identity),
     )
     results = solver(operands(small), set(wanted) - {"var"} | ({"cov"} if "var" in wanted else set()))
 
@@ -129,10 +130,6 @@ def _leading(H: Array, variances: Array, noise: Noise) -> Array:
     both = beside(H * finite(jnp.sqrt(variances)).mT, finite(noise_factor).astype(H.dtype))
     explained = abs2(orthogonalize(both).directions[..., :n]).sum(-2)
     return lax.top_k(jnp.where(flat[..., 0], jnp.inf, explained), 2 * H.shape[-2])[1][..., None]
-
-
-def _gather(a: Array, index: Array) -> Array:
-    return jnp.take_along_axis(over_batch(a, [index]), over_batch(index, [a]), -2)
 
 
 def _scatter(a: Array, index: Array, rows: Array) -> Array:
