@@ -18,9 +18,9 @@ see `Rounding._allowance`.
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from .._base import abs2, diagonal, every, matmul, norms, ratio_or_zero, total
+from .._base import abs2, batch_of, diagonal, every, matmul, norms, ratio_or_zero, total
 from .inputs import Noise, split_prior
 from .problem import Form, Problem, Status, first_fault
 from .thresholds import AGREEMENT_ROUNDINGS, MAX_INFLATION, MAX_MEAN_SHIFT, MAX_SD_CHANGE
@@ -164,8 +164,20 @@ class Rounding:
         One that is not in the row is as many of its prior standard deviations as the row's terms are of theirs.
         """
         coefficient = jnp.where(self.H > 0, self.H, ratio_or_zero(matmul(self.H, self.spread), self.spread.mT))
-        scale = ratio_or_zero(jnp.where(self.exact, terms, 0), coefficient).max(-2, initial=0)[..., None]
+        scale = _largest_ratios(jnp.where(self.exact, terms, 0), coefficient)
         return jnp.maximum(scale, jnp.where(self.is_known, self.u / self.exact_share * self.spread, 0))
+
+
+def _largest_ratios(column: Array, matrix: Array) -> Array:
+    """Of `column` to each column of `matrix`, (n, 1). If problems share the matrix, XLA would give each a copy."""
+    m = matrix.shape[-2]
+    if batch_of([column, matrix]) == matrix.shape[:-2] or m == 0:
+        return ratio_or_zero(column, matrix).max(-2, initial=0)[..., None]
+
+    def ratios_in(i: Any) -> Array:
+        return ratio_or_zero(*(lax.dynamic_slice_in_dim(a, i, 1, -2) for a in (column, matrix))).mT
+
+    return lax.fori_loop(1, m, lambda i, largest: jnp.maximum(largest, ratios_in(i)), ratios_in(0))
 
 
 def prior_spread(prior: Array, form: Form) -> Array:

@@ -24,7 +24,6 @@ from ..._base import (
     abs2,
     adjoint,
     batch_of,
-    column_norms,
     diagonal,
     diagonal_matrix,
     eigh,
@@ -34,7 +33,6 @@ from ..._base import (
     gram,
     matmul,
     narrow_like,
-    norms,
     only_tangent,
     row_squares,
     total,
@@ -48,7 +46,6 @@ from .form import Fitted, Request
 from .gain import Gain
 from .information import least_squares_chi2
 from .routines import Routines, SharedModel
-from .shifts import Shifts
 from .variations import Variations
 
 
@@ -103,7 +100,6 @@ class Inverse(NamedTuple):
 class Design(NamedTuple):
     reference: Any  # `Information` or `Gain`, in the basis that the models use
     triangular: Any  # the same in its own basis
-    shifts: Any  # `Shifts`, if it is a gain form that may have flat coordinates, and otherwise None
     axes: Any  # the eigenvectors that turn the second into the first, or None
     level: Array
     rows: Any
@@ -114,21 +110,24 @@ class Design(NamedTuple):
     is_accurate: Array
 
     @classmethod
-    def of(
-        cls, p: Problem, varied: Variations, model: Whitened, triangular: Any, shifts: Shifts | None, request: Request
-    ) -> "Design":
+    def of(cls, p: Problem, varied: Variations, model: Whitened, reference: Any, request: Request) -> "Design":
         w, v, basis_moves = varied.level, varied.prior_weight, bool(varied.moves_reference(p, request))
         needs_all_of_M = request.wants("factor") or (basis_moves and request.wants("cov", "var", "precision"))
-        is_diagonal, is_gain = varied.rows is None and not needs_all_of_M, isinstance(triangular, Gain)
+        is_diagonal, is_gain = varied.rows is None and not needs_all_of_M, isinstance(reference, Gain)
         data_weight, other_weight = (1 / v, 1 / w) if is_gain else (w / v, jnp.ones_like(v))
-        if not shifts:  # the basis has no derivative, but for the turning of the contrasts
-            triangular = triangular.in_basis(lax.stop_gradient(triangular.T))
-        reference, axes, inflation = triangular, None, jnp.ones_like(v)
+        shifts, T = reference.shifts if is_gain else None, lax.stop_gradient(reference.T)
+        # The basis has no derivative, but that it stays within the contrasts.
+        reference = triangular = reference.in_basis(shifts.across(T) if shifts and basis_moves else T)
+        axes, inflation = None, jnp.ones_like(v)
         if is_diagonal or shifts:
             shares, axes = eigh(finite(lax.stop_gradient(triangular.parts()[1])))
+            T = matmul(reference.T, axes)
             if shifts:  # the null directions come first
-                shares, axes = jnp.where(shifts.is_used, 0, shares), jnp.where(shifts.is_used.mT, 0, axes)
-            reference = reference.in_basis(matmul(reference.T, axes))
+                is_shift = shifts.slots.is_used
+                Q, V = (jnp.where(is_shift.mT, matmul(a, axes), 0) for a in (shifts.Q, shifts.V))
+                shares, T = jnp.where(is_shift, 0, shares), jnp.where(is_shift.mT, 0, T)
+                reference = reference._replace(shifts=shifts._replace(Q=Q, V=V))
+            reference = reference.in_basis(T)
         if is_diagonal:
             of_data, of_other, off_diagonal = 1 - shares, shares, None
             if basis_moves:
@@ -143,7 +142,7 @@ class Design(NamedTuple):
             if varied.rows is not None:
                 of_data = _weighted_gram(narrow_like(reference.projection()[0], p.H), varied.rows, request.routines)
             if shifts:
-                of_data += diagonal_matrix(shifts.is_used)
+                of_data += diagonal_matrix(is_shift)
             M = data_weight * of_data + other_weight * of_other
             inverse = Inverse(request.routines.inverse_root(M), False)
             sizes, pivots = diagonal(M), 1 / diagonal(inverse.U) ** 2
@@ -158,20 +157,8 @@ class Design(NamedTuple):
         if is_gain:  # det M already holds the level, once for every row
             log_sd += p.H.shape[-2] * jnp.log(w) / 2
         if shifts:  # and the prior's weight, once for every shift
-            log_sd += shifts.log_sd + total(shifts.is_used) * jnp.log(v) / 2
-        design = cls(
-            reference,
-            triangular,
-            narrow_like(shifts, p.H),
-            axes,
-            w,
-            varied.rows,
-            v,
-            inverse,
-            inflation,
-            log_sd,
-            is_accurate,
-        )
+            log_sd += only_tangent(finite(shifts.log_det)) + total(is_shift) * jnp.log(v) / 2
+        design = cls(reference, triangular, axes, w, varied.rows, v, inverse, inflation, log_sd, is_accurate)
         return design._replace(is_accurate=is_accurate & design._keeps_digits(p, model.noise, request))
 
     @property
@@ -179,13 +166,15 @@ class Design(NamedTuple):
         return isinstance(self.reference, Gain)
 
     @property
+    def shifts(self) -> Any:
+        return self.reference.shifts if self.is_gain else None
+
+    @property
     def data_weight(self) -> Array:
         return (1 if self.is_gain else self.level) / self.prior_weight
 
     def fit(self, p: Problem, model: Whitened, request: Request) -> Fitted:
         w, v, routines, (Q, V) = self.data_weight, self.prior_weight, request.routines, self.reference.projection()
-        if self.shifts:
-            Q, V = Q + self.shifts.Q, V + self.shifts.V
         shared, (noise, V) = SharedModel.of(model, Q, p), narrow_like((model.noise, V), p.H)
 
         def misfit(theta: Array) -> Array:
@@ -195,20 +184,15 @@ class Design(NamedTuple):
 
         products = routines.products(shared, p.mean, p.y, self.rows)
         t, signal = products.result, w * products.signal if noise.factor is None else misfit(p.mean)
-        z = self.inverse.times(t, w)
-        if self.shifts:
-            of_shifts, t = jnp.where(self.shifts.is_used, t, 0), jnp.where(self.shifts.is_used, 0, t)
+        z, along_shifts = self.inverse.times(t, w), total(abs2(t))
+        t = jnp.where(self.shifts.slots.is_used, 0, t) if self.shifts else t
         explained = self.inverse.squared_length(t, w)
         multiplier = self._multiplier(p, model, t, routines) if request.wants("multiplier") else None
         if self.is_gain:
-            fitted = Gain.fitted(p, model, request, p.mean + matmul(V, z), explained / w**2, multiplier)
-            if self.shifts and not request.wants("mean"):
-                moved = jnp.where(model.flat, self._prior_sd(), 0) * jnp.sqrt(fitted.chi2)
-                moved += norms(self.shifts.V) * column_norms(of_shifts)
-                return fitted._replace(offset=fitted.offset + total(model.column_lengths * moved))
-            return fitted
+            mean = p.mean + matmul(V, z)
+            return self.reference.fitted(p, model, request, mean, explained / w**2, multiplier, along_shifts, v)
 
-        mean = p.mean + self._shift(V, z)
+        mean = p.mean + self._change_of_mean(V, z)
 
         def from_residuals() -> Array:
             to_prior = narrow_like(self.reference.penalty * self.reference.T, p.H)
@@ -221,7 +205,16 @@ class Design(NamedTuple):
             offset = 2 * offset_of(model.column_lengths, p.mean) + moved
         return Fitted(mean, chi2, offset, multiplier, error=self.inflation * jnp.sqrt(v * signal))
 
-    def _shift(self, V: Array, z: Array) -> Array:
+    def _projection(self) -> tuple[Array, Array]:
+        """The reference's, without the shifts."""
+        Q, V = self.reference.projection()
+        return (self.reference.T, jnp.where(self.shifts.slots.is_used.mT, 0, V)) if self.shifts else (Q, V)
+
+    def _of_shifts(self) -> Array:
+        """A factor of the covariance that the noise gives the shifts, at the reference's level."""
+        return narrow_like(self.shifts.in_wanted(self.shifts.V), self.level)
+
+    def _change_of_mean(self, V: Array, z: Array) -> Array:
         """Vz. For a hard H, eigenvectors mix long columns of V into short ones, and their sum would cancel."""
         if self.axes is None:
             return matmul(V, z)
@@ -231,7 +224,7 @@ class Design(NamedTuple):
 
     def _multiplier(self, p: Problem, model: Whitened, t: Array, routines: Routines) -> Array:
         """N⁻ᴴ of the whitened residual, which is v Q M⁻¹t in the gain form, and otherwise w (b - Q M⁻¹t)."""
-        noise, H, X = narrow_like((model.noise, model.H, model.noise.unwhiten(self.reference.projection()[0])), p.H)
+        noise, H, X = narrow_like((model.noise, model.H, model.noise.unwhiten(self._projection()[0])), p.H)
         if self.is_gain:
             weights, pull = -self.prior_weight, jnp.zeros_like(X[..., :1])
         else:
@@ -241,20 +234,20 @@ class Design(NamedTuple):
 
     def factor(self) -> Array:
         """In the gain form, it is a factor of what the data take from the prior's covariance."""
-        return self.inverse.root_within(self.reference.projection()[1]) * lax.rsqrt(self.prior_weight)
+        return self.inverse.root_within(self._projection()[1]) * lax.rsqrt(self.prior_weight)
 
     def cov(self) -> Array:
         cov = self._less_for_gain("prior_cov", gram(self.factor()))
-        return cov + gram(self.shifts.V) / self.level if self.shifts else cov
+        return cov + gram(self._of_shifts()) / self.level if self.shifts else cov
 
     def var(self) -> Array:
         var = self._less_for_gain("prior_var", self._squared_factor())
-        return var + row_squares(self.shifts.V) / self.level if self.shifts else var
+        return var + row_squares(self._of_shifts()) / self.level if self.shifts else var
 
     def _squared_factor(self) -> Array:
         if not self.inverse.is_diagonal:  # V may be ill conditioned, so its pairs of columns would cancel
             return row_squares(self.factor())
-        return self.inverse.diagonal_within(self.reference.projection()[1]) / self.prior_weight
+        return self.inverse.diagonal_within(self._projection()[1]) / self.prior_weight
 
     def _less_for_gain(self, of_prior: str, product: Array) -> Array:
         if not self.is_gain:
@@ -262,7 +255,7 @@ class Design(NamedTuple):
         return (narrow_like(getattr(self.reference, of_prior), product) - product) / self.prior_weight
 
     def precision(self, noise: Noise) -> Array:
-        within = self.inverse.diagonal_within(noise.unwhiten(self.reference.projection()[0]))
+        within = self.inverse.diagonal_within(noise.unwhiten(self._projection()[0]))
         if self.is_gain:
             return noise.masked(within)
         return self.level * (narrow_like(noise.precision(), within) - self.data_weight * within)
@@ -270,12 +263,9 @@ class Design(NamedTuple):
     def exposure(self, p: Problem, model: Whitened) -> Exposure:
         of_reference = self.reference.exposure(p, model)
         if self.shifts:
-            return of_reference._replace(sd=self._prior_sd() + norms(self.shifts.V) * lax.rsqrt(self.level))
+            of_shifts = self.shifts.reach(lax.rsqrt(self.prior_weight), lax.rsqrt(self.level))
+            return of_reference._replace(sd=model.spread + of_shifts)
         return of_reference if self.is_gain else of_reference._replace(sd=jnp.sqrt(self.var()))
-
-    def _prior_sd(self) -> Array:
-        """In the gain form. That of a flat coordinate is of what it makes up for."""
-        return narrow_like(jnp.sqrt(jnp.abs(self.reference.prior_var)), self.level) * lax.rsqrt(self.prior_weight)
 
     def _keeps_digits(self, p: Problem, noise: Noise, request: Request) -> Any:
         """The checks that the two forms make of what is wanted, for each model."""

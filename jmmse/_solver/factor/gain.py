@@ -3,6 +3,7 @@
 It forms no n x n matrix unless the covariance is wanted. The posterior of a view Bθ needs only B P Hᴴ and B P Bᴴ.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -35,6 +36,7 @@ from ..roots import is_semidefinite
 from ..thresholds import MAX_INFLATION
 from .form import Fitted, Request, constant
 from .routines import Routines, SharedModel
+from .shifts import Contrasts
 
 
 class _Rows(NamedTuple):
@@ -70,7 +72,7 @@ class _Rows(NamedTuple):
 
 
 class Gain(NamedTuple):
-    """S = AAᴴ + I = (T Tᴴ)⁻¹, with T lower triangular."""
+    """S = AAᴴ + I = (T Tᴴ)⁻¹. Without shifts, T is lower triangular."""
 
     # The prior of the coordinates that are wanted: those of θ, or of the view.
     prior_var: Array  # (n, 1)
@@ -81,33 +83,42 @@ class Gain(NamedTuple):
     weights: Any  # (m, 1)
     signal: Array  # AAᴴ
     T: Array  # (m, m)
+    shifts: Any  # `Shifts`, if the prior may be partly flat. The fields above are then those of the contrasts.
     log_sd: Array  # half the log determinant of S
     inflation: Array  # (1, 1), by how much factoring S multiplies the arithmetic's errors
     is_accurate: Array
     routines: Routines
 
     @classmethod
-    def of(cls, p: Problem, model: Whitened, request: Request, exact: Any = False) -> "Gain":
-        """Rows that are `exact` have 0 in place of the identity's 1."""
-        P, rows = model.prior, _Rows.of(p, model)
-        signal = rows.signal(request.routines)
-        S = signal + jnp.where(exact, 0, eye_like(signal))
-        T = request.routines.inverse_root(S)
-        inflation = (diagonal(S) * row_squares(T)).max(-2, keepdims=True)
-        is_accurate = every(~model.flat) & every(jnp.isfinite(T)) & (inflation <= MAX_INFLATION * p.headroom)
+    def of(cls, p: Problem, model: Whitened, request: Request, exact: Any = None) -> "Gain":
+        """Rows that are `exact` have 0 in place of the identity's 1, and no coordinate may then be flat."""
+        takes_flat = exact is None and p.prior_form in (Form.DIAGONAL, Form.DENSE) and not has_prior_scale(p)
+        P = jnp.where(model.flat, 0, model.prior) if takes_flat else model.prior
+        rows = _Rows.of(p, model._replace(prior=P))
+        signal, routines = rows.signal(request.routines), request.routines
+        if takes_flat:
+            signal, T, log_sd, inflation, shifts = Contrasts.of(p, model, signal, routines)
+        else:
+            noise = eye_like(signal) if exact is None else jnp.where(exact, 0, eye_like(signal))
+            signal, T, log_sd, inflation, shifts = Contrasts.of_all_rows(signal, noise, routines)
+        is_accurate = every(jnp.isfinite(T)) & (inflation <= MAX_INFLATION * p.headroom)
+        is_accurate &= takes_flat | every(~model.flat)
         if p.prior_form == Form.DENSE:
-            is_accurate &= is_semidefinite(lax.stop_gradient(P), p)
+            is_accurate &= is_semidefinite(lax.stop_gradient(model.prior), p)
 
         if p.view is None:
             L, cross, weights = P if rows.has_root else None, adjoint(rows.left), rows.scale * rows.weights
             prior_var, prior_cov = _moments(p, P, request.wants("cov"))
         else:
             left, right = _halves(p, P, p.view)
-            L, cross, weights = None, request.routines.matmul(right, rows.left, True), rows.scale * rows.weights
+            L, cross, weights = None, routines.matmul(right, rows.left, True), rows.scale * rows.weights
             prior_var = (left * rows.scale * jnp.conj(right)).real.sum(-1, keepdims=True)
-            prior_cov = rows.scale * _between(left, right, request.routines) if request.wants("cov", "factor") else None
-        log_sd = _log_sd(lax.stop_gradient(T), signal)
-        form = cls(prior_var, prior_cov, L, cross, weights, signal, T, log_sd, inflation, is_accurate, request.routines)
+            prior_cov = rows.scale * _between(left, right, routines) if request.wants("cov", "factor") else None
+        log_sd = _log_sd(log_sd, lax.stop_gradient(T), signal) + (shifts.log_det if shifts else 0)
+        form = cls(prior_var, prior_cov, L, cross, weights, signal, T, shifts, log_sd, inflation, is_accurate, routines)
+        if shifts:
+            prior_var, prior_cov = shifts.prior_moments(prior_var, prior_cov, form._others_with_b())
+            form = form._replace(prior_var=prior_var, prior_cov=prior_cov)
         return form._replace(is_accurate=is_accurate & rows.is_in_range(p) & form._keeps_digits(p, model, request))
 
     def _keeps_digits(self, p: Problem, model: Whitened, request: Request) -> Any:
@@ -115,7 +126,7 @@ class Gain(NamedTuple):
         if not request.wants("var", "cov", "factor"):
             return True if p.view is None else every(jnp.isfinite(self.cross))
         terms = self.prior_var
-        if p.view is not None and p.prior_form != Form.DIAGONAL:  # the view's prior variance may be a difference too
+        if p.view is not None and (p.prior_form != Form.DIAGONAL or self.shifts):  # that may be a difference too
             terms = jnp.maximum(terms, matmul(abs2(p.view), model.spread**2))
         if not request.wants("factor"):
             return every(terms <= MAX_INFLATION * p.headroom * self.var())
@@ -125,37 +136,70 @@ class Gain(NamedTuple):
     def fit(self, p: Problem, model: Whitened, request: Request) -> Fitted:
         prior_mean = p.mean if p.view is None else at_prior_mean(p.view, p)
         if not request.serves_many:
-            residual, chi2 = _residual_and_chi2(lax.stop_gradient(self.T), self.signal, model.innovation(p))
-            return self.fitted(
-                p, model, request, prior_mean + self._pulled_by(residual), chi2, model.noise.unwhiten(residual)
-            )
-        Q, V = self.projection()
-        if p.view is None and not request.wants("multiplier"):
-            products = request.routines.products(SharedModel.of(model, Q, p, V), p.mean, p.y)
-            return Fitted(products.result, products.explained, products.offset)
-        t, _, chi2, *_ = request.routines.products(SharedModel.of(model, Q, p), p.mean, p.y)
-        responses, V = narrow_like((model.noise.unwhiten(Q), V), t)
-        return self.fitted(p, model, request, prior_mean + matmul(V, t), chi2, matmul(responses, t))
+            return self._fit_one(p, model, request, prior_mean)
+        (Q, V), routines = self.projection(), request.routines
+        has_mean = p.view is None and not request.wants("multiplier")
+        result, _, explained, offset, *_ = routines.products(
+            SharedModel.of(model, Q, p, V if has_mean else None), p.mean, p.y
+        )
+        chi2 = explained
+        if self.shifts and request.wants("chi2", "log_evidence"):  # the shifts' share of that is no misfit
+            of_contrasts = partial(routines.squared_lengths, SharedModel.of(model, self.T, p), p.mean, p.y)
+            chi2 = lax.cond(self.shifts.flat.any(), lambda: of_contrasts()[1], lambda: explained)
+        if has_mean:
+            return Fitted(result, chi2, offset)
+        responses, V = narrow_like((model.noise.unwhiten(self.T), V), result)
+        return self.fitted(
+            p, model, request, prior_mean + matmul(V, result), chi2, matmul(responses, result), explained
+        )
 
-    @staticmethod
-    def fitted(p: Problem, model: Whitened, request: Request, mean: Array, chi2: Array, multiplier: Any) -> Fitted:
-        """With the offset, for which θ need not be formed: θ - μ = Lz, and |z|² is at most χ²."""
+    def _fit_one(self, p: Problem, model: Whitened, request: Request, mean: Array) -> Fitted:
+        b, shifts = model.innovation(p), self.shifts
+        residual, chi2 = _residual_and_chi2(lax.stop_gradient(self.T), self.signal, shifts.across(b) if shifts else b)
+        if shifts:
+            residual = shifts.across(residual)
+            mean += shifts.in_wanted(matmul(shifts.V, matmul(adjoint(shifts.Q), b)))
+        mean += self._pulled_by(residual)
+        return self.fitted(p, model, request, mean, chi2, model.noise.unwhiten(residual), total(abs2(b)))
+
+    def fitted(
+        self,
+        p: Problem,
+        model: Whitened,
+        request: Request,
+        mean: Array,
+        chi2: Array,
+        multiplier: Any,
+        along_shifts: Array,
+        prior_weight: Any = 1.0,
+    ) -> Fitted:
+        """With the offset, for which θ need not be formed: θ - μ = Lz, and |z|² is at most χ².
+
+        `along_shifts` is at least the squared length of b's projection on them.
+        """
         if p.view is None and request.wants("mean"):
             return Fitted(mean, chi2, offset_of(model.column_lengths, mean, p.mean), multiplier)
         strengths = narrow_like(model.column_lengths * model.spread, chi2)
         reach = norms(strengths.mT) if p.prior_form == Form.DIAGONAL else total(strengths)
-        return Fitted(mean, chi2, 2 * offset_of(model.column_lengths, p.mean) + reach * jnp.sqrt(chi2), multiplier)
+        offset = 2 * offset_of(model.column_lengths, p.mean) + reach * jnp.sqrt(chi2)
+        if self.shifts:
+            offset += offset_of(
+                model.column_lengths, self.shifts.reach(jnp.sqrt(chi2 / prior_weight), jnp.sqrt(along_shifts))
+            )
+        return Fitted(mean, chi2, offset, multiplier)
 
     def projection(self) -> tuple[Array, Array]:
         """As in the information form."""
-        return self.T, self._pulled_by(self.T)
+        Q, V = self.T, self._pulled_by(self.T)
+        return (Q + self.shifts.Q, V + self.shifts.in_wanted(self.shifts.V)) if self.shifts else (Q, V)
 
     def factor(self) -> Array:
         """Of a view."""
         return cholesky(self.cov())
 
     def cov(self) -> Array:
-        return self.prior_cov - gram(self._pulled_by(self.T))
+        cov = self.prior_cov - gram(self._pulled_by(self.T))
+        return cov + gram(self.shifts.in_wanted(self.shifts.V)) if self.shifts else cov
 
     def var(self) -> Array:
         """The data explain K S Kᴴ. At the gain K, 2 K Cᴴ - K S Kᴴ is stationary, so its derivative holds K fixed."""
@@ -168,11 +212,14 @@ class Gain(NamedTuple):
                 jnp.conj(lax.stop_gradient(K)) * (2 * C - self.routines.matmul(lax.stop_gradient(K), signal))
             ).real.sum(-1, keepdims=True)
 
-        change = vanishing(explained, self.covariance_with_b(), self.signal, K)
-        return self.prior_var - abs2(root).sum(-1, keepdims=True) - change
+        C, var = self._others_with_b(), self.prior_var - abs2(root).sum(-1, keepdims=True)
+        if self.shifts:
+            C = adjoint(self.shifts.across(adjoint(C + self.shifts.in_wanted(self.shifts.with_b))))
+            var += row_squares(self.shifts.in_wanted(self.shifts.V))
+        return var - vanishing(explained, C, self.signal, K)
 
-    def covariance_with_b(self) -> Array:
-        """C, of the coordinates that are wanted."""
+    def _others_with_b(self) -> Array:
+        """C, but for the shifts."""
         weights = self.weights * jnp.ones((1, 1), self.T.real.dtype)
         return (self.cross if self.L is None else matmul(self.L, self.cross)) * weights.mT
 
@@ -187,11 +234,14 @@ class Gain(NamedTuple):
         return self._replace(T=T)
 
     def exposure(self, p: Problem, model: Whitened) -> Exposure:
-        return Exposure(model.spread, through_prior(p.prior_form, inflation_by_data(model)))
+        one = jnp.ones((), model.spread.dtype)
+        sd = model.spread + self.shifts.reach(one, one) if self.shifts else model.spread
+        return Exposure(sd, through_prior(p.prior_form, inflation_by_data(model)))
 
     def _pulled_by(self, residuals: Array) -> Array:
         pull = self.routines.matmul(self.cross, self.weights * residuals)
-        return pull if self.L is None else matmul(self.L, pull)
+        pull = pull if self.L is None else matmul(self.L, pull)
+        return pull + self.shifts.in_wanted(matmul(self.shifts.with_b, residuals)) if self.shifts else pull
 
 
 def _halves(p: Problem, P: Array, X: Array) -> tuple[Array, Array]:
@@ -225,11 +275,11 @@ def _moments(p: Problem, P: Array, with_cov: bool) -> tuple[Array, Any]:
 
 
 @jax.custom_jvp
-def _log_sd(T: Array, signal: Array) -> Array:
-    return -total(jnp.log(diagonal(T)))
+def _log_sd(value: Array, T: Array, signal: Array) -> Array:
+    return value
 
 
-_log_sd.defjvps(None, lambda change, _, T, signal: total((matmul(T, adjoint(T)).mT * change).real) / 2)
+_log_sd.defjvps(None, None, lambda change, _, value, T, signal: total((matmul(T, adjoint(T)).mT * change).real) / 2)
 
 
 @jax.custom_jvp

@@ -57,7 +57,6 @@ class Residuals(NamedTuple):
         return jnp.where(self.counts, self.y - matmul(narrow_like(self.H, self.y), self.theta), 0)
 
 
-@jax.tree_util.register_static
 class Routines:
     """In plain JAX, which can differentiate them."""
 

@@ -5,11 +5,8 @@ columns, the *contrasts* (the combinations of rows that see no shift) give the p
 shifts are then the least squares fit of F to what those leave of b. For an intercept, that is to centre H and y.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -18,9 +15,12 @@ from ..._base import (
     diagonal,
     diagonal_matrix,
     every,
+    eye_like,
     gram,
     hermitian,
     matmul,
+    narrow_like,
+    norms,
     over_batch,
     row_squares,
     rows_at,
@@ -28,9 +28,6 @@ from ..._base import (
 )
 from ..model import Whitened
 from ..problem import Problem
-from ..thresholds import MAX_INFLATION
-from .form import Request
-from .gain import Gain
 from .routines import Routines
 
 
@@ -72,47 +69,89 @@ class Orthonormal(NamedTuple):
 
 
 class Shifts(NamedTuple):
-    """Beside what the gain form of the contrasts gives them, the flat coordinates move by V Qᴴb."""
+    """In their slots, the flat coordinates move by V Qᴴ(b - Az). All is 0 if there are none."""
 
-    Q: Array  # (m, m), an orthonormal basis of F
-    V: Array  # (n, m)
-    is_used: Array  # (m, 1)
-    log_sd: Array  # (1, 1), what they add to the gain form's
+    Q: Array  # (m, m), with Q Qᴴ the projection on F. It fills the directions that the contrasts' T leaves null.
+    V: Array  # (m, m)
+    with_b: Array  # (m, m), the covariance of -V QᴴAz with b
+    log_det: Array  # (1, 1), half that of FᴴF
+    flat: Array  # (n, 1)
+    in_view: Any  # (k, m), the view's flat columns, or None
+
+    @property
+    def slots(self) -> Slots:
+        return Slots(self.flat, self.Q.shape[-1])
+
+    def in_wanted(self, rows: Array) -> Array:
+        """From the slots to the coordinates that are wanted: those of θ, or of the view."""
+        return self.slots.to_coordinates(rows) if self.in_view is None else matmul(self.in_view, rows)
+
+    def across(self, a: Array) -> Array:
+        """`a` less its projection on F."""
+        return a - matmul(self.Q, matmul(adjoint(self.Q), a))
+
+    def prior_moments(self, var: Array, cov: Any, C: Array) -> tuple[Array, Any]:
+        """The other coordinates' `var` and `cov`, with -V QᴴAz added. C is their covariance with b."""
+        fit, halfway = self.in_wanted(matmul(self.V, adjoint(self.Q))), C + self.in_wanted(self.with_b) / 2
+        added = self._variances() if self.in_view is None else -2 * _row_products(fit, halfway)
+        return var + added, None if cov is None else cov - 2 * hermitian(matmul(fit, adjoint(halfway)))
+
+    def reach(self, of_prior: Array, of_noise: Array) -> Array:
+        """How far each flat coordinate may move, (n, 1), for a z and a Qᴴb of these lengths."""
+        sds = jnp.sqrt(jnp.abs(self._variances())), self.slots.to_coordinates(norms(self.V))
+        prior_sd, noise_sd = narrow_like(sds, of_prior)
+        return prior_sd * of_prior + noise_sd * of_noise
+
+    def _variances(self) -> Array:
+        return self.slots.to_coordinates(-_row_products(matmul(self.V, adjoint(self.Q)), self.with_b))
 
 
-def gain_of_contrasts(p: Problem, model: Whitened, request: Request) -> tuple[Gain, Shifts]:
-    """Its T spans the contrasts, and has a null direction for each shift. It moves only as the contrasts do."""
-    flat, slots, routines = model.flat, Slots(model.flat, p.H.shape[-2]), request.routines
-    H, white_H = (jnp.where(flat.mT, 0, a) for a in (model.H, model.white_H))
-    form = Gain.of(p, model._replace(H=H, white_H=white_H, flat=jnp.zeros_like(flat)), request)
-    unshifted = form.in_basis(lax.stop_gradient(form.T))
+class Contrasts(NamedTuple):
+    """T Tᴴ is the inverse of S = signal + I within the contrasts, which without shifts are all the rows."""
 
-    def with_shifts() -> tuple[Gain, Shifts]:
-        F = Orthonormal.of(slots.columns_of(model.white_H), slots, routines)
-        in_basis = Orthonormal.of(matmul(adjoint(unshifted.T), lax.stop_gradient(F.Q)), slots, routines)
-        T = unshifted.T - matmul(unshifted.T, gram(in_basis.Q))
-        T = T - matmul(F.Q, matmul(adjoint(F.Q), T)) if request.moving else T
-        # The shifts are `fit` b, less `fit` times the signal of the other coordinates.
-        fit = matmul(F.T, adjoint(F.Q))
-        of_signal = matmul(fit, form.signal)
-        with_b = -slots.to_coordinates(of_signal)
-        var = slots.to_coordinates((of_signal * jnp.conj(fit)).real.sum(-1, keepdims=True))
-        contrasts = unshifted._replace(T=T, cross=form.cross + with_b, prior_var=jnp.where(flat, var, form.prior_var))
-        if form.prior_cov is not None:
-            halfway = form.covariance_with_b() + with_b / 2
-            cov = -2 * hermitian(slots.to_coordinates(matmul(fit, adjoint(halfway))))
-            contrasts = contrasts._replace(prior_cov=jnp.where(flat | flat.mT, cov, form.prior_cov))
+    signal: Array  # AAᴴ, within them too
+    T: Array
+    log_sd: Array  # half the log determinant of that S, with no derivative
+    inflation: Array  # by how much the factorisations multiply the arithmetic's errors
+    shifts: Any
 
-        inflation = form.inflation * jnp.maximum(F.inflation, in_basis.inflation)
-        contrasts = contrasts._replace(is_accurate=form.is_accurate & (inflation <= MAX_INFLATION * p.headroom))
-        V = slots.to_coordinates(jnp.where(slots.is_used.mT, F.T, 0))
-        return contrasts, Shifts(F.Q, V, slots.is_used, F.log_det + in_basis.log_det)
+    @classmethod
+    def of_all_rows(cls, signal: Array, noise: Array, routines: Routines) -> "Contrasts":
+        """T is then lower triangular. `noise` stands for the identity."""
+        T = routines.inverse_root(signal + noise)
+        inflation = (diagonal(signal + noise) * row_squares(T)).max(-2, keepdims=True)
+        log_sd = -total(jnp.log(diagonal(lax.stop_gradient(T))))
+        return cls(signal, T, log_sd, inflation, None)
 
-    def without_shifts() -> tuple[Gain, Shifts]:
-        Q, V, log_sd = map(jnp.zeros_like, (form.T, H.mT, form.log_sd))
-        return unshifted, Shifts(Q, V, slots.is_used, log_sd)
+    @classmethod
+    def of(cls, p: Problem, model: Whitened, signal: Array, routines: Routines) -> "Contrasts":
+        slots, identity = Slots(model.flat, signal.shape[-1]), eye_like(signal)
+        signal = over_batch(signal, [model.flat])
 
-    def over_designs(branch: Callable[[], tuple[Gain, Shifts]]) -> tuple[Gain, Shifts]:
-        return jax.tree.map(lambda a: over_batch(jnp.atleast_2d(a), p.model), branch())
+        def with_shifts() -> tuple[Contrasts, tuple[Array, ...]]:
+            F = Orthonormal.of(over_batch(slots.columns_of(model.white_H), [signal]), slots, routines)
+            along = gram(F.Q)
+            within = hermitian(matmul(matmul(identity - along, signal), identity - along))
+            # S may be anything along F. At its size elsewhere, it stays well conditioned.
+            size = 1 + lax.stop_gradient(diagonal(within)).mean(-2, keepdims=True)
+            whole = cls.of_all_rows(within, identity + (size - 1) * along, routines)
+            T, null = whole.T - matmul(along, whole.T), matmul(adjoint(F.Q), whole.T) * jnp.sqrt(size)
+            # Projecting has cancelled digits of the signal as it was given.
+            inflation = ((1 + diagonal(signal)) * row_squares(whole.T)).max(-2, keepdims=True)
+            inflation = jnp.maximum(inflation, whole.inflation) * F.inflation
+            log_sd = whole.log_sd - total(model.flat) * jnp.log(size) / 2
+            with_b = -matmul(F.T, matmul(adjoint(F.Q), signal))
+            return cls(within, T, log_sd, inflation, None), (matmul(F.Q, null), matmul(F.T, null), with_b, F.log_det)
 
-    return lax.cond(flat.any(), partial(over_designs, with_shifts), partial(over_designs, without_shifts))
+        def without_shifts() -> tuple[Contrasts, tuple[Array, ...]]:
+            contrasts = cls.of_all_rows(signal, identity, routines)
+            return contrasts, tuple(map(jnp.zeros_like, (signal, signal, signal, contrasts.log_sd)))
+
+        contrasts, (Q, V, with_b, log_det) = lax.cond(model.flat.any(), with_shifts, without_shifts)
+        in_view = None if p.view is None else slots.columns_of(p.view)
+        return contrasts._replace(shifts=Shifts(Q, V, with_b, log_det, model.flat, in_view))
+
+
+def _row_products(a: Array, b: Array) -> Array:
+    """The real diagonal of a bᴴ."""
+    return (a * jnp.conj(b)).real.sum(-1, keepdims=True)

@@ -12,15 +12,14 @@ from jax import Array
 
 from ..._base import Results, adjoint, density_power, log_density, matmul, real_type, total
 from ..bound import verdict
-from ..job import Sharing, has_prior_scale
+from ..job import Sharing
 from ..model import Whitened, load
 from ..plan import Method, Step
-from ..problem import Form, Pending, Problem, as_solution_of
+from ..problem import Pending, Problem, as_solution_of
 from .design import Design
 from .form import Factored, Fitted, Request, constant
 from .gain import Gain
 from .information import Information
-from .shifts import gain_of_contrasts
 from .variations import Variations
 
 
@@ -52,14 +51,9 @@ def run_stages(p: Problem, step: Step, request: Request) -> Stages:
         factored = form.of(shared, model, request)
     else:
         of_reference = variations.request_of_reference(p, request)._replace(headroom=shared.headroom)
-        takes_shifts = form is Gain and p.prior_form != Form.FACTOR and not has_prior_scale(p)
-        reference, shifts = (
-            gain_of_contrasts(shared, model, of_reference)
-            if takes_shifts
-            else (form.of(shared, model, of_reference), None)
-        )
+        reference = form.of(shared, model, of_reference)
         model = variations.each_model(p, model, request.routines)
-        factored = Design.of(p, variations, model, reference, shifts, request)
+        factored = Design.of(p, variations, model, reference, request)
     fitted = factored.fit(p, model, request)
 
     fixed_model, fixed, (_, chi2, offset, _, error, _) = jax.tree.map(constant, (model, factored, fitted))

@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,7 +14,6 @@ from . import products
 from .products import run_routine
 
 
-@jax.tree_util.register_static
 class KernelRoutines(Routines):
     """`differentiated` keeps the products in plain JAX, since the kernel has no derivative for them."""
 
