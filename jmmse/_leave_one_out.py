@@ -44,7 +44,9 @@ from ._solver import (
     Form,
     Noise,
     Problem,
+    Solution,
     Status,
+    may_have_shifts,
     observed,
     prior_spread,
     solve,
@@ -54,6 +56,8 @@ from ._solver import (
 # Only a row whose leverage is within this of 1 may be alone in determining a direction. Rounding that hid one behind a
 # lower leverage would have had the problem refused.
 HIGH_LEVERAGE = 1e-2
+# Within this of 1, the difference may be the arithmetic's residue.
+RESIDUE_OF_LEVERAGE = 1e-9
 
 _NOISE_FAR_OFF = (
     "If y scatters far more than the noise says, as in ridge regression with noise=1.0, divide y by its standard "
@@ -121,8 +125,7 @@ def _leave_one_out(prior: Gaussian, data: Observations, implementation: str | No
     p, (m, n) = operands(posed.problem), given.H.shape[-2:]
     s = posed.solve_problem(implementation, ["multiplier", "precision"])
     flat = split_flat(lax.stop_gradient(p.prior), p.prior_form, n)[0]
-    rows = _judge_rows(lax.stop_gradient(p), flat, lax.stop_gradient(s.precision), implementation)
-    is_open, is_imprecise, correction = rows
+    is_open, is_imprecise, correction = _judge_rows(*lax.stop_gradient((p, s)), flat, implementation)
     is_open, is_imprecise = is_open[..., :m, :], is_imprecise[..., :m, :]
     s, multiplier = s._replace(precision=s.precision + correction), s.multiplier[..., :m, :]
     # The solver drops an exact row that repeats others, and S⁻¹ then says nothing of either.
@@ -158,19 +161,13 @@ def _has_repeats(p: Problem, flat: Array, dof: Array) -> Array:
     return lax.cond(has_exact, counted, lambda: jnp.zeros_like(dof, bool))
 
 
-def _judge_rows(p: Problem, flat: Array, precision: Array, implementation: str | None) -> tuple[Array, ...]:
+def _judge_rows(p: Problem, s: Solution, flat: Array, implementation: str | None) -> tuple[Array, ...]:
     """For each row, (m, 1): whether the others say nothing of it, whether rounding H could change what they say, and
     what its `precision` has lost to the difference 1 - leverage.
     """
-    variances = p.noise if p.noise_form == Form.DIAGONAL else diagonal(p.noise)
+    precision, has_flat = s.precision, flat.any(-2, keepdims=True)
     is_open = ~observed(p) | (precision <= 0)
-    has_flat, unexplained = flat.any(-2, keepdims=True), precision * variances
-    # Under a proper prior, rounding H can hide no more of a row than it leaks across the prior's spread.
-    spread = prior_spread(split_flat(p.prior, p.prior_form, p.H.shape[-1])[1], p.prior_form)
-    terms = (jnp.abs(finite(p.H)) * spread.mT).sum(-1, keepdims=True)
-    leak = total(jnp.where(observed(p), ratio_or_zero((p.input_roundoff * terms) ** 2, variances), 0))
-    is_vague = (leak > MAX_SD_CHANGE**2 * unexplained) & (variances > 0)
-    suspect = ~is_open & (has_flat | is_vague) & (unexplained < HIGH_LEVERAGE)
+    suspect = ~is_open & _may_be_alone(p, s, flat)
 
     def judged() -> tuple[Array, ...]:
         outputs = Output.like("alone", suspect), Output.like("imprecise", suspect), Output.like("precision", precision)
@@ -180,6 +177,29 @@ def _judge_rows(p: Problem, flat: Array, precision: Array, implementation: str |
         return is_open | is_alone, suspect & ~is_alone & found["imprecise"], correction
 
     return lax.cond(anywhere(suspect), judged, lambda: (is_open, jnp.zeros_like(suspect), jnp.zeros_like(precision)))
+
+
+def _may_be_alone(p: Problem, s: Solution, flat: Array) -> Array:
+    """A cheap bound on what `_Alone` finds, from two on the column K_i of the gain.
+
+    Under a proper prior it is at most that prior's spread times √Π_ii. Under any, it is at most the posterior's over
+    the noise's standard deviation.
+    """
+    (m, n), variances = p.H.shape[-2:], p.noise if p.noise_form == Form.DIAGONAL else diagonal(p.noise)
+    unexplained, allowed = s.precision * variances, (MAX_SD_CHANGE / 2) ** 2
+
+    def leak_across(spread: Array) -> Array:
+        terms = (jnp.abs(finite(p.H)) * spread.mT).sum(-1, keepdims=True)
+        return total(jnp.where(observed(p), s.precision * (p.input_roundoff * terms) ** 2, 0))
+
+    spread = prior_spread(split_flat(p.prior, p.prior_form, n)[1], p.prior_form)
+    is_vague = (leak_across(jnp.where(flat, 0, spread)) > allowed) & (variances > 0)
+    is_loose = flat.any(-2, keepdims=True)
+    # With few rows all have a high leverage, so the posterior's variances are worth computing.
+    if m < n and may_have_shifts(p) and p.noise_form == Form.DIAGONAL:
+        leak = leak_across(jnp.where(flat, jnp.sqrt(s.var), 0))
+        is_loose &= ~(leak <= allowed * unexplained) | (unexplained < RESIDUE_OF_LEVERAGE)
+    return (is_loose | is_vague) & (unexplained < HIGH_LEVERAGE)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from .inputs import (
     split_flat,
     with_white_noise,
 )
-from .job import Job
+from .job import Job, may_have_shifts
 from .noise_factor import solve
 from .plan import LARGE, gains_by_view, is_reducible
 from .primitives import PREFER_KERNEL, per_problem, solve_pending, without_observations
@@ -61,6 +61,7 @@ __all__ = [
     "is_slanted",
     "is_symmetric",
     "largest_shift",
+    "may_have_shifts",
     "observed",
     "observed_noise",
     "per_problem",

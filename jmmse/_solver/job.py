@@ -31,6 +31,11 @@ def has_prior_scale(p: Problem) -> bool:
     return p.prior_form == Form.DIAGONAL and p.prior.shape[-2] == 1
 
 
+def may_have_shifts(p: Problem) -> bool:
+    """Whether the prior may be flat in some coordinates, in a form that the gain form takes."""
+    return p.prior_form in (Form.DIAGONAL, Form.DENSE) and not has_prior_scale(p)
+
+
 def guesses_scale(p: Problem) -> bool:
     """Whether a design takes its models' diagonal priors for multiples of one, and leaves those pending that are not.
 
@@ -103,9 +108,8 @@ class Job(NamedTuple):
         return designs.get(sharing, self.models)
 
     def without_design(self) -> "Job":
-        """Each problem with a model of its own, as it is once it has been gathered."""
-        counts: Any = dict.fromkeys(("models", "scaled_designs", "weighted_designs"), self.problems)
-        return self._replace(**counts)
+        """Models that share nothing."""
+        return self._replace(scaled_designs=self.models, weighted_designs=self.models)
 
     def without_factor(self) -> "Job":
         return self._replace(wanted=self.wanted - {"factor"})

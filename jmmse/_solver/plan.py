@@ -187,7 +187,9 @@ def _preferred(job: Job, device: Device) -> Step | None:
 
 def _cheapest(job: Job, device: Device) -> Step:
     def expected_cost(step: Step) -> float:
-        return cost(step, job, device) * (GUESS_ADVANTAGE if step.has_design and job.guesses_scale else 1)
+        # Priors that each meet many data are most likely a grid of strengths.
+        is_in_doubt = step.has_design and job.guesses_scale and job.models == job.problems
+        return cost(step, job, device) * (GUESS_ADVANTAGE if is_in_doubt else 1)
 
     return min(candidates(job, device), key=expected_cost) if job.problems else candidates(job, device)[0]
 

@@ -55,6 +55,34 @@ def test_the_errors_of_ridge_regression_are_those_of_scikit_learn(implementation
     assert left_out._cov._batch_shape == (3, 1)
 
 
+@pytest.mark.slow
+def test_a_grid_of_ridges_with_an_intercept_and_more_features_than_rows():
+    rng, alphas, (m, n) = np.random.default_rng(0), np.geomspace(0.01, 1e4, 6), (200, 400)
+    X, y = narrow((1 + draw(rng, m, n), 3 + draw(rng, 500, m)), np.float32)
+
+    def errors(X, y):
+        variances = np.float32(np.c_[np.outer(1 / alphas, np.ones(n)), np.full(6, np.inf)])
+        prior = Gaussian(np.zeros(n + 1, np.float32), Diagonal(variances[:, None]))
+        return y - jmmse.leave_one_out(prior, jnp.c_[X, np.ones(m, np.float32)], y, noise=1.0)[0].mean
+
+    compiled = jax.jit(errors).lower(X, y).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**29  # a copy of H for each problem would take 2 GB
+    want = RidgeCV(alphas, store_cv_results=True).fit(np.float64(X), np.float64(y.T)).cv_results_.T
+    assert_allclose(abs(compiled(X, y)), want**0.5, atol=1e-3)
+
+
+@pytest.mark.parametrize("real", [np.float32, np.float64])
+def test_with_few_rows_too_one_that_alone_determines_a_direction_is_flat(real):
+    """The second column is a multiple of the first, in all rows but one."""
+    rng = np.random.default_rng(0)
+    H, y = draw(rng, 6, 40), draw(rng, 6)
+    H[1:, 1] = 0.3 * H[1:, 0]
+    prior = Gaussian(np.zeros(40, real), Diagonal(real(np.r_[np.inf, np.inf, np.ones(38)])))
+    var = jmmse.leave_one_out(prior, real(H), real(y), noise=1.0)[0].var
+    S = H[1:, 2:] @ H[1:, 2:].T + np.eye(5) + 1e8 * np.outer(H[1:, 0], H[1:, 0])
+    assert_allclose(var, [np.inf, *refitted(np.zeros(5), S, y[1:])[1]], rtol=1e-4)
+
+
 def test_kriging_is_validated_with_exact_values_and_repeats_are_refused():
     rng = np.random.default_rng(1)
     sites, z = rng.uniform(0, 3, (2, 6, 1)), draw(rng, 6)

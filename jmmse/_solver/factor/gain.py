@@ -29,7 +29,7 @@ from ..._base import (
 )
 from ..bound import Exposure, inflation_by_data, offset_of, through_prior
 from ..inputs import Noise, is_regular
-from ..job import has_prior_scale
+from ..job import has_prior_scale, may_have_shifts
 from ..model import Whitened, at_prior_mean
 from ..problem import Form, Problem
 from ..roots import is_semidefinite
@@ -92,7 +92,7 @@ class Gain(NamedTuple):
     @classmethod
     def of(cls, p: Problem, model: Whitened, request: Request, exact: Any = None) -> "Gain":
         """Rows that are `exact` have 0 in place of the identity's 1, and no coordinate may then be flat."""
-        takes_flat = exact is None and p.prior_form in (Form.DIAGONAL, Form.DENSE) and not has_prior_scale(p)
+        takes_flat = exact is None and may_have_shifts(p)
         P = jnp.where(model.flat, 0, model.prior) if takes_flat else model.prior
         rows = _Rows.of(p, model._replace(prior=P))
         signal, routines = rows.signal(request.routines), request.routines
