@@ -1,5 +1,7 @@
 """Flat coordinates in the gain form, against the information form with a precision of 0."""
 
+import itertools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -107,6 +109,16 @@ def test_it_accepts_no_undetermined_shift_and_none_that_swamps_the_noise(kind):
     offset["y"] += 1e8 * offset["H"][..., :1]
     for p in as_problem(repeated, [0, 1]), as_problem(inputs_of(kind), range(M + 1)), as_problem(offset, [0]):
         assert (first_step(p, kind)["status"] < 0).all()
+
+
+@pytest.mark.parametrize("kind", ["design", "one model", "own"])
+def test_a_large_shift_spoils_no_coordinate_that_the_data_have_narrowed(kind):
+    for shift, variance in itertools.product([1e2, 1e4], [1e2, 1e6, 1e8]):
+        inputs = inputs_of(kind)
+        inputs["prior"][:, 1] = variance
+        inputs["y"] += np.float32(shift) * inputs["H"][..., :1]
+        got, want = first_step(as_problem(inputs, [0]), kind), textbook(inputs, [0])
+        assert ((abs(got["mean"] - want["mean"]) < 0.1 * want["var"] ** 0.5) | (got["status"] < 0)).all()
 
 
 @pytest.mark.slow

@@ -121,14 +121,10 @@ class Design(NamedTuple):
         axes, inflation = None, jnp.ones_like(v)
         if is_diagonal or shifts:
             shares, axes = eigh(finite(lax.stop_gradient(triangular.parts()[1])))
-            T = matmul(reference.T, axes)
-            if shifts:  # the null directions come first
-                is_shift = shifts.slots.is_used
-                Q, V = (jnp.where(is_shift.mT, matmul(a, axes), 0) for a in (shifts.Q, shifts.V))
-                shares, T = jnp.where(is_shift, 0, shares), jnp.where(is_shift.mT, 0, T)
-                reference = reference._replace(shifts=shifts._replace(Q=Q, V=V))
-            reference = reference.in_basis(T)
+            # Null directions have the least share, so they come first.
+            reference = reference.with_shifts_first(axes) if shifts else reference.in_basis(matmul(reference.T, axes))
         if is_diagonal:
+            shares = jnp.where(shifts.slots.is_used, 0, shares) if shifts else shares
             of_data, of_other, off_diagonal = 1 - shares, shares, None
             if basis_moves:
                 changes = [only_tangent(finite(part)) for part in reference.parts()]
@@ -142,7 +138,7 @@ class Design(NamedTuple):
             if varied.rows is not None:
                 of_data = _weighted_gram(narrow_like(reference.projection()[0], p.H), varied.rows, request.routines)
             if shifts:
-                of_data += diagonal_matrix(is_shift)
+                of_data += diagonal_matrix(shifts.slots.is_used)
             M = data_weight * of_data + other_weight * of_other
             inverse = Inverse(request.routines.inverse_root(M), False)
             sizes, pivots = diagonal(M), 1 / diagonal(inverse.U) ** 2
@@ -157,7 +153,7 @@ class Design(NamedTuple):
         if is_gain:  # det M already holds the level, once for every row
             log_sd += p.H.shape[-2] * jnp.log(w) / 2
         if shifts:  # and the prior's weight, once for every shift
-            log_sd += only_tangent(finite(shifts.log_det)) + total(is_shift) * jnp.log(v) / 2
+            log_sd += only_tangent(finite(shifts.log_det)) + total(shifts.slots.is_used) * jnp.log(v) / 2
         design = cls(reference, triangular, axes, w, varied.rows, v, inverse, inflation, log_sd, is_accurate)
         return design._replace(is_accurate=is_accurate & design._keeps_digits(p, model.noise, request))
 
@@ -184,13 +180,13 @@ class Design(NamedTuple):
 
         products = routines.products(shared, p.mean, p.y, self.rows)
         t, signal = products.result, w * products.signal if noise.factor is None else misfit(p.mean)
-        z, along_shifts = self.inverse.times(t, w), total(abs2(t))
+        z, with_shifts = self.inverse.times(t, w), t
         t = jnp.where(self.shifts.slots.is_used, 0, t) if self.shifts else t
         explained = self.inverse.squared_length(t, w)
         multiplier = self._multiplier(p, model, t, routines) if request.wants("multiplier") else None
         if self.is_gain:
-            mean = p.mean + matmul(V, z)
-            return self.reference.fitted(p, model, request, mean, explained / w**2, multiplier, along_shifts, v)
+            fit = Fitted(p.mean + matmul(V, z), explained / w**2, None, multiplier)
+            return self.reference.fitted(p, model, request, fit, with_shifts, v)
 
         mean = p.mean + self._change_of_mean(V, z)
 
@@ -207,12 +203,7 @@ class Design(NamedTuple):
 
     def _projection(self) -> tuple[Array, Array]:
         """The reference's, without the shifts."""
-        Q, V = self.reference.projection()
-        return (self.reference.T, jnp.where(self.shifts.slots.is_used.mT, 0, V)) if self.shifts else (Q, V)
-
-    def _of_shifts(self) -> Array:
-        """A factor of the covariance that the noise gives the shifts, at the reference's level."""
-        return narrow_like(self.shifts.in_wanted(self.shifts.V), self.level)
+        return Gain.projection(self.reference) if self.shifts else self.reference.projection()
 
     def _change_of_mean(self, V: Array, z: Array) -> Array:
         """Vz. For a hard H, eigenvectors mix long columns of V into short ones, and their sum would cancel."""
@@ -238,11 +229,11 @@ class Design(NamedTuple):
 
     def cov(self) -> Array:
         cov = self._less_for_gain("prior_cov", gram(self.factor()))
-        return cov + gram(self._of_shifts()) / self.level if self.shifts else cov
+        return cov + narrow_like(gram(self.shifts.in_wanted(self.shifts.V)), cov) / self.level if self.shifts else cov
 
     def var(self) -> Array:
         var = self._less_for_gain("prior_var", self._squared_factor())
-        return var + row_squares(self._of_shifts()) / self.level if self.shifts else var
+        return var + narrow_like(self.shifts.noise_var(), var) / self.level if self.shifts else var
 
     def _squared_factor(self) -> Array:
         if not self.inverse.is_diagonal:  # V may be ill conditioned, so its pairs of columns would cancel
@@ -261,10 +252,9 @@ class Design(NamedTuple):
         return self.level * (narrow_like(noise.precision(), within) - self.data_weight * within)
 
     def exposure(self, p: Problem, model: Whitened) -> Exposure:
-        of_reference = self.reference.exposure(p, model)
         if self.shifts:
-            of_shifts = self.shifts.reach(lax.rsqrt(self.prior_weight), lax.rsqrt(self.level))
-            return of_reference._replace(sd=model.spread + of_shifts)
+            return self.reference.exposure(p, model, self.prior_weight, self.level)
+        of_reference = self.reference.exposure(p, model)
         return of_reference if self.is_gain else of_reference._replace(sd=jnp.sqrt(self.var()))
 
     def _keeps_digits(self, p: Problem, noise: Noise, request: Request) -> Any:

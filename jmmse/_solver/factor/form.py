@@ -31,7 +31,7 @@ class Fitted(NamedTuple):
 
     mean: Array
     chi2: Array
-    offset: Array  # as in bound.py
+    offset: Any  # as in bound.py
     multiplier: Any = None  # (m, 1), if it is wanted
     error: Any = 0.0  # by how many roundings of a standard deviation a solve without refinement may miss the mean
     z: Any = None  # in the information form

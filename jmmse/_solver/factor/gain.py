@@ -3,8 +3,7 @@
 It forms no n x n matrix unless the covariance is wanted. The posterior of a view Bθ needs only B P Hᴴ and B P Bᴴ.
 """
 
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -29,17 +28,16 @@ from ..._base import (
 )
 from ..bound import Exposure, inflation_by_data, offset_of, through_prior
 from ..inputs import Noise, is_regular
-from ..job import has_prior_scale, may_have_shifts
+from ..job import has_prior_scale
 from ..model import Whitened, at_prior_mean
 from ..problem import Form, Problem
 from ..roots import is_semidefinite
 from ..thresholds import MAX_INFLATION
 from .form import Fitted, Request, constant
 from .routines import Routines, SharedModel
-from .shifts import Contrasts
 
 
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
     """The whitened H under the prior: AAᴴ = scale diag(weights) left rightᴴ diag(weights).
 
     One prior variance and diagonal noise are applied to the m x m product, which spares two scaled copies of H.
@@ -52,7 +50,7 @@ class _Rows(NamedTuple):
     has_root: bool  # whether both halves are H L
 
     @classmethod
-    def of(cls, p: Problem, model: Whitened) -> "_Rows":
+    def of(cls, p: Problem, model: Whitened) -> "Rows":
         if not has_prior_scale(p):
             left, right = _halves(p, model.prior, model.white_H)
             return cls(left, right, 1.0, 1.0, left is right)
@@ -71,8 +69,24 @@ class _Rows(NamedTuple):
         return every((largest <= float(jnp.finfo(p.H.dtype).max) ** 0.5) & (self.scale >= 0))
 
 
+class Root(NamedTuple):
+    """S = AAᴴ + I = (T Tᴴ)⁻¹."""
+
+    signal: Array  # AAᴴ
+    T: Array
+    log_sd: Array  # half the log determinant of S, with no derivative
+    inflation: Array  # (1, 1), by how much factoring S multiplies the arithmetic's errors
+
+    @classmethod
+    def of(cls, signal: Array, noise: Array, routines: Routines) -> "Root":
+        """With `noise` in place of the identity. T is lower triangular."""
+        T = routines.inverse_root(signal + noise)
+        inflation = (diagonal(signal + noise) * row_squares(T)).max(-2, keepdims=True)
+        return cls(signal, T, -total(jnp.log(diagonal(lax.stop_gradient(T)))), inflation)
+
+
 class Gain(NamedTuple):
-    """S = AAᴴ + I = (T Tᴴ)⁻¹. Without shifts, T is lower triangular."""
+    """A `Root`, and how the coordinates that are wanted vary with b."""
 
     # The prior of the coordinates that are wanted: those of θ, or of the view.
     prior_var: Array  # (n, 1)
@@ -83,43 +97,41 @@ class Gain(NamedTuple):
     weights: Any  # (m, 1)
     signal: Array  # AAᴴ
     T: Array  # (m, m)
-    shifts: Any  # `Shifts`, if the prior may be partly flat. The fields above are then those of the contrasts.
     log_sd: Array  # half the log determinant of S
-    inflation: Array  # (1, 1), by how much factoring S multiplies the arithmetic's errors
+    inflation: Array
     is_accurate: Array
     routines: Routines
+    shifts: Any = None  # only in a `ShiftedGain`
 
     @classmethod
-    def of(cls, p: Problem, model: Whitened, request: Request, exact: Any = None) -> "Gain":
-        """Rows that are `exact` have 0 in place of the identity's 1, and no coordinate may then be flat."""
-        takes_flat = exact is None and may_have_shifts(p)
-        P = jnp.where(model.flat, 0, model.prior) if takes_flat else model.prior
-        rows = _Rows.of(p, model._replace(prior=P))
-        signal, routines = rows.signal(request.routines), request.routines
-        if takes_flat:
-            signal, T, log_sd, inflation, shifts = Contrasts.of(p, model, signal, routines)
-        else:
-            noise = eye_like(signal) if exact is None else jnp.where(exact, 0, eye_like(signal))
-            signal, T, log_sd, inflation, shifts = Contrasts.of_all_rows(signal, noise, routines)
-        is_accurate = every(jnp.isfinite(T)) & (inflation <= MAX_INFLATION * p.headroom)
-        is_accurate &= takes_flat | every(~model.flat)
+    def of(cls, p: Problem, model: Whitened, request: Request, exact: Any = False) -> "Gain":
+        """Rows that are `exact` have 0 in place of the identity's 1."""
+        rows = Rows.of(p, model)
+        signal = rows.signal(request.routines)
+        root = Root.of(signal, jnp.where(exact, 0, eye_like(signal)), request.routines)
+        return cls.from_root(p, model, request, rows, root).checked(p, model, request)
+
+    @classmethod
+    def from_root(cls, p: Problem, model: Whitened, request: Request, rows: Rows, root: Root) -> Self:
+        P, (signal, T, log_sd, inflation) = model.prior, root
+        is_accurate = every(~model.flat) & every(jnp.isfinite(T)) & (inflation <= MAX_INFLATION * p.headroom)
+        is_accurate &= rows.is_in_range(p)
         if p.prior_form == Form.DENSE:
-            is_accurate &= is_semidefinite(lax.stop_gradient(model.prior), p)
+            is_accurate &= is_semidefinite(lax.stop_gradient(P), p)
 
         if p.view is None:
             L, cross, weights = P if rows.has_root else None, adjoint(rows.left), rows.scale * rows.weights
             prior_var, prior_cov = _moments(p, P, request.wants("cov"))
         else:
             left, right = _halves(p, P, p.view)
-            L, cross, weights = None, routines.matmul(right, rows.left, True), rows.scale * rows.weights
+            L, cross, weights = None, request.routines.matmul(right, rows.left, True), rows.scale * rows.weights
             prior_var = (left * rows.scale * jnp.conj(right)).real.sum(-1, keepdims=True)
-            prior_cov = rows.scale * _between(left, right, routines) if request.wants("cov", "factor") else None
-        log_sd = _log_sd(log_sd, lax.stop_gradient(T), signal) + (shifts.log_det if shifts else 0)
-        form = cls(prior_var, prior_cov, L, cross, weights, signal, T, shifts, log_sd, inflation, is_accurate, routines)
-        if shifts:
-            prior_var, prior_cov = shifts.prior_moments(prior_var, prior_cov, form._others_with_b())
-            form = form._replace(prior_var=prior_var, prior_cov=prior_cov)
-        return form._replace(is_accurate=is_accurate & rows.is_in_range(p) & form._keeps_digits(p, model, request))
+            prior_cov = rows.scale * _between(left, right, request.routines) if request.wants("cov", "factor") else None
+        log_sd = _log_sd(log_sd, lax.stop_gradient(T), signal)
+        return cls(prior_var, prior_cov, L, cross, weights, signal, T, log_sd, inflation, is_accurate, request.routines)
+
+    def checked(self, p: Problem, model: Whitened, request: Request) -> Self:
+        return self._replace(is_accurate=self.is_accurate & self._keeps_digits(p, model, request))
 
     def _keeps_digits(self, p: Problem, model: Whitened, request: Request) -> Any:
         """A posterior variance is a difference, which loses as many digits as the data shrink it."""
@@ -135,71 +147,50 @@ class Gain(NamedTuple):
 
     def fit(self, p: Problem, model: Whitened, request: Request) -> Fitted:
         prior_mean = p.mean if p.view is None else at_prior_mean(p.view, p)
-        if not request.serves_many:
-            return self._fit_one(p, model, request, prior_mean)
-        (Q, V), routines = self.projection(), request.routines
-        has_mean = p.view is None and not request.wants("multiplier")
-        result, _, explained, offset, *_ = routines.products(
-            SharedModel.of(model, Q, p, V if has_mean else None), p.mean, p.y
-        )
-        chi2 = explained
-        if self.shifts and request.wants("chi2", "log_evidence"):  # the shifts' share of that is no misfit
-            of_contrasts = partial(routines.squared_lengths, SharedModel.of(model, self.T, p), p.mean, p.y)
-            chi2 = lax.cond(self.shifts.flat.any(), lambda: of_contrasts()[1], lambda: explained)
-        if has_mean:
-            return Fitted(result, chi2, offset)
-        responses, V = narrow_like((model.noise.unwhiten(self.T), V), result)
+        if request.serves_many:
+            return self._fit_by_products(p, model, request, prior_mean)
+        b = model.innovation(p)
+        change, residual, chi2 = self._solve(b)
         return self.fitted(
-            p, model, request, prior_mean + matmul(V, result), chi2, matmul(responses, result), explained
+            p, model, request, Fitted(prior_mean + change, chi2, None, model.noise.unwhiten(residual)), b
         )
 
-    def _fit_one(self, p: Problem, model: Whitened, request: Request, mean: Array) -> Fitted:
-        b, shifts = model.innovation(p), self.shifts
-        residual, chi2 = _residual_and_chi2(lax.stop_gradient(self.T), self.signal, shifts.across(b) if shifts else b)
-        if shifts:
-            residual = shifts.across(residual)
-            mean += shifts.in_wanted(matmul(shifts.V, matmul(adjoint(shifts.Q), b)))
-        mean += self._pulled_by(residual)
-        return self.fitted(p, model, request, mean, chi2, model.noise.unwhiten(residual), total(abs2(b)))
+    def _solve(self, b: Array) -> tuple[Array, Array, Array]:
+        """The change in the mean, the residual and χ²."""
+        residual, chi2 = _residual_and_chi2(lax.stop_gradient(self.T), self.signal, b)
+        return self._pulled_by(residual), residual, chi2
 
-    def fitted(
-        self,
-        p: Problem,
-        model: Whitened,
-        request: Request,
-        mean: Array,
-        chi2: Array,
-        multiplier: Any,
-        along_shifts: Array,
-        prior_weight: Any = 1.0,
-    ) -> Fitted:
-        """With the offset, for which θ need not be formed: θ - μ = Lz, and |z|² is at most χ².
+    def _fit_by_products(self, p: Problem, model: Whitened, request: Request, prior_mean: Array) -> Fitted:
+        Q, V, products = self.T, self._pulled_by(self.T), request.routines.products
+        if p.view is None and not request.wants("multiplier"):
+            mean, _, chi2, offset, *_ = products(SharedModel.of(model, Q, p, V), p.mean, p.y)
+            return Fitted(mean, chi2, offset)
+        t, _, chi2, *_ = products(SharedModel.of(model, Q, p), p.mean, p.y)
+        responses, V = narrow_like((model.noise.unwhiten(Q), V), t)
+        fit = Fitted(prior_mean + matmul(V, t), chi2, None, matmul(responses, t))
+        return self.fitted(p, model, request, fit, t)
 
-        `along_shifts` is at least the squared length of b's projection on them.
-        """
+    def fitted(self, p: Problem, model: Whitened, request: Request, fit: Fitted, t: Array, v: Any = 1.0) -> Fitted:
+        """`fit` with its offset. A design weights the prior by v."""
         if p.view is None and request.wants("mean"):
-            return Fitted(mean, chi2, offset_of(model.column_lengths, mean, p.mean), multiplier)
+            return fit._replace(offset=offset_of(model.column_lengths, fit.mean, p.mean))
+        return fit._replace(offset=2 * offset_of(model.column_lengths, p.mean) + self._moved(p, model, fit.chi2, t, v))
+
+    def _moved(self, p: Problem, model: Whitened, chi2: Array, t: Array, v: Any) -> Array:
+        """A bound on the offset of θ - μ, which need not be formed: it is Lz, and |z|² is at most χ²."""
         strengths = narrow_like(model.column_lengths * model.spread, chi2)
-        reach = norms(strengths.mT) if p.prior_form == Form.DIAGONAL else total(strengths)
-        offset = 2 * offset_of(model.column_lengths, p.mean) + reach * jnp.sqrt(chi2)
-        if self.shifts:
-            offset += offset_of(
-                model.column_lengths, self.shifts.reach(jnp.sqrt(chi2 / prior_weight), jnp.sqrt(along_shifts))
-            )
-        return Fitted(mean, chi2, offset, multiplier)
+        return (norms(strengths.mT) if p.prior_form == Form.DIAGONAL else total(strengths)) * jnp.sqrt(chi2)
 
     def projection(self) -> tuple[Array, Array]:
         """As in the information form."""
-        Q, V = self.T, self._pulled_by(self.T)
-        return (Q + self.shifts.Q, V + self.shifts.in_wanted(self.shifts.V)) if self.shifts else (Q, V)
+        return self.T, self._pulled_by(self.T)
 
     def factor(self) -> Array:
         """Of a view."""
         return cholesky(self.cov())
 
     def cov(self) -> Array:
-        cov = self.prior_cov - gram(self._pulled_by(self.T))
-        return cov + gram(self.shifts.in_wanted(self.shifts.V)) if self.shifts else cov
+        return self.prior_cov - gram(self._pulled_by(self.T))
 
     def var(self) -> Array:
         """The data explain K S Kᴴ. At the gain K, 2 K Cᴴ - K S Kᴴ is stationary, so its derivative holds K fixed."""
@@ -212,14 +203,11 @@ class Gain(NamedTuple):
                 jnp.conj(lax.stop_gradient(K)) * (2 * C - self.routines.matmul(lax.stop_gradient(K), signal))
             ).real.sum(-1, keepdims=True)
 
-        C, var = self._others_with_b(), self.prior_var - abs2(root).sum(-1, keepdims=True)
-        if self.shifts:
-            C = adjoint(self.shifts.across(adjoint(C + self.shifts.in_wanted(self.shifts.with_b))))
-            var += row_squares(self.shifts.in_wanted(self.shifts.V))
-        return var - vanishing(explained, C, self.signal, K)
+        change = vanishing(explained, self._covariance_with_b(), self.signal, K)
+        return self.prior_var - abs2(root).sum(-1, keepdims=True) - change
 
-    def _others_with_b(self) -> Array:
-        """C, but for the shifts."""
+    def _covariance_with_b(self) -> Array:
+        """C."""
         weights = self.weights * jnp.ones((1, 1), self.T.real.dtype)
         return (self.cross if self.L is None else matmul(self.L, self.cross)) * weights.mT
 
@@ -230,18 +218,15 @@ class Gain(NamedTuple):
         """Tᴴ S T, which is the identity, as the part from the data and the part from the noise."""
         return hermitian(matmul(adjoint(self.T), matmul(self.signal, self.T))), gram(adjoint(self.T))
 
-    def in_basis(self, T: Array) -> "Gain":
+    def in_basis(self, T: Array) -> Self:
         return self._replace(T=T)
 
     def exposure(self, p: Problem, model: Whitened) -> Exposure:
-        one = jnp.ones((), model.spread.dtype)
-        sd = model.spread + self.shifts.reach(one, one) if self.shifts else model.spread
-        return Exposure(sd, through_prior(p.prior_form, inflation_by_data(model)))
+        return Exposure(model.spread, through_prior(p.prior_form, inflation_by_data(model)))
 
     def _pulled_by(self, residuals: Array) -> Array:
         pull = self.routines.matmul(self.cross, self.weights * residuals)
-        pull = pull if self.L is None else matmul(self.L, pull)
-        return pull + self.shifts.in_wanted(matmul(self.shifts.with_b, residuals)) if self.shifts else pull
+        return pull if self.L is None else matmul(self.L, pull)
 
 
 def _halves(p: Problem, P: Array, X: Array) -> tuple[Array, Array]:

@@ -45,7 +45,7 @@ from .exchange import as_innovations, is_implausible, is_in_range, report, round
 from .form import Request
 from .gain import Gain
 from .routines import Routines
-from .shifts import Orthonormal, Slots
+from .slots import Orthonormal, Slots
 
 
 class _Prior(NamedTuple):

@@ -1,20 +1,19 @@
-"""Flat coordinates in the gain form, as *shifts* of the observations along their columns of H.
+"""The gain form with flat coordinates, which are *shifts* of the observations along their whitened columns F.
 
-m rows determine no more than m shifts, so the flat coordinates are gathered into m *slots*. With F the whitened
-columns, the *contrasts* (the combinations of rows that see no shift) give the posterior of the other coordinates. The
+The *contrasts* are the combinations of rows that see no shift. They give the posterior of the other coordinates. The
 shifts are then the least squares fit of F to what those leave of b. For an intercept, that is to centre H and y.
 """
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._base import (
     adjoint,
+    column_norms,
     diagonal,
-    diagonal_matrix,
-    every,
     eye_like,
     gram,
     hermitian,
@@ -23,49 +22,15 @@ from ..._base import (
     norms,
     over_batch,
     row_squares,
-    rows_at,
     total,
 )
+from ..bound import Exposure, offset_of
 from ..model import Whitened
 from ..problem import Problem
-from .routines import Routines
-
-
-class Slots(NamedTuple):
-    """Slot j holds the j-th flat coordinate."""
-
-    flat: Array  # (n, 1)
-    size: int
-
-    @property
-    def is_used(self) -> Array:
-        return jnp.arange(self.size)[:, None] < total(self.flat)
-
-    def columns_of(self, H: Array) -> Array:
-        """(m, size), with 0 in the slots that are not used."""
-        earlier = (jnp.cumsum(self.flat, -2).mT <= jnp.arange(self.size)[:, None]).sum(-1, keepdims=True)
-        return jnp.where(self.is_used, rows_at(H.mT, jnp.minimum(earlier, H.shape[-1] - 1)), 0).mT
-
-    def to_coordinates(self, rows: Array) -> Array:
-        """A row for each coordinate: its slot's if it is flat, and otherwise 0."""
-        return jnp.where(self.flat, rows_at(rows, jnp.clip(jnp.cumsum(self.flat, -2) - 1, 0, self.size - 1)), 0)
-
-
-class Orthonormal(NamedTuple):
-    """Q = X T has orthonormal columns in the slots that are used."""
-
-    Q: Array
-    T: Array
-    log_det: Array  # half that of XᴴX
-    inflation: Array  # by how much its factorisation multiplies the arithmetic's errors
-
-    @classmethod
-    def of(cls, X: Array, slots: Slots, routines: Routines) -> "Orthonormal":
-        information = gram(adjoint(X)) + diagonal_matrix(~slots.is_used)
-        T = routines.inverse_root(information)
-        inflation = (diagonal(information) * row_squares(T)).max(-2, keepdims=True)
-        holds = every(jnp.isfinite(T)) & (total(slots.flat) <= slots.size)
-        return cls(matmul(X, T), T, -total(jnp.log(diagonal(T))), jnp.where(holds, inflation, jnp.inf))
+from .form import Fitted, Request
+from .gain import Gain, Root, Rows
+from .routines import Routines, SharedModel
+from .slots import Orthonormal, Slots
 
 
 class Shifts(NamedTuple):
@@ -74,9 +39,10 @@ class Shifts(NamedTuple):
     Q: Array  # (m, m), with Q Qᴴ the projection on F. It fills the directions that the contrasts' T leaves null.
     V: Array  # (m, m)
     with_b: Array  # (m, m), the covariance of -V QᴴAz with b
+    prior_var: Array  # (m, 1), its variances
     log_det: Array  # (1, 1), half that of FᴴF
-    flat: Array  # (n, 1)
-    in_view: Any  # (k, m), the view's flat columns, or None
+    flat: Any = None  # (n, 1)
+    in_view: Any = None  # (k, m), the view's flat columns
 
     @property
     def slots(self) -> Slots:
@@ -86,70 +52,126 @@ class Shifts(NamedTuple):
         """From the slots to the coordinates that are wanted: those of θ, or of the view."""
         return self.slots.to_coordinates(rows) if self.in_view is None else matmul(self.in_view, rows)
 
+    def moved_by(self, t: Array) -> Array:
+        """V t in the coordinates that are wanted. A view may cancel long columns of V, so it meets those first."""
+        if self.in_view is None:
+            return self.in_wanted(matmul(narrow_like(self.V, t), t))
+        return matmul(narrow_like(self.in_wanted(self.V), t), t)
+
     def across(self, a: Array) -> Array:
         """`a` less its projection on F."""
         return a - matmul(self.Q, matmul(adjoint(self.Q), a))
 
-    def prior_moments(self, var: Array, cov: Any, C: Array) -> tuple[Array, Any]:
-        """The other coordinates' `var` and `cov`, with -V QᴴAz added. C is their covariance with b."""
-        fit, halfway = self.in_wanted(matmul(self.V, adjoint(self.Q))), C + self.in_wanted(self.with_b) / 2
-        added = self._variances() if self.in_view is None else -2 * _row_products(fit, halfway)
-        return var + added, None if cov is None else cov - 2 * hermitian(matmul(fit, adjoint(halfway)))
+    def noise_var(self) -> Array:
+        """What the noise adds to the variances that are wanted."""
+        return self.in_wanted(row_squares(self.V)) if self.in_view is None else row_squares(self.in_wanted(self.V))
 
     def reach(self, of_prior: Array, of_noise: Array) -> Array:
         """How far each flat coordinate may move, (n, 1), for a z and a Qᴴb of these lengths."""
-        sds = jnp.sqrt(jnp.abs(self._variances())), self.slots.to_coordinates(norms(self.V))
-        prior_sd, noise_sd = narrow_like(sds, of_prior)
-        return prior_sd * of_prior + noise_sd * of_noise
-
-    def _variances(self) -> Array:
-        return self.slots.to_coordinates(-_row_products(matmul(self.V, adjoint(self.Q)), self.with_b))
+        sds = narrow_like((jnp.sqrt(jnp.abs(self.prior_var)), norms(self.V)), of_prior)
+        return self.slots.to_coordinates(sds[0]) * of_prior + self.slots.to_coordinates(sds[1]) * of_noise
 
 
-class Contrasts(NamedTuple):
-    """T Tᴴ is the inverse of S = signal + I within the contrasts, which without shifts are all the rows."""
-
-    signal: Array  # AAᴴ, within them too
-    T: Array
-    log_sd: Array  # half the log determinant of that S, with no derivative
-    inflation: Array  # by how much the factorisations multiply the arithmetic's errors
-    shifts: Any
+class ShiftedGain(Gain):
+    """Its `Root` is that of the contrasts. For a flat coordinate, the prior is that of -V QᴴAz."""
 
     @classmethod
-    def of_all_rows(cls, signal: Array, noise: Array, routines: Routines) -> "Contrasts":
-        """T is then lower triangular. `noise` stands for the identity."""
-        T = routines.inverse_root(signal + noise)
-        inflation = (diagonal(signal + noise) * row_squares(T)).max(-2, keepdims=True)
-        log_sd = -total(jnp.log(diagonal(lax.stop_gradient(T))))
-        return cls(signal, T, log_sd, inflation, None)
+    def of(cls, p: Problem, model: Whitened, request: Request, exact: Any = False) -> Self:
+        others = model._replace(prior=jnp.where(model.flat, 0, model.prior), flat=jnp.zeros_like(model.flat))
+        rows = Rows.of(p, others)
+        root, shifts = _contrasts(model, rows.signal(request.routines), request.routines)
+        shifts = shifts._replace(in_view=None if p.view is None else shifts.slots.columns_of(p.view))
+        form = cls.from_root(p, others, request, rows, root)
 
-    @classmethod
-    def of(cls, p: Problem, model: Whitened, signal: Array, routines: Routines) -> "Contrasts":
-        slots, identity = Slots(model.flat, signal.shape[-1]), eye_like(signal)
-        signal = over_batch(signal, [model.flat])
+        fit = shifts.in_wanted(matmul(shifts.V, adjoint(shifts.Q)))
+        halfway = Gain._covariance_with_b(form) + shifts.in_wanted(shifts.with_b) / 2
+        added = shifts.in_wanted(shifts.prior_var) if p.view is None else -2 * _row_products(fit, halfway)
+        if form.prior_cov is not None:
+            form = form._replace(prior_cov=form.prior_cov - 2 * hermitian(matmul(fit, adjoint(halfway))))
+        form = form._replace(prior_var=form.prior_var + added, log_sd=form.log_sd + shifts.log_det, shifts=shifts)
+        return form.checked(p, model, request)
 
-        def with_shifts() -> tuple[Contrasts, tuple[Array, ...]]:
-            F = Orthonormal.of(over_batch(slots.columns_of(model.white_H), [signal]), slots, routines)
-            along = gram(F.Q)
-            within = hermitian(matmul(matmul(identity - along, signal), identity - along))
-            # S may be anything along F. At its size elsewhere, it stays well conditioned.
-            size = 1 + lax.stop_gradient(diagonal(within)).mean(-2, keepdims=True)
-            whole = cls.of_all_rows(within, identity + (size - 1) * along, routines)
-            T, null = whole.T - matmul(along, whole.T), matmul(adjoint(F.Q), whole.T) * jnp.sqrt(size)
-            # Projecting has cancelled digits of the signal as it was given.
-            inflation = ((1 + diagonal(signal)) * row_squares(whole.T)).max(-2, keepdims=True)
-            inflation = jnp.maximum(inflation, whole.inflation) * F.inflation
-            log_sd = whole.log_sd - total(model.flat) * jnp.log(size) / 2
-            with_b = -matmul(F.T, matmul(adjoint(F.Q), signal))
-            return cls(within, T, log_sd, inflation, None), (matmul(F.Q, null), matmul(F.T, null), with_b, F.log_det)
+    def projection(self) -> tuple[Array, Array]:
+        Q, V = super().projection()
+        return Q + self.shifts.Q, V + self.shifts.in_wanted(self.shifts.V)
 
-        def without_shifts() -> tuple[Contrasts, tuple[Array, ...]]:
-            contrasts = cls.of_all_rows(signal, identity, routines)
-            return contrasts, tuple(map(jnp.zeros_like, (signal, signal, signal, contrasts.log_sd)))
+    def cov(self) -> Array:
+        return super().cov() + gram(self.shifts.in_wanted(self.shifts.V))
 
-        contrasts, (Q, V, with_b, log_det) = lax.cond(model.flat.any(), with_shifts, without_shifts)
-        in_view = None if p.view is None else slots.columns_of(p.view)
-        return contrasts._replace(shifts=Shifts(Q, V, with_b, log_det, model.flat, in_view))
+    def var(self) -> Array:
+        return super().var() + self.shifts.noise_var()
+
+    def exposure(self, p: Problem, model: Whitened, v: Any = 1.0, w: Any = 1.0) -> Exposure:
+        """A design weights the prior by v, and the rows by w."""
+        of_prior, of_noise = (lax.rsqrt(jnp.asarray(weight, model.spread.dtype)) for weight in (v, w))
+        return super().exposure(p, model)._replace(sd=model.spread + self.shifts.reach(of_prior, of_noise))
+
+    def with_shifts_first(self, axes: Array) -> Self:
+        """In a basis that is turned to `axes`, whose first columns span the null directions."""
+        is_shift = self.shifts.slots.is_used.mT
+        Q, V = (jnp.where(is_shift, matmul(a, axes), 0) for a in (self.shifts.Q, self.shifts.V))
+        return self._replace(T=jnp.where(is_shift, 0, matmul(self.T, axes)), shifts=self.shifts._replace(Q=Q, V=V))
+
+    def _solve(self, b: Array) -> tuple[Array, Array, Array]:
+        _, residual, chi2 = super()._solve(self.shifts.across(b))
+        residual = self.shifts.across(residual)
+        return self._pulled_by(residual) + self.shifts.moved_by(matmul(adjoint(self.shifts.Q), b)), residual, chi2
+
+    def _fit_by_products(self, p: Problem, model: Whitened, request: Request, prior_mean: Array) -> Fitted:
+        """The shifts get a product of their own. Within t, their rounding would move the others in prior units."""
+        of_contrasts, shifts = partial(super()._fit_by_products, p, model, request, prior_mean), self.shifts
+
+        def with_shifts() -> Fitted:
+            fit, t = of_contrasts(), self.routines.products(SharedModel.of(model, shifts.Q, p), p.mean, p.y).result
+            lengths = shifts.slots.columns_of(model.column_lengths.mT).mT
+            offset = offset_of(lengths, matmul(narrow_like(shifts.V, t), t))
+            return fit._replace(mean=fit.mean + shifts.moved_by(t), offset=fit.offset + offset)
+
+        return lax.cond(shifts.flat.any(), with_shifts, of_contrasts)
+
+    def _moved(self, p: Problem, model: Whitened, chi2: Array, t: Array, v: Any) -> Array:
+        of_shifts = self.shifts.reach(jnp.sqrt(chi2 / v), column_norms(t))
+        return super()._moved(p, model, chi2, t, v) + offset_of(model.column_lengths, of_shifts)
+
+    def _covariance_with_b(self) -> Array:
+        C = super()._covariance_with_b() + self.shifts.in_wanted(self.shifts.with_b)
+        return adjoint(self.shifts.across(adjoint(C)))
+
+    def _pulled_by(self, residuals: Array) -> Array:
+        return super()._pulled_by(residuals) + self.shifts.in_wanted(matmul(self.shifts.with_b, residuals))
+
+
+def _contrasts(model: Whitened, signal: Array, routines: Routines) -> tuple[Root, Shifts]:
+    """T Tᴴ is the inverse of S within the contrasts, and 0 along F."""
+    slots, identity, signal = Slots(model.flat, signal.shape[-1]), eye_like(signal), over_batch(signal, [model.flat])
+
+    def with_shifts() -> tuple[Root, Shifts]:
+        F = Orthonormal.of(over_batch(slots.columns_of(model.white_H), [signal]), slots, routines)
+        along = gram(F.Q)
+        within = hermitian(matmul(matmul(identity - along, signal), identity - along))
+        # S may be anything along F. At its size elsewhere, it stays well conditioned.
+        size = 1 + lax.stop_gradient(diagonal(within)).mean(-2, keepdims=True)
+        whole = Root.of(within, identity + (size - 1) * along, routines)
+        null = matmul(adjoint(F.Q), whole.T) * jnp.sqrt(size)
+        Q = matmul(F.Q, null)
+        # Projecting has cancelled digits of the signal as it was given.
+        inflation = ((1 + diagonal(signal)) * row_squares(whole.T)).max(-2, keepdims=True)
+        root = Root(
+            signal=within,
+            T=whole.T - Q * lax.rsqrt(size),
+            log_sd=whole.log_sd - total(model.flat) * jnp.log(size) / 2,
+            inflation=jnp.maximum(inflation, whole.inflation) * F.inflation,
+        )
+        fit = matmul(F.T, adjoint(F.Q))
+        of_signal = matmul(fit, signal)
+        return root, Shifts(Q, matmul(F.T, null), -of_signal, _row_products(fit, of_signal), F.log_det)
+
+    def without_shifts() -> tuple[Root, Shifts]:
+        root = Root.of(signal, identity, routines)
+        return root, Shifts(*map(jnp.zeros_like, (signal, signal, signal, diagonal(signal), root.log_sd)))
+
+    root, shifts = lax.cond(model.flat.any(), with_shifts, without_shifts)
+    return root, shifts._replace(flat=model.flat)
 
 
 def _row_products(a: Array, b: Array) -> Array:

@@ -12,7 +12,7 @@ from jax import Array
 
 from ..._base import Results, adjoint, density_power, log_density, matmul, real_type, total
 from ..bound import verdict
-from ..job import Sharing
+from ..job import Sharing, may_have_shifts
 from ..model import Whitened, load
 from ..plan import Method, Step
 from ..problem import Pending, Problem, as_solution_of
@@ -20,6 +20,7 @@ from .design import Design
 from .form import Factored, Fitted, Request, constant
 from .gain import Gain
 from .information import Information
+from .shifts import ShiftedGain
 from .variations import Variations
 
 
@@ -39,7 +40,7 @@ def solve(p: Problem, step: Step, request: Request) -> Results:
 
 
 def run_stages(p: Problem, step: Step, request: Request) -> Stages:
-    form = Gain if step.method == Method.GAIN else Information
+    form = (ShiftedGain if may_have_shifts(p) else Gain) if step.method == Method.GAIN else Information
     request = request._replace(serves_many=step.sharing != Sharing.NOTHING, headroom=p.headroom)
     variations = Variations.of(p, step.sharing) if step.has_design else None
     shared = p if variations is None else variations.reference
