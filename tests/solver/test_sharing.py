@@ -166,3 +166,21 @@ def test_the_gradient_of_one_extreme_prior_scale_among_many(extreme):
 
     # Under a vague prior the evidence falls as the scale to the power n / 2, and the variances stay.
     assert_allclose(jax.grad(loss)(np.log(scales)), np.r_[-4, np.zeros(31)], rtol=1e-4)
+
+
+@pytest.mark.parametrize("implementation", ["native", pytest.param("xla", marks=pytest.mark.slow)])
+def test_few_rows_and_a_vague_polynomial_keep_each_mean_within_its_deviation(implementation):
+    """The last rows nearly repeat each other. The gain of each in turn is then far larger than that of all."""
+    rng, (m, n) = np.random.default_rng(0), (12, 60)
+    times = np.r_[np.linspace(-1, 1, m - 3), 0.7, 0.701, 0.702]
+    H, variances = np.c_[times[:, None] ** np.arange(3), 0.01 * draw(rng, m, n - 3)], np.r_[[1e8] * 3, np.ones(n - 3)]
+    y = (variances**0.5 * draw(rng, 2000, n)) @ H.T + draw(rng, 2000, m)
+
+    @jax.jit
+    def means(variances, H, y):
+        prior = Gaussian(np.zeros(n, np.float32), Diagonal(variances))
+        return jmmse.posterior(prior, H, y, noise=1.0, implementation=implementation)[0].mean
+
+    cov = np.linalg.inv(H.T @ H + np.diag(1 / variances))
+    error = means(*narrow((variances, H, y), np.float32)) - y @ H @ cov
+    assert (abs(error) < 0.05 * np.diag(cov) ** 0.5).all()

@@ -59,7 +59,9 @@ class Products {
 
   JMMSE_INLINE bool run(Group& group) {
     Count step = 0;
-    Shared basis{group.model_array(kBasis), k};
+    // The mean moves by the basis times t, or by the gain times b.
+    Shared basis{group.model_array(kBasis), k}, gain{group.model_array(kGain), m};
+    bool has_mean = shape.has(kBasis) || shape.has(kGain);
     bool is_lower = shape.has(kBasis) && basis.is_lower_triangular(n);
     do {
       if (step == 0 || !shape.has(kPredicted)) predict(group);
@@ -68,12 +70,12 @@ class Products {
       store_number(group, kSignal, subtract_prediction(group));
       times(Shared{group.model_array(kProjection), m}, b, t);
       store_number(group, kExplained, long_sum(k, [&](int j) INLINED { return abs2(t.data[j]); }));
-      group.store(shape.has(kBasis) ? kProjected : kProduct, t);
-      if (!shape.has(kBasis)) {
+      group.store(has_mean ? kProjected : kProduct, t);
+      if (!has_mean) {
         group.store(kResidual, b);
         continue;
       }
-      times(basis, t, shift, is_lower);
+      shape.has(kGain) ? times(gain, b, shift) : times(basis, t, shift, is_lower);
       if (shape.has(kResidual)) store_residual(group);
       store_mean(group);
     } while (group.go_to_next_work(step));

@@ -180,15 +180,16 @@ class Design(NamedTuple):
 
         products = routines.products(shared, p.mean, p.y, self.rows)
         t, signal = products.result, w * products.signal if noise.factor is None else misfit(p.mean)
-        z, with_shifts = self.inverse.times(t, w), t
+        z = self.inverse.times(t, w)
         t = jnp.where(self.shifts.slots.is_used, 0, t) if self.shifts else t
         explained = self.inverse.squared_length(t, w)
         multiplier = self._multiplier(p, model, t, routines) if request.wants("multiplier") else None
         if self.is_gain:
             fit = Fitted(p.mean + matmul(V, z), explained / w**2, None, multiplier)
-            return self.reference.fitted(p, model, request, fit, with_shifts, v)
+            return self.reference.fitted(p, model, request, fit, signal * (self.level / w), v, self.level)
 
-        mean = p.mean + self._change_of_mean(V, z)
+        change, error = self._change_of_mean(V, z)
+        mean = p.mean + change
 
         def from_residuals() -> Array:
             to_prior = narrow_like(self.reference.penalty * self.reference.T, p.H)
@@ -199,19 +200,31 @@ class Design(NamedTuple):
         if not request.wants("mean"):  # each coordinate has moved by at most this many standard deviations
             moved = total(model.column_lengths * jnp.sqrt(self.var())) * jnp.sqrt(v * explained)
             offset = 2 * offset_of(model.column_lengths, p.mean) + moved
-        return Fitted(mean, chi2, offset, multiplier, error=self.inflation * jnp.sqrt(v * signal))
+        return Fitted(mean, chi2, offset, multiplier, error=error + self.inflation * jnp.sqrt(v * signal))
 
     def _projection(self) -> tuple[Array, Array]:
         """The reference's, without the shifts."""
         return Gain.projection(self.reference) if self.shifts else self.reference.projection()
 
-    def _change_of_mean(self, V: Array, z: Array) -> Array:
-        """Vz. For a hard H, eigenvectors mix long columns of V into short ones, and their sum would cancel."""
+    def _change_of_mean(self, V: Array, z: Array) -> tuple[Array, Array]:
+        """Vz, and its error as in `Fitted`.
+
+        For a hard H, eigenvectors mix long columns of V into short ones, and their sum would cancel. So z is then
+        turned back first, which rounds it in units of the reference's posterior.
+        """
+
+        def directly() -> tuple[Array, Array]:
+            return matmul(V, z), jnp.zeros_like(z[..., :1, :].real)
+
+        def turned_back() -> tuple[Array, Array]:
+            triangular_V, axes = narrow_like((self.triangular.root, self.axes), z)
+            error = jnp.sqrt(lax.stop_gradient(jnp.maximum(self.level, self.prior_weight) * total(abs2(z))))
+            return matmul(triangular_V, matmul(axes, z)), error
+
         if self.axes is None:
-            return matmul(V, z)
-        triangular_V, axes = narrow_like((self.triangular.root, self.axes), z)
+            return directly()
         is_hard = row_squares(self.reference.A.mT) * row_squares(self.reference.T) > MAX_INFLATION
-        return lax.cond(is_hard.any(), lambda: matmul(triangular_V, matmul(axes, z)), lambda: matmul(V, z))
+        return lax.cond(is_hard.any(), turned_back, directly)
 
     def _multiplier(self, p: Problem, model: Whitened, t: Array, routines: Routines) -> Array:
         """N⁻ᴴ of the whitened residual, which is v Q M⁻¹t in the gain form, and otherwise w (b - Q M⁻¹t)."""

@@ -140,6 +140,7 @@ class Gain(NamedTuple):
         terms = self.prior_var
         if p.view is not None and (p.prior_form != Form.DIAGONAL or self.shifts):  # that may be a difference too
             terms = jnp.maximum(terms, matmul(abs2(p.view), model.spread**2))
+        terms *= jnp.sqrt(jnp.maximum(self.inflation / MAX_INFLATION, 1))  # for the error in T itself
         if not request.wants("factor"):
             return every(terms <= MAX_INFLATION * p.headroom * self.var())
         holds = every(terms < MAX_INFLATION * p.headroom * diagonal(self.factor()) ** 2)
@@ -151,9 +152,8 @@ class Gain(NamedTuple):
             return self._fit_by_products(p, model, request, prior_mean)
         b = model.innovation(p)
         change, residual, chi2 = self._solve(b)
-        return self.fitted(
-            p, model, request, Fitted(prior_mean + change, chi2, None, model.noise.unwhiten(residual)), b
-        )
+        fit = Fitted(prior_mean + change, chi2, None, model.noise.unwhiten(residual))
+        return self.fitted(p, model, request, fit, total(abs2(b)))
 
     def _solve(self, b: Array) -> tuple[Array, Array, Array]:
         """The change in the mean, the residual and χ²."""
@@ -161,22 +161,34 @@ class Gain(NamedTuple):
         return self._pulled_by(residual), residual, chi2
 
     def _fit_by_products(self, p: Problem, model: Whitened, request: Request, prior_mean: Array) -> Fitted:
-        Q, V, products = self.T, self._pulled_by(self.T), request.routines.products
+        """The mean comes from the gain. As V t, it would carry the rounding of t in units of the prior."""
+        K, products = self.white_gain(), request.routines.products
         if p.view is None and not request.wants("multiplier"):
-            mean, _, chi2, offset, *_ = products(SharedModel.of(model, Q, p, V), p.mean, p.y)
-            return Fitted(mean, chi2, offset)
-        t, _, chi2, *_ = products(SharedModel.of(model, Q, p), p.mean, p.y)
-        responses, V = narrow_like((model.noise.unwhiten(Q), V), t)
-        fit = Fitted(prior_mean + matmul(V, t), chi2, None, matmul(responses, t))
-        return self.fitted(p, model, request, fit, t)
+            mean, signal, chi2, offset, *_ = products(SharedModel.of(model, self.T, p, gain=K), p.mean, p.y)
+            return self.fitted(p, model, request, Fitted(mean, chi2, offset), signal)
+        t, signal, chi2, *_ = products(SharedModel.of(model, self.T, p), p.mean, p.y)
+        change = products(SharedModel.of(model, adjoint(K), p), p.mean, p.y).result if request.wants("mean") else 0
+        fit = Fitted(prior_mean + change, chi2, None, matmul(narrow_like(model.noise.unwhiten(self.T), t), t))
+        return self.fitted(p, model, request, fit, signal)
 
-    def fitted(self, p: Problem, model: Whitened, request: Request, fit: Fitted, t: Array, v: Any = 1.0) -> Fitted:
-        """`fit` with its offset. A design weights the prior by v."""
+    def white_gain(self) -> Array:
+        """From b to the change in the mean."""
+        return matmul(self._pulled_by(self.T), adjoint(self.T))
+
+    def fitted(
+        self, p: Problem, model: Whitened, request: Request, fit: Fitted, signal: Array, v: Any = 1.0, w: Any = 1.0
+    ) -> Fitted:
+        """`fit` with its offset and error, for a `signal` |b|². A design weights the prior by v, the rows by w."""
+        inflation = narrow_like(self.inflation * (request.headroom / model.headroom), signal)
+        fit = fit._replace(error=inflation * jnp.sqrt(lax.stop_gradient(signal)))
+        if fit.offset is not None:
+            return fit
         if p.view is None and request.wants("mean"):
             return fit._replace(offset=offset_of(model.column_lengths, fit.mean, p.mean))
-        return fit._replace(offset=2 * offset_of(model.column_lengths, p.mean) + self._moved(p, model, fit.chi2, t, v))
+        moved = self._moved(p, model, fit.chi2, signal, v, w)
+        return fit._replace(offset=2 * offset_of(model.column_lengths, p.mean) + moved)
 
-    def _moved(self, p: Problem, model: Whitened, chi2: Array, t: Array, v: Any) -> Array:
+    def _moved(self, p: Problem, model: Whitened, chi2: Array, signal: Array, v: Any, w: Any) -> Array:
         """A bound on the offset of θ - μ, which need not be formed: it is Lz, and |z|² is at most χ²."""
         strengths = narrow_like(model.column_lengths * model.spread, chi2)
         return (norms(strengths.mT) if p.prior_form == Form.DIAGONAL else total(strengths)) * jnp.sqrt(chi2)

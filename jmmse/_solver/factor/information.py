@@ -126,6 +126,11 @@ class Information(NamedTuple):
         """Q and V, with θ - μ = V Qᴴb. The columns of Q are orthonormal, or part of such."""
         return matmul(self.A, self.T), self.root
 
+    def white_gain(self) -> Array:
+        """From b to the change in the mean."""
+        Q, V = self.projection()
+        return matmul(V, adjoint(Q))
+
     def factor(self) -> Array:
         return self.root
 

@@ -22,17 +22,29 @@ class SharedModel(NamedTuple):
     is_masked: bool  # if not, a NaN under a weight of 0 may leave its problem pending
     projection: Array  # (k, m)
     basis: Any = None  # (n, k), if the mean μ + basis t is wanted in place of t
-    lengths: Any = None  # (n, 1), with the basis
+    gain: Any = None  # (n, m), likewise for μ + gain b
+    lengths: Any = None  # (n, 1), with either
 
     @classmethod
-    def of(cls, model: Whitened, Q: Array, p: Problem, basis: Array | None = None) -> "SharedModel":
-        """What gives t = Qᴴb for the data of `p`. Dense noise is undone within the projection."""
-        noise, Q = model.noise, model.noise.masked(Q)
+    def of(cls, model: Whitened, Q: Array, p: Problem, basis: Any = None, gain: Any = None) -> "SharedModel":
+        """What gives t = Qᴴb for the data of `p`. Dense noise is undone within the projection and the gain."""
+        noise = model.noise
+
+        def from_rows(Q: Array) -> Array:
+            return adjoint(noise.masked(Q) if noise.factor is None else noise.unwhiten(noise.masked(Q)))
+
         weights = noise.masked(1 / noise.sd if noise.factor is None else jnp.ones_like(noise.sd))
-        projection = adjoint(Q if noise.factor is None else noise.unwhiten(Q))
-        lengths = None if basis is None else model.column_lengths
-        H, weights, *rest = narrow_like((model.H, weights, projection, basis, lengths), p.H)
+        gain = None if gain is None else from_rows(adjoint(gain))
+        lengths = None if basis is None and gain is None else model.column_lengths
+        H, weights, *rest = narrow_like((model.H, weights, from_rows(Q), basis, gain, lengths), p.H)
         return cls(H, weights, p.mask is not None, *rest)
+
+    @property
+    def gives_mean(self) -> bool:
+        return self.lengths is not None
+
+    def without_mean(self) -> "SharedModel":
+        return self._replace(basis=None, gain=None, lengths=None)
 
 
 class Products(NamedTuple):
@@ -79,9 +91,10 @@ class Routines:
         else:
             innovation = jnp.where(rows != 0, innovation, 0)
             t, signal = matmul(projection, rows * innovation), total(rows * abs2(model.weights * innovation))
-        if model.basis is None:
+        if not model.gives_mean:
             return Products(t, signal, total(abs2(t)))
-        shift, residual = matmul(model.basis, t), None
+        shift = matmul(model.basis, t) if model.gain is None else matmul(model.gain * model.weights.mT, innovation)
+        residual = None
         if "residual" in extras:
             residual = model.weights * (innovation - matmul(model.H, shift))
             residual = jnp.where(jnp.isfinite(total(abs2(residual))), residual, 0)
@@ -89,7 +102,7 @@ class Routines:
 
     def squared_lengths(self, model: SharedModel, mean: Array, y: Array, rows: Any = None) -> tuple[Array, Array]:
         """|b|² and |t|² alone, for which t need not be stored."""
-        products = self.products(model._replace(basis=None), mean, y, rows)
+        products = self.products(model.without_mean(), mean, y, rows)
         return products.signal, products.explained
 
     def misfit(self, model: SharedModel, theta: Array, y: Array, rows: Any = None) -> Array:

@@ -4,7 +4,6 @@ The *contrasts* are the combinations of rows that see no shift. They give the po
 shifts are then the least squares fit of F to what those leave of b. For an intercept, that is to centre H and y.
 """
 
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -12,7 +11,6 @@ from jax import Array, lax
 
 from ..._base import (
     adjoint,
-    column_norms,
     diagonal,
     eye_like,
     gram,
@@ -27,9 +25,9 @@ from ..._base import (
 from ..bound import Exposure, offset_of
 from ..model import Whitened
 from ..problem import Problem
-from .form import Fitted, Request
+from .form import Request
 from .gain import Gain, Root, Rows
-from .routines import Routines, SharedModel
+from .routines import Routines
 from .slots import Orthonormal, Slots
 
 
@@ -51,12 +49,6 @@ class Shifts(NamedTuple):
     def in_wanted(self, rows: Array) -> Array:
         """From the slots to the coordinates that are wanted: those of θ, or of the view."""
         return self.slots.to_coordinates(rows) if self.in_view is None else matmul(self.in_view, rows)
-
-    def moved_by(self, t: Array) -> Array:
-        """V t in the coordinates that are wanted. A view may cancel long columns of V, so it meets those first."""
-        if self.in_view is None:
-            return self.in_wanted(matmul(narrow_like(self.V, t), t))
-        return matmul(narrow_like(self.in_wanted(self.V), t), t)
 
     def across(self, a: Array) -> Array:
         """`a` less its projection on F."""
@@ -95,6 +87,9 @@ class ShiftedGain(Gain):
         Q, V = super().projection()
         return Q + self.shifts.Q, V + self.shifts.in_wanted(self.shifts.V)
 
+    def white_gain(self) -> Array:
+        return super().white_gain() + self.shifts.in_wanted(matmul(self.shifts.V, adjoint(self.shifts.Q)))
+
     def cov(self) -> Array:
         return super().cov() + gram(self.shifts.in_wanted(self.shifts.V))
 
@@ -114,24 +109,12 @@ class ShiftedGain(Gain):
 
     def _solve(self, b: Array) -> tuple[Array, Array, Array]:
         _, residual, chi2 = super()._solve(self.shifts.across(b))
-        residual = self.shifts.across(residual)
-        return self._pulled_by(residual) + self.shifts.moved_by(matmul(adjoint(self.shifts.Q), b)), residual, chi2
+        residual, shifts = self.shifts.across(residual), matmul(self.shifts.V, matmul(adjoint(self.shifts.Q), b))
+        return self._pulled_by(residual) + self.shifts.in_wanted(shifts), residual, chi2
 
-    def _fit_by_products(self, p: Problem, model: Whitened, request: Request, prior_mean: Array) -> Fitted:
-        """The shifts get a product of their own. Within t, their rounding would move the others in prior units."""
-        of_contrasts, shifts = partial(super()._fit_by_products, p, model, request, prior_mean), self.shifts
-
-        def with_shifts() -> Fitted:
-            fit, t = of_contrasts(), self.routines.products(SharedModel.of(model, shifts.Q, p), p.mean, p.y).result
-            lengths = shifts.slots.columns_of(model.column_lengths.mT).mT
-            offset = offset_of(lengths, matmul(narrow_like(shifts.V, t), t))
-            return fit._replace(mean=fit.mean + shifts.moved_by(t), offset=fit.offset + offset)
-
-        return lax.cond(shifts.flat.any(), with_shifts, of_contrasts)
-
-    def _moved(self, p: Problem, model: Whitened, chi2: Array, t: Array, v: Any) -> Array:
-        of_shifts = self.shifts.reach(jnp.sqrt(chi2 / v), column_norms(t))
-        return super()._moved(p, model, chi2, t, v) + offset_of(model.column_lengths, of_shifts)
+    def _moved(self, p: Problem, model: Whitened, chi2: Array, signal: Array, v: Any, w: Any) -> Array:
+        of_shifts = self.shifts.reach(jnp.sqrt(chi2 / v), jnp.sqrt(signal / w))
+        return super()._moved(p, model, chi2, signal, v, w) + offset_of(model.column_lengths, of_shifts)
 
     def _covariance_with_b(self) -> Array:
         C = super()._covariance_with_b() + self.shifts.in_wanted(self.shifts.with_b)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..._base import Results, adjoint, density_power, log_density, matmul, real_type, total
+from ..._base import Results, adjoint, density_power, log_density, real_type, total
 from ..bound import verdict
 from ..job import Sharing, may_have_shifts
 from ..model import Whitened, load
@@ -69,8 +69,7 @@ def _store(p: Problem, model: Whitened, factored: Factored, fitted: Fitted, requ
 
     def gain() -> Array:
         assert isinstance(factored, (Information, Gain))  # no plan asks a design for it
-        Q, V = factored.projection()
-        return matmul(V, adjoint(model.noise.unwhiten(Q)))
+        return adjoint(model.noise.unwhiten(adjoint(factored.white_gain())))
 
     outputs = {
         "mean": lambda: fitted.mean,

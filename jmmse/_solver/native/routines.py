@@ -27,7 +27,7 @@ class KernelRoutines(Routines):
         if not self._takes(rows):
             return super().products(model, mean, y, rows, extras)
         (m, n), k = model.H.shape[-2:], model.projection.shape[-2]
-        columns = {"product": k if model.basis is None else n}
+        columns = {"product": n if model.gives_mean else k}
         columns |= {name: {"projected": k, "residual": m}[name] for name in extras}
         results = self._apply(model, mean, y, rows, columns)
         return Products(results.pop("product"), **results)
@@ -35,7 +35,7 @@ class KernelRoutines(Routines):
     def squared_lengths(self, model: SharedModel, mean: Array, y: Array, rows: Any = None) -> tuple[Array, Array]:
         if not self._takes(rows):
             return super().squared_lengths(model, mean, y, rows)
-        results = self._apply(model._replace(basis=None), mean, y, rows, {})
+        results = self._apply(model.without_mean(), mean, y, rows, {})
         return results["signal"], results["explained"]
 
     def _takes(self, rows: Any) -> bool:
@@ -44,16 +44,15 @@ class KernelRoutines(Routines):
     def _apply(self, model: SharedModel, mean: Array, y: Array, rows: Any, columns: dict[str, int]) -> Results:
         """The `Products` that are numbers, and the `columns` of these lengths."""
         (m, n), k = model.H.shape[-2:], model.projection.shape[-2]
-        of_model = {"weights": model.weights, "projection": model.projection}
-        if model.basis is not None:
-            of_model |= {"basis": model.basis, "lengths": model.lengths}
+        matrices = "weights", "projection", "basis", "gain", "lengths"
+        of_model = {name: a for name in matrices if (a := getattr(model, name)) is not None}
         models = batch_of([model.H, *of_model.values()])
         mean_is_shared = jnp.broadcast_shapes(models, mean.shape[:-2]) == models
         of_model |= {"predicted": matmul(model.H, mean)} if mean_is_shared else {}
         of_model |= {"H": model.H} if "residual" in columns or not mean_is_shared else {}
         args = operands(of_model | {"prior_mean": mean, "y": y} | ({} if rows is None else {"mask": rows}))
 
-        numbers = ["signal", "explained"] + ["offset"] * (model.basis is not None)
+        numbers = ["signal", "explained"] + ["offset"] * model.gives_mean
         batch = batch_of(args.values())
         shapes = {name: ((*batch, size, 1), y.dtype) for name, size in columns.items()}
         shapes |= {name: ((*batch, 1, 1), real_type(y.dtype)) for name in numbers}

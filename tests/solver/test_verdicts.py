@@ -1,0 +1,82 @@
+"""Whatever a method accepts of a batch of hard problems is right, for the numbers as they were before rounding."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_less
+
+from jmmse._solver import Form, Problem, solve
+from jmmse._solver.factor import Request, Routines, solve_by
+from jmmse._solver.job import Sharing
+from jmmse._solver.plan import KERNEL, WITHOUT_VIEW, Method, Step
+from jmmse._solver.primitives import Forced
+
+MODELS, DATA = 20_000, 3
+STEPS = [Step(method, sharing) for method in (Method.INFORMATION, Method.GAIN) for sharing in Sharing]
+STEPS.remove(Step(Method.GAIN, Sharing.WEIGHTED))
+
+
+def hard_problems(rng, m, n, sharing):
+    """Offsets, polynomials, nearly repeated rows and columns, vague and flat coordinates, and any units."""
+
+    def normal(*shape):
+        return rng.normal(size=shape)
+
+    def sometimes(share, low, high, otherwise=1.0, *axes):
+        """For a share of the models, numbers between two powers of 10."""
+        powers = 10 ** rng.uniform(low, high, (MODELS, *(axes or (1, 1, 1))))
+        return np.where(rng.random((MODELS, 1, 1, 1)) < share, powers, otherwise)
+
+    def blend(a, b, distance):
+        return np.where(distance > 0, b + distance * normal(*a.shape), a)
+
+    H, first = normal(MODELS, 1, m, n) + sometimes(0.2, -1, 4, 0.0), np.arange(n)[:, None] < 4
+    times = np.sort(rng.random((MODELS, 1, m, 1)), 2) * sometimes(1, -1, 0) + 1
+    H[..., :4] = np.where(sometimes(0.3, 0, 0, 0.0), times ** np.arange(4), H[..., :4])
+    H[..., 1:2] = blend(H[..., 1:2], H[..., :1], sometimes(0.1, -7, 0, 0.0))
+    H[:, :, -1:] = blend(H[:, :, -1:], H[:, :, -2:-1], sometimes(0.3, -5, 0, 0.0))
+    is_special = first & (rng.random((MODELS, 1, n, 1)) < 0.5)
+    variances = np.where(is_special, sometimes(0.6, 2, 10), sometimes(1, -4, 1))
+    is_flat = is_special & (rng.random((MODELS, 1, 1, 1)) < 0.4)
+    noise = sometimes(0.3, -5, 2, 1.0, DATA if sharing == Sharing.WEIGHTED else 1, m, 1)
+    if sharing == Sharing.SCALED:
+        variances, noise = (
+            variances * 2.0 ** rng.integers(-9, 9, (MODELS, DATA, 1, 1)),
+            sometimes(1, -2, 2, 1, DATA, 1, 1),
+        )
+    mean = normal(MODELS, DATA, n, 1) * sometimes(0.3, 0, 0, 0.0)
+    theta = mean + np.where(is_flat, sometimes(1, -1, 6), variances**0.5) * normal(MODELS, DATA, n, 1)
+    y, unit = H @ theta + noise**0.5 * normal(MODELS, DATA, m, 1), sometimes(0.3, -6, 6, 1.0, 1, n, 1)
+    view = np.concatenate([H[:, :, :1], normal(MODELS, 1, 1, n)], 2)
+    prior = np.where(is_flat, np.inf, variances * unit**2)
+    return dict(mean=mean * unit, prior=prior, H=H / unit.mT, y=y, noise=noise, view=view / unit.mT)
+
+
+def as_problem(inputs, dtype):
+    arrays = {name: jnp.asarray(a, dtype) for name, a in inputs.items()}
+    return Problem(**arrays, slack=None, mask=None, prior_form=Form.DIAGONAL, noise_form=Form.DIAGONAL)
+
+
+def cases():
+    for step in STEPS:
+        yield pytest.param(step, False, id=str(step))
+        if step.method == Method.GAIN and not step.has_design:
+            yield pytest.param(step, True, id=f"{step}, of a view")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step, has_view", list(cases()))
+def test_means_and_deviations(step, has_view):
+    m, n = (7, 12) if step.method == Method.GAIN else (9, 5)
+    inputs = hard_problems(np.random.default_rng(0), m, n, step.sharing)
+    inputs = inputs if has_view else {name: a for name, a in inputs.items() if name != "view"}
+    want = jax.jit(lambda p: solve(p, Forced(WITHOUT_VIEW if has_view else KERNEL)))(as_problem(inputs, np.float64))
+    for wanted in ["mean"], ["mean", "var"]:
+        run = jax.jit(lambda p, wanted=wanted: solve_by(step, p, Request(wanted, Routines(True)), None))
+        got = run(as_problem(inputs, np.float32))
+        is_accepted = got["status"] == 0
+        assert is_accepted.mean() > 0.1
+        carried = 0 if has_view else 1e-6 * abs(inputs["mean"])
+        assert_array_less(np.where(is_accepted, abs(got["mean"] - want.mean) / (want.var**0.5 + 2 * carried), 0), 0.2)
+        assert_array_less(np.where(is_accepted, abs((got.get("var", want.var) / want.var) ** 0.5 - 1), 0), 0.02)
