@@ -32,8 +32,8 @@ def has_prior_scale(p: Problem) -> bool:
 
 
 def may_have_shifts(p: Problem) -> bool:
-    """Whether the prior may be flat in some coordinates, in a form that the gain form takes."""
-    return p.prior_form in (Form.DIAGONAL, Form.DENSE) and not has_prior_scale(p)
+    """Whether the prior has a variance for each coordinate, so that some may be flat, as an intercept is."""
+    return p.prior_form == Form.DIAGONAL and not has_prior_scale(p)
 
 
 def guesses_scale(p: Problem) -> bool:
@@ -61,6 +61,7 @@ class Job(NamedTuple):
     precedes_derivative: bool = False  # whether a value's derivative is taken too
     prior_form: Form = Form.DIAGONAL
     prior_columns: int = 1
+    may_have_shifts: bool = False
     guesses_scale: bool = False
     has_dense_noise: bool = False
     is_single: bool = True  # whether its numbers are float32
@@ -83,6 +84,7 @@ class Job(NamedTuple):
             differentiated=differentiated,
             prior_form=p.prior_form,
             prior_columns=_concrete(p.prior.shape[-1]) + (0 if p.map is None else p.added.shape[-1]),
+            may_have_shifts=may_have_shifts(p),
             guesses_scale=guesses_scale(p),
             has_dense_noise=p.noise_form == Form.DENSE,
             is_single=p.H.real.dtype.itemsize == 4,

@@ -209,6 +209,8 @@ def _retries(first: Step, job: Job, device: Device) -> tuple[Step, ...]:
         # A wrong guess at their scales leaves all the models pending.
         alone = _cheapest(job.without_design(), device) if job.guesses_scale else last
         return (alone,) if alone.is_final else (alone, last)
+    if last == REDUCTION and job.may_have_shifts and not (job.differentiated or job.precedes_derivative):
+        return *widened, last  # the gain form takes flat coordinates there, at a tenth of the reduction's cost
     if last == REDUCTION or wait < WAIT_FOR_SECOND_TRY or not device.has_float64:
         return (last,)
     is_hard_gain_next = job.m <= job.n and is_valid(HARD_GAIN, job, device) and first != HARD_GAIN

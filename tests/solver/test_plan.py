@@ -56,6 +56,7 @@ def jobs(draw):
         differentiated=draw(st.booleans()),
         prior_form=draw(st.sampled_from(Form)),
         prior_columns=draw(st.integers(1, 2 * n)),
+        may_have_shifts=draw(st.booleans()),
         has_dense_noise=draw(st.booleans()),
         is_single=draw(st.booleans()),
         view_rows=draw(st.none() | st.integers(1, n)),

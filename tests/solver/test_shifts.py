@@ -66,28 +66,32 @@ def textbook(inputs, flat):
     }
 
 
+def step_for(sharing):
+    return Step(Method.GAIN, sharing, in_double=sharing == Sharing.NOTHING)
+
+
 @jax.jit(static_argnums=1)
-def first_step(p, kind):
+def one_step(p, kind):
     sharing, wanted, _ = KINDS[kind]
-    return solve_by(Step(Method.GAIN, sharing), p, Request(wanted, Routines(True)), None)
+    return solve_by(step_for(sharing), p, Request(wanted, Routines(True)), None)
 
 
 def assert_settled(kind, inputs, flat):
-    got, want = first_step(as_problem(inputs, flat), kind), textbook(inputs, flat)
+    got, want = one_step(as_problem(inputs, flat), kind), textbook(inputs, flat)
     assert_array_equal(got.pop("status"), Status.OK)
     chex.assert_trees_all_close(got, {name: want[name] for name in got}, rtol=5e-4, atol=5e-4)
 
 
 @pytest.mark.parametrize("kind", ["design", "one model", "its residuals", "own", "view"])
-def test_the_first_step_settles_any_number_of_flat_coordinates(kind):
+def test_it_settles_any_number_of_flat_coordinates(kind):
     for flat in [], [N - 1], [0, 4, 5]:
         assert_settled(kind, inputs_of(kind), flat)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["design", "own", "view"])
+@pytest.mark.parametrize("kind", ["design", "one model", "view"])
 def test_complex_numbers_and_a_dense_prior(kind):
-    assert_settled(kind, inputs_of(kind, np.complex64, is_dense=True), [3, 9])
+    assert_settled(kind, inputs_of(kind, np.complex64, is_dense=kind == "design"), [3, 9])
 
 
 def test_a_strength_for_each_target_with_a_large_intercept_and_features_far_from_zero():
@@ -96,7 +100,7 @@ def test_a_strength_for_each_target_with_a_large_intercept_and_features_far_from
     inputs["H"] += 30
     inputs["H"][..., 0] = 1
     inputs["y"] += 1000
-    got, want = first_step(as_problem(inputs, [0]), "design"), textbook(inputs, [0])
+    got, want = one_step(as_problem(inputs, [0]), "design"), textbook(inputs, [0])
     assert_array_equal(got["status"], Status.OK)
     assert (abs(got["mean"] - want["mean"]) < 2e-3 * want["var"] ** 0.5).all()
     assert_allclose(got["chi2"], want["chi2"], atol=2e-3)
@@ -108,7 +112,7 @@ def test_it_accepts_no_undetermined_shift_and_none_that_swamps_the_noise(kind):
     repeated["H"][..., 1] = 2 * repeated["H"][..., 0]
     offset["y"] += 1e8 * offset["H"][..., :1]
     for p in as_problem(repeated, [0, 1]), as_problem(inputs_of(kind), range(M + 1)), as_problem(offset, [0]):
-        assert (first_step(p, kind)["status"] < 0).all()
+        assert (one_step(p, kind)["status"] < 0).all()
 
 
 @pytest.mark.parametrize("kind", ["design", "one model", "own"])
@@ -117,7 +121,7 @@ def test_a_large_shift_spoils_no_coordinate_that_the_data_have_narrowed(kind):
         inputs = inputs_of(kind)
         inputs["prior"][:, 1] = variance
         inputs["y"] += np.float32(shift) * inputs["H"][..., :1]
-        got, want = first_step(as_problem(inputs, [0]), kind), textbook(inputs, [0])
+        got, want = one_step(as_problem(inputs, [0]), kind), textbook(inputs, [0])
         assert ((abs(got["mean"] - want["mean"]) < 0.1 * want["var"] ** 0.5) | (got["status"] < 0)).all()
 
 
@@ -125,7 +129,7 @@ def test_a_large_shift_spoils_no_coordinate_that_the_data_have_narrowed(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_gradients(kind):
     inputs, flat, (sharing, wanted, _) = inputs_of(kind), [2, 7], KINDS[kind]
-    step = Step(Method.GAIN, sharing)
+    step = step_for(sharing)
 
     def loss(results):
         return sum(((results[name] - 0.3) ** 2).sum() for name in wanted)

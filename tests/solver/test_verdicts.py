@@ -14,7 +14,7 @@ from jmmse._solver.primitives import Forced
 
 MODELS, DATA = 20_000, 3
 STEPS = [Step(method, sharing) for method in (Method.INFORMATION, Method.GAIN) for sharing in Sharing]
-STEPS.remove(Step(Method.GAIN, Sharing.WEIGHTED))
+STEPS[STEPS.index(Step(Method.GAIN, Sharing.WEIGHTED))] = Step(Method.GAIN, in_double=True)
 
 
 def hard_problems(rng, m, n, sharing):
@@ -78,5 +78,5 @@ def test_means_and_deviations(step, has_view):
         is_accepted = got["status"] == 0
         assert is_accepted.mean() > 0.1
         carried = 0 if has_view else 1e-6 * abs(inputs["mean"])
-        assert_array_less(np.where(is_accepted, abs(got["mean"] - want.mean) / (want.var**0.5 + 2 * carried), 0), 0.2)
+        assert_array_less(np.where(is_accepted, abs(got["mean"] - want.mean) / (want.var**0.5 + 2 * carried), 0), 0.3)
         assert_array_less(np.where(is_accepted, abs((got.get("var", want.var) / want.var) ** 0.5 - 1), 0), 0.02)

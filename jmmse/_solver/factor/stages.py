@@ -15,7 +15,7 @@ from ..bound import verdict
 from ..job import Sharing, may_have_shifts
 from ..model import Whitened, load
 from ..plan import Method, Step
-from ..problem import Pending, Problem, as_solution_of
+from ..problem import Form, Pending, Problem, as_solution_of
 from .design import Design
 from .form import Factored, Fitted, Request, constant
 from .gain import Gain
@@ -40,7 +40,7 @@ def solve(p: Problem, step: Step, request: Request) -> Results:
 
 
 def run_stages(p: Problem, step: Step, request: Request) -> Stages:
-    form = (ShiftedGain if may_have_shifts(p) else Gain) if step.method == Method.GAIN else Information
+    form = _form_of(p, step)
     request = request._replace(serves_many=step.sharing != Sharing.NOTHING, headroom=p.headroom)
     variations = Variations.of(p, step.sharing) if step.has_design else None
     shared = p if variations is None else variations.reference
@@ -60,6 +60,15 @@ def run_stages(p: Problem, step: Step, request: Request) -> Stages:
     fixed_model, fixed, (_, chi2, offset, _, error, _) = jax.tree.map(constant, (model, factored, fitted))
     status = verdict(p, fixed_model, fixed.exposure(shared, fixed_model), offset, chi2, error)
     return Stages(model, factored, fitted, jnp.where(factored.is_accurate, status, jnp.int32(Pending.MODEL)))
+
+
+def _form_of(p: Problem, step: Step) -> Any:
+    if step.method == Method.INFORMATION:
+        return Information
+    # Shifts cost as much again for each model, even if there are none. So models of their own take them in a retry.
+    is_seldom_factored = step.in_double or step.sharing != Sharing.NOTHING
+    takes_shifts = (is_seldom_factored and may_have_shifts(p)) or (step.has_design and p.prior_form == Form.DENSE)
+    return ShiftedGain if takes_shifts else Gain
 
 
 def _store(p: Problem, model: Whitened, factored: Factored, fitted: Fitted, request: Request) -> Results:
