@@ -228,6 +228,23 @@ def ridge(targets: int, n: int, m: int, cross_validated: bool) -> Job:
     return Job(with_jmmse, by_hand, (rng.normal(size=(m, n)) / n**0.5, rng.normal(size=(targets, m))))
 
 
+def ridge_with_intercept(targets: int, n: int, m: int) -> Job:
+    """A strength for each target. By hand, X and y are centred."""
+    strengths = jnp.geomspace(0.3, 300.0, targets)[:, None]
+
+    def with_jmmse(X: Array, y: Array) -> Any:
+        variances = jnp.r_[jnp.ones(n), jnp.inf] / strengths
+        prior = Gaussian(jnp.zeros(n + 1), jmmse.Diagonal(variances))
+        return (posterior(prior, jnp.c_[X, jnp.ones(m)], y, noise=1.0)[0].mean,)
+
+    def by_hand(X: Array, y: Array) -> Any:
+        left, values, right = jnp.linalg.svd(X - X.mean(0), full_matrices=False)
+        slopes = (y - y.mean(1, keepdims=True)) @ left * (values / (values**2 + strengths)) @ right
+        return (jnp.c_[slopes, y.mean(1) - slopes @ X.mean(0)],)
+
+    return Job(with_jmmse, by_hand, ((1 + rng.normal(size=(m, n))) / n**0.5, 3 + rng.normal(size=(targets, m))))
+
+
 def gated_tracks(tracks: int, steps: int) -> Job:
     """An extended Kalman filter for positions and velocities in a plane, from ranges to two beacons."""
     A, beacons = jnp.eye(4) + jnp.eye(4, k=2), jnp.array([[-40.0, -30.0], [40.0, -30.0]])
@@ -315,6 +332,7 @@ def pipelines() -> None:
         "Leave-one-out ridge: 900 features, 250 rows, 1,200 targets": lambda: ridge(1200, 900, 250, True),
         "The same with 40 features and 4,000 targets": lambda: ridge(4000, 40, 250, True),
         "Ridge with a strength for each of 2,500 targets, 700 features": lambda: ridge(2500, 700, 250, False),
+        "The same with a flat intercept": lambda: ridge_with_intercept(2500, 700, 250),
         "An extended Kalman filter that gates outliers: 5,000 tracks": lambda: gated_tracks(5000, 40),
     }
     run("Training, tuning and filtering through the solve", jobs)

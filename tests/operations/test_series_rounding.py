@@ -235,6 +235,15 @@ def test_padding_after_a_flat_start_only_changes_the_volume(implementation):
     assert_allclose([total, total_slope], [[total[0]] * 3, [total_slope[0]] * 3])
 
 
+def test_an_open_flat_start_has_no_evidence_after_a_direction_has_left_the_range(implementation):
+    """One reading of the sum of two flat states, of which the second is halved at each step."""
+    steps = np.array([5, 99, 101])
+    model = dict(transition=np.diag([1, 0.5]), process_noise=0.1, mask=np.eye(130, dtype=bool)[steps, :, None])
+    start = Gaussian(np.zeros(2), np.inf)
+    _, info = kalman_filter(start, [[1.0, 1.0]], np.ones((130, 1)), noise=1.0, implementation=implementation, **model)
+    assert_allclose(info.log_evidence, [*-np.log1p(0.25 ** steps[:2]) / 2, np.nan], atol=1e-12)
+
+
 def test_the_gradient_in_a_vague_prior(implementation):
     def evidence(log_variance):
         model = dict(

@@ -276,6 +276,8 @@ class Covariances : Shaped {
   JMMSE_INLINE void check_prediction(Transition transition, Spread process, Gains g) {
     Real fault = transition.fault;
     note(fault, process.fault);
+    for (int j = 0; kCareful && kTidy && j < s_.n; ++j)
+      totals_.flat_when_rescaled = larger(totals_.flat_when_rescaled, keep(is_rescaled(f_.flat(j)), totals_.flat_left));
     if (!kCareful) transition.move_variances(finite_, f_.terms), add(f_.terms, process.variances);
     if (watches_exact_rows_) fill(f_.peak, [&](int i, int) INLINED { return larger(f_.terms(i), f_.peak(i)); });
     if (s_.process_form == kDense) fill(f_.unresolved, [&](int i, int) INLINED { return abs2(process.unresolved(i)); });

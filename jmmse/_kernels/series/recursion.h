@@ -256,6 +256,8 @@ class Recursion : Shaped {
     Real log_evidence = log_density(totals.chi2, w_.totals.sds.log() - w_.totals.log_rescale, w_.totals.dof);
     auto has_digit = [](Real value, Real error) INLINED { return error <= larger(magnitude(value) * Float(0.5), 1); };
     Mask evidence_stands = has_digit(log_evidence, chi2_error * Float(0.5));
+    Real flat_left = w_.totals.flat_left;
+    if (kCareful) evidence_stands = evidence_stands & ((flat_left == 0) | (flat_left >= w_.totals.flat_when_rescaled));
     Mask chi2_stands = has_digit(totals.chi2, chi2_error);
     if (!kCareful) {
       Mask holds = (totals.status == 0) & (w_.totals.retry == 0) & evidence_stands & chi2_stands;

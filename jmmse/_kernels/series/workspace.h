@@ -88,7 +88,8 @@ struct Factor {
 struct ModelTotals {
   LogProduct sds;
   Real dof = 0, flat_left = 0, inflation = 0;
-  Real log_rescale = 0;  // by which `sds` is too large
+  Real log_rescale = 0;         // by which `sds` is too large
+  Real flat_when_rescaled = 0;  // see `Filter` in recursion.py
   Real prior_is_unresolved = 0;
   Real has_exact = 0, has_flat = 0;  // up to the end of this block, and at its start
   Real retry = 0;                    // not 0 if the fast path leaves the series to the careful one

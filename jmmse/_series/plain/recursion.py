@@ -50,6 +50,9 @@ class Filter(NamedTuple):
     log_sd: Array
     dof: Array
     flat_left: Array  # how many flat directions no row has determined
+    # How many were left when one was first rescaled. Rotations ignore those scales, which keeps the volume of all the
+    # flat directions, but not that of a part of them.
+    flat_when_rescaled: Array
     inflation: Array  # see `_inflation`
     track: means.Track
     verdict: Verdict
@@ -84,8 +87,10 @@ def run(s: Series, wanted: Collection[str]) -> Results:
     # Roundings that alternate in sign move an innovation twice as far as the probes do.
     rounding = last.track.chi2_of_rounding
     chi2, chi2_error = last.track.chi2, 4 * rounding + 2 * jnp.sqrt(rounding)
+    has_volume = (last.flat_left == 0) | (last.flat_left >= last.flat_when_rescaled)
+    log_sd = jnp.where(has_volume, last.log_sd, jnp.nan)
     results = {name: along_time(a) for name, a in states.items()} | {
-        "log_evidence": with_a_digit(log_density(chi2, last.log_sd, last.dof, 0.5), chi2_error / 2),
+        "log_evidence": with_a_digit(log_density(chi2, log_sd, last.dof, 0.5), chi2_error / 2),
         "chi2": with_a_digit(chi2, chi2_error),
         "dof": last.dof,
     }
@@ -106,16 +111,17 @@ def _start(s: Series, prior: Spread) -> Filter:
     verdict = Verdict(ok, ok - 1).noting(0, prior.fault, invalid_mean)
     unresolved = jnp.zeros_like(columns.flags.mT)
     start = Filter(
-        columns,
-        of_model != 0,
-        unresolved,
-        unresolved,
-        of_model,
-        of_model,
-        total(columns.flat),
-        of_model,
-        track,
-        verdict,
+        columns=columns,
+        has_exact=of_model != 0,
+        unresolved=unresolved,
+        ignored=unresolved,
+        log_sd=of_model,
+        dof=of_model,
+        flat_left=total(columns.flat),
+        flat_when_rescaled=0 * total(columns.flat),
+        inflation=of_model,
+        track=track,
+        verdict=verdict,
     )
     return vary_together((start, s))[0]
 
@@ -170,6 +176,7 @@ def _filter_step(
         process = process._replace(
             fault=first_fault((process.fault != 0, process.fault), (~is_slight, Status.INVALID_PROCESS_NOISE))
         )
+    flat_left = f.flat_left - (gains.variance == jnp.inf).sum(0)
     following = Filter(
         columns=predicted,
         has_exact=has_exact,
@@ -177,7 +184,8 @@ def _filter_step(
         ignored=ignored,
         log_sd=jnp.where(misses_variance, jnp.nan, f.log_sd + gains.log_sd.sum(0)),
         dof=f.dof + (gains.precision > 0).sum(0),
-        flat_left=f.flat_left - (gains.variance == jnp.inf).sum(0),
+        flat_left=flat_left,
+        flat_when_rescaled=jnp.maximum(f.flat_when_rescaled, jnp.where(every(~predicted.is_rescaled), 0, flat_left)),
         inflation=inflation,
         track=means.predict(s, track, A, drift),
         verdict=verdict.noting(t, invalid, process.fault),

@@ -29,6 +29,15 @@ class Columns(NamedTuple):
     def flat(self) -> Array:
         return self.flags != 0
 
+    @property
+    def step(self) -> float:
+        """What `rescaled` multiplies a flat column by."""
+        return 2.0 ** (jnp.finfo(self.matrix.dtype).maxexp * 100 // 1024)
+
+    @property
+    def is_rescaled(self) -> Array:
+        return self.flags > math.log(self.step) + 0.5
+
 
 class Lead(NamedTuple):
     column: Array  # (rows, 1)
@@ -92,9 +101,8 @@ def _last_traded(trades: Array, flags: Array, first: Array) -> Array:
 
 def rescaled(columns: Columns) -> tuple[Columns, Array]:
     """A triangular factor with the pivots of its flat columns within range, and what each was multiplied by."""
-    step = 2.0 ** (jnp.finfo(columns.matrix.dtype).maxexp * 100 // 1024)
-    pivots = diagonal(columns.matrix).mT
-    up, down = columns.flat & (pivots < 1 / step), (columns.flags > math.log(step) + 0.5) & (pivots > step)
+    step, pivots = columns.step, diagonal(columns.matrix).mT
+    up, down = columns.flat & (pivots < 1 / step), columns.is_rescaled & (pivots > step)
     factors = jnp.where(up, step, jnp.where(down, 1 / step, 1)).astype(pivots.dtype)
     return Columns(columns.matrix * factors, columns.flags + jnp.log(factors)), factors
 
