@@ -42,7 +42,7 @@ from ..inputs import Noise, in_range, is_regular
 from ..model import Whitened
 from ..problem import Problem
 from ..thresholds import MAX_INFLATION
-from .form import Fitted, Request
+from .form import Fitted, Request, inflation_of
 from .gain import Gain
 from .information import least_squares_chi2
 from .routines import Routines, SharedModel
@@ -142,7 +142,7 @@ class Design(NamedTuple):
             M = data_weight * of_data + other_weight * of_other
             inverse = Inverse(request.routines.inverse_root(M), False)
             sizes, pivots = diagonal(M), 1 / diagonal(inverse.U) ** 2
-            inflation, largest = (a.max(-2, keepdims=True) for a in (sizes * row_squares(inverse.U), sizes))
+            inflation, largest = inflation_of(sizes, inverse.U), sizes.max(-2, keepdims=True)
         # M is right to a rounding of its largest term, in the reference's arithmetic.
         is_accurate = every(sizes * (MAX_INFLATION * model.headroom) >= largest)
         is_accurate &= reference.is_accurate & (inflation <= MAX_INFLATION)
@@ -171,6 +171,8 @@ class Design(NamedTuple):
 
     def fit(self, p: Problem, model: Whitened, request: Request) -> Fitted:
         w, v, routines, (Q, V) = self.data_weight, self.prior_weight, request.routines, self.reference.projection()
+        if self.shifts:  # they fill the null directions
+            Q, V = Q + self.shifts.Q, V + self.shifts.noise_root()
         shared, (noise, V) = SharedModel.of(model, Q, p), narrow_like((model.noise, V), p.H)
 
         def misfit(theta: Array) -> Array:
@@ -202,10 +204,6 @@ class Design(NamedTuple):
             offset = 2 * offset_of(model.column_lengths, p.mean) + moved
         return Fitted(mean, chi2, offset, multiplier, error=error + self.inflation * jnp.sqrt(v * signal))
 
-    def _projection(self) -> tuple[Array, Array]:
-        """The reference's, without the shifts."""
-        return Gain.projection(self.reference) if self.shifts else self.reference.projection()
-
     def _change_of_mean(self, V: Array, z: Array) -> tuple[Array, Array]:
         """Vz, and its error as in `Fitted`.
 
@@ -228,7 +226,7 @@ class Design(NamedTuple):
 
     def _multiplier(self, p: Problem, model: Whitened, t: Array, routines: Routines) -> Array:
         """N⁻ᴴ of the whitened residual, which is v Q M⁻¹t in the gain form, and otherwise w (b - Q M⁻¹t)."""
-        noise, H, X = narrow_like((model.noise, model.H, model.noise.unwhiten(self._projection()[0])), p.H)
+        noise, H, X = narrow_like((model.noise, model.H, model.noise.unwhiten(self.reference.projection()[0])), p.H)
         if self.is_gain:
             weights, pull = -self.prior_weight, jnp.zeros_like(X[..., :1])
         else:
@@ -238,11 +236,11 @@ class Design(NamedTuple):
 
     def factor(self) -> Array:
         """In the gain form, it is a factor of what the data take from the prior's covariance."""
-        return self.inverse.root_within(self._projection()[1]) * lax.rsqrt(self.prior_weight)
+        return self.inverse.root_within(self.reference.projection()[1]) * lax.rsqrt(self.prior_weight)
 
     def cov(self) -> Array:
         cov = self._less_for_gain("prior_cov", gram(self.factor()))
-        return cov + narrow_like(gram(self.shifts.in_wanted(self.shifts.V)), cov) / self.level if self.shifts else cov
+        return cov + narrow_like(gram(self.shifts.noise_root()), cov) / self.level if self.shifts else cov
 
     def var(self) -> Array:
         var = self._less_for_gain("prior_var", self._squared_factor())
@@ -251,7 +249,7 @@ class Design(NamedTuple):
     def _squared_factor(self) -> Array:
         if not self.inverse.is_diagonal:  # V may be ill conditioned, so its pairs of columns would cancel
             return row_squares(self.factor())
-        return self.inverse.diagonal_within(self._projection()[1]) / self.prior_weight
+        return self.inverse.diagonal_within(self.reference.projection()[1]) / self.prior_weight
 
     def _less_for_gain(self, of_prior: str, product: Array) -> Array:
         if not self.is_gain:
@@ -259,7 +257,7 @@ class Design(NamedTuple):
         return (narrow_like(getattr(self.reference, of_prior), product) - product) / self.prior_weight
 
     def precision(self, noise: Noise) -> Array:
-        within = self.inverse.diagonal_within(noise.unwhiten(self._projection()[0]))
+        within = self.inverse.diagonal_within(noise.unwhiten(self.reference.projection()[0]))
         if self.is_gain:
             return noise.masked(within)
         return self.level * (narrow_like(noise.precision(), within) - self.data_weight * within)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from jax import Array, lax
 
+from ..._base import row_squares
 from ..bound import Exposure
 from ..inputs import Noise
 from ..model import Whitened
@@ -60,6 +61,11 @@ class Factored(Protocol):
 
     def precision(self, noise: Noise) -> Array:
         """The diagonal of S⁻¹."""
+
+
+def inflation_of(variances: Array, T: Array) -> Array:
+    """The largest variance inflation factor of a matrix with this diagonal, whose inverse is T Tᴴ."""
+    return (variances * row_squares(T)).max(-2, keepdims=True)
 
 
 def constant(leaf: Any) -> Any:

@@ -33,7 +33,7 @@ from ..model import Whitened, at_prior_mean
 from ..problem import Form, Problem
 from ..roots import is_semidefinite
 from ..thresholds import MAX_INFLATION
-from .form import Fitted, Request, constant
+from .form import Fitted, Request, constant, inflation_of
 from .routines import Routines, SharedModel
 
 
@@ -81,7 +81,7 @@ class Root(NamedTuple):
     def of(cls, signal: Array, noise: Array, routines: Routines) -> "Root":
         """With `noise` in place of the identity. T is lower triangular."""
         T = routines.inverse_root(signal + noise)
-        inflation = (diagonal(signal + noise) * row_squares(T)).max(-2, keepdims=True)
+        inflation = inflation_of(diagonal(signal + noise), T)
         return cls(signal, T, -total(jnp.log(diagonal(lax.stop_gradient(T)))), inflation)
 
 

@@ -25,7 +25,7 @@ from ..._base import (
 from ..bound import Exposure, offset_of
 from ..model import Whitened
 from ..problem import Problem
-from .form import Request
+from .form import Request, inflation_of
 from .gain import Gain, Root, Rows
 from .routines import Routines
 from .slots import Orthonormal, Slots
@@ -50,13 +50,21 @@ class Shifts(NamedTuple):
         """From the slots to the coordinates that are wanted: those of θ, or of the view."""
         return self.slots.to_coordinates(rows) if self.in_view is None else matmul(self.in_view, rows)
 
+    def gain(self) -> Array:
+        """V Qᴴ, in the coordinates that are wanted."""
+        return self.in_wanted(matmul(self.V, adjoint(self.Q)))
+
     def across(self, a: Array) -> Array:
         """`a` less its projection on F."""
         return a - matmul(self.Q, matmul(adjoint(self.Q), a))
 
+    def noise_root(self) -> Array:
+        """A factor of what the noise adds to the covariance that is wanted."""
+        return self.in_wanted(self.V)
+
     def noise_var(self) -> Array:
-        """What the noise adds to the variances that are wanted."""
-        return self.in_wanted(row_squares(self.V)) if self.in_view is None else row_squares(self.in_wanted(self.V))
+        """The diagonal of that."""
+        return self.in_wanted(row_squares(self.V)) if self.in_view is None else row_squares(self.noise_root())
 
     def reach(self, of_prior: Array, of_noise: Array) -> Array:
         """How far each flat coordinate may move, (n, 1), for a z and a Qᴴb of these lengths."""
@@ -75,7 +83,7 @@ class ShiftedGain(Gain):
         shifts = shifts._replace(in_view=None if p.view is None else shifts.slots.columns_of(p.view))
         form = cls.from_root(p, others, request, rows, root)
 
-        fit = shifts.in_wanted(matmul(shifts.V, adjoint(shifts.Q)))
+        fit = shifts.gain()
         halfway = Gain._covariance_with_b(form) + shifts.in_wanted(shifts.with_b) / 2
         added = shifts.in_wanted(shifts.prior_var) if p.view is None else -2 * _row_products(fit, halfway)
         if form.prior_cov is not None:
@@ -83,15 +91,11 @@ class ShiftedGain(Gain):
         form = form._replace(prior_var=form.prior_var + added, log_sd=form.log_sd + shifts.log_det, shifts=shifts)
         return form.checked(p, model, request)
 
-    def projection(self) -> tuple[Array, Array]:
-        Q, V = super().projection()
-        return Q + self.shifts.Q, V + self.shifts.in_wanted(self.shifts.V)
-
     def white_gain(self) -> Array:
-        return super().white_gain() + self.shifts.in_wanted(matmul(self.shifts.V, adjoint(self.shifts.Q)))
+        return super().white_gain() + self.shifts.gain()
 
     def cov(self) -> Array:
-        return super().cov() + gram(self.shifts.in_wanted(self.shifts.V))
+        return super().cov() + gram(self.shifts.noise_root())
 
     def var(self) -> Array:
         return super().var() + self.shifts.noise_var()
@@ -138,7 +142,7 @@ def _contrasts(model: Whitened, signal: Array, routines: Routines) -> tuple[Root
         null = matmul(adjoint(F.Q), whole.T) * jnp.sqrt(size)
         Q = matmul(F.Q, null)
         # Projecting has cancelled digits of the signal as it was given.
-        inflation = ((1 + diagonal(signal)) * row_squares(whole.T)).max(-2, keepdims=True)
+        inflation = inflation_of(1 + diagonal(signal), whole.T)
         root = Root(
             signal=within,
             T=whole.T - Q * lax.rsqrt(size),

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ..._base import adjoint, diagonal, diagonal_matrix, every, gram, matmul, row_squares, rows_at, total
+from ..._base import adjoint, diagonal, diagonal_matrix, every, gram, matmul, rows_at, total
+from .form import inflation_of
 from .routines import Routines
 
 
@@ -41,6 +42,6 @@ class Orthonormal(NamedTuple):
     def of(cls, X: Array, slots: Slots, routines: Routines) -> "Orthonormal":
         information = gram(adjoint(X)) + diagonal_matrix(~slots.is_used)
         T = routines.inverse_root(information)
-        inflation = (diagonal(information) * row_squares(T)).max(-2, keepdims=True)
+        inflation = inflation_of(diagonal(information), T)
         holds = every(jnp.isfinite(T)) & (total(slots.flat) <= slots.size)
         return cls(matmul(X, T), T, -total(jnp.log(diagonal(T))), jnp.where(holds, inflation, jnp.inf))
