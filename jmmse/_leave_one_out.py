@@ -133,8 +133,10 @@ def _leave_one_out(prior: Gaussian, data: Observations, implementation: str | No
 
     variance = 1 / jnp.where(is_open | jnp.isnan(s.precision), 1, s.precision)
     # With no `where` over all the entries, XLA can fuse the mean into a loss, and never store it.
-    is_predicted, y = (~is_open).astype(variance.dtype), jnp.where(observed(given), given.y, 0)
-    mean = y * is_predicted - _times(multiplier, variance * is_predicted) + nan_unless(s.status == 0, variance)
+    # It is formed from vectors: a loss into which columns are fused may run without SIMD.
+    is_predicted, y = (~is_open[..., 0]).astype(variance.dtype), jnp.where(observed(given), given.y, 0)[..., 0]
+    residual = _times(multiplier[..., 0], variance[..., 0] * is_predicted)
+    mean = (y * is_predicted - residual + nan_unless(s.status[..., 0] == 0, variance))[..., None]
     variance = jnp.where(jnp.isnan(s.precision), jnp.nan, jnp.where(is_open, jnp.inf, variance))
     s = as_results_of(p, s._replace(mean=mean))
     info = Info._from_solution(s)

@@ -17,6 +17,8 @@ from .unstable import is_traced, keeping_rule, vary_together
 
 # A sum of up to this many terms is written out. XLA then fuses it, where a reduction would be a slow call of its own.
 SHORT_SUM = 8
+# Before 0.12, XLA's CPU back end sums a column, and computes whatever it fuses into that sum, without SIMD.
+COLUMN_SUMS_ARE_SLOW = jax.__version_info__ < (0, 12)
 
 
 def roundoff(dtype: DTypeLike) -> float:
@@ -62,6 +64,9 @@ def sum_along(a: Array, axis: int) -> Array:
     if jnp.issubdtype(a.dtype, jnp.inexact) and 1 < a.shape[axis] <= SHORT_SUM:
         return reduce(lax.add, (lax.index_in_dim(a, k, a.ndim + axis) for k in range(a.shape[axis])))
     if axis == -2 and a.shape[-1] == 1:  # XLA's CPU back end is quicker on a vector than on a column
+        if COLUMN_SUMS_ARE_SLOW and jnp.issubdtype(a.dtype, jnp.inexact):
+            ones = jnp.ones(a.shape[-2], a.dtype)
+            return jnp.matmul(a.squeeze(-1), ones, precision=lax.Precision.HIGHEST)[..., None, None]
         return a.squeeze(-1).sum(-1)[..., None, None]
     return a.sum(axis, keepdims=True)
 

@@ -70,15 +70,15 @@ class Inverse(NamedTuple):
     def residuals(self, weights: Array, y: Array, X: Array, t: Array, data_weight: Array, routines: Routines) -> Array:
         """weights (y - X M⁻¹t), for an X that the models share. If each has many data, it first forms X M⁻¹."""
         pivots = data_weight * self.U**2
-        has_many_data = math.prod(batch_of([pivots, t])) > math.prod(pivots.shape[:-2]) * X.shape[-2]
-        if self.is_diagonal and self.off_diagonal is None and has_many_data:
+        if self.is_diagonal and self.off_diagonal is None and _data_each(pivots, t) > X.shape[-2]:
             return routines.residuals(weights, y, X * pivots.mT, t)
         return weights * (y - matmul(X, self.times(t, data_weight)))
 
     def squared_length(self, t: Array, data_weight: Array) -> Array:
         """tᴴM⁻¹t, under the data's weight."""
         if self.is_diagonal and self.off_diagonal is None:
-            return total(abs2(t) * (data_weight * self.U) ** 2)
+            weights = (data_weight * self.U) ** 2
+            return matmul(weights.mT, abs2(t)) if _data_each(weights, t) > 1 else total(weights * abs2(t))
         return data_weight * total((jnp.conj(t) * self.times(t, data_weight)).real)
 
     def root_within(self, X: Array) -> Array:
@@ -190,12 +190,12 @@ class Design(NamedTuple):
             fit = Fitted(p.mean + matmul(V, z), explained / w**2, None, multiplier)
             return self.reference.fitted(p, model, request, fit, signal * (self.level / w), v, self.level)
 
-        change, error = self._change_of_mean(V, z)
+        change, error = self._change_of_mean(V, t)
         mean = p.mean + change
 
         def from_residuals() -> Array:
             to_prior = narrow_like(self.reference.penalty * self.reference.T, p.H)
-            return v * (misfit(mean) + total(abs2(matmul(to_prior, z))))
+            return v * (misfit(mean) + total(abs2(matmul(to_prior, self.inverse.times(t, w)))))
 
         chi2 = least_squares_chi2(v * signal, v * explained, from_residuals, p, request, self.inflation)
         offset = offset_of(model.column_lengths, mean, p.mean)
@@ -204,17 +204,20 @@ class Design(NamedTuple):
             offset = 2 * offset_of(model.column_lengths, p.mean) + moved
         return Fitted(mean, chi2, offset, multiplier, error=error + self.inflation * jnp.sqrt(v * signal))
 
-    def _change_of_mean(self, V: Array, z: Array) -> tuple[Array, Array]:
-        """Vz, and its error as in `Fitted`.
+    def _change_of_mean(self, V: Array, t: Array) -> tuple[Array, Array]:
+        """Vz for z = M⁻¹t, and its error as in `Fitted`.
 
         For a hard H, eigenvectors mix long columns of V into short ones, and their sum would cancel. So z is then
         turned back first, which rounds it in units of the reference's posterior.
         """
 
+        # Each branch forms its own z, which is then not stored if the mean is not wanted.
         def directly() -> tuple[Array, Array]:
+            z = self.inverse.times(t, self.data_weight)
             return matmul(V, z), jnp.zeros_like(z[..., :1, :].real)
 
         def turned_back() -> tuple[Array, Array]:
+            z = self.inverse.times(t, self.data_weight)
             triangular_V, axes = narrow_like((self.triangular.root, self.axes), z)
             error = jnp.sqrt(lax.stop_gradient(jnp.maximum(self.level, self.prior_weight) * total(abs2(z))))
             return matmul(triangular_V, matmul(axes, z)), error
@@ -281,6 +284,10 @@ class Design(NamedTuple):
             leverage = weights * self.inverse.diagonal_within(noise.unwhiten(self.reference.projection()[0]))
             holds &= every(leverage <= (1 - 1 / MAX_INFLATION) * narrow_like(noise.precision(), p.H))
         return holds
+
+
+def _data_each(of_models: Array, of_data: Array) -> int:
+    return math.prod(batch_of([of_models, of_data])) // max(math.prod(of_models.shape[:-2]), 1)
 
 
 def _weighted_gram(Q: Array, rows: Array, routines: Routines) -> Array:
