@@ -201,6 +201,15 @@ def test_the_smoother_leaves_open_what_the_series_does(implementation):
     assert_allclose(info.log_evidence, sum_of_two.llf + np.log(2 * np.pi) / 2 - np.log(2) / 2)
 
 
+def test_a_flat_start_stays_flat_under_any_damping(implementation):
+    """Both states have a share in the direction that these steps damp by 1e450."""
+    A, y = [[0.85, -0.35], [-0.15, 0.65]], np.zeros((1500, 1))
+    model = dict(noise=1.0, transition=A, process_noise=1.0, implementation=implementation)
+    states, info = kalman_smoother(FLAT, [[1.0, 0.0]], y, mask=y != 0, **model)
+    assert info.status == Status.OK and np.isinf(states.var).all()
+    assert np.isinf(states.affine([[0.0, 1.0]]).var).all()
+
+
 @pytest.mark.parametrize("real", [np.float32, np.float64])
 def test_the_sine_of_pi_reveals_no_state(real):
     y, sine = real(np.random.default_rng(0).normal(size=(20, 1))), np.sin(np.pi)

@@ -8,10 +8,12 @@ JMMSE_INLINE Mask has_any(Columns flat) { return sum(0, flat.rows, flat) != 0; }
 JMMSE_INLINE Mask is_rescaled(Real flag) { return flag > kLogRescale + 0.5f; }
 
 // Keeps the pivots of the flat columns of L within range. then(j, factor) follows each column that is scaled.
-template <class Then>
+// See `rescaled` in rotation.py for kBackwards.
+template <bool kBackwards = false, class Then>
 JMMSE_INLINE void rescale(Columns L, Columns flat, Then then) {
   for (int j = 0; kCareful && j < L.cols; ++j) {
-    Mask up = (flat(j) != 0) & (L(j, j) < 1 / kRescale), down = is_rescaled(flat(j)) & (L(j, j) > kRescale);
+    Mask may_shrink = kBackwards ? flat(j) != 0 : is_rescaled(flat(j));
+    Mask up = (flat(j) != 0) & (L(j, j) < 1 / kRescale), down = may_shrink & (L(j, j) > kRescale);
     if (!any(up | down)) continue;
     Real factor = select(up, kRescale, select(down, 1 / kRescale, Real(1)));
     for (int i = j; i < L.rows; ++i) L(i, j) = L(i, j) * factor;

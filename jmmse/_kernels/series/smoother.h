@@ -21,7 +21,7 @@ class SmoothedCovariances : Shaped {
       multiply<kRightLower, kTidy>(link.G, z_, product_, tolerance);
       fill(z_, link.E), fill(flags_, flat), fill(flat, link.E_flat);
       triangularize(z_, flat, product_, flags_, Sweep<kTidy>(turns_, tolerance), [](int, auto&) INLINED {});
-      if (kTidy) rescale(z_, flat, [](int, Real) INLINED {});
+      if (kTidy) rescale<true>(z_, flat, [](int, Real) INLINED {});
       multiply<kRightLower, kTidy>(link.basis, z_, product_, tolerance);
       kTidy ? split_variances(product_, flat, g.variances, flags_) : square_rows(product_, g.variances);
       check(g, link);

@@ -116,7 +116,7 @@ def predict(s: Series, columns: Columns, A: Array, process: Spread, tolerance: A
 def smoothed_z(link: Link, later: Columns, tolerance: Array) -> Columns:
     """The factor of z given all data, from that of z⁺."""
     moved = later._replace(matrix=product_without_residue(link.G, later.matrix, tolerance))
-    return rescaled(triangularize(link.E, moved, tolerance)[0])[0]
+    return rescaled(triangularize(link.E, moved, tolerance)[0], backwards=True)[0]
 
 
 def is_resolved(s: Series, unresolved: Array, rows: Rows, gains: Gain, variances: Array) -> tuple[Array, Array]:

@@ -99,10 +99,15 @@ def _last_traded(trades: Array, flags: Array, first: Array) -> Array:
     return jnp.where(index == can_give.argmax(-1, keepdims=True), beside(flags, first), 0).sum(-1)[..., None, :]
 
 
-def rescaled(columns: Columns) -> tuple[Columns, Array]:
-    """A triangular factor with the pivots of its flat columns within range, and what each was multiplied by."""
+def rescaled(columns: Columns, backwards: bool = False) -> tuple[Columns, Array]:
+    """A triangular factor with the pivots of its flat columns within range, and what each was multiplied by.
+
+    The filter shrinks only a column that it has enlarged, since unequal weights can cost the evidence. The smoother
+    undoes the damping in whichever column the rotations put it, so `backwards` any may shrink.
+    """
     step, pivots = columns.step, diagonal(columns.matrix).mT
-    up, down = columns.flat & (pivots < 1 / step), columns.is_rescaled & (pivots > step)
+    may_shrink = columns.flat if backwards else columns.is_rescaled
+    up, down = columns.flat & (pivots < 1 / step), may_shrink & (pivots > step)
     factors = jnp.where(up, step, jnp.where(down, 1 / step, 1)).astype(pivots.dtype)
     return Columns(columns.matrix * factors, columns.flags + jnp.log(factors)), factors
 
