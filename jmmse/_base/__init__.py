@@ -56,6 +56,7 @@ from .linalg import (
     solve_lower,
     stack,
 )
+from .mending import mended
 from .modes import jit, with_promotion
 from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
 from .pytree import Labels, Pytree, publish
@@ -127,6 +128,7 @@ __all__ = [
     "lower_in_float64",
     "lower_in_value",
     "matmul",
+    "mended",
     "nan_unless",
     "nan_where_failed",
     "narrow_like",

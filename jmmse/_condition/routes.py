@@ -15,11 +15,11 @@ from .._base import (
     beside,
     block_diagonal,
     diagonal,
-    diagonal_matrix,
     every,
     eye_like,
     float_type,
     jit,
+    mended,
     operands,
     product,
     ratio_or_zero,
@@ -46,6 +46,7 @@ from .._solver import (
     observed,
     solve,
 )
+from .noisy import NoisyJoint
 from .schur import OrderedJoint, schur_complement
 
 
@@ -65,15 +66,22 @@ class _Split(NamedTuple):
         """A column over the given coordinates, or one entry for all of them, as a column over all n."""
         k = len(self.place) - len(self.rest)
         padded = jnp.pad(given, [(0, 0)] * (given.ndim - 2) + [(0, 1), (0, 0)])  # k may be 0
-        return jnp.where(self.place[:, None] < k, padded[..., self.place % max(given.shape[-2], 1), :], others)
+        # An index for each entry, or XLA would gather into a transposed copy.
+        place = jnp.broadcast_to(self.place[:, None] % max(given.shape[-2], 1), (*given.shape[:-2], len(self.place), 1))
+        return jnp.where(
+            self.place[:, None] < k, jnp.take_along_axis(padded, place, -2, mode="promise_in_bounds"), others
+        )
 
 
 class _Conditioning(NamedTuple):
     """A Gaussian's conditioning, with what its quick route and its fallback share."""
 
     p: Problem  # the given coordinates as observations of the joint
+    given: Array  # (k,), their indices
     split: _Split
+    trend: Array | None
     exact: bool  # whether the noise is the number 0
+    implementation: str | None
     as_prior: Callable[[Array | None], Solution]  # the route that takes any joint, for a mask
 
     @classmethod
@@ -94,7 +102,27 @@ class _Conditioning(NamedTuple):
             problem = operands(data._replace(H=given).problem(wide).replace(mask=mask))
             return _joint_as_prior(problem, wide._cov, split, others, implementation)
 
-        return cls(p, split, exact, as_prior)
+        return cls(p, index, split, trend, exact, implementation, as_prior)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the quick route is the Schur complement, which adds the noise itself, in float64."""
+        return self.p.H.shape[-1] >= LARGE and self.trend is None and len(self.given) > 0
+
+    def noisy_joint(self) -> NoisyJoint:
+        p = self.p
+        noise = self.split.spread(jnp.where(p.noise >= 0, p.noise, jnp.nan), 0)
+        return NoisyJoint(p.mean, p.prior) if self.exact else NoisyJoint.of(p.mean, p.prior, noise)
+
+    def quick(self, noisy: NoisyJoint) -> Solution:
+        """For a joint that is a definite matrix, and independent noise."""
+        p, rest = self.p, self.split.rest
+        if self.is_large:
+            return self.vetted(_by_schur_complement(p, jnp.concatenate([self.given, rest])))
+        s = _joint_as_noise(p, noisy.cov, self.split, self.trend, self.implementation)
+        # Noise that is added to a far larger variance has lost its digits.
+        floor = 0 if self.exact else p.input_roundoff**0.5 * noisy.cov[..., rest, rest, None].real
+        return self.vetted(s._replace(factor=jnp.where(every(diagonal(s.factor) ** 2 > floor), s.factor, 0)))
 
     def vetted(self, quick: Solution) -> Solution:
         """The `quick` solution, pending for each problem that it has not settled."""
@@ -111,20 +139,14 @@ class _Conditioning(NamedTuple):
         return quick._replace(status=status, cov=None, var=None)
 
     def with_fallback(self, quick: Solution) -> Solution:
-        """A vetted solution, with `as_prior` for the problems that are pending, if there are any."""
+        """A vetted solution, with `as_prior` for the problems that are pending."""
         has_model, settled = _has_model(quick), quick.status >= 0
-
-        def fallback() -> Solution:
-            # With their observations masked, the settled models stay off the solver's slow path.
-            skipped = has_model & ~anywhere(has_model & ~settled)
-            solved = self.as_prior(observed(self.p) & ~skipped)
-            kept = Solution(*(has_model if name in OF_MODEL else settled for name in Solution._fields))
-            return Solution(
-                *(None if a is None else jnp.where(k, a, b) for k, a, b in zip(kept, quick, solved, strict=True))
-            )
-
-        # A gradient would otherwise fill every intermediate result of the branch with zeros, when it does not run.
-        return lax.cond(anywhere(~settled), jax.checkpoint(fallback), lambda: quick)
+        # With their observations masked, the settled models stay off the solver's slow path.
+        skipped = has_model & ~anywhere(has_model & ~settled)
+        solved = self.as_prior(observed(self.p) & ~skipped)
+        kept = (has_model if name in OF_MODEL else settled for name in Solution._fields)
+        merged = (None if a is None else jnp.where(k, a, b) for k, a, b in zip(kept, quick, solved, strict=True))
+        return as_results_of((self.p, self.trend), Solution(*merged))
 
 
 def _has_model(quick: Solution) -> Array:
@@ -145,14 +167,23 @@ def start(
     c = _Conditioning.of(joint, index, data, trend, exact, implementation)
     if c.p.prior_form != Form.DENSE or c.p.noise_form != Form.DIAGONAL:
         return as_outcome(as_results_of((c.p, trend), c.as_prior(c.p.mask)))
-    if joint._size >= LARGE and trend is None and len(index):
-        quick = _by_schur_complement(c.p, jnp.concatenate([index, c.split.rest]))
-    else:
-        quick = _joint_as_noise(c.p, c.split, trend, exact, implementation)
-        # Noise that is added to a far larger variance has lost its digits.
-        floor = 0 if exact else c.p.input_roundoff**0.5 * c.p.prior[..., c.split.rest, c.split.rest, None].real
-        quick = quick._replace(factor=jnp.where(every(diagonal(quick.factor) ** 2 > floor), quick.factor, 0))
-    return as_outcome(c.vetted(quick) if fast_only else as_results_of((c.p, trend), c.with_fallback(c.vetted(quick))))
+    if fast_only:
+        return as_outcome(c.quick(c.noisy_joint()))
+    if c.is_large:  # outside a branch, XLA factors once for the value and its gradient
+        quick = c.quick(c.noisy_joint())
+        fallback = jax.checkpoint(lambda: c.with_fallback(quick))
+        return as_outcome(lax.cond(anywhere(quick.status < 0), fallback, lambda: quick))
+
+    def restored(noisy: NoisyJoint, index: Array, data: Observations, trend: Array | None) -> _Conditioning:
+        return _Conditioning.of(noisy.without_noise(), index, data, trend, exact, implementation)
+
+    s = mended(
+        (c.noisy_joint(), index, data, trend),
+        usual=lambda args: restored(*args).quick(args[0]),
+        flags=lambda quick: quick.status < 0,
+        mend=lambda args, quick: restored(*args).with_fallback(quick),
+    )
+    return as_outcome(s)
 
 
 @partial(jit, static_argnames=("exact", "implementation"))
@@ -220,7 +251,7 @@ def _by_schur_complement(p: Problem, order: Array) -> Solution:
 
 
 def _joint_as_noise(
-    p: Problem, split: _Split, trend: Array | None, exact: bool, implementation: str | None
+    p: Problem, noisy_cov: Array, split: _Split, trend: Array | None, implementation: str | None
 ) -> Solution:
     """One Cholesky factorisation of a positive definite joint, in the order in which it is stored.
 
@@ -228,18 +259,16 @@ def _joint_as_noise(
     observation of z with that covariance as its noise, and under a flat prior z has the conditional
     distribution. A trend's coefficients are more flat unknowns.
     """
-    noise = p.prior
-    if not exact:
-        noise += diagonal_matrix(split.spread(jnp.where(p.noise >= 0, p.noise, jnp.nan), 0))
     flat = jnp.full((1, 1), jnp.inf, p.noise.dtype)
     H, y = selection(split.rest, p.H.shape[-1], p.H.dtype).T, p.mean - split.spread(p.y, 0)
     mask = None if p.mask is None else split.spread(p.mask, True)
-    swapped = Problem(take(p.mean, split.rest, -2), flat, None, H, y, noise, mask, Form.DIAGONAL, Form.DENSE)
+    swapped = Problem(take(p.mean, split.rest, -2), flat, None, H, y, noisy_cov, mask, Form.DIAGONAL, Form.DENSE)
     if trend is None:
         return solve(swapped, implementation)
     mean = beside(swapped.mean.mT, jnp.zeros((1, trend.shape[-1]), H.dtype)).mT
     post = solve(swapped.replace(mean=mean, H=beside(H, -trend.astype(H.dtype))), implementation)
-    return _mapped(post, jnp.eye(H.shape[-1], mean.shape[-2], dtype=H.dtype), implementation)
+    without_trend = _mapped(post, jnp.eye(H.shape[-1], mean.shape[-2], dtype=H.dtype), implementation)
+    return as_results_of((swapped, trend), without_trend)
 
 
 def _joint_as_prior(p: Problem, cov: Covariance, split: _Split, others: Array, implementation: str | None) -> Solution:

@@ -1,5 +1,7 @@
 """A joint Gaussian given some of its coordinates."""
 
+from functools import partial
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -94,6 +96,37 @@ def test_gradients_on_both_routes_beside_failures():
 
     got, want = (jax.jit(jax.grad(lambda args, f=f: loss(f, *args)))((*mixed_batch(), 0.0)) for f in (ours, plain))
     chex.assert_trees_all_close(got, want, atol=1e-9)
+
+
+@pytest.mark.slow
+def test_second_derivatives_in_the_joint_and_the_noise():
+    def loss(solve, logs, mean, C, values):
+        scale, noise = jnp.exp(logs)
+        return sum(jnp.sin(a).sum() for a in solve(mean, scale * C, values, noise))
+
+    def ours(mean, C, values, r):
+        return outputs(conditioned(mean, C, values, noise=r))
+
+    def plain(mean, C, values, r):
+        return schur(mean, C, values, r * np.eye(3), xp=jnp)
+
+    got, want = (jax.jit(jax.hessian(partial(loss, f))) for f in (ours, plain))
+    for batch, noise in (joints(5), 0.3), (mixed_batch(), 1e-15):  # the second needs the fallback
+        args = np.log([1.5, noise]), *(a[:2] for a in batch)
+        assert_allclose(got(*args), want(*args), atol=1e-7)
+
+
+@pytest.mark.parametrize("trend", [None, np.ones((5, 1))], ids=["no trend", "level"])
+def test_a_loss_that_uses_invalid_values_has_no_gradient(trend):
+    mean, C, values = joints(5)
+    values[1, 0] = np.nan
+
+    def loss(C, used):
+        return (conditioned(mean, C, values, noise=0.1, trend=trend)[0].mean[:, 0] * used).sum()
+
+    gradient = jax.jit(jax.grad(loss))
+    assert_array_equal(np.isnan(gradient(C, np.ones(4))).any((1, 2)), [False, True, False, False])
+    assert np.isfinite(gradient(C, np.array([1.0, 0, 1, 1]))).all()
 
 
 def test_a_site_listed_twice_must_agree_with_itself():
