@@ -255,6 +255,11 @@ def qr_triangle(a: Array) -> Array:
     return _each_matrix(lambda a: (jnp.linalg.qr(a, "r"),), a)[0]
 
 
+def orthonormal_columns(a: Array) -> Array:
+    """The Q of a = QR."""
+    return _each_matrix(lambda a: jnp.linalg.qr(a)[:1], a)[0]
+
+
 def pivoted_qr(a: Array) -> tuple[Array, ...]:
     """Q, R and the order of the columns."""
     return _each_matrix(partial(lax.linalg.qr, pivoting=True, full_matrices=False), a)

@@ -18,7 +18,7 @@ CPU_TURN_BYTES, ACCELERATOR_TURN_BYTES = 2**23, 2**28
 # Flagged problems are gathered into rounds of this share of the batch, so that a few cost only their own time.
 ROUNDS, MIN_ROUND = 128, 64
 # Or of fewer, if they would take more than this. XLA sets a round's memory aside even when no problem is flagged.
-ROUND_BYTES = 2**26
+ROUND_BYTES = 2**25
 
 State = TypeVar("State")
 Indices = tuple[jax.Array, ...]  # of some problems, along each batch axis
@@ -147,14 +147,15 @@ def _over_rounds(
 ) -> State:
     """`step` takes the indices of a round's problems, and which of them are repeats that only fill the last round."""
     size, flags = math.prod(batch), jnp.broadcast_to(flags[..., 0, 0], batch).ravel()
-    count = flags.sum()
-    # The flagged problems first, then the first of them again. `jnp.nonzero` takes longer to compile.
-    places = jnp.where(flags, jnp.cumsum(flags) - 1, size + width)
-    order = jnp.full(size + width, flags.argmax()).at[places].set(jnp.arange(size), mode="drop")
+    count, index = flags.sum(), jnp.arange(size, dtype=jnp.int32)
+    # The flagged problems first. A sort compiles in a quarter of the time that a running sum and a scatter take.
+    order = lax.sort(jnp.where(flags, index, index + size), is_stable=False)
 
     def one_round(turn: jax.Array, state: State) -> State:
-        where = jnp.unravel_index(lax.dynamic_slice_in_dim(order, turn * width, width), batch)
-        return step(where, turn * width + jnp.arange(width)[:, None, None] >= count, state)
+        places = turn * width + jnp.arange(width)
+        chosen = order[jnp.where(places < count, places, 0)]
+        where = (chosen,) if len(batch) == 1 else jnp.unravel_index(chosen, batch)
+        return step(where, places[:, None, None] >= count, state)
 
     return lax.fori_loop(0, -(-count // width), one_round, state)
 

@@ -20,7 +20,7 @@ SMALL_PRODUCT = 2**16
 # The gain form loses digits where the data determine a coordinate, and cannot take a flat one. So it is tried only
 # with this many coordinates for each row.
 WIDE = 1.25
-# The reduction solves for 4m coordinates, and is worth its two orthogonalisations where that is this share of n.
+# A reduction is worth its orthogonalisations where it leaves this share of the coordinates.
 REDUCED_SHARE = 0.5
 # A step that may settle nothing is tried if it would save this factor. Such are the guess that priors which are given
 # variance by variance differ only in scale, and a view's second try in float64.
@@ -102,6 +102,9 @@ def plan(job: Job, device: Device, first: Step | None = None) -> Plan:
 def is_valid(step: Step, job: Job, device: Device) -> bool:
     """Whether a step can give what is wanted. It may yet leave any problem pending."""
     method, sharing = step.method, step.sharing
+    if job.view_rows is not None and method == Method.REDUCTION:
+        is_of_moments = job.wanted <= {"mean", "var", "cov", "factor"}
+        return job.prior_form == Form.DIAGONAL and 0 < job.m <= job.n - job.view_rows and is_of_moments
     if job.view_rows is not None:
         return method == Method.WITHOUT_VIEW or (method == Method.GAIN and job.m > 0 and not step.has_design)
     match method:
@@ -158,7 +161,11 @@ def gains_by_view(m: int, n: int, k: int) -> bool:
 
 def is_reducible(job: Job) -> bool:
     """Whether even a hard problem can be solved with no n x n matrix."""
-    return is_valid(REDUCTION, job, Device(False, False)) and 4 * job.m <= REDUCED_SHARE * job.n
+    return is_valid(REDUCTION, job, Device(False, False)) and _reduced_size(job) <= REDUCED_SHARE * job.n
+
+
+def _reduced_size(job: Job) -> int:
+    return 4 * job.m if job.view_rows is None else 2 * job.m + job.view_rows + 1
 
 
 def candidates(job: Job, device: Device) -> list[Step]:
@@ -199,6 +206,8 @@ def _retries(first: Step, job: Job, device: Device) -> tuple[Step, ...]:
         return ()
     can_widen = job.is_single and device.has_float64 and first.sharing == Sharing.NOTHING and not first.in_double
     widened = (first._replace(in_double=True),) * can_widen
+    if job.view_rows is not None and is_reducible(job):
+        return (REDUCTION,)
     if job.view_rows is not None:
         is_worth_compiling = cost(WITHOUT_VIEW, job, device) > GUESS_ADVANTAGE * cost(first, job, device)
         return *widened * is_worth_compiling, WITHOUT_VIEW

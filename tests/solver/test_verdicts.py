@@ -1,5 +1,7 @@
 """Whatever a method accepts of a batch of hard problems is right, for the numbers as they were before rounding."""
 
+from operator import attrgetter
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from numpy.testing import assert_array_less
 from jmmse._solver import Form, Problem, solve
 from jmmse._solver.factor import Request, Routines, solve_by
 from jmmse._solver.job import Sharing
-from jmmse._solver.plan import KERNEL, WITHOUT_VIEW, Method, Step
+from jmmse._solver.plan import KERNEL, REDUCTION, WITHOUT_VIEW, Method, Step
 from jmmse._solver.primitives import Forced
 
 MODELS, DATA = 20_000, 3
@@ -80,3 +82,17 @@ def test_means_and_deviations(step, has_view):
         carried = 0 if has_view else 1e-6 * abs(inputs["mean"])
         assert_array_less(np.where(is_accepted, abs(got["mean"] - want.mean) / (want.var**0.5 + 2 * carried), 0), 0.3)
         assert_array_less(np.where(is_accepted, abs((got.get("var", want.var) / want.var) ** 0.5 - 1), 0), 0.02)
+
+
+@pytest.mark.slow
+def test_a_reduced_view_is_right_and_is_refused_about_when_the_whole_posterior_is():
+    def viewed(step, dtype):
+        return jax.jit(lambda p: attrgetter("mean", "var", "status")(solve(p, Forced(step))))(as_problem(inputs, dtype))
+
+    inputs = {name: a[:4000] for name, a in hard_problems(np.random.default_rng(0), 7, 24, Sharing.NOTHING).items()}
+    (mean, var, status), (want_mean, want_var, _) = viewed(REDUCTION, np.float32), viewed(WITHOUT_VIEW, np.float64)
+    is_accepted = status == 0
+    assert 0.9 < is_accepted.mean() < 0.99
+    assert (is_accepted != (viewed(WITHOUT_VIEW, np.float32)[2] == 0)).mean() < 0.003
+    assert_array_less(np.where(is_accepted, abs(mean - want_mean) / (want_var**0.5 + 1e-6 * abs(want_mean)), 0), 0.3)
+    assert_array_less(np.where(is_accepted, abs((var / want_var) ** 0.5 - 1), 0), 0.02)

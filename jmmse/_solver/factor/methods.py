@@ -3,7 +3,7 @@
 from ..._base import Results
 from ..plan import Method, Step
 from ..problem import Problem, Solver, as_solution_of, multiplied_out
-from . import hard_gain, reduction, stages, view
+from . import hard_gain, reduced_view, reduction, stages, view
 from .exchange import solve as solve_by_exchange
 from .form import Request
 
@@ -19,6 +19,8 @@ def solve_by(step: Step, p: Problem, request: Request, solver: Solver) -> Result
             results = hard_gain.solve(posed, request)
         case Method.EXCHANGE:
             results = solve_by_exchange(posed, request.wanted)
+        case Method.REDUCTION if p.view is not None:
+            results = reduced_view.solve(posed, request.wanted, solver, bool(request.moving))
         case Method.REDUCTION:
             results = reduction.solve(posed, request.wanted, solver, bool(request.moving))
         case Method.WITHOUT_VIEW:
