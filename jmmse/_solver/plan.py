@@ -104,7 +104,7 @@ def is_valid(step: Step, job: Job, device: Device) -> bool:
     method, sharing = step.method, step.sharing
     if job.view_rows is not None and method == Method.REDUCTION:
         is_of_moments = job.wanted <= {"mean", "var", "cov", "factor"}
-        return job.prior_form == Form.DIAGONAL and 0 < job.m <= job.n - job.view_rows and is_of_moments
+        return job.prior_form == Form.DIAGONAL and 0 < job.m <= job.n and is_of_moments
     if job.view_rows is not None:
         return method == Method.WITHOUT_VIEW or (method == Method.GAIN and job.m > 0 and not step.has_design)
     match method:
@@ -161,11 +161,8 @@ def gains_by_view(m: int, n: int, k: int) -> bool:
 
 def is_reducible(job: Job) -> bool:
     """Whether even a hard problem can be solved with no n x n matrix."""
-    return is_valid(REDUCTION, job, Device(False, False)) and _reduced_size(job) <= REDUCED_SHARE * job.n
-
-
-def _reduced_size(job: Job) -> int:
-    return 4 * job.m if job.view_rows is None else 2 * job.m + job.view_rows + 1
+    reduced_size = (4 if job.view_rows is None else 2) * job.m
+    return is_valid(REDUCTION, job, Device(False, False)) and reduced_size <= REDUCED_SHARE * job.n
 
 
 def candidates(job: Job, device: Device) -> list[Step]:

@@ -45,7 +45,9 @@ def with_pending_solved(
     solve: Callable[[Problem, Target], Results], p: Problem, results: Results, target: Target, step: Step
 ) -> Results:
     """`results`, with those of `solve` for each problem whose status is pending. `solve` starts with `step`."""
-    pending, width = results["status"] < 0, width_of_round(step, p, p.batch, target, VALUE_BYTES)
+    # With rounds as wide as its derivative's, what the two have in common is traced and compiled once.
+    bytes_per_entry = DERIVATIVE_BYTES if p.differentiated else VALUE_BYTES
+    pending, width = results["status"] < 0, width_of_round(step, p, p.batch, target, bytes_per_entry)
     of_models = OF_MODEL if p.batch != p.model_batch else ()
 
     def retry() -> Results:
@@ -53,6 +55,8 @@ def with_pending_solved(
             found = solve(p, target)
         else:
             found = in_rounds(lambda few: solve(few, for_a_round(target)), p, pending, results, width)
+            if not of_models:
+                return found
         model_pending = status_of_models(p, results["status"]) < 0
         return {k: jnp.where(model_pending if k in of_models else pending, found[k], a) for k, a in results.items()}
 

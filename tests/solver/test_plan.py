@@ -29,7 +29,7 @@ def with_one_H(size, n, m, *wanted, **options):
         (own(100, 10**6, 5), PLAIN_JAX, "gain, reduction in float64"),
         (own(1, 3000, 1500, "factor"), CPU, "information, hard gain in float64, exchange in float64"),
         (own(200, 256, 16, "var", view_rows=8, differentiated=True), CPU, "gain, reduction in float64"),
-        (own(200, 256, 60, "var", view_rows=40, differentiated=True), CPU, "gain, gain in float64, without view"),
+        (own(200, 256, 70, "var", view_rows=40, differentiated=True), CPU, "gain, gain in float64, without view"),
         (with_one_H(10**4, 20, 300, models=1), CPU, "information on a shared model, kernel"),
         (with_one_H(2000, 600, 300, view_rows=50), CPU, "without view"),
         (with_one_H(2000, 600, 300), CPU, "gain on a shared scaled design, kernel"),

@@ -30,7 +30,7 @@ def test_derivatives_beside_flat_and_known_coordinates_and_a_missing_row(is_shar
     def loss(inputs, step):
         forms = dict(prior_form=Form.DIAGONAL, noise_form=Form.DENSE if is_shared else Form.DIAGONAL)
         s = solve(Problem(**inputs, slack=None, mask=mask, **forms), Forced(step))
-        return sum((abs(a - 0.3) ** 2).sum() for a in (s.mean, s.var, s.cov, s.factor))
+        return sum((abs(a - 0.3) ** 2).sum() for a in (s.mean, s.var, s.cov, s.factor)[: 3 + is_shared])
 
     got, want = (
         jax.jit(jax.value_and_grad(loss), static_argnums=1)(inputs, step) for step in (REDUCTION, WITHOUT_VIEW)

@@ -1,9 +1,8 @@
-"""The posterior of a view Bθ under a diagonal prior, from a problem that has about 2m + k coordinates in place of n.
+"""The posterior of a view Bθ under a diagonal prior, from a problem that has about 2m coordinates in place of n.
 
 The m *leading* coordinates are those that weigh most in H. They stay as they are, because they may be flat, and so
-that the verdict sees how their columns were rounded. The others are μ + √v z, for standard normal z. They enter y and
-Bθ only through X √v z, where X is [H; B]. So if orthonormal rows Q span those of X √v, the m + k numbers Q z can stand
-in for them.
+that the verdict sees how their columns were rounded. The others are μ + √v z, for standard normal z. If orthonormal
+rows Q span those of H √v, then y sees only the m numbers Q z. The part of B √v that lies across Q keeps its prior.
 
 The derivatives are B times those of derivatives/rule.py, grouped so that no n x n matrix is formed.
 """
@@ -20,6 +19,7 @@ from ..._base import (
     adjoint,
     batch_of,
     beside,
+    diagonal,
     finite,
     hermitian,
     matmul,
@@ -39,6 +39,8 @@ class _Reduced(NamedTuple):
     problem: Problem
     basis: Array  # from a change in its coordinates, but for the known ones, to the change in θ
     view_offset: Array  # B μ, without the leading coordinates
+    unseen: Array  # the part of B √v that lies across Q
+    rest_sd: Array  # √v, and 0 for the leading coordinates
 
 
 def solve(p: Problem, wanted: Collection[str], solver: Solver, differentiated: bool) -> Results:
@@ -46,35 +48,40 @@ def solve(p: Problem, wanted: Collection[str], solver: Solver, differentiated: b
     p = p.replace(H=jnp.where(observed(p), p.H, 0))
     reduced = _reduce(lax.stop_gradient(p))
     small, of_derivative = reduced.problem, {"mean", "cov", "gain", "multiplier"} if differentiated else set()
-    solved = solver(small.replace(view=None), view.needed_for(wanted) | of_derivative)
-    d_mean, d_cov = _changes(p, reduced, solved) if differentiated else (0.0, 0.0)
-    results = view.mapped(solved, small.view, wanted, solver, d_cov)
+    needs_values = not differentiated or "factor" in wanted  # a derivative's lowering reads only tangents
+    solved = solver(small.replace(view=None), view.needed_for(wanted if needs_values else ()) | of_derivative)
+    d_mean, d_cov = _changes(p, reduced, solved) if differentiated else (jnp.zeros((), p.H.dtype),) * 2
+    if not needs_values:
+        return {"mean": d_mean, "cov": d_cov, "var": diagonal(d_cov), "status": solved["status"]}
+    results = view.mapped(solved, small.view, wanted, solver, reduced.unseen, d_cov)
     if "mean" in results:
         results["mean"] += reduced.view_offset + d_mean
     return results
 
 
 def _reduce(p: Problem) -> _Reduced:
-    (m, n), rows = p.H.shape[-2:], stack(p.H, p.view)
+    m, n = p.H.shape[-2:]
     variances = p.prior * jnp.ones((n, 1), p.prior.dtype)
     leading = _leading(p.H, variances)
     of_leading = jnp.arange(n)[:, None] == leading.mT
     is_rest = ~of_leading.any(-1, keepdims=True)
     # A flat coordinate among the rest is one more than m rows can determine. Like a negative variance, it gives NaN.
     rest_sd = jnp.sqrt(jnp.where(is_rest, variances, 0))
-    Q_adjoint = orthonormal_columns(adjoint(rows) * rest_sd)
-    basis = beside(of_leading.astype(rows.dtype), rest_sd * Q_adjoint)
+    Q_adjoint = orthonormal_columns(adjoint(p.H) * rest_sd)
+    basis = beside(of_leading.astype(p.H.dtype), rest_sd * Q_adjoint)
+    rows = stack(p.H, p.view)
     columns, offset = matmul(rows, basis), matmul(rows, jnp.where(is_rest, p.mean, 0))
+    unseen = p.view * rest_sd.mT - matmul(columns[..., m:, m:], adjoint(Q_adjoint))
 
     known_columns, known = _as_known_coordinates(offset[..., :m, :], p)
-    ones = jnp.ones((Q_adjoint.shape[-1], 1), variances.dtype)
+    ones = jnp.ones((m, 1), variances.dtype)
     small = p.replace(
         mean=stack(stack(rows_at(p.mean, leading), 0 * ones), known),
         prior=stack(stack(rows_at(variances, leading), ones), jnp.zeros((known.shape[-2], 1), variances.dtype)),
         H=beside(columns[..., :m, :], known_columns),
         view=beside(columns[..., m:, :], jnp.zeros((p.view.shape[-2], known.shape[-2]), rows.dtype)),
     )
-    return _Reduced(operands(small), basis, offset[..., m:, :])
+    return _Reduced(operands(small), basis, offset[..., m:, :], unseen, rest_sd)
 
 
 def _leading(H: Array, variances: Array) -> Array:
@@ -99,6 +106,7 @@ def _changes(p: Problem, reduced: _Reduced, s: Results) -> tuple[Array, Array]:
     mean = prior_mean + matmul(basis, finite(s["mean"] - small.mean)[..., :size, :])
     gain, multiplier = matmul(small_B, s["gain"]), s["multiplier"]
     cov_with_theta = matmul(matmul(small_B, s["cov"])[..., :size], adjoint(basis))
+    cov_with_theta += finite(reduced.unseen * reduced.rest_sd.mT)
     prior_gain = B - matmul(gain, H)
 
     d_prior_mean, dv, dH, dB, dy, dR = (only_tangent(finite(a)) for a in (p.mean, p.prior, p.H, p.view, p.y, p.noise))

@@ -9,6 +9,7 @@ from jax import Array
 from ..._base import (
     Results,
     adjoint,
+    beside,
     diagonal,
     every,
     finite,
@@ -32,8 +33,15 @@ def needed_for(wanted: Collection[str]) -> set[str]:
     return set(wanted) - OF_MODEL | ({"factor", "slack"} if OF_MODEL & set(wanted) else set()) | {"status"}
 
 
-def mapped(of_theta: Results, view: Array, wanted: Collection[str], solver: Solver, more_slack: Any = 0.0) -> Results:
-    """`more_slack` is added to the view's covariance."""
+def mapped(
+    of_theta: Results,
+    view: Array,
+    wanted: Collection[str],
+    solver: Solver,
+    more_root: Any = None,
+    more_slack: Any = 0.0,
+) -> Results:
+    """An independent part may be added to the view, with this factor and this slack."""
     results, B, is_valid = dict(of_theta), finite(view), every(jnp.isfinite(view))
     results["status"] = first_fault((results["status"] != 0, results["status"]), (~is_valid, Status.INVALID_H))
     if "mean" in results:
@@ -43,6 +51,7 @@ def mapped(of_theta: Results, view: Array, wanted: Collection[str], solver: Solv
 
     is_valid &= jnp.isfinite(results["factor"][..., :1, :1])  # that of a failed model is NaN throughout
     root = matmul(B, finite(results.pop("factor")))
+    root = root if more_root is None else beside(root, finite(more_root))
     slack = vanishing(lambda B, slack: hermitian(matmul(matmul(B, slack), adjoint(B))), B, results.pop("slack"))
     slack += more_slack
     of_model = {"var": row_squares(root) + diagonal(slack), "cov": gram(root) + slack}
