@@ -23,7 +23,7 @@ WIDE = 1.25
 # A reduction is worth its orthogonalisations where it leaves this share of the coordinates.
 REDUCED_SHARE = 0.5
 # A step that may settle nothing is tried if it would save this factor. Such are the guess that priors which are given
-# variance by variance differ only in scale, and a view's second try in float64.
+# variance by variance differ only in scale, and the gain form's second try in float64.
 GUESS_ADVANTAGE = 8
 # A GPU gives a problem 32 threads at most. Beyond this many multiply-adds, plain JAX spreads it over the card.
 MAX_WARP_WORK = 2**24
@@ -203,11 +203,13 @@ def _retries(first: Step, job: Job, device: Device) -> tuple[Step, ...]:
         return ()
     can_widen = job.is_single and device.has_float64 and first.sharing == Sharing.NOTHING and not first.in_double
     widened = (first._replace(in_double=True),) * can_widen
-    if job.view_rows is not None and is_reducible(job):
-        return (REDUCTION,)
+
+    def widened_before(last: Step) -> tuple[Step, ...]:
+        is_worth_compiling = cost(last, job, device) > GUESS_ADVANTAGE * cost(first, job, device)
+        return *widened * is_worth_compiling, last
+
     if job.view_rows is not None:
-        is_worth_compiling = cost(WITHOUT_VIEW, job, device) > GUESS_ADVANTAGE * cost(first, job, device)
-        return *widened * is_worth_compiling, WITHOUT_VIEW
+        return (REDUCTION,) if is_reducible(job) else widened_before(WITHOUT_VIEW)
     wait = costs.exchange_in_kernel(job)
     last = KERNEL if is_valid(KERNEL, job, device) and wait < WAIT_FOR_EXCHANGE else EXCHANGE
     last = REDUCTION if is_reducible(job) else last
@@ -215,9 +217,11 @@ def _retries(first: Step, job: Job, device: Device) -> tuple[Step, ...]:
         # A wrong guess at their scales leaves all the models pending.
         alone = _cheapest(job.without_design(), device) if job.guesses_scale else last
         return (alone,) if alone.is_final else (alone, last)
-    if last == REDUCTION and job.may_have_shifts and not (job.differentiated or job.precedes_derivative):
-        return *widened, last  # the gain form takes flat coordinates there, at a tenth of the reduction's cost
-    if last == REDUCTION or wait < WAIT_FOR_SECOND_TRY or not device.has_float64:
+    if last == REDUCTION:
+        return *widened, last  # which takes correlated rows and flat coordinates at a tenth of the reduction's cost
+    if last == KERNEL and first.method == Method.GAIN and wait < WAIT_FOR_SECOND_TRY:
+        return widened_before(last)
+    if wait < WAIT_FOR_SECOND_TRY or not device.has_float64:
         return (last,)
     is_hard_gain_next = job.m <= job.n and is_valid(HARD_GAIN, job, device) and first != HARD_GAIN
     return (HARD_GAIN, last) if is_hard_gain_next else (*widened, last)

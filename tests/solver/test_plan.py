@@ -26,7 +26,12 @@ def with_one_H(size, n, m, *wanted, **options):
         (own(10**5, 4, 8), CPU, "kernel"),
         (own(10**5, 4, 8), PLAIN_JAX, "information, exchange in float64"),
         (own(100, 300, 100), CPU, "gain, kernel"),
-        (own(100, 10**6, 5), PLAIN_JAX, "gain, reduction in float64"),
+        (own(100, 10**6, 5), PLAIN_JAX, "gain, gain in float64, reduction in float64"),
+        (
+            own(100, 200, 10, prior_form=Form.FACTOR, prior_columns=200, priors=1, differentiated=True),
+            CPU,
+            "gain, gain in float64, kernel",
+        ),
         (own(1, 3000, 1500, "factor"), CPU, "information, hard gain in float64, exchange in float64"),
         (own(200, 256, 16, "var", view_rows=8, differentiated=True), CPU, "gain, reduction in float64"),
         (own(200, 256, 70, "var", view_rows=40, differentiated=True), CPU, "gain, gain in float64, without view"),

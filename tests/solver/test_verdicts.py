@@ -96,3 +96,16 @@ def test_a_reduced_view_is_right_and_is_refused_about_when_the_whole_posterior_i
     assert (is_accepted != (viewed(WITHOUT_VIEW, np.float32)[2] == 0)).mean() < 0.003
     assert_array_less(np.where(is_accepted, abs(mean - want_mean) / (want_var**0.5 + 1e-6 * abs(want_mean)), 0), 0.3)
     assert_array_less(np.where(is_accepted, abs((var / want_var) ** 0.5 - 1), 0), 0.02)
+
+
+def test_in_float64_the_gain_form_takes_correlated_rows_while_it_keeps_nine_digits():
+    rng, common = np.random.default_rng(0), np.geomspace(1, 1e5, 200)[:, None, None]
+    H, y = rng.normal(size=(200, 6, 40)) + common * rng.normal(size=(200, 1, 40)), rng.normal(size=(200, 6, 1))
+    one = np.ones((1, 1, 1))
+    p = as_problem(dict(mean=np.zeros((1, 40, 1)), prior=one, H=H, y=y, noise=one), np.float64)
+    got = jax.jit(lambda p: solve_by(Step(Method.GAIN), p, Request(["mean"], Routines(True)), None))(p)
+    is_accepted = got["status"] == 0
+    assert is_accepted[common < 100].all() and not is_accepted[common > 1e4].any()
+    U, s, Vt = np.linalg.svd(H, full_matrices=False)
+    want = Vt.mT @ ((s / (s**2 + 1))[..., None] * (U.mT @ y))
+    assert_array_less(np.where(is_accepted, abs(got["mean"] - want) / abs(want).max(1, keepdims=True), 0), 1e-9)
