@@ -69,12 +69,12 @@ def cases():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("step, has_view", list(cases()))
-def test_means_and_deviations(step, has_view):
+def test_means_deviations_and_evidences(step, has_view):
     m, n = (7, 12) if step.method == Method.GAIN else (9, 5)
     inputs = hard_problems(np.random.default_rng(0), m, n, step.sharing)
     inputs = inputs if has_view else {name: a for name, a in inputs.items() if name != "view"}
     want = jax.jit(lambda p: solve(p, Forced(WITHOUT_VIEW if has_view else KERNEL)))(as_problem(inputs, np.float64))
-    for wanted in ["mean"], ["mean", "var"]:
+    for wanted in ["mean"], ["mean", "var", "log_evidence"]:
         run = jax.jit(lambda p, wanted=wanted: solve_by(step, p, Request(wanted, Routines(True)), None))
         got = run(as_problem(inputs, np.float32))
         is_accepted = got["status"] == 0
@@ -82,6 +82,8 @@ def test_means_and_deviations(step, has_view):
         carried = 0 if has_view else 1e-6 * abs(inputs["mean"])
         assert_array_less(np.where(is_accepted, abs(got["mean"] - want.mean) / (want.var**0.5 + 2 * carried), 0), 0.3)
         assert_array_less(np.where(is_accepted, abs((got.get("var", want.var) / want.var) ** 0.5 - 1), 0), 0.02)
+    error = abs(got["log_evidence"] - want.log_evidence) / (1 + want.chi2)
+    assert_array_less(np.where(is_accepted, error, 0), 0.3)
 
 
 @pytest.mark.slow

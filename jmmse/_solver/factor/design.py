@@ -42,7 +42,7 @@ from ..inputs import Noise, in_range, is_regular
 from ..model import Whitened
 from ..problem import Problem
 from ..thresholds import MAX_INFLATION
-from .form import Fitted, Request, inflation_of
+from .form import Fitted, Request, inflation_of, most_inflation
 from .gain import Gain
 from .information import least_squares_chi2
 from .routines import Routines, SharedModel
@@ -144,7 +144,9 @@ class Design(NamedTuple):
             sizes, pivots = diagonal(M), 1 / diagonal(inverse.U) ** 2
             inflation, largest = inflation_of(sizes, inverse.U), sizes.max(-2, keepdims=True)
         # M is right to a rounding of its largest term, in the reference's arithmetic.
-        is_accurate = every(sizes * (MAX_INFLATION * model.headroom) >= largest)
+        smallest = sizes.min(-2, keepdims=True)
+        lost = lax.stop_gradient(largest / smallest * (narrow_like(reference.inflation, p.H) if is_gain else 1))
+        is_accurate = (smallest > 0) & (lost <= most_inflation(reference.T.dtype, model.headroom))
         is_accurate &= reference.is_accurate & (inflation <= MAX_INFLATION)
         if request.moving:  # the derivatives hold products of up to four weights
             is_accurate &= jnp.maximum(jnp.abs(jnp.log(w)), jnp.abs(jnp.log(v))) <= -np.log(p.limits.tiny) / 4
@@ -152,8 +154,10 @@ class Design(NamedTuple):
         log_sd = lax.stop_gradient(reference.log_sd) + total(jnp.log(pivots)) / 2 + varied.change_in_log_sd(p, model)
         if is_gain:  # det M already holds the level, once for every row
             log_sd += p.H.shape[-2] * jnp.log(w) / 2
-        if shifts:  # and the prior's weight, once for every shift
-            log_sd += only_tangent(finite(shifts.log_det)) + total(shifts.slots.is_used) * jnp.log(v) / 2
+        log_sd += total(model.flat) * jnp.log(v) / 2  # and the prior's weight, which a flat coordinate does not have
+        if shifts:
+            log_sd += only_tangent(finite(shifts.log_det))
+        inflation = jnp.maximum(inflation, lost * (request.headroom / model.headroom))
         design = cls(reference, triangular, axes, w, varied.rows, v, inverse, inflation, log_sd, is_accurate)
         return design._replace(is_accurate=is_accurate & design._keeps_digits(p, model.noise, request))
 
@@ -188,7 +192,9 @@ class Design(NamedTuple):
         multiplier = self._multiplier(p, model, t, routines) if request.wants("multiplier") else None
         if self.is_gain:
             fit = Fitted(p.mean + matmul(V, z), explained / w**2, None, multiplier)
-            return self.reference.fitted(p, model, request, fit, signal * (self.level / w), v, self.level)
+            signal *= self.level / w
+            fit = self.reference.fitted(p, model, request, fit, signal, v, self.level)
+            return fit._replace(error=fit.error + self.inflation * jnp.sqrt(signal))
 
         change, error = self._change_of_mean(V, t)
         mean = p.mean + change

@@ -5,12 +5,17 @@ from typing import Any, NamedTuple, Protocol
 
 from jax import Array, lax
 
-from ..._base import row_squares
+from ..._base import roundoff, row_squares
 from ..bound import Exposure
 from ..inputs import Noise
 from ..model import Whitened
 from ..problem import Problem
+from ..thresholds import MAX_INFLATION
 from .routines import Routines
+
+# The gain form and a design may lose any digits that leave their errors under this share, since their retries cost 20
+# to 1,000 times as much. That is more than MAX_INFLATION allows only for float64 inputs.
+NEGLIGIBLE_ERROR = 1e-10
 
 
 class Request(NamedTuple):
@@ -61,6 +66,11 @@ class Factored(Protocol):
 
     def precision(self, noise: Noise) -> Array:
         """The diagonal of S⁻¹."""
+
+
+def most_inflation(dtype: Any, headroom: float) -> float:
+    """For arithmetic in `dtype`."""
+    return max(MAX_INFLATION * headroom, NEGLIGIBLE_ERROR / roundoff(dtype))
 
 
 def inflation_of(variances: Array, T: Array) -> Array:

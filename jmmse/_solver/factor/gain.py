@@ -22,7 +22,6 @@ from ..._base import (
     matmul,
     narrow_like,
     norms,
-    roundoff,
     row_squares,
     total,
     vanishing,
@@ -34,12 +33,8 @@ from ..model import Whitened, at_prior_mean
 from ..problem import Form, Problem
 from ..roots import is_semidefinite
 from ..thresholds import MAX_INFLATION
-from .form import Fitted, Request, constant, inflation_of
+from .form import Fitted, Request, constant, inflation_of, most_inflation
 from .routines import Routines, SharedModel
-
-# Beside the digits that MAX_INFLATION allows, this form may lose any that leave its errors under this share. So float64
-# inputs with correlated rows are spared a retry that costs 20 to 1,000 times as much.
-NEGLIGIBLE_ERROR = 1e-10
 
 
 class Rows(NamedTuple):
@@ -119,7 +114,7 @@ class Gain(NamedTuple):
     @classmethod
     def from_root(cls, p: Problem, model: Whitened, request: Request, rows: Rows, root: Root) -> Self:
         P, (signal, T, log_sd, inflation) = model.prior, root
-        is_accurate = every(~model.flat) & every(jnp.isfinite(T)) & (inflation <= _most_inflation(p))
+        is_accurate = every(~model.flat) & every(jnp.isfinite(T)) & (inflation <= most_inflation(p.H.dtype, p.headroom))
         is_accurate &= rows.is_in_range(p)
         if p.prior_form == Form.DENSE:
             is_accurate &= is_semidefinite(lax.stop_gradient(P), p)
@@ -147,8 +142,8 @@ class Gain(NamedTuple):
             terms = jnp.maximum(terms, matmul(abs2(p.view), model.spread**2))
         terms *= jnp.sqrt(jnp.maximum(self.inflation / MAX_INFLATION, 1))  # for the error in T itself
         if not request.wants("factor"):
-            return every(terms <= _most_inflation(p) * self.var())
-        holds = every(terms < _most_inflation(p) * diagonal(self.factor()) ** 2)
+            return every(terms <= most_inflation(p.H.dtype, p.headroom) * self.var())
+        holds = every(terms < most_inflation(p.H.dtype, p.headroom) * diagonal(self.factor()) ** 2)
         return holds & is_regular(self.factor()) if request.moving else holds
 
     def fit(self, p: Problem, model: Whitened, request: Request) -> Fitted:
@@ -244,10 +239,6 @@ class Gain(NamedTuple):
     def _pulled_by(self, residuals: Array) -> Array:
         pull = self.routines.matmul(self.cross, self.weights * residuals)
         return pull if self.L is None else matmul(self.L, pull)
-
-
-def _most_inflation(p: Problem) -> float:
-    return max(MAX_INFLATION * p.headroom, NEGLIGIBLE_ERROR / roundoff(p.H.dtype))
 
 
 def _halves(p: Problem, P: Array, X: Array) -> tuple[Array, Array]:
