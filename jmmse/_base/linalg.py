@@ -303,6 +303,11 @@ def row_squares(a: Array) -> Array:
     return sum_along(abs2(a), -1)
 
 
+def row_products(a: Array, b: Array) -> Array:
+    """The real diagonal of a bᴴ."""
+    return (a * jnp.conj(b)).real.sum(-1, keepdims=True)
+
+
 def stack(top: Array, bottom: Array) -> Array:
     """The rows of `top`, then those of `bottom`, over their common batch."""
     batch = jnp.broadcast_shapes(top.shape[:-2], bottom.shape[:-2])

@@ -20,6 +20,7 @@ from .._base import (
     matmul,
     product,
     real_type,
+    row_products,
     vanishing,
 )
 from .._covariance import Cholesky, Covariance, Diagonal, Isotropic, with_open
@@ -110,7 +111,7 @@ def _row_variances(A: Array, F: Array, slack: Array) -> Array:
         variances: Any = sum(map(abs2, columns))  # type: ignore[arg-type]
     else:
         variances = abs2(matmul(A, F)).sum(-1, keepdims=True)
-    return variances + vanishing(lambda A, S: (matmul(A, S) * jnp.conj(A)).real.sum(-1, keepdims=True), A, slack)
+    return variances + vanishing(lambda A, S: row_products(matmul(A, S), A), A, slack)
 
 
 def for_solver(cov: Covariance) -> Covariance:

@@ -145,6 +145,15 @@ def updates_row_by_row(job: Job, device: Device) -> bool:
     return can and costs.row_by_row(job) < costs.at_once(job)
 
 
+def takes_shifts(step: Step, job: Job) -> bool:
+    """Whether a step in the gain form takes flat coordinates.
+
+    That costs as much again for each model, even if it has none. So models of their own take them only in a retry.
+    """
+    is_seldom_factored = step.in_double or step.sharing != Sharing.NOTHING
+    return (is_seldom_factored and job.may_have_shifts) or (step.has_design and job.prior_form == Form.DENSE)
+
+
 def suits_a_warp(job: Job) -> bool:
     return (job.m + job.n) * job.n**2 + job.has_dense_noise * job.m**2 * (job.m // 3 + job.n) <= MAX_WARP_WORK
 

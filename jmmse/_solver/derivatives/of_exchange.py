@@ -38,6 +38,7 @@ from ..._base import (
     over_batch,
     pull_back_around_failures,
     ratio_or_zero,
+    row_products,
     stack,
 )
 from ..factor import exchanged, rotation
@@ -144,9 +145,9 @@ def sensitivity(p: Problem, status: Array) -> tuple[Sensitivity, Array]:
     multipliers, means = solve(units, jnp.eye(n, 3 * n, dtype=dtype))
     gain, of_prior, of_pivots = jnp.split(multipliers, 3, -1)
     # Π_ii = (1 - leverage) / variance loses no digits, except on the pivot rows.
-    leverage = (H * jnp.conj(gain[..., :m, :])).real.sum(-1, keepdims=True)
+    leverage = row_products(H, gain[..., :m, :])
     precision = jnp.where(model.weight[..., :m, :] > 0, (1 - leverage) / variance[..., :m, :], 0)
-    precision += (of_pivots * model.pivots.mT).real.sum(-1, keepdims=True)[..., :m, :]
+    precision += row_products(of_pivots, adjoint(model.pivots))[..., :m, :]
     return Sensitivity(
         Z=jnp.ones((n, 1), dtype) if p.prior_form == Form.DIAGONAL else Z,
         root=root,
@@ -205,7 +206,7 @@ def _through_whitening(p: Problem, at: Solution, moving: Results, wanted: Collec
         white = with_white_noise(p, noise)
         results = _extras(white, at.status)
         gain, spread = adjoint(noise.unwhiten(adjoint(results["gain"]))), noise.unwhiten(noise.masked(finite(white.H)))
-        precision = noise.precision() - (spread * gain.mT).real.sum(-1, keepdims=True)
+        precision = noise.precision() - row_products(spread, adjoint(gain))
         return {"gain": gain, "multiplier": noise.unwhiten(results["multiplier"]), "precision": precision}
 
     (white, _), (d_white, d_log_sd) = _jvp(whiten, p, moving)

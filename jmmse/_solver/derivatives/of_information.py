@@ -21,6 +21,7 @@ from ..._base import (
     gram,
     matmul,
     narrow_like,
+    row_products,
     solve_lower,
     total,
 )
@@ -94,5 +95,5 @@ def _sensitivity(p: Problem, model: Whitened, form: Information, is_sound: Array
 def _informed(form: Information) -> Array:
     """I - TTᴴ. Its diagonal is that of TTᴴAᴴA, which loses no digit where the data are weak."""
     remaining, information = gram(form.T), matmul(adjoint(form.A), form.A)
-    shares = (remaining * information.mT).real.sum(-1, keepdims=True)
+    shares = row_products(remaining, adjoint(information))
     return jnp.where(eye_like(remaining).astype(bool), diagonal_matrix(shares), -remaining)

@@ -22,6 +22,7 @@ from ..._base import (
     matmul,
     narrow_like,
     norms,
+    row_products,
     row_squares,
     total,
     vanishing,
@@ -125,7 +126,7 @@ class Gain(NamedTuple):
         else:
             left, right = _halves(p, P, p.view)
             L, cross, weights = None, request.routines.matmul(right, rows.left, True), rows.scale * rows.weights
-            prior_var = (left * rows.scale * jnp.conj(right)).real.sum(-1, keepdims=True)
+            prior_var = row_products(left * rows.scale, right)
             prior_cov = rows.scale * _between(left, right, request.routines) if request.wants("cov", "factor") else None
         log_sd = _log_sd(log_sd, lax.stop_gradient(T), signal)
         return cls(prior_var, prior_cov, L, cross, weights, signal, T, log_sd, inflation, is_accurate, request.routines)
@@ -211,9 +212,8 @@ class Gain(NamedTuple):
         K = self.routines.matmul(root, fixed.T, adjoint_b=True)
 
         def explained(C: Array, signal: Array, K: Array) -> Array:
-            return (
-                jnp.conj(lax.stop_gradient(K)) * (2 * C - self.routines.matmul(lax.stop_gradient(K), signal))
-            ).real.sum(-1, keepdims=True)
+            K = lax.stop_gradient(K)
+            return row_products(2 * C - self.routines.matmul(K, signal), K)
 
         change = vanishing(explained, self._covariance_with_b(), self.signal, K)
         return self.prior_var - abs2(root).sum(-1, keepdims=True) - change

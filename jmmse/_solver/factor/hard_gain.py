@@ -31,6 +31,7 @@ from ..._base import (
     norms,
     ratio_or_zero,
     roundoff,
+    row_products,
     row_squares,
     solve_adjoint,
     total,
@@ -184,7 +185,7 @@ def _through_prior(prior: _Prior, H: Array, whitener: Array, response: Response,
         factor_gain, factor_multiplier = matmul(J, prior.L), matmul(adjoint(prior.L), beta)
         return response._replace(factor_gain=factor_gain), pull._replace(factor_multiplier=factor_multiplier)
     misfit = matmul(prior.dropped, beta)
-    dropped_variance = (matmul(J, prior.dropped) * jnp.conj(J)).real.sum(-1, keepdims=True)
+    dropped_variance = row_products(matmul(J, prior.dropped), J)
     pull = pull._replace(dropped_shift=matmul(J, misfit), dropped_chi2=total(jnp.conj(beta) * misfit))
     return response._replace(dropped_variance=dropped_variance), pull
 

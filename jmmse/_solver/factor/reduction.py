@@ -34,6 +34,7 @@ from ..._base import (
     only_tangent,
     operands,
     over_batch,
+    row_products,
     rows_at,
     safe_sqrt,
     stack,
@@ -72,7 +73,7 @@ def solve(p: Problem, wanted: Collection[str], solver: Solver, differentiated: b
         inverse, small_gain = _inverse_and_gain(lax.stop_gradient(operands(small)), solver)
         gain = matmul(adjoint(moved - matmul(matmul(moved, adjoint(Q)), Q)), inverse)
         innovation = finite(noise.masked(p.y) - matmul(H, p.mean))
-        shrinkage = 2 * (gain * finite(rest).mT).real.sum(-1, keepdims=True)
+        shrinkage = 2 * row_products(gain, adjoint(finite(rest)))
         across = {"mean": matmul(gain, innovation), "gain": gain, "var": -shrinkage}
 
     def spread_out(of_small: Array, base: Array | float = 0.0, across: Array | float = 0.0) -> Array:
@@ -83,9 +84,7 @@ def solve(p: Problem, wanted: Collection[str], solver: Solver, differentiated: b
     results |= {name: spread_out(results[name], base, across[name]) for name, base in bases.items() if name in wanted}
     if "var" in wanted:
         cov = results.pop("cov")
-        change = (matmul(adjoint(Q), cov[..., 2 * m : 3 * m, 2 * m : 3 * m] - identity) * Q.mT).real.sum(
-            -1, keepdims=True
-        )
+        change = row_products(matmul(adjoint(Q), cov[..., 2 * m : 3 * m, 2 * m : 3 * m] - identity), adjoint(Q))
         results["var"] = _scatter(
             jnp.where(is_rest, variances, 0) * (1 + change + across["var"]), leading, diagonal(cov)[..., : 2 * m, :]
         )
@@ -105,7 +104,7 @@ def _changes_at_zero(dv: Array, H: Array, K: Array, inverse: Array, innovation: 
     return {
         "mean": matmul(d_gain, innovation),
         "gain": d_gain,
-        "var": (matmul(K, dS) * jnp.conj(K)).real.sum(-1, keepdims=True),
+        "var": row_products(matmul(K, dS), K),
         "multiplier": matmul(d_inverse, innovation),
         "precision": diagonal(d_inverse),
         "chi2": d_chi2,

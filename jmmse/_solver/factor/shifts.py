@@ -19,6 +19,7 @@ from ..._base import (
     narrow_like,
     norms,
     over_batch,
+    row_products,
     row_squares,
     total,
 )
@@ -85,7 +86,7 @@ class ShiftedGain(Gain):
 
         fit = shifts.gain()
         halfway = Gain._covariance_with_b(form) + shifts.in_wanted(shifts.with_b) / 2
-        added = shifts.in_wanted(shifts.prior_var) if p.view is None else -2 * _row_products(fit, halfway)
+        added = shifts.in_wanted(shifts.prior_var) if p.view is None else -2 * row_products(fit, halfway)
         if form.prior_cov is not None:
             form = form._replace(prior_cov=form.prior_cov - 2 * hermitian(matmul(fit, adjoint(halfway))))
         form = form._replace(prior_var=form.prior_var + added, log_sd=form.log_sd + shifts.log_det, shifts=shifts)
@@ -151,7 +152,7 @@ def _contrasts(model: Whitened, signal: Array, routines: Routines) -> tuple[Root
         )
         fit = matmul(F.T, adjoint(F.Q))
         of_signal = matmul(fit, signal)
-        return root, Shifts(Q, matmul(F.T, null), -of_signal, _row_products(fit, of_signal), F.log_det)
+        return root, Shifts(Q, matmul(F.T, null), -of_signal, row_products(fit, of_signal), F.log_det)
 
     def without_shifts() -> tuple[Root, Shifts]:
         root = Root.of(signal, identity, routines)
@@ -159,8 +160,3 @@ def _contrasts(model: Whitened, signal: Array, routines: Routines) -> tuple[Root
 
     root, shifts = lax.cond(model.flat.any(), with_shifts, without_shifts)
     return root, shifts._replace(flat=model.flat)
-
-
-def _row_products(a: Array, b: Array) -> Array:
-    """The real diagonal of a bᴴ."""
-    return (a * jnp.conj(b)).real.sum(-1, keepdims=True)

@@ -12,10 +12,10 @@ from jax import Array
 
 from ..._base import Results, adjoint, density_power, log_density, real_type, total
 from ..bound import verdict
-from ..job import Sharing, may_have_shifts
+from ..job import Job, Sharing
 from ..model import Whitened, load
-from ..plan import Method, Step
-from ..problem import Form, Pending, Problem, as_solution_of
+from ..plan import Method, Step, takes_shifts
+from ..problem import Pending, Problem, as_solution_of
 from .design import Design
 from .form import Factored, Fitted, Request, constant
 from .gain import Gain
@@ -65,10 +65,7 @@ def run_stages(p: Problem, step: Step, request: Request) -> Stages:
 def _form_of(p: Problem, step: Step) -> Any:
     if step.method == Method.INFORMATION:
         return Information
-    # Shifts cost as much again for each model, even if there are none. So models of their own take them in a retry.
-    is_seldom_factored = step.in_double or step.sharing != Sharing.NOTHING
-    takes_shifts = (is_seldom_factored and may_have_shifts(p)) or (step.has_design and p.prior_form == Form.DENSE)
-    return ShiftedGain if takes_shifts else Gain
+    return ShiftedGain if takes_shifts(step, Job.of(p, ())) else Gain
 
 
 def _store(p: Problem, model: Whitened, factored: Factored, fitted: Fitted, request: Request) -> Results:

@@ -19,6 +19,7 @@ from ...._base import (
     matmul,
     norms,
     roundoff,
+    row_products,
     stack,
     total,
 )
@@ -154,9 +155,7 @@ def _response(p: Problem, noise: Noise, model: Exchanged, gain: Array, precision
         prior_gain=matmul(gain, _rounded_rows(p, model)),
         prior_precision=matmul(jnp.abs(prior.Z).mT, jnp.where(counted, jnp.sqrt(precision[..., m:, :]), 0)) ** 2,
         factor_gain=None if prior.root is None else matmul(gain, prior.root),
-        dropped_variance=None
-        if prior.dropped is None
-        else (matmul(gain, prior.dropped) * jnp.conj(gain)).real.sum(-1, keepdims=True),
+        dropped_variance=None if prior.dropped is None else row_products(matmul(gain, prior.dropped), gain),
     )
 
 
