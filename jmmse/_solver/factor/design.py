@@ -119,7 +119,9 @@ class Design(NamedTuple):
         # The basis has no derivative, but that it stays within the contrasts.
         reference = triangular = reference.in_basis(shifts.across(T) if shifts and basis_moves else T)
         axes, inflation = None, jnp.ones_like(v)
-        if is_diagonal or shifts:
+        if is_gain and not shifts:  # its basis is an eigenbasis already
+            shares = row_squares(T.mT)
+        elif is_diagonal or shifts:
             shares, axes = eigh(finite(lax.stop_gradient(triangular.parts()[1])))
             # Null directions have the least share, so they come first.
             reference = reference.with_shifts_first(axes) if shifts else reference.in_basis(matmul(reference.T, axes))

@@ -27,6 +27,7 @@ class Request(NamedTuple):
     moving: Collection[str] = ()
     serves_many: bool = False  # whether the model is in float64, and meets its data in two matrix products
     headroom: float = 1.0  # of the arithmetic on the data, whatever the model's
+    for_design: bool = False  # whether the model is the reference of a design, which wants an eigenbasis
 
     def wants(self, *names: str) -> bool:
         return any(name in self.wanted for name in names)

@@ -15,8 +15,10 @@ from ..._base import (
     cholesky,
     diagonal,
     diagonal_matrix,
+    eigh,
     every,
     eye_like,
+    finite,
     gram,
     hermitian,
     matmul,
@@ -85,6 +87,15 @@ class Root(NamedTuple):
         inflation = inflation_of(diagonal(signal + noise), T)
         return cls(signal, T, -total(jnp.log(diagonal(lax.stop_gradient(T)))), inflation)
 
+    @classmethod
+    def by_eigenvectors(cls, signal: Array) -> "Root":
+        """T has orthogonal columns, and no derivative. Its errors go with the longest row, not with each row's own."""
+        fixed = lax.stop_gradient(signal)
+        values, vectors = eigh(finite(fixed))
+        T = vectors * lax.rsqrt(1 + values).mT
+        inflation = inflation_of(1 + diagonal(fixed).max(-2, keepdims=True), T)
+        return cls(signal, T, total(jnp.log1p(values)) / 2, inflation)
+
 
 class Gain(NamedTuple):
     """A `Root`, and how the coordinates that are wanted vary with b."""
@@ -109,7 +120,10 @@ class Gain(NamedTuple):
         """Rows that are `exact` have 0 in place of the identity's 1."""
         rows = Rows.of(p, model)
         signal = rows.signal(request.routines)
-        root = Root.of(signal, jnp.where(exact, 0, eye_like(signal)), request.routines)
+        if request.for_design:
+            root = Root.by_eigenvectors(signal)
+        else:
+            root = Root.of(signal, jnp.where(exact, 0, eye_like(signal)), request.routines)
         return cls.from_root(p, model, request, rows, root).checked(p, model, request)
 
     @classmethod

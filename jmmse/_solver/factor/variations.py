@@ -56,7 +56,7 @@ class Variations(NamedTuple):
     def request_of_reference(self, p: Problem, request: Request) -> Request:
         """What is wanted of each model is judged for that model. The reference need only give a basis."""
         moving = self.moves_reference(p, request) | {"y"} if request.moving else ()
-        return request._replace(wanted={"factor", "cov"} & set(request.wanted), moving=moving)
+        return request._replace(wanted={"factor", "cov"} & set(request.wanted), moving=moving, for_design=True)
 
     def each_model(self, p: Problem, model: Whitened, routines: Routines) -> Whitened:
         """The reference's `model`, with what the bound and the evidence need to know of each variation."""
