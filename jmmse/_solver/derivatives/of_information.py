@@ -49,11 +49,13 @@ def linearise(p: Problem, step: Step, request: Request, failed: Array) -> tuple[
         return jnp.where(failed | pending, 0, a)
 
     theta, z = cleared(fitted.mean), narrow_like(form.penalty, p.H) * cleared(fitted.z)
-    s = _sensitivity(p, model, form, is_sound)._replace(mean=theta, prior_multiplier=-z)
+    # Without the barrier, XLA would compute each again for every shape in which it is used.
+    theta, prior_multiplier = jax.lax.optimization_barrier((theta, -z))
+    s = _sensitivity(p, model, form, is_sound)._replace(mean=theta, prior_multiplier=prior_multiplier)
     if step.sharing == Sharing.MODEL:
         s = s._replace(on_data=request.routines.on_data)
     if is_implied:
-        misfit = cleared(fitted.chi2) - total(abs2(z))
+        misfit = cleared(fitted.chi2) - total(abs2(prior_multiplier))
         s = s._replace(multiplier=Implied.of(p, model, s, misfit, cleared(fitted.offset), ~(failed | pending)))
     else:
         s = s._replace(multiplier=Explicit(cleared(fitted.multiplier)))

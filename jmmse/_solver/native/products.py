@@ -71,6 +71,7 @@ def on_data(target: Target, matrix: Array, data: Array | Residuals) -> Array:
 
 def _on_data_backward(target: Target, factors: Any, bar: Array) -> tuple[Array, Array | None]:
     matrix, data = factors
+    bar = lax.optimization_barrier(bar)  # or XLA would compute it again for every shape in which it is used
     summed = partial(_summed_outer, target, bar)
     if not isinstance(data, Residuals):
         return summed(data), times(target, matrix.mT, bar)
