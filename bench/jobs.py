@@ -193,7 +193,9 @@ def kriging(given: int, asked: int) -> Job:
     )
 
 
-def predictions(tasks: int, n: int, shots: int, queries: int) -> Job:
+def predictions(tasks: int, n: int, shots: int, queries: int, common: float = 0.0) -> Job:
+    """The features of a task share a part that is `common` times the rest."""
+
     def with_jmmse(support: Array, query: Array, y: Array) -> Any:
         predicted = posterior(Gaussian(jnp.zeros(n), 1.0), support, y, noise=0.2)[0].affine(query, noise=0.2)
         return predicted.mean, predicted.var
@@ -203,8 +205,29 @@ def predictions(tasks: int, n: int, shots: int, queries: int) -> Job:
         cross = query @ support.mT @ W.mT
         return (cross @ (W @ y[..., None]))[..., 0], (query**2).sum(-1) - (cross**2).sum(-1) + 0.2
 
-    support, query = (rng.normal(size=(tasks, rows, n)) / n**0.5 for rows in (shots, queries))
+    shared = common * rng.normal(size=(tasks, 1, n))
+    support, query = ((shared + rng.normal(size=(tasks, rows, n))) / n**0.5 for rows in (shots, queries))
     return Job(with_jmmse, by_hand, (support, query, rng.normal(size=(tasks, shots))))
+
+
+def nearest_neighbours(sites: int, k: int) -> Job:
+    """Each site of a Gaussian process given k others, with a variance, a range and a nugget to learn."""
+
+    def with_jmmse(parameters: Array, distances: Array, values: Array) -> Any:
+        variance, reach, nugget = parameters
+        joint = Gaussian(jnp.zeros(k + 1), variance * jnp.exp(-distances / reach))
+        site, _ = jmmse.condition(joint, range(k), values, noise=nugget)
+        return site.mean[:, 0], site.var[:, 0]
+
+    def by_hand(parameters: Array, distances: Array, values: Array) -> Any:
+        variance, reach, nugget = parameters
+        G = jnp.linalg.cholesky(variance * jnp.exp(-distances / reach) + nugget * jnp.eye(k + 1))
+        white = solve_triangular(G[:, :k, :k], values[..., None], lower=True)[..., 0]
+        return (G[:, k, :k] * white).sum(-1), G[:, k, k] ** 2 - nugget
+
+    places = rng.random((sites, k + 1, 2))
+    distances = np.linalg.norm(places[:, :, None] - places[:, None], axis=-1)
+    return Job(with_jmmse, by_hand, (np.array([1.0, 0.4, 0.1]), distances, rng.normal(size=(sites, k))))
 
 
 def ridge(targets: int, n: int, m: int, cross_validated: bool) -> Job:
@@ -329,6 +352,8 @@ def pipelines() -> None:
     jobs: dict[str, Callable[[], Job]] = {
         "Gradient of a last layer's predictions: 200 features": lambda: predictions(300, 200, 10, 15).gradient(0, 1),
         "The same with 40 features": lambda: predictions(600, 40, 10, 15).gradient(0, 1),
+        "200 features with correlation 0.996": lambda: predictions(300, 200, 10, 15, common=15).gradient(0, 1),
+        "Gradient of a Gaussian process by neighbours": lambda: nearest_neighbours(8000, 20).gradient(0),
         "Leave-one-out ridge: 900 features, 250 rows, 1,200 targets": lambda: ridge(1200, 900, 250, True),
         "The same with 40 features and 4,000 targets": lambda: ridge(4000, 40, 250, True),
         "Ridge with a strength for each of 2,500 targets, 700 features": lambda: ridge(2500, 700, 250, False),

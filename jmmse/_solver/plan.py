@@ -25,6 +25,8 @@ REDUCED_SHARE = 0.5
 # A step that may settle nothing is tried if it would save this factor. Such are the guess that priors which are given
 # variance by variance differ only in scale, and the gain form's second try in float64.
 GUESS_ADVANTAGE = 8
+# From this many rows, an intercept and a few more flat coordinates are worth code of their own.
+MANY_ROWS, FEW_SHIFTS = 128, 8
 # A GPU gives a problem 32 threads at most. Beyond this many multiply-adds, plain JAX spreads it over the card.
 MAX_WARP_WORK = 2**24
 # Retries in plain JAX take seconds to compile, whether or not a problem needs them, and the kernel's take none. So they
@@ -152,6 +154,11 @@ def takes_shifts(step: Step, job: Job) -> bool:
     """
     is_seldom_factored = step.in_double or step.sharing != Sharing.NOTHING
     return (is_seldom_factored and job.may_have_shifts) or (step.has_design and job.prior_form == Form.DENSE)
+
+
+def shift_counts(m: int) -> tuple[int, ...]:
+    """For how many flat coordinates code is compiled. m rows can determine m, which costs a dozen m x m products."""
+    return (FEW_SHIFTS, m) if m >= MANY_ROWS else (m,)
 
 
 def suits_a_warp(job: Job) -> bool:

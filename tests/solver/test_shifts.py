@@ -142,3 +142,20 @@ def test_gradients(kind):
     assert_array_equal(status, Status.OK)
     want = jax.jit(jax.grad(lambda inputs: loss(textbook(inputs, flat))))(inputs)
     chex.assert_trees_all_close(got, want, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.slow
+def test_many_rows_with_no_shift_a_few_and_more():
+    rng, m, n = np.random.default_rng(0), 130, 170
+    H, y, scale = draw(rng, m, n), draw(rng, 3, m, 1), np.array([0.01, 0.1, 2.0])[:, None, None]
+    request = Request(("mean", "log_evidence"), Routines(True))
+    run = jax.jit(lambda p: solve_by(Step(Method.GAIN, Sharing.SCALED), p, request, None))
+    for count in 0, 8, 9:
+        prior = np.where(np.arange(n)[:, None] < count, np.inf, scale)
+        zero, one = np.zeros((1, n, 1)), np.ones((1, 1, 1))
+        got = run(Problem(zero, prior, None, H[None], y, one, None, Form.DIAGONAL, Form.DIAGONAL))
+        information = H.T @ H + np.eye(n) / prior
+        mean = np.linalg.solve(information, H.T @ y)
+        log_det = np.linalg.slogdet(information)[1][:, None, None] + (n - count) * np.log(scale)
+        evidence = -(y.mT @ (y - H @ mean) + log_det + (m - count) * np.log(2 * np.pi)) / 2
+        chex.assert_trees_all_close(got, dict(mean=mean, log_evidence=evidence, status=np.zeros((3, 1, 1))), atol=1e-7)

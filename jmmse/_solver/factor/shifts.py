@@ -4,6 +4,7 @@ The *contrasts* are the combinations of rows that see no shift. They give the po
 shifts are then the least squares fit of F to what those leave of b. For an intercept, that is to centre H and y.
 """
 
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -21,10 +22,12 @@ from ..._base import (
     over_batch,
     row_products,
     row_squares,
+    stack,
     total,
 )
 from ..bound import Exposure, offset_of
 from ..model import Whitened
+from ..plan import shift_counts
 from ..problem import Problem
 from .form import Request, inflation_of
 from .gain import Gain, Root, Rows
@@ -131,12 +134,16 @@ class ShiftedGain(Gain):
 
 def _contrasts(model: Whitened, signal: Array, routines: Routines) -> tuple[Root, Shifts]:
     """T Tᴴ is the inverse of S within the contrasts, and 0 along F."""
-    slots, identity, signal = Slots(model.flat, signal.shape[-1]), eye_like(signal), over_batch(signal, [model.flat])
+    m, identity, signal = signal.shape[-1], eye_like(signal), over_batch(signal, [model.flat])
 
-    def with_shifts() -> tuple[Root, Shifts]:
+    def with_shifts(count: int) -> tuple[Root, Shifts]:
+        slots = Slots(model.flat, count)
         F = Orthonormal.of(over_batch(slots.columns_of(model.white_H), [signal]), slots, routines)
-        along = gram(F.Q)
-        within = hermitian(matmul(matmul(identity - along, signal), identity - along))
+
+        def across(a: Array) -> Array:
+            return a - matmul(F.Q, matmul(adjoint(F.Q), a))
+
+        along, within = gram(F.Q), hermitian(across(adjoint(across(signal))))
         # S may be anything along F. At its size elsewhere, it stays well conditioned.
         size = 1 + lax.stop_gradient(diagonal(within)).mean(-2, keepdims=True)
         whole = Root.of(within, identity + (size - 1) * along, routines)
@@ -152,11 +159,16 @@ def _contrasts(model: Whitened, signal: Array, routines: Routines) -> tuple[Root
         )
         fit = matmul(F.T, adjoint(F.Q))
         of_signal = matmul(fit, signal)
-        return root, Shifts(Q, matmul(F.T, null), -of_signal, row_products(fit, of_signal), F.log_det)
+        in_slots = matmul(F.T, null), -of_signal, row_products(fit, of_signal)
+        V, with_b, prior_var = (stack(a, jnp.zeros((m - count, a.shape[-1]), a.dtype)) for a in in_slots)
+        return root, Shifts(Q, V, with_b, prior_var, F.log_det)
 
     def without_shifts() -> tuple[Root, Shifts]:
         root = Root.of(signal, identity, routines)
         return root, Shifts(*map(jnp.zeros_like, (signal, signal, signal, diagonal(signal), root.log_sd)))
 
-    root, shifts = lax.cond(model.flat.any(), with_shifts, without_shifts)
+    counts = shift_counts(m)
+    branches: list[Any] = [without_shifts, *(partial(with_shifts, count) for count in counts)]
+    most = total(model.flat).max(initial=0)
+    root, shifts = lax.switch((most > jnp.array([0, *counts[:-1]])).sum(), branches)
     return root, shifts._replace(flat=model.flat)
