@@ -23,6 +23,7 @@ from ._base import (
     hermitian,
     keeping_rule,
     lower_in_value,
+    mapped_with,
     product,
     real_type,
     total,
@@ -323,7 +324,7 @@ def _real(value: Any, name: str) -> Array:
 @jax.custom_jvp
 def _route_derivative(factor: Array, slack: Array) -> tuple[Array, Array]:
     """The factor and a zero slack. Where the factor is regular, only its lower triangle has a derivative."""
-    return factor, jnp.zeros_like(slack)
+    return factor, mapped_with(jnp.zeros_like(slack), factor, slack)
 
 
 @_route_derivative.defjvp

@@ -13,7 +13,7 @@ from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
 from .modes import with_promotion
-from .unstable import is_traced, keeping_rule, vary_together
+from .unstable import is_traced, keeping_rule
 
 # A sum of up to this many terms is written out. XLA then fuses it, where a reduction would be a slow call of its own.
 SHORT_SUM = 8
@@ -137,12 +137,22 @@ def pick(rows: Array, a: Array) -> Array:
     return jnp.where(lax.optimization_barrier(rows), a, 0).sum(-2, keepdims=True)
 
 
+def mapped_with(a: Array, *others: Array) -> Array:
+    """`a`, which ``vmap`` maps wherever it maps one of the `others`. It reads none of their entries.
+
+    JAX takes the value of a `custom_jvp` to be mapped as its tangent is, and the gradient is wrong if it is not.
+    """
+    for other in others:
+        a = jnp.where(lax.stop_gradient(other)[..., None][..., :0].any(), a, a)
+    return a
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def vanishing(function: Callable[..., Array], *args: Array) -> Array:
     """`function(*args)` where that is known to be zero. Only its derivatives are computed."""
     result = jax.eval_shape(function, *args)
     sharding = result.sharding if result.sharding is not None and any(result.sharding.spec) else None
-    return vary_together((jnp.zeros(result.shape, result.dtype, out_sharding=sharding), args))[0]
+    return mapped_with(jnp.zeros(result.shape, result.dtype, out_sharding=sharding), *args)
 
 
 @vanishing.defjvp

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import Array, lax
 
-from .arrays import SHORT_SUM, abs2, every, finite, roundoff, sum_along, total
+from .arrays import SHORT_SUM, abs2, every, finite, mapped_with, roundoff, sum_along, total
 from .modes import with_promotion
 from .unstable import keeping_rule, may_be_sharded, over_batch
 
@@ -109,7 +109,7 @@ def cholesky_tangent(G: Array, change: Array) -> Array:
 @jax.custom_jvp
 def as_factor_of(F: Array, P: Array) -> Array:
     """F, with the derivatives of the Cholesky factor of P, which it must be. A zero pivot is taken to stay zero."""
-    return F
+    return mapped_with(F, P)
 
 
 @as_factor_of.defjvp

@@ -85,11 +85,17 @@ def _cotangent_jvp(args: Any, tangents: Any, outputs: Outputs, options: Any) -> 
     return _cotangent(args, outputs, options), jvp_in_float64(ExchangeCotangent(options[1]), args, tangents, outputs)
 
 
+def _unmapped_tangents(mapped: Any) -> Collection[str]:
+    """As for the values, so that a `custom_jvp` around a solve finds the two mapped alike."""
+    (p, _), moving = mapped
+    return () if any(p.model) or any(moving[name] for name in moving.keys() - {"mean", "y"}) else OF_MODEL
+
+
 _solve = Operation("solve", lower_solve, lambda mapped: () if any(mapped.model) else OF_MODEL)
 _pending = Operation(
     "pending", lambda args, outputs, target, choice: lower_solve(args[0], outputs, target, choice, args[1])
 )
-_tangent = Operation("tangent", partial(lower_tangent, solve=_solve_for))
+_tangent = Operation("tangent", partial(lower_tangent, solve=_solve_for), _unmapped_tangents)
 _cotangent = Operation("cotangent", partial(lower_cotangent, solve=_solve_for))
 _solve.defjvp(_solve_jvp)
 _tangent.defjvp(_tangent_jvp)
