@@ -35,9 +35,8 @@ CALLS = {
     "trend": lambda joint, H, y: conditioned(joint, H, y, trend=H[:1].T),
     "series": filtered,
 }
-QUICK = ("affine", "cov"), ("condition", "y")
 CASES = [
-    pytest.param(name, mapped, marks=[pytest.mark.slow] * ((name, mapped) not in QUICK))
+    pytest.param(name, mapped, marks=[pytest.mark.slow] * ((name, mapped) != ("affine", "cov")))
     for name in CALLS
     for mapped in ("cov", "H", "y")[:: 2 if name == "condition" else 1]
 ]

@@ -116,6 +116,7 @@ def test_second_derivatives_in_the_joint_and_the_noise():
         assert_allclose(got(*args), want(*args), atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trend", [None, np.ones((5, 1))], ids=["no trend", "level"])
 def test_a_loss_that_uses_invalid_values_has_no_gradient(trend):
     mean, C, values = joints(5)

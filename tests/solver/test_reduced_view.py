@@ -17,6 +17,7 @@ from jmmse._solver.primitives import Forced
 SIZE, M, N, K = 4, 3, 14, 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_shared", [False, True], ids=["own, with exact rows", "shared, complex, with dense noise"])
 def test_derivatives_beside_flat_and_known_coordinates_and_a_missing_row(is_shared):
     rng, models = np.random.default_rng(1), 1 if is_shared else SIZE
