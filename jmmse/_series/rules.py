@@ -24,7 +24,7 @@ from .._base import (
 )
 from .._native import with_fallback
 from . import native, plain
-from .problem import DATA, DIFFERENTIABLE, OF_MODEL, OF_READINGS, Series, describe_output
+from .problem import DATA, DIFFERENTIABLE, OF_MODEL, OF_READINGS, OF_STATES, Series, describe_output
 
 # The results that have derivatives. The log normalizer, which only `pull_back` has, is the log evidence plus χ² / 2.
 OF_EVIDENCE = frozenset({"log_evidence", "chi2", "log_normalizer"})
@@ -71,7 +71,8 @@ def _tangents(args: Any, outputs: Outputs) -> Results:
     batch = batch_of(jax.tree.leaves(args))
     function, primals = _of_inputs(s, failed, {name: a.shape for name, a in moving.items()}, outputs, batch)
     moving = {name: jnp.broadcast_to(a, primals[name].shape) for name, a in moving.items()}
-    return nan_where_failed(jax.jvp(function, (primals,), (moving,))[1], failed)
+    _, tangents, lost = jax.jvp(function, (primals,), (moving,), has_aux=True)
+    return nan_where_failed(tangents | {name: jnp.where(lost[name], jnp.nan, tangents[name]) for name in lost}, failed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,20 +92,26 @@ class _Cotangents:
             if self.kernel:
                 return native.cotangents(s, failed["status"], cotangents, shapes, self.kernel)
             function, primals = _of_inputs(s, failed, shapes, self.given, batch)
-            return jax.vjp(function, primals)[1](cotangents)[0]
+            _, transpose, lost = jax.vjp(function, primals, has_aux=True)
+            asked = {name: lost[name] & (cotangents[name] != 0) for name in lost}
+            return transpose(cotangents | {name: jnp.where(asked[name], jnp.nan, cotangents[name]) for name in lost})[0]
 
         return pull_back_around_failures(pull_back, cotangents, failed)
 
 
 def _of_inputs(s: Series, failed: Results, shapes: dict[str, Any], outputs: Outputs, batch: Any) -> tuple[Any, Results]:
-    """The `outputs` as a smooth function of the inputs that `shapes` names, and those inputs, of these shapes."""
+    """The `outputs` as a smooth function of the inputs that `shapes` names, and those inputs, of these shapes.
+
+    The function also says at which steps some of the outputs have lost their digits.
+    """
     innovation_var = run(lax.stop_gradient(s), ["innovation_var"])["innovation_var"]
 
-    def function(inputs: Results) -> Results:
+    def function(inputs: Results) -> tuple[Results, Results]:
         results = plain.differentiable(
             s.replace(**inputs), innovation_var, ~failed["status"], [o.name for o in outputs]
         )
-        return {o.name: jnp.broadcast_to(results[o.name], o.shape(batch)) for o in outputs}
+        lost = {o.name: results["has_cancelled"] for o in outputs if s.options.smooth and o.name in OF_STATES}
+        return {o.name: jnp.broadcast_to(results[o.name], o.shape(batch)) for o in outputs}, lost
 
     return function, spanning(s, shapes)
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reference import narrow
 from series_reference import Series, random_series, stacked
 
-from jmmse import Diagonal, Gaussian, Status, kalman_filter, kalman_predict, kalman_smoother
+from jmmse import Diagonal, Factor, Gaussian, Status, kalman_filter, kalman_predict, kalman_smoother
 
 STEPS, COPIES = 19, 7  # the batch then fills one warp and a part of another
 ORDINARY, FLAT, EXACT, VAGUE, FAILED = range(5)
@@ -140,6 +140,25 @@ def test_predicted_readings(kernel):
         H, R = kinds(case.n, case.m)[kind].H[-1], kinds(case.n, case.m)[kind].R[-1]
         assert_each_copy(readings.mean[:, -1], kind, H @ mean[-1], case.tolerance)
         assert_each_copy(readings.cov[:, -1], kind, H @ cov[-1] @ H.T + R, case.tolerance)
+
+
+@pytest.mark.parametrize("run", [kalman_filter, kalman_smoother, kalman_predict])
+def test_exact_readings_from_a_flat_start_stay_in_single_precision(kernel, run):
+    """An ARIMA(1, 1, 1) with gaps. The careful path would give the answer in float64, rounded."""
+    rng = np.random.default_rng(1)
+    y, seen = np.float32(rng.normal(size=(8, 40, 1)).cumsum(1)), np.arange(40)[:, None] % 11 != 7
+    A, shock = np.float32([[1, 1, 0], [0, 0.6, 1], [0, 0, 0]]), np.float32([[0], [1], [0.4]])
+
+    def moments(real):
+        prior = Gaussian(np.zeros(3, real), Diagonal(real([np.inf, 1, 1])))
+        model = dict(noise=0.0, transition=real(A), process_noise=Factor(real(shock)), implementation="native")
+        result = run(prior, real([[1, 1, 0]]), real(y), mask=seen, **model)[0]
+        return np.float32(result.mean[:, 2:]), np.float32(result.var[:, 2:])
+
+    (mean, var), (wide_mean, wide_var) = moments(np.float32), moments(np.float64)
+    assert (mean != wide_mean).any((1, 2)).all() or kernel == "scalar"  # which has no fast path
+    assert_allclose(mean, wide_mean, atol=1e-5)
+    assert_allclose(var, wide_var, rtol=1e-4, atol=1e-28)  # zeros are exact, and dying variances keep their digits
 
 
 @jax.jit

@@ -252,3 +252,24 @@ def test_the_gradient_across_a_cut_where_the_state_is_still_flat():
     )
     assert_close((later, while_flat[0]), (whole, whole[0]))
     assert np.isnan(while_flat[1])
+
+
+@slow
+def test_plain_jax_gives_no_derivative_where_the_smoother_has_cancelled():
+    """After a long gap, the next two readings shrink a curved trend's variance 1e15 times."""
+    steps = np.arange(1030)[:, None]
+
+    def log_variance(q, t, implementation):
+        model = dict(noise=1.0, transition=np.eye(3) + np.eye(3, k=1), process_noise=q, implementation=implementation)
+        seen = (steps < 10) | (steps >= 1010)
+        states, _ = kalman_smoother(Gaussian(np.zeros(3), 1.0), np.eye(1, 3), np.sin(steps), mask=seen, **model)
+        return jnp.log(states.var[t, 0])
+
+    def slopes(mode, implementation):
+        slope = jax.jit(mode(log_variance), static_argnums=2)
+        return [slope(0.5, t, implementation) for t in (1009, 1020)]
+
+    at_the_gap, later = slopes(jax.grad, "native")
+    assert 0 < at_the_gap < 2
+    for mode in jax.jacfwd, jax.grad:
+        assert_allclose(slopes(mode, "xla"), [np.nan, later], rtol=1e-4)

@@ -54,7 +54,9 @@ def test_the_kernel_and_the_definition_agree_on_hard_series(run, real):
     sd, other_sd = np.asarray(ours.std)[both], np.asarray(plain.std)[both]
     assert (np.isinf(sd) == np.isinf(other_sd)).mean() > 0.999
     judged = np.isfinite(sd + other_sd) & (sd > 1e-6 * abs(ours.mean[both]) + 1e-9)
-    assert (abs(ours.mean - plain.mean)[both][judged] <= 0.1 * sd[judged]).all()  # the kernel may stay in float32
+    # The kernel may stay in float32, where exact rows leave an sd of a few roundings.
+    allowed = np.array([0.5 if (case[4] == 0).any() else 0.1 for case in cases])[both, None, None] * sd
+    assert (abs(ours.mean - plain.mean)[both] <= allowed)[judged].all()
     assert_allclose(sd[judged], other_sd[judged], rtol=0.02)
 
 
@@ -153,6 +155,36 @@ def test_a_dense_prior_is_singular_although_no_pivot_shows_it(implementation):
     cov = F @ np.linalg.inv(np.eye(2) + F[:, :2].mT @ F[:, :2] / noise) @ F.mT
     assert_allclose(std[ok], np.sqrt(np.diagonal(cov, axis1=1, axis2=2))[ok], rtol=0.1)
     assert constant_state(Gaussian(f32([0, 0, 0]), f32(F @ F.mT)), np.eye(2, 3), y, 0.1, implementation)[2].all()
+
+
+def test_data_that_take_away_a_variance_which_rounding_made_are_refused(implementation):
+    """The same prior, so vague that its rounding alone has more variance than the readings leave."""
+    F = np.random.default_rng(6).normal(size=(200, 3, 2))
+    F[:, 1] = F[:, 0] + 0.05 * F[:, 1]
+    prior = Gaussian(f32([0, 0, 0]), f32(1e10 * F @ F.mT))
+    assert not constant_state(prior, np.eye(3), np.zeros((1, 3)), 1.0, implementation)[2].any()
+
+
+def test_exact_readings_heed_what_a_dense_process_noise_may_hide(implementation):
+    """They see two shocks whole, and would leave of a third, which rounding hides, all the variance that there is."""
+    shocks = np.random.default_rng(7).normal(size=(3, 3)) * [1, 1, 1e-4]
+    y, start = np.zeros((8, 2)), Gaussian(f32([0, 0, 0]), 0.0)
+
+    def run(process_noise):
+        model = dict(noise=0.0, transition=f32(np.eye(3) / 2), process_noise=process_noise, check=False)
+        return kalman_filter(start, f32(np.eye(2, 3)), f32(y), implementation=implementation, **model)
+
+    assert run(f32(shocks @ shocks.T))[1].status == Status.IMPRECISE_COVARIANCE
+    unseen_sd = np.linalg.cholesky(shocks @ shocks.T)[2, 2]
+    assert_allclose(run(Factor(f32(shocks)))[0].std[1], [0, 0, unseen_sd], rtol=0.01)
+
+
+def test_what_a_dense_process_noise_may_hide_adds_up_as_a_noise(implementation):
+    """Three shares wander but keep their sum. Errors that all went one way would soon outgrow the filter's sd."""
+    Q, y = (np.eye(3) - 1 / 3) / 100, np.zeros((5000, 2), f32)
+    model = dict(noise=0.01, transition=np.eye(3, dtype=f32), process_noise=f32(Q), implementation=implementation)
+    states, _ = kalman_filter(Gaussian(f32([0, 0, 0]), 0.0), f32(np.eye(2, 3)), y, **model)
+    assert_allclose(states.var[-1, 2], states.cov[-1, :2, :2].sum(), rtol=1e-4)
 
 
 def test_a_state_that_grows_later_does_not_excuse_the_errors_of_an_early_one(implementation):

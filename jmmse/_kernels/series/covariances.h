@@ -30,9 +30,9 @@ JMMSE_INLINE Mask leaks_little(Real& inflation, Gains g, Float u) {
   return inflation * (u * u) <= (kCareful ? kMaxLeak : kMaxLeak / (kFastMargin * kFastMargin));
 }
 
-// See tolerance_for in covariances.py. The fast path takes no vague variance, and no exact row that needs it.
+// See tolerance_for in covariances.py. The fast path takes no vague variance.
 JMMSE_INLINE Mask needs_tidying(Factor f) {
-  if (!kCareful) return has_any(f.flat);
+  if (!kCareful) return has_any(f.flat) | (f.has_exact != 0);
   Real variance = sum(0, f.L.cols, [&](int j) INLINED { return dot(f.L.column(j), f.L.column(j), j); });
   return (f.has_exact != 0) | has_any(f.flat) | has_any(f.ignored) | (variance > kVague);
 }
@@ -87,7 +87,7 @@ class Covariances : Shaped {
 
  private:
   JMMSE_INLINE void set_tolerance(Noise noise) {
-    f_.has_exact = larger(f_.has_exact, noise.has_exact);
+    if (keeps_exact_zeros(s_)) f_.has_exact = larger(f_.has_exact, noise.has_exact);
     tolerance_ = keep(needs_tidying(f_), Real(w_.limits.zero));
   }
 
@@ -115,6 +115,11 @@ class Covariances : Shaped {
       find_shares(H.column(i), [&](int j) INLINED { return magnitude(H(j, i)); });
       Mask is_open = !all_of(s_.n * kTidy, [&](int k) INLINED { return (f_.flat(k) == 0) | (shares_(k) == 0); });
       variances(i) = select(is_open, infinity(), dot(shares_, shares_));
+      if (watches_exact_rows_) {
+        Real terms = sum(0, s_.n, [&](int j) INLINED { return abs2(H(j, i)) * f_.peak(j); });
+        Mask is_residue = (totals_.has_exact != 0) & (variances(i) < Float(kLeastFastInnovation) * terms);
+        require(totals_.retry, !is_residue, kIllConditioned);
+      }
       if (s_.has(kReadingCov)) fill(shares.column(i), [&](int k, int) INLINED { return keep(!is_open, shares_(k)); });
     }
     if (s_.has(kReadingVar)) fill(w_.reading_var.at(t, s_.m), variances);
@@ -204,6 +209,9 @@ class Covariances : Shaped {
       return larger(f_.terms(i) * kLeakPerVariance, Float(1 / kFastRange)) < g.variances(i);
     };
     if (!kCareful) require(fault, all_of(s_.n, cancels_little) | (totals_.has_exact != 0), kIllConditioned);
+    // What exact rows leave may die away, from a variance that is far above the underflow.
+    auto has_room = [&](int i) INLINED { return is_in_fast_range(f_.peak(i)) | (f_.peak(i) == 0); };
+    if (watches_exact_rows_) require(fault, all_of(s_.n, has_room) | (totals_.has_exact == 0), kIllConditioned);
     if (!kCareful && kTidy) require(fault, is_clearly_flat(of_flat), kIllConditioned);
     if (s_.process_form == kDense) require(fault, is_resolved(t, g), kImpreciseCovariance);
     auto is_normal = [&](int i) INLINED {
@@ -306,8 +314,9 @@ class Covariances : Shaped {
 // Whether any step of the block may have a flat, vague or exact part, beside which residues must be zeroed.
 JMMSE_INLINE bool needs_tidying(Workspace& w, Block block) {
   Mask needs = needs_tidying(w.factor);
-  for (int t = 0; kCareful && t < block.count; ++t) {
-    needs = needs | (w.noises[t].has_exact != 0) | (sum(0, w.shape().n, w.processes[t].variances) > kVague);
+  for (int t = 0; keeps_exact_zeros(w.shape()) && t < block.count; ++t) {
+    needs = needs | (w.noises[t].has_exact != 0);
+    if (kCareful) needs = needs | (sum(0, w.shape().n, w.processes[t].variances) > kVague);
   }
   return any(needs);
 }

@@ -37,7 +37,6 @@ class Inputs : Shaped {
     f.has_exact = 0;
     w_.totals = ModelTotals();
     w_.totals.flat_left = sum(0, s_.n, [&](int j) INLINED { return keep(f.flat(j) != 0, Real(1)); });
-    w_.totals.prior_is_unresolved = dot(w_.prior.unresolved, w_.prior.unresolved);
     if (!kCareful) w_.totals.retry = w_.prior.fault + Real(steps > kMaxFastSteps);
   }
 
@@ -186,6 +185,15 @@ class Inputs : Shaped {
       has_digits = has_digits & (abs2(left) <= kMaxSdChange * abs2(spread.factor(i, i)));
     }
     fill(spread.unresolved, [&](int i, int) INLINED { return keep(!has_digits, spread.unresolved(i)); });
+    spread.is_doubtful = keep(everywhere(s_.given_single) & !has_digits & !has_one_shock_each(spread), Real(1));
+  }
+
+  JMMSE_INLINE Mask has_one_shock_each(Spread spread) {
+    return all_of(s_.n, [&](int i) INLINED {
+      Real largest = 0;
+      for (int j = 0; j <= i; ++j) largest = larger(abs2(spread.factor(i, j)), largest);
+      return largest >= (1 - kFewRoundings * w_.limits.u) * spread.variances(i);
+    });
   }
 
   JMMSE_INLINE void check(Spread spread, Mask valid, Status invalid) {

@@ -3,8 +3,14 @@
 
 JMMSE_INLINE Real with_sign_of(Real sign, Real size) { return select(sign < 0, -size, size); }
 
+constexpr unsigned kGoldenRatio = 0x9E3779B9;  // its fractional part, in 32 bits
+
 // How far rounding may move a mean, in standard deviations.
 constexpr Float kShift = kCareful ? kMaxProbe : kMaxProbe / kFastMargin;
+
+JMMSE_INLINE Mask is_unresolved(Spread spread) {
+  return !all_of(spread.unresolved.rows, [&](int i) INLINED { return spread.unresolved(i) == 0; });
+}
 
 // Which status the rounding of the rows gives, if it is too much.
 JMMSE_INLINE Real fault_of_rows(const Totals& totals) {
@@ -15,12 +21,15 @@ JMMSE_INLINE Real fault_of_rows(const Totals& totals) {
 template <bool kExact>
 JMMSE_INLINE Mask is_clearly_right(const Workspace& w, const Totals& totals, Columns reach, Columns columns,
                                    Columns variances) {
-  Real share = select(totals.has_noisy != 0, kFewRoundings * w.limits.u, kMaxProbe * w.limits.u_two_thirds);
-  share = lesser(share, w.limits.u_third * totals.exact_spread);
-  return all_of(columns.rows, [&](int i) INLINED {
+  Real few =
+      select(totals.has_noisy + totals.is_doubtful != 0, kFewRoundings * w.limits.u, kMaxProbe * w.limits.u_two_thirds);
+  Real share = lesser(few, w.limits.u_third * totals.exact_spread);
+  Real share_if_known = larger(share, lesser(few, w.limits.u_third / abs2(totals.exact_cancellation)));
+  return all_of(columns.rows, [&](int i) INLINED -> Mask {
     Mask is_small = abs2(columns(i, kOfRows)) <= kShift * kShift * variances(i);
-    return kExact ? is_small | ((w.totals.has_exact != 0) & (magnitude(columns(i, kOfRows)) <= share * reach(i)))
-                  : is_small;
+    if (!kExact) return is_small;
+    Real allowed = select(variances(i) == 0, share_if_known, share) * reach(i);
+    return is_small | ((w.totals.has_exact != 0) & (magnitude(columns(i, kOfRows)) <= allowed));
   });
 }
 
@@ -40,11 +49,12 @@ JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Colum
     rows_hold = rows_hold & ((magnitude(columns(i, kOfRows)) <= for_rows) | (sd == 0));
     Real scale_if_known = larger(magnitude(columns(i, kOfMean)), reach(i) * uncancelled);
     Mask has_digits = carried <= limits.u_third * select(sd == 0, scale_if_known, reach(i) * spread);
-    carried_holds = carried_holds & ((carried <= allowed + kept * reach(i)) | ((sd <= fades * reach(i)) & has_digits));
+    Mask has_died = (sd <= fades * reach(i)) & (totals.is_doubtful == 0);
+    carried_holds = carried_holds & ((carried <= allowed + kept * reach(i)) | (has_died & has_digits));
   }
   Real fault = 0, ill = Float(kIllConditioned);
   note(fault, !rows_hold, fault_of_rows(totals));
-  note(fault, !carried_holds, select(w.totals.prior_is_unresolved != 0, Real(kImpreciseCovariance), ill));
+  note(fault, !carried_holds, select(totals.hides_variance != 0, Real(kImpreciseCovariance), ill));
   return fault;
 }
 
@@ -72,6 +82,7 @@ class MeanRecursion : Shaped {
       if (kFirst && !s_.is_reverse() && !s_.smooth && s_.has(kMean)) fill(w_.mean.at(t, s_.n), x_);
       if (kFirst && !(kCareful && s_.smooth)) note(fault, rounding_fault<kExact>(w_, totals_, reach_, x_, g.variances));
       if (block.goes_on(t)) predict(t, fault);
+      if (block.goes_on(t) && s_.process_form == kDense) feed_hidden(w_.processes[t], block.first + t);
       if (kFirst && kCareful) note(fault, g.predict_fault);
       if (kFirst) totals_.note(block.first + t, fault);
     }
@@ -91,7 +102,7 @@ class MeanRecursion : Shaped {
     Noise noise = w_.noises[t];
     Rows rows = w_.rows[t];
     Columns given = w_.y.at(t, s_.m), ys = w_.of_rows.column(0), y_sizes = w_.of_rows.column(1), mean = x_.column(0);
-    Mask is_valid = everywhere(true), fits = is_valid, agrees = is_valid, is_sharp = is_valid;
+    Mask is_valid = everywhere(true), fits = is_valid, agrees = is_valid, is_sharp = is_valid, is_resolved = is_valid;
     auto observed = [&](int i, int = 0) INLINED { return keep(noise.observed(i) != 0, given(i)); };
     if (s_.has_dense_noise()) fill(ys, observed), fill(y_sizes, magnitudes(ys)), decorrelate(noise, ys, y_sizes);
     // See `Inherited` in means.py. The fast path takes the size of all the terms instead.
@@ -127,9 +138,8 @@ class MeanRecursion : Shaped {
       Real fed = with_sign_of(growth, rounding);
       if (kExact || !kFirst) fed = select(is_noisy, fed, kCareful ? 0 : with_sign_of(by_rows, -rounding));
       take_in(kOfRows, fed - by_rows);
-      Real error = rounding + magnitude(by_rows);
+      Real error = rounding + magnitude(by_rows), carried = kCareful ? dot(h, x_.column(kCarried)) : by_rows;
       if (kCareful) {
-        Real carried = dot(h, x_.column(kCarried));
         take_in(kCarried, with_sign_of(carried, keep(!is_noisy, -rounding)) - carried);
         error = error + magnitude(carried);
       }
@@ -138,6 +148,7 @@ class MeanRecursion : Shaped {
       add_product(totals_.chi2_of_rounding, g.precision(i) * error, error);
       Mask moves_state = is_noisy & (kCareful ? g.innovation_var(i) > abs2(noise.sd(i)) : is_noisy);
       is_sharp = is_sharp & !(moves_state & (g.precision(i) * rounding * rounding > kShift * kShift));
+      if (has_dense_covariance(s_)) is_resolved = is_resolved & !(g.precision(i) * carried * carried > kShift * kShift);
       if (kExact) totals_.has_noisy = larger(keep(is_noisy, noise.observed(i)), totals_.has_noisy);
       if (kExact && any(!is_noisy)) note_exact_row(!is_noisy, h_size, gain, terms, g.precision(i));
       if (!kCareful) continue;
@@ -147,20 +158,26 @@ class MeanRecursion : Shaped {
       Mask is_redundant = !is_noisy & (g.innovation_var(i) == 0);
       agrees = agrees & !(is_redundant & (magnitude(e) > agreement * (terms + dot(h_size, reach_))));
     }
-    for (int j = 0; kExact && j < s_.n; ++j) reach_(j) = larger(magnitude(mean(j)), reach_(j));
-    if (!kCareful || !kFirst) return keep(!is_sharp, Real(1));
+    // On the fast path the rounding of an open coordinate's mean, which may be anything, must excuse no later error.
+    for (int j = 0; kExact && j < s_.n; ++j)
+      reach_(j) =
+          larger(kCareful ? magnitude(mean(j)) : keep(is_finite(g.variances(j)), magnitude(mean(j))), reach_(j));
+    is_resolved = is_resolved | (totals_.hides_variance == 0);
+    if (!kCareful || !kFirst) return keep(!(is_sharp & is_resolved), Real(1));
     fits = fits & w_.limits.fits(totals_.chi2 + track_.totals.chi2);
     Real fault = g.update_fault;
     require(fault, is_valid, kInvalidY);
     require(fault, fits & all_of(s_.n, [&](int j) INLINED { return w_.limits.fits(mean(j)); }), kOverflow);
     require(fault, agrees, kContradictory);
     note(fault, !is_sharp, fault_of_rows(totals_));
+    require(fault, is_resolved, kImpreciseCovariance);
     return fault;
   }
 
   JMMSE_INLINE void note_exact_row(Mask is_exact, Columns h_size, Columns gain, Real terms, Real precision) {
-    if (kCareful) totals_.exact_cancellation = larger(keep(is_exact, dot_size(h_size, gain)), totals_.exact_cancellation);
-    for (int j = 0; j < s_.n; ++j) reach_(j) = larger(keep(is_exact, magnitude(gain(j)) * terms), reach_(j));
+    totals_.exact_cancellation = larger(keep(is_exact, dot_size(h_size, gain)), totals_.exact_cancellation);
+    Mask moves_reach = kCareful ? is_exact : is_exact & (precision > 0);
+    for (int j = 0; j < s_.n; ++j) reach_(j) = larger(keep(moves_reach, magnitude(gain(j)) * terms), reach_(j));
     Real spread = inverse_square_root(larger(precision * terms * terms, 1));
     Mask is_least = (spread < totals_.exact_spread) | (totals_.exact_spread == 0);
     totals_.exact_spread = select(is_exact & (precision > 0) & is_least, spread, totals_.exact_spread);
@@ -185,6 +202,19 @@ class MeanRecursion : Shaped {
       x_(j, kCarried) = x_(j, kCarried) + with_sign_of(x_(j, kCarried), rounding_(j));
       if (kCareful) reach_(j) = larger(rounding_(j) * (1 / w_.limits.u), reach_(j));
     }
+  }
+
+  // See `with_hidden` in means.py.
+  JMMSE_INLINE void feed_hidden(Spread process, int step) {
+    Mask hides = is_unresolved(process) & ((process.is_doubtful != 0) | (w_.totals.has_exact == 0));
+    if (!any(hides)) return;
+    for (int j = 0; j < s_.n; ++j) {
+      unsigned draw = unsigned(step) * s_.n + j;
+      Float share = draw * draw * kGoldenRatio >> 31 ? -kProbeOfUnresolved : kProbeOfUnresolved;
+      add_product(x_(j, kCarried), Real(share), keep(hides, process.unresolved(j)));
+    }
+    totals_.hides_variance = select(hides, 1, totals_.hides_variance);
+    totals_.is_doubtful = larger(process.is_doubtful, totals_.is_doubtful);
   }
 
   Workspace& w_;

@@ -25,11 +25,11 @@ JMMSE_INLINE constexpr bool puts_covariances(const Shape& s) {
   return s.has(kPosteriorFactor) || s.has(kLogScale) || s.has(kCov);
 }
 
-// Exact rows leave variances that are all residue in single precision. Only the filter's means and evidence do without.
-JMMSE_INLINE constexpr bool takes_exact_rows(const Shape& s) {
-  bool reads_variances = puts_covariances(s) || s.has(kVar) || s.has(kReadingVar) || s.has(kReadingCov);
-  return kCareful || !(s.smooth || reads_variances || reads_states(s));
-}
+// A gradient through the covariances is all residue in single precision where exact rows have nearly removed them.
+JMMSE_INLINE constexpr bool takes_exact_rows(const Shape& s) { return kCareful || !pulls_back_covariances(s); }
+
+// Whether a variance that exact rows remove must come out as 0. No other result minds its residue.
+JMMSE_INLINE constexpr bool keeps_exact_zeros(const Shape& s) { return kCareful || puts_covariances(s) || s.has(kVar); }
 
 // Whether the gradient in the prior's covariance takes a pass of its own: see PriorCurvature.
 JMMSE_INLINE constexpr bool sums_prior_curvature(const Shape& s) { return s.has(kSlackBar) && reads_evidence(s); }
@@ -37,6 +37,10 @@ JMMSE_INLINE constexpr bool sums_prior_curvature(const Shape& s) { return s.has(
 // Whether the pass backwards needs the links from one step's z to the next.
 JMMSE_INLINE constexpr bool is_linked(const Shape& s) {
   return s.is_reverse() ? moves_matrices(s) || reads_smoothed_states(s) : s.smooth;
+}
+
+JMMSE_INLINE constexpr bool has_dense_covariance(const Shape& s) {
+  return s.prior_form == kDense || s.process_form == kDense;
 }
 
 JMMSE_INLINE constexpr bool noise_varies(const Shape& s) { return s.varies(kNoise) || s.varies(kMask); }

@@ -69,6 +69,7 @@ class Recursion : Shaped {
       }
       clear(w_.z_bars[member].mean), clear(w_.z_bars[member].covariance);
       track.totals = Totals();
+      track.totals.hides_variance = keep(is_unresolved(w_.prior), Real(1));
       track.totals.note(0, fault);
     });
   }
@@ -156,8 +157,9 @@ class Recursion : Shaped {
     }
     if (reads_evidence(s_)) run_pass<ModelGradient>(s_, memory_, block);
     if (!s_.is_reverse()) {
-      if (kCareful && any(w_.totals.flat_left * w_.totals.has_flat > 0))
-        run_sized<OpenCovariances, kFixedSize>(s_, memory_, block);
+      if (keeps_exact_zeros(s_) &&
+          any(kCareful ? w_.totals.flat_left * w_.totals.has_flat > 0 : w_.totals.has_exact != 0))
+        run_sized<TidiedCovariances, kFixedSize>(s_, memory_, block);
       else
         run_pass<DeterminedCovariances>(s_, memory_, block);
       store_covariances(block);

@@ -2,7 +2,7 @@
 #pragma once
 
 // The smoothed covariances. `later_z` is the factor of the next step's z, given all data, and `later_flat` its flags.
-// With kTidy, some direction may stay open.
+// With kTidy, some direction may stay open. On the fast path none does, and it is for the zeros that exact rows leave.
 template <int N, bool kTidy>
 class SmoothedCovariances : Shaped {
  public:
@@ -14,12 +14,12 @@ class SmoothedCovariances : Shaped {
   JMMSE_INLINE void run(Block block) {
     fill(z_, w_.later_z);
     Columns flat{w_.later_flat.data, s_.n * kTidy, 1, s_.n};
-    Real tolerance = keep(w_.totals.flat_left > 0, Real(w_.limits.zero));
+    Real tolerance = keep(kCareful ? w_.totals.flat_left > 0 : w_.totals.has_exact != 0, Real(w_.limits.zero));
     for (int t = block.count - 1; t >= 0; --t) {
       Gains g = w_.gains[t];
       Link link = w_.links[t];
       multiply<kRightLower, kTidy>(link.G, z_, product_, tolerance);
-      fill(z_, link.E), fill(flags_, flat), fill(flat, link.E_flat);
+      fill(z_, link.E), fill(flags_, flat), kCareful ? fill(flat, link.E_flat) : clear(flat);
       triangularize(z_, flat, product_, flags_, Sweep<kTidy>(turns_, tolerance), [](int, auto&) INLINED {});
       if (kTidy) rescale<true>(z_, flat, [](int, Real) INLINED {});
       multiply<kRightLower, kTidy>(link.basis, z_, product_, tolerance);
@@ -35,12 +35,15 @@ class SmoothedCovariances : Shaped {
   // With kTidy, `flags_` holds the flat part of each variance.
   JMMSE_INLINE void check(Gains g, Link link) {
     Real fault = 0;
-    auto fits = [&](int i)
-                    INLINED { return kCareful ? w_.limits.fits(g.variances(i)) : is_in_fast_range(g.variances(i)); };
+    Mask has_exact = w_.totals.has_exact != 0;
+    auto fits = [&](int i) INLINED -> Mask {
+      if (kCareful) return w_.limits.fits(g.variances(i));
+      return (g.variances(i) < Float(kFastRange)) & (has_exact | (g.variances(i) > Float(1 / kFastRange)));
+    };
     require(fault, all_of(s_.n, fits), kOverflow);
     for (int i = 0; kTidy && i < s_.n; ++i) g.variances(i) = select(flags_(i) == 0, g.variances(i), infinity());
     require(fault, leaks_little<kTidy>(w_.totals.inflation, g, w_.limits.u), kIllConditioned);
-    if (!kCareful) require(fault, cancels_little(g, link), kIllConditioned);
+    if (!kCareful) require(fault, cancels_little(g, link) | has_exact, kIllConditioned);
     g.update_fault = fault;
   }
 
@@ -61,7 +64,7 @@ class SmoothedCovariances : Shaped {
 template <int N>
 using DeterminedCovariances = SmoothedCovariances<N, false>;
 template <int N>
-using OpenCovariances = SmoothedCovariances<N, kCareful>;
+using TidiedCovariances = SmoothedCovariances<N, true>;
 
 // The smoothed mean of one series, and as many of its probes as `z` has columns for.
 class SmoothedMean {
@@ -87,7 +90,11 @@ template <int N>
 class SmoothedMeans : Shaped {
  public:
   JMMSE_INLINE SmoothedMeans(Workspace& w, Arena& arena, int member)
-      : Shaped(w), w_(w), track_(w.tracks[member]), mean_(arena, s_.n, kTrackColumns), reach_(arena.take_columns(s_.n * kCareful)) {}
+      : Shaped(w),
+        w_(w),
+        track_(w.tracks[member]),
+        mean_(arena, s_.n, kTrackColumns),
+        reach_(arena.take_columns(s_.n * kCareful)) {}
 
   JMMSE_INLINE void run(Block block) {
     fill(mean_.z, track_.z);
@@ -98,10 +105,12 @@ class SmoothedMeans : Shaped {
       require(fault, all_of(s_.n, [&](int i) INLINED { return w_.limits.fits(mean_.x(i)); }), kOverflow);
       // See `reach_by_then` in means.py.
       fill(reach_, [&](int i, int) INLINED {
-        Real by_then = larger(magnitude(mean_.x(i)), magnitude(w_.history[t].predicted(i, kCarried)) * (1 / w_.limits.u));
+        Real by_then =
+            larger(magnitude(mean_.x(i)), magnitude(w_.history[t].predicted(i, kCarried)) * (1 / w_.limits.u));
         return select(track_.totals.has_exact != 0, track_.reach(i), lesser(by_then, track_.reach(i)));
       });
-      note(fault, rounding_fault(w_, track_.totals, reach_, mean_.x, w_.gains[t].variances));
+      note(fault,
+           rounding_fault<true>(w_, track_.totals, kCareful ? reach_ : track_.reach, mean_.x, w_.gains[t].variances));
       track_.totals.note(block.first + t, fault);
     }
     fill(track_.z, mean_.z);

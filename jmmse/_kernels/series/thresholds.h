@@ -40,7 +40,7 @@ struct Limits {
     smallest = single ? 0x1p-126 : 0x1p-1022;
     largest = single ? 0x1.fffffep126 : 0x1.fffffffffffffp1022;  // half of the type's
     faint = kFlatRoundings * u + kDoubleTwoThirds;
-    zero = kCareful ? kRankRoundings * u + kDoubleTwoThirds : faint;
+    zero = kCareful ? kRankRoundings * u + kDoubleTwoThirds : kFewRoundings * u;
   }
 
   // False for NaN.

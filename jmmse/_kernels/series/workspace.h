@@ -49,14 +49,15 @@ struct Rows {
 
 struct Spread {
   Columns factor, variances, unresolved;
-  Columns added;  // the variances that made a process noise semidefinite
-  Real& fault;
+  Columns added;              // the variances that made a process noise semidefinite
+  Real &is_doubtful, &fault;  // see `Spread` in inputs.py
 
   JMMSE_INLINE Spread(const Shape& s, Arena& a)
       : factor(a.take_columns(s.n, s.n)),
         variances(a.take_columns(s.n)),
         unresolved(a.take_columns(s.n)),
         added(a.take_columns(s.n * s.has(kAdded))),
+        is_doubtful(a.take_one<Real>()),
         fault(a.take_one<Real>()) {}
 };
 
@@ -88,9 +89,8 @@ struct Factor {
 struct ModelTotals {
   LogProduct sds;
   Real dof = 0, flat_left = 0, inflation = 0;
-  Real log_rescale = 0;         // by which `sds` is too large
-  Real flat_when_rescaled = 0;  // see `Filter` in recursion.py
-  Real prior_is_unresolved = 0;
+  Real log_rescale = 0;              // by which `sds` is too large
+  Real flat_when_rescaled = 0;       // see `Filter` in recursion.py
   Real has_exact = 0, has_flat = 0;  // up to the end of this block, and at its start
   Real retry = 0;                    // not 0 if the fast path leaves the series to the careful one
 };
@@ -149,6 +149,7 @@ struct Totals {
   Real chi2 = 0, chi2_excess = 0;  // the second is what rounding has added to the first
   Real chi2_of_rounding = 0, y_sizes = 0, term_sizes = 0;
   Real has_exact = 0, has_noisy = 0, exact_spread = 0, exact_cancellation = 1;  // see means.py
+  Real hides_variance = 0, is_doubtful = 0;
   Real status = 0, step = -1;
 
   JMMSE_INLINE void note(int t, Real fault) {

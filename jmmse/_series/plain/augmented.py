@@ -31,6 +31,7 @@ from ..._base import (
     norms,
     over_batch,
     ratio_or_zero,
+    roundoff,
     solve_adjoint,
     solve_lower,
     sum_to,
@@ -45,6 +46,8 @@ from .rotation import lower_factor
 # The small Gaussian has this share of the variance that the most telling row leaves. It must give exact rows some
 # variance, yet be too small to cancel. Either holds to within a factor of 1e8, which leaves room for the states' units.
 INNER_SHARE = 1e-4
+# The smoother subtracts covariances. If it leaves less than this many roundings of one, its derivatives have no digit.
+LEAST_SMOOTHED_ROUNDINGS = 1e4
 
 
 class State(NamedTuple):
@@ -66,7 +69,10 @@ class Whitened(NamedTuple):
 
 
 def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collection[str]) -> Results:
-    """The `wanted` results. A series that is not `ok`, and a model that serves no other, are taken as empty."""
+    """The `wanted` results. A series that is not `ok`, and a model that serves no other, are taken as empty.
+
+    With smoothed states comes `has_cancelled`, (T, 1), the steps at which they have lost their digits.
+    """
     model_ok = over_batch(sum_to(ok, (*s.model_batch, 1, 1)) > 0, s.model)
     innovation_var = jnp.where(model_ok, innovation_var, 0)
     flat = (s.at("flat") != 0) & model_ok
@@ -123,13 +129,18 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
         return results
 
     if s.options.smooth:
-        states = _smoothed(s, times, states, rows, bases, model_ok)
-        G, beta = G[None], beta[None]
+        mean, cov = _moments(_smoothed(s, times, states, rows, bases, model_ok), G[None], beta[None])
+        results["has_cancelled"] = _has_cancelled(s, diagonal(states.P), diagonal(cov))
     else:
-        G, beta = solved(grams.cumsum(0), pulls.cumsum(0), seen_counts)
-    mean, cov = _moments(states, G, beta)
+        mean, cov = _moments(states, *solved(grams.cumsum(0), pulls.cumsum(0), seen_counts))
     moments = dict(mean=mean, cov=cov, slack=cov, var=diagonal(cov))
     return results | {name: along_time(a) for name, a in moments.items()}
+
+
+def _has_cancelled(s: Series, filtered: Array, smoothed: Array) -> Array:
+    """Exact rows may rightly leave no variance, so beside them nothing counts as lost."""
+    is_lost = (filtered > 0) & (smoothed < LEAST_SMOOTHED_ROUNDINGS * roundoff(filtered.dtype) * filtered)
+    return along_time(~every(~is_lost)) & every(s.diagonal_of_noise(s.noise) != 0)
 
 
 def _least_squares(rows: Whitened, prior_root: Array) -> tuple[Array, Array]:

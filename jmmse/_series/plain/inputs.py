@@ -21,7 +21,7 @@ from ..._base import (
 from ..._solver import MAX_SD_CHANGE, RANK_ROUNDINGS, Status, first_fault, is_symmetric
 from ..problem import Series
 from .rotation import Columns, lower_factor
-from .thresholds import FLAT_ROUNDINGS
+from .thresholds import FEW_ROUNDINGS, FLAT_ROUNDINGS
 
 
 class Rows(NamedTuple):
@@ -42,6 +42,9 @@ class Spread(NamedTuple):
 
     factor: Array  # (n, n), lower triangular
     unresolved: Array  # (n, 1), see `_unresolved`
+    # Whether exact rows must heed that too. They take the matrix for singular if each state has one shock, as in an
+    # ARMA model, or in float64, which hides only standard deviations under 1e-7 of the shocks'.
+    is_doubtful: Array
     fault: Array
     added: Any = None  # (n, 1), the variances that made a process noise semidefinite
 
@@ -116,13 +119,15 @@ def process_spread(s: Series, t: Any) -> Spread:
         return spread._replace(added=None if s.added is None else s.at("added", t))
     valid = every((Q >= 0) & (jnp.inf > Q))
     fault = first_fault((~valid, Status.INVALID_PROCESS_NOISE), (~fits(s, Q), Status.OVERFLOW))
-    return Spread(diagonal_matrix(jnp.sqrt(Q)), jnp.zeros_like(Q), fault)
+    return Spread(diagonal_matrix(jnp.sqrt(Q)), jnp.zeros_like(Q), jnp.zeros_like(valid), fault)
 
 
 def _of_factor(s: Series, F: Array, was_dense: bool, invalid: Status) -> Spread:
     L, variances = lower_factor(F, zero_tolerance(s)), norms(F) ** 2
     fault = first_fault((~every(jnp.isfinite(F)), invalid), (~fits(s, variances), Status.OVERFLOW))
-    return Spread(L, _unresolved(s, L, variances) if was_dense else jnp.zeros_like(variances), fault)
+    unresolved = _unresolved(s, L, variances) if was_dense else jnp.zeros_like(variances)
+    has_one_shock_each = every((L**2).max(-1, keepdims=True) >= (1 - FEW_ROUNDINGS * s.input_roundoff) * variances)
+    return Spread(L, unresolved, s.options.single & ~every(unresolved == 0) & ~has_one_shock_each, fault)
 
 
 def _unresolved(s: Series, L: Array, variances: Array) -> Array:

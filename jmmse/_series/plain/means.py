@@ -2,8 +2,9 @@
 
 A bound that ignored how a filter forgets would refuse every long series. So two *probes* go through the same
 recursion as the mean, as columns beside it. One is fed the rounding of each noisy row. The other is fed what the
-state *carries*, and may outlive its variance: the rounding of each transition and each exact row. Every rounding gets
-the sign that makes its probe grow, so a probe is an error that could really occur, and is close to the worst.
+state *carries*, and may outlive its variance: the rounding of each transition and each exact row, and the deviation
+that a dense covariance may hide. Every rounding gets the sign that makes its probe grow, so a probe is an error that
+could really occur, and is close to the worst.
 """
 
 from typing import Any, NamedTuple
@@ -15,8 +16,10 @@ from ..._base import every, matmul, roundoff, total
 from ..._solver import Status, first_fault
 from ..problem import Series
 from .covariances import Gain, row_of
-from .inputs import Rows, decorrelated, fits, zero_tolerance
+from .inputs import Rows, Spread, decorrelated, fits, zero_tolerance
 from .thresholds import FEW_ROUNDINGS, MAX_PROBE, NEGLIGIBLE_ROUNDINGS, OFFSET_IN_H, PROBE_OF_UNRESOLVED
+
+GOLDEN_RATIO = 0x9E3779B9  # its fractional part, in 32 bits
 
 
 class Track(NamedTuple):
@@ -32,6 +35,8 @@ class Track(NamedTuple):
     has_noisy: Array
     exact_spread: Array  # the least innovation sd of an exact row, as a share of its terms: 1 at most, and 0 for none
     exact_cancellation: Array  # the largest Σ |h K| of an exact row, where Σ h K is 1
+    hides_variance: Array  # whether the second probe has been fed what a dense covariance may hide
+    is_doubtful: Array  # whether any process noise has been: see `Spread`
 
 
 class Inherited(NamedTuple):
@@ -48,7 +53,21 @@ def first_track(s: Series, unresolved: Array, zero: Array) -> Track:
     """The second probe starts at what a dense prior may hide. `zero` spans the batch."""
     mean = s.at("mean") + zero
     columns = jnp.concatenate([mean, jnp.zeros_like(mean), jnp.zeros_like(mean) + PROBE_OF_UNRESOLVED * unresolved], -1)
-    return Track(columns, jnp.abs(mean), zero, zero, zero, zero, zero != 0, zero != 0, zero, zero + 1)
+    no = zero != 0
+    return Track(
+        columns=columns,
+        reach=jnp.abs(mean),
+        chi2=zero,
+        chi2_of_rounding=zero,
+        y_sizes=zero,
+        term_sizes=zero,
+        has_exact=no,
+        has_noisy=no,
+        exact_spread=zero,
+        exact_cancellation=zero + 1,
+        hides_variance=no | ~every(unresolved == 0),
+        is_doubtful=no,
+    )
 
 
 def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Track, Array, Array]:
@@ -85,7 +104,9 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
         contradicts = observed & (variance == 0) & (jnp.abs(e) > agreement * (terms + matmul(h_size, track.reach)))
         # Where columns of H are collinear, the probe may grow in a direction that no one coordinate shows.
         is_blurred = noisy & (variance > sd**2) & (precision * rounding**2 > MAX_PROBE**2)
-        track = Track(
+        # A row that sees a variance which only rounding has made takes it away, and the probe with it.
+        sees_hidden = track.hides_variance & (precision * carried**2 > MAX_PROBE**2)
+        track = track._replace(
             columns=track.columns + K * innovations,
             reach=jnp.maximum(track.reach, jnp.where(noisy, 0, jnp.abs(K) * terms)),
             chi2=track.chi2 + precision * e * e,
@@ -97,17 +118,18 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
             exact_spread=jnp.where(~noisy & (precision > 0) & is_least, spread, track.exact_spread),
             exact_cancellation=jnp.maximum(track.exact_cancellation, jnp.where(noisy, 0, matmul(h_size, jnp.abs(K)))),
         )
-        return (track, inherited), (gain[..., s.n :, :] * innovations, contradicts, is_blurred)
+        return (track, inherited), (gain[..., s.n :, :] * innovations, contradicts, is_blurred, sees_hidden)
 
     nothing = jnp.zeros_like(y) + jnp.zeros_like(track.chi2)
     start = track, Inherited(nothing, nothing)
-    (track, _), (z_shifts, contradicts, is_blurred) = lax.scan(one_row, start, (jnp.arange(s.m), gains))
+    (track, _), (z_shifts, contradicts, is_blurred, sees_hidden) = lax.scan(one_row, start, (jnp.arange(s.m), gains))
     mean = track.columns[..., :1]
     fault = first_fault(
         (~every(jnp.isfinite(given)), Status.INVALID_Y),
         (~(fits(s, given) & fits(s, mean) & fits(s, track.chi2)), Status.OVERFLOW),
         (contradicts.any(0), Status.CONTRADICTORY),
         (is_blurred.any(0), _fault_of_rows(track)),
+        (sees_hidden.any(0), Status.IMPRECISE_COVARIANCE),
     )
     return track._replace(reach=jnp.maximum(track.reach, jnp.abs(mean))), z_shifts.sum(0), fault
 
@@ -122,13 +144,30 @@ def predict(s: Series, track: Track, A: Array, drift: Array) -> Track:
     return track._replace(columns=columns, reach=jnp.maximum(track.reach, rounding / u))
 
 
+def with_hidden(track: Track, t: Array, process: Spread, has_exact: Array) -> Track:
+    """Feeds the second probe what a dense process noise may hide. Later steps, or the smoother, may bring it out.
+
+    That is a noise, which grows as the root of the steps. So its signs are not the worst, but pseudo-random.
+    """
+    hides = ~every(process.unresolved == 0) & (process.is_doubtful | ~has_exact)
+    n = process.unresolved.shape[-2]
+    draws = t.astype(jnp.uint32) * n + jnp.arange(n, dtype=jnp.uint32)[:, None]
+    is_negative = (draws * draws * jnp.uint32(GOLDEN_RATIO)) >> 31 == 1
+    hidden = PROBE_OF_UNRESOLVED * jnp.where(hides, jnp.where(is_negative, -process.unresolved, process.unresolved), 0)
+    return track._replace(
+        columns=track.columns.at[..., 2:].add(hidden),
+        hides_variance=track.hides_variance | hides,
+        is_doubtful=track.is_doubtful | process.is_doubtful,
+    )
+
+
 def reach_by_then(s: Series, last: Track, predicted: Array, smoothed: Array) -> Array:
     """The reach of a smoothed state. A later state that is larger excuses nothing, unless exact rows determine both."""
     by_then = jnp.maximum(jnp.abs(smoothed[..., :1]), jnp.abs(predicted[..., 2:]) / s.input_roundoff)
     return jnp.where(last.has_exact, last.reach, jnp.minimum(by_then, last.reach))
 
 
-def rounding_fault(s: Series, track: Track, columns: Array, variances: Array, prior_is_unresolved: Array) -> Array:
+def rounding_fault(s: Series, track: Track, columns: Array, variances: Array) -> Array:
     """Whether the probes in `columns` are small beside these variances."""
     u, sd = s.input_roundoff, jnp.sqrt(variances)
     allowed, (size, by_rows, carried) = MAX_PROBE * sd, jnp.split(jnp.abs(columns), 3, -1)
@@ -137,16 +176,17 @@ def rounding_fault(s: Series, track: Track, columns: Array, variances: Array, pr
     # What is carried may be off by a few roundings. Once its sd has died away below the rounding of the data, a
     # coordinate need only keep a third of its digits: of the terms, or of the moves that exact rows give it.
     # If all rows are exact, no noise holds a small sd up, so it counts as dying from further off.
+    # Beside a doubtful process noise, an sd that seems to have died may be the hidden one.
     few, spread = FEW_ROUNDINGS * u, jnp.where(track.has_exact, track.exact_spread, 1)
     kept = jnp.minimum(few, u ** (1 / 3) * spread) * track.reach
-    has_died = sd <= jnp.where(track.has_noisy, few, u ** (2 / 3)) * track.reach
+    has_died = (sd <= jnp.where(track.has_noisy, few, u ** (2 / 3)) * track.reach) & ~track.is_doubtful
     # Nearly dependent exact rows magnify the terms, so a coordinate that they determine must keep digits of its own.
     scale_if_known = jnp.maximum(size, track.reach / track.exact_cancellation**2)
     has_digits = carried <= u ** (1 / 3) * jnp.where(sd == 0, scale_if_known, track.reach * spread)
     carried_holds = (carried <= allowed + kept) | (has_died & has_digits)
     return first_fault(
         (~every(rows_hold), _fault_of_rows(track)),
-        (~every(carried_holds), jnp.where(prior_is_unresolved, Status.IMPRECISE_COVARIANCE, Status.ILL_CONDITIONED)),
+        (~every(carried_holds), jnp.where(track.hides_variance, Status.IMPRECISE_COVARIANCE, Status.ILL_CONDITIONED)),
     )
 
 

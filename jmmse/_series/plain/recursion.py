@@ -72,16 +72,15 @@ def run(s: Series, wanted: Collection[str]) -> Results:
     """The `wanted` results and the status, with NaN for each series that failed."""
     prior = prior_spread(s)
     process = process_spread(s, 0) if s.process.shape[-2] == 1 else None
-    prior_is_unresolved = ~every(prior.unresolved == 0)
 
     def forwards(f: Filter, t: Array) -> tuple[Filter, Any]:
-        f, states, history = _filter_step(s, f, t, process or process_spread(s, t), prior_is_unresolved, wanted)
+        f, states, history = _filter_step(s, f, t, process or process_spread(s, t), wanted)
         return f, (states, history)
 
     last, (states, history) = lax.scan(forwards, _start(s, prior), jnp.arange(s.steps))
     verdict = last.verdict
     if history is not None:
-        verdict, smoothed = _smooth(s, last, history, prior_is_unresolved, wanted)
+        verdict, smoothed = _smooth(s, last, history, wanted)
         states |= smoothed
 
     # Roundings that alternate in sign move an innovation twice as far as the probes do.
@@ -127,7 +126,7 @@ def _start(s: Series, prior: Spread) -> Filter:
 
 
 def _filter_step(
-    s: Series, f: Filter, t: Array, process: Spread, prior_is_unresolved: Array, wanted: Collection[str]
+    s: Series, f: Filter, t: Array, process: Spread, wanted: Collection[str]
 ) -> tuple[Filter, Results, History | None]:
     smooth, rows = s.options.smooth, observed_rows(s, t)
     has_exact = f.has_exact | rows.has_exact
@@ -160,14 +159,14 @@ def _filter_step(
     if set(OF_READINGS) & set(wanted):
         states |= _readings(s, s.at("H", t), f, tolerance, wanted)
     if not smooth:
-        verdict = verdict.noting(t, means.rounding_fault(s, track, track.columns, variances, prior_is_unresolved))
+        verdict = verdict.noting(t, means.rounding_fault(s, track, track.columns, variances))
         states |= _states(s, track.columns, filtered, variances, wanted)
 
     # The last step's transition is never used, so it may hold anything.
     goes_on = t < s.steps - 1
     A = jnp.where(goes_on, s.at("transition", t), jnp.eye(s.n, dtype=s.y.dtype))
     drift = jnp.zeros((s.n, 1), s.y.dtype) if s.drift is None else jnp.where(goes_on, s.at("drift", t), 0)
-    process = jax.tree.map(lambda a: jnp.where(goes_on, a, 0), process)
+    process = jax.tree.map(lambda a: jnp.where(goes_on, a, jnp.zeros_like(a)), process)
     predicted, link = covariances.predict(s, updated, A, process, tolerance)
     invalid = first_fault((~every(jnp.isfinite(A)) | ~every(jnp.isfinite(drift)), Status.INVALID_TRANSITION))
     if process.added is not None:
@@ -177,6 +176,7 @@ def _filter_step(
             fault=first_fault((process.fault != 0, process.fault), (~is_slight, Status.INVALID_PROCESS_NOISE))
         )
     flat_left = f.flat_left - (gains.variance == jnp.inf).sum(0)
+    track = means.predict(s, track, A, drift)
     following = Filter(
         columns=predicted,
         has_exact=has_exact,
@@ -187,15 +187,13 @@ def _filter_step(
         flat_left=flat_left,
         flat_when_rescaled=jnp.maximum(f.flat_when_rescaled, jnp.where(every(~predicted.is_rescaled), 0, flat_left)),
         inflation=inflation,
-        track=means.predict(s, track, A, drift),
+        track=means.with_hidden(track, t, process, has_exact) if s.options.dense_process else track,
         verdict=verdict.noting(t, invalid, process.fault),
     )
     return following, states, History(f.track.columns, f.columns.matrix, link, z_shift, information) if smooth else None
 
 
-def _smooth(
-    s: Series, last: Filter, history: History, prior_is_unresolved: Array, wanted: Collection[str]
-) -> tuple[Verdict, Results]:
+def _smooth(s: Series, last: Filter, history: History, wanted: Collection[str]) -> tuple[Verdict, Results]:
     def backwards(later: Any, now: tuple[Array, History]) -> tuple[Any, Results]:
         (z, z_factor, inflation, verdict), (t, h) = later, now
         z, z_factor = matmul(h.link.G, z) + h.z_shift, covariances.smoothed_z(h.link, z_factor, tolerance)
@@ -208,7 +206,7 @@ def _smooth(
             (~(inflation * s.input_roundoff**2 <= MAX_LEAK), Status.ILL_CONDITIONED),
         )
         track = last.track._replace(reach=means.reach_by_then(s, last.track, h.predicted, columns))
-        rounding_fault = means.rounding_fault(s, track, columns, variances, prior_is_unresolved)
+        rounding_fault = means.rounding_fault(s, track, columns, variances)
         verdict = verdict.noting(t, model_fault, rounding_fault)
         return (z, z_factor, inflation, verdict), _states(s, columns, factor, variances, wanted)
 

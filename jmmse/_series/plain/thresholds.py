@@ -14,7 +14,7 @@ UNDERFLOW_MARGIN = 1e9
 # The most that rows may learn by their rounding, as a share of the information in a state. Its root bounds the
 # change in a standard deviation, which must be under 10%.
 MAX_LEAK = 0.01
-# What a dense prior may hide is a variance, which changes a result by its square. So its probe starts at this share.
+# What a dense covariance may hide is a variance, which changes a result by its square. So a probe is fed this share.
 PROBE_OF_UNRESOLVED = 0.4
 # This share of one rounding of a mean is no error, whatever its variance: the mean cannot even be stored so well.
 NEGLIGIBLE_ROUNDINGS = 0.0625
