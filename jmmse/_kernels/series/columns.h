@@ -85,9 +85,10 @@ JMMSE_INLINE Mask all_of(int count, F holds) {
 
 enum Triangle { kFull, kLeftLower, kRightLower };
 
-// C = A B. The zeros of a lower triangular factor must be stored. With kTidy, sums lose their residue.
+// C = A B. The zeros of a lower triangular factor must be stored. With kTidy, sums lose their residue, and `flat` has
+// the flags of B.
 template <Triangle kTriangle = kFull, bool kTidy = false, class Right>
-JMMSE_INLINE void multiply(Columns A, Right B, Columns C, Real tolerance = 0) {
+JMMSE_INLINE void multiply(Columns A, Right B, Columns C, Tolerance tolerance = {}, Columns flat = {}) {
   in_strips(0, C.rows, [&](int top, int bottom, auto strip) INLINED {
     auto tile = [&](int left, auto width) INLINED {
       constexpr int kWidth = decltype(width)::value;
@@ -103,7 +104,8 @@ JMMSE_INLINE void multiply(Columns A, Right B, Columns C, Real tolerance = 0) {
         });
       }
       unrolled<kWidth>([&](int c) INLINED {
-        (kTidy ? without_residue(totals[c], sizes[c], tolerance) : totals[c]).store(C(top, left + c));
+        (kTidy ? without_residue(totals[c], sizes[c], tolerance.of(flat(left + c) != 0)) : totals[c])
+            .store(C(top, left + c));
       });
     };
     // Two columns at a time halve the loads, unless that leaves a small triangle no zero to skip.

@@ -37,6 +37,10 @@ JMMSE_INLINE Mask needs_tidying(Factor f) {
   return (f.has_exact != 0) | has_any(f.flat) | has_any(f.ignored) | (variance > kVague);
 }
 
+JMMSE_INLINE Tolerance tolerance_where(const Workspace& w, Mask is_needed) {
+  return {keep(is_needed, Real(w.limits.residue)), w.limits.zero};
+}
+
 // On its first visit to a block it checks and adds up. On the way back it leaves what the smoother needs.
 enum Visit { kFirst, kAgain, kLinking };
 
@@ -88,18 +92,19 @@ class Covariances : Shaped {
  private:
   JMMSE_INLINE void set_tolerance(Noise noise) {
     if (keeps_exact_zeros(s_)) f_.has_exact = larger(f_.has_exact, noise.has_exact);
-    tolerance_ = keep(needs_tidying(f_), Real(w_.limits.zero));
+    tolerance_ = tolerance_where(w_, needs_tidying(f_));
   }
 
   // Sets the row's share in each column, and with kTidy the size of its terms. See `shares_of` in covariances.py.
   template <class Size>
-  JMMSE_INLINE Real find_shares(Columns h, Size size) {
+  JMMSE_INLINE Real find_shares(Columns h, Size size, Mask is_exact) {
     Real largest = 0;
     for (int k = 0; k < s_.n; ++k) {
       shares_(k) = dot(h, f_.L.column(k), k);
       if (!kTidy) continue;
       sizes_(k) = sum(k, s_.n, [&](int j) INLINED { return size(j) * magnitude(f_.L(j, k)); });
-      shares_(k) = without_residue(shares_(k), sizes_(k), tolerance_);
+      shares_(k) = without_residue(shares_(k), sizes_(k),
+                                   tolerance_.of((f_.flat(k) != 0) | (is_exact & (tolerance_.finite != 0))));
       if (any(f_.flat(k) != 0))
         largest = larger(keep(f_.flat(k) != 0, ratio_or_zero(magnitude(shares_(k)), sizes_(k))), largest);
     }
@@ -112,7 +117,7 @@ class Covariances : Shaped {
   JMMSE_INLINE void put_readings(int t, Columns H) {
     Columns shares{w_.staging, s_.n, s_.m, s_.n}, variances = w_.of_rows.column(0);
     for (int i = 0; i < s_.m; ++i) {
-      find_shares(H.column(i), [&](int j) INLINED { return magnitude(H(j, i)); });
+      find_shares(H.column(i), [&](int j) INLINED { return magnitude(H(j, i)); }, everywhere(false));
       Mask is_open = !all_of(s_.n * kTidy, [&](int k) INLINED { return (f_.flat(k) == 0) | (shares_(k) == 0); });
       variances(i) = select(is_open, infinity(), dot(shares_, shares_));
       if (watches_exact_rows_) {
@@ -133,7 +138,7 @@ class Covariances : Shaped {
     if (kVisit != kAgain) clear(g.information);
     for (int i = 0; i < s_.m; ++i) {
       Columns h = rows.h.column(i), h_size = rows.size.column(i), gain = g.gain.column(i);
-      Real faint = find_shares(h, h_size);
+      Real faint = find_shares(h, h_size, noise.sd(i) == 0);
       if (kTidy) fill(flags_, f_.flat);
       Sweep<kTidy> sweep(turns_, tolerance_);
       sweep.plan(noise.sd(i), shares_, f_.flat);
@@ -150,13 +155,17 @@ class Covariances : Shaped {
       if (kCareful || s_.has(kInnovationVar))
         g.innovation_var(i) = select(sweep.is_flat, infinity(), abs2(sweep.length) * noise.observed(i));
       for (int j = 0; kVisit != kAgain && j < s_.n; ++j) add_product(g.information(j), abs2(h_size(j)), precision);
-      if (kTidy) add(f_.ignored, [&](int j, int) INLINED { return abs2(faint * h_size(j)) * precision; });
+      if (kCareful && kTidy) {
+        Real at_most = select(noise.sd(i) == 0, precision, 1 / abs2(noise.sd(i)));
+        add(f_.ignored, [&](int j, int) INLINED { return abs2(faint * h_size(j)) * at_most; });
+      }
       if (kVisit != kFirst) continue;
       totals_.sds.multiply(kTidy ? select(sweep.length == 0, 1, sweep.length) : sweep.length);
       totals_.dof = totals_.dof + (kTidy ? keep(precision > 0, Real(1)) : noise.observed(i));
       require(fault, sweep.length < (kCareful ? infinity() : Float(kFastRange)), kOverflow);
       if (!kCareful && (kTidy || watches_exact_rows_)) require(fault, is_clear(sweep, h_size), kIllConditioned);
       if (!kTidy) continue;
+      if (!kCareful && any(sweep.is_flat)) split_variances(f_.L, f_.flat, finite_, sizes_), raise_peaks(finite_);
       totals_.flat_left = totals_.flat_left - keep(sweep.is_flat, Real(1));
       totals_.log_rescale = totals_.log_rescale + keep(sweep.is_flat, sweep.flag - 1);
       if (kCareful) require(fault, has_digits(sweep, noise.sd(i) == 0, inverse), kIllConditioned);
@@ -169,7 +178,7 @@ class Covariances : Shaped {
     Real terms = sum(0, s_.n, [&](int k) INLINED {
       return keep((shares_(k) != 0) & ((flags_(k) != 0) | !sweep.is_flat), abs2(sizes_(k)));
     });
-    Mask is_excused = (sweep.is_flat & !is_exact & everywhere(s_.smooth)) | (tolerance_ == 0);
+    Mask is_excused = (sweep.is_flat & !is_exact & everywhere(s_.smooth)) | (tolerance_.finite == 0);
     return is_excused | (terms * abs2(inverse * w_.limits.u) <= select(is_exact, w_.limits.u_two_thirds, kMaxLeak));
   }
 
@@ -205,10 +214,10 @@ class Covariances : Shaped {
     };
     require(fault, all_of(s_.n, fits), kOverflow);
     require(fault, leaks_little<kTidy>(totals_.inflation, g, s_.smooth ? kRoundoff : limits.u), kIllConditioned);
-    auto cancels_little = [&](int i) INLINED {
-      return larger(f_.terms(i) * kLeakPerVariance, Float(1 / kFastRange)) < g.variances(i);
-    };
-    if (!kCareful) require(fault, all_of(s_.n, cancels_little) | (totals_.has_exact != 0), kIllConditioned);
+    // The factor keeps the rounding of its largest variances, which a row must not take for a share.
+    Real magnification = kCareful ? Real(0) : dot(g.information, f_.peak);
+    if (!kCareful) require(fault, magnification * kLeakPerVariance <= 1, kIllConditioned);
+    if (!kCareful) require(fault, cancels_little(t, g, magnification), kIllConditioned);
     // What exact rows leave may die away, from a variance that is far above the underflow.
     auto has_room = [&](int i) INLINED { return is_in_fast_range(f_.peak(i)) | (f_.peak(i) == 0); };
     if (watches_exact_rows_) require(fault, all_of(s_.n, has_room) | (totals_.has_exact == 0), kIllConditioned);
@@ -219,6 +228,25 @@ class Covariances : Shaped {
     };
     if (kCareful) require(fault, all_of(s_.n, is_normal), kUnderflow);
     g.update_fault = fault;
+  }
+
+  // On the fast path: whether each variance is far above the rounding of its own terms, and of those that the gains
+  // hand it from the rows. The first bound takes no pass over the rows. Exact rows may leave nothing.
+  JMMSE_INLINE Mask cancels_little(int t, Gains g, Real magnification) {
+    auto holds = [&](auto terms) INLINED -> Mask {
+      return (totals_.has_exact != 0) | all_of(s_.n, [&](int i) INLINED {
+               return larger(terms(i) * kLeakPerVariance, Float(1 / kFastRange)) < g.variances(i);
+             });
+    };
+    Mask clearly = holds([&](int i) INLINED { return f_.terms(i) * (1 + magnification); });
+    if (!any(!clearly)) return clearly;
+    Columns terms = shares_;
+    fill(terms, f_.terms);
+    for (int i = 0; i < s_.m; ++i) {
+      Real of_row = sum(0, s_.n, [&](int j) INLINED { return abs2(w_.rows[t].size(j, i)) * f_.terms(j); });
+      add(terms, [&](int j, int) INLINED { return abs2(g.gain(j, i)) * of_row; });
+    }
+    return clearly | holds(terms);
   }
 
   // See `is_resolved` in covariances.py. The first bound takes no n².
@@ -267,7 +295,7 @@ class Covariances : Shaped {
   }
 
   JMMSE_INLINE void predict(Transition transition, Spread process, Gains g, Link link) {
-    transition.move_factor<kTidy>(f_.L, moved_, spare_, tolerance_);
+    transition.move_factor<kTidy>(f_.L, f_.flat, moved_, spare_, tolerance_);
     fill(f_.L, process.factor);
     if (kTidy) fill(flags_, f_.flat), clear(f_.flat);
     triangularize(f_.L, f_.flat, moved_, flags_, Sweep<kTidy>(turns_, tolerance_), [&](int j, auto& sweep) INLINED {
@@ -286,8 +314,8 @@ class Covariances : Shaped {
     note(fault, process.fault);
     for (int j = 0; kCareful && kTidy && j < s_.n; ++j)
       totals_.flat_when_rescaled = larger(totals_.flat_when_rescaled, keep(is_rescaled(f_.flat(j)), totals_.flat_left));
-    if (!kCareful) transition.move_variances(finite_, f_.terms), add(f_.terms, process.variances);
-    if (watches_exact_rows_) fill(f_.peak, [&](int i, int) INLINED { return larger(f_.terms(i), f_.peak(i)); });
+    if (!kCareful)
+      transition.move_variances(finite_, f_.terms), add(f_.terms, process.variances), raise_peaks(f_.terms);
     if (s_.process_form == kDense) fill(f_.unresolved, [&](int i, int) INLINED { return abs2(process.unresolved(i)); });
     if (s_.has(kAdded) && any(has_any(process.added))) {
       Columns predicted = shares_;
@@ -299,6 +327,10 @@ class Covariances : Shaped {
     g.predict_fault = fault;
   }
 
+  JMMSE_INLINE void raise_peaks(Columns variances) {
+    fill(f_.peak, [&](int i, int) INLINED { return larger(variances(i), f_.peak(i)); });
+  }
+
   Workspace& w_;
   Factor f_;
   Columns moved_;
@@ -307,7 +339,7 @@ class Covariances : Shaped {
   Columns shown_;   // the flags of the filtered columns, as the results have them
   Columns finite_;  // the filtered variances, without the flat columns
   ModelTotals totals_;
-  Real tolerance_ = 0;
+  Tolerance tolerance_;
   bool watches_exact_rows_;
 };
 

@@ -9,7 +9,7 @@ constexpr Float kLeastSquare = kUnderflowMargin * Float(kCareful ? 0x1p-1022 : 0
 // One rotation for each column that has a share in some lane. Where either side is flat, the lead has coefficients of
 // its own.
 struct Turns {
-  Columns cos, sin, lead_keeps, lead_takes, squares, lengths;
+  Columns cos, sin, lead_keeps, lead_takes, tolerances, squares, lengths;
   int* columns;  // to which each belongs, unless they are so few that none is skipped
 
   JMMSE_INLINE Turns(Arena& a, int count)
@@ -17,6 +17,7 @@ struct Turns {
         sin(a.take_columns(count)),
         lead_keeps(a.take_columns(count)),
         lead_takes(a.take_columns(count)),
+        tolerances(a.take_columns(count)),
         squares(a.take_columns(count)),
         lengths(a.take_columns(count + 1)),
         columns(take_integers<int>(a, count > kDenseStates ? count : 0)) {}
@@ -26,7 +27,7 @@ struct Turns {
 template <bool kTidy>
 class Sweep {
  public:
-  JMMSE_INLINE Sweep(Turns turns, Real tolerance) : t_(turns), tolerance_(tolerance) {}
+  JMMSE_INLINE Sweep(Turns turns, Tolerance tolerance) : t_(turns), tolerance_(tolerance) {}
 
   // Starts from a lead with the share `first_length` and this flag. Updates the flags of the columns.
   template <class Share>
@@ -50,6 +51,7 @@ class Sweep {
       if (!kStripIsVector) t_.lengths(turn) = square_root(square), normalize(turn);
       if (!kTidy) continue;
       t_.lead_keeps(turn) = keep(lead_counts, Real(1)), t_.lead_takes(turn) = keep(column_counts, Real(1));
+      t_.tolerances(turn) = tolerance_.of(column_is_flat & is_flat);
       Real taken = select(trades, flat(k), flag);
       flat(k) = select(trades, flag, flat(k)), flag = taken;
       is_flat = is_flat | column_is_flat;
@@ -91,13 +93,17 @@ class Sweep {
   }
 
   struct Rotation {
-    Real cos, sin, lead_keeps, lead_takes;
+    Real cos, sin, lead_keeps, lead_takes, tolerance;
     int column;
   };
 
   JMMSE_INLINE Rotation rotation(int turn) const {
     Real cos = t_.cos(turn), sin = t_.sin(turn);
-    return {cos, sin, kTidy ? t_.lead_keeps(turn) : cos, kTidy ? t_.lead_takes(turn) : sin,
+    return {cos,
+            sin,
+            kTidy ? t_.lead_keeps(turn) : cos,
+            kTidy ? t_.lead_takes(turn) : sin,
+            kTidy ? t_.tolerances(turn) : Real(0),
             skips() ? t_.columns[turn] : turn};
   }
 
@@ -114,8 +120,8 @@ class Sweep {
               auto w = strip.at(columns(top, r[i].column));
               // The product with x comes first, so that it is the one that is fused: x is what the next turn waits for.
               auto kept = x * r[i].lead_keeps, given = x * r[i].sin, taken = w * r[i].lead_takes, left = w * r[i].cos;
-              tidy(left - given, left, given).store(columns(top, r[i].column));
-              x = tidy(kept + taken, kept, taken);
+              tidy(left - given, left, given, r[i].tolerance).store(columns(top, r[i].column));
+              x = tidy(kept + taken, kept, taken, r[i].tolerance);
             });
             x.store(lead(top));
           });
@@ -124,12 +130,12 @@ class Sweep {
   }
 
   template <class T>
-  JMMSE_INLINE T tidy(T total, T a, T b) const {
-    return kTidy ? without_residue(total, magnitude(a) + magnitude(b), tolerance_) : total;
+  JMMSE_INLINE static T tidy(T total, T a, T b, Real tolerance) {
+    return kTidy ? without_residue(total, magnitude(a) + magnitude(b), tolerance) : total;
   }
 
   Turns t_;
-  Real tolerance_;
+  Tolerance tolerance_;
   int last_ = 0;  // the rotations run from the highest number down to this
 };
 
@@ -150,5 +156,5 @@ JMMSE_INLINE void triangularize(Columns L, Columns L_flat, Columns W, Columns fl
 JMMSE_OUTLINE void lower_factor(Columns W, Columns L, Turns turns, Columns flags, Real tolerance) {
   clear(L);
   clear(flags);
-  triangularize(L, Columns(), W, flags, Sweep<kCareful>(turns, tolerance), [](int, auto&) INLINED {});
+  triangularize(L, Columns(), W, flags, Sweep<kCareful>(turns, {tolerance}), [](int, auto&) INLINED {});
 }

@@ -14,15 +14,15 @@ class SmoothedCovariances : Shaped {
   JMMSE_INLINE void run(Block block) {
     fill(z_, w_.later_z);
     Columns flat{w_.later_flat.data, s_.n * kTidy, 1, s_.n};
-    Real tolerance = keep(kCareful ? w_.totals.flat_left > 0 : w_.totals.has_exact != 0, Real(w_.limits.zero));
+    Tolerance tolerance = tolerance_where(w_, kCareful ? w_.totals.flat_left > 0 : w_.totals.has_exact != 0);
     for (int t = block.count - 1; t >= 0; --t) {
       Gains g = w_.gains[t];
       Link link = w_.links[t];
-      multiply<kRightLower, kTidy>(link.G, z_, product_, tolerance);
+      multiply<kRightLower, kTidy>(link.G, z_, product_, tolerance, flat);
       fill(z_, link.E), fill(flags_, flat), kCareful ? fill(flat, link.E_flat) : clear(flat);
       triangularize(z_, flat, product_, flags_, Sweep<kTidy>(turns_, tolerance), [](int, auto&) INLINED {});
       if (kTidy) rescale<true>(z_, flat, [](int, Real) INLINED {});
-      multiply<kRightLower, kTidy>(link.basis, z_, product_, tolerance);
+      multiply<kRightLower, kTidy>(link.basis, z_, product_, tolerance, flat);
       kTidy ? split_variances(product_, flat, g.variances, flags_) : square_rows(product_, g.variances);
       check(g, link);
       // E has served, and the local memory must not escape from its registers.

@@ -11,6 +11,7 @@ constexpr Float kNegligibleRoundings = 0.0625;
 constexpr Float kOffsetInH = 8;
 constexpr Float kFlatRoundings = 32;
 constexpr Float kFewRoundings = 16;
+constexpr Float kResidueRoundings = 1024;
 
 // The careful path is the kernel in double precision. In single precision it is the fast path, which leaves to the
 // careful one every series that is beyond its error bounds.
@@ -30,6 +31,7 @@ constexpr double kMaxFastGradientError = 1e-3;
 struct Limits {
   Float u, u_two_thirds, sqrt_u, u_third, smallest, largest;
   Float zero, faint;  // see zero_tolerance and faint_tolerance in inputs.py
+  Float residue;      // see tolerance_where in covariances.py
 
   JMMSE_INLINE explicit Limits(const Shape& shape) {
     bool single = !kCareful || shape.given_single;
@@ -41,6 +43,7 @@ struct Limits {
     largest = single ? 0x1.fffffep126 : 0x1.fffffffffffffp1022;  // half of the type's
     faint = kFlatRoundings * u + kDoubleTwoThirds;
     zero = kCareful ? kRankRoundings * u + kDoubleTwoThirds : kFewRoundings * u;
+    residue = kCareful ? kResidueRoundings * kRoundoff : zero;
   }
 
   // False for NaN.
@@ -48,6 +51,14 @@ struct Limits {
 
  private:
   static constexpr double kDoubleTwoThirds = 2.3099709156724356e-11;
+};
+
+// The share of its terms under which a sum is zero, in a column of either kind.
+struct Tolerance {
+  Real finite = 0;
+  Float flat = 0;
+
+  JMMSE_INLINE Real of(Mask is_flat) const { return select(is_flat, Real(flat), finite); }
 };
 
 JMMSE_INLINE Mask is_in_fast_range(Real variance) {

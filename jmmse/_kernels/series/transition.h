@@ -17,12 +17,13 @@ struct Transition {
 
   // moved = A L, for a lower triangular L. With kTidy, sums lose their residue.
   template <bool kTidy>
-  JMMSE_INLINE void move_factor(Columns L, Columns moved, Columns spare, Real tolerance) const {
-    if (!nonzeros.are_few()) return multiply<kRightLower, kTidy>(A, L, moved, tolerance);
+  JMMSE_INLINE void move_factor(Columns L, Columns flat, Columns moved, Columns spare, Tolerance tolerance) const {
+    if (!nonzeros.are_few()) return multiply<kRightLower, kTidy>(A, L, moved, tolerance, flat);
     nonzeros.multiply<kRightLower>(A, L, moved);
     if (!kTidy) return;
     nonzeros.multiply<kRightLower>(magnitudes(A), magnitudes(L), spare);
-    fill(moved, [&](int i, int j) INLINED { return without_residue(moved(i, j), spare(i, j), tolerance); });
+    fill(moved,
+         [&](int i, int j) INLINED { return without_residue(moved(i, j), spare(i, j), tolerance.of(flat(j) != 0)); });
   }
 
   // The variances of A x, were the coordinates of x independent.

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import diagonal, diagonal_matrix, every, eye_like, matmul, norms, ratio_or_zero, stack, total
+from ..._base import diagonal, diagonal_matrix, every, eye_like, matmul, norms, ratio_or_zero, roundoff, stack, total
 from ..._gaussian import FlatPart, with_slopes
 from ..._solver import MAX_SD_CHANGE, Status, first_fault
 from ..problem import Series
@@ -20,6 +20,7 @@ from .inputs import Rows, Spread, faint_tolerance, zero_tolerance
 from .rotation import (
     Columns,
     Lead,
+    Tolerance,
     finite_columns,
     product_without_residue,
     rescaled,
@@ -27,7 +28,7 @@ from .rotation import (
     triangularize,
     without_residue,
 )
-from .thresholds import MAX_LEAK, VAGUE
+from .thresholds import MAX_LEAK, RESIDUE_ROUNDINGS, VAGUE
 
 
 class Gain(NamedTuple):
@@ -48,39 +49,42 @@ class Link(NamedTuple):
     E: Columns  # lower triangular
 
 
-def tolerance_for(s: Series, columns: Columns, has_exact: Array) -> Array:
-    """The share of its terms under which a sum is zero.
-
-    Beside what is flat, vague or exact, the residue of a zero would pass for a variance. Elsewhere it is harmless.
-    """
+def tolerance_for(s: Series, columns: Columns, has_exact: Array) -> Tolerance:
+    """Beside what is flat, vague or exact, the residue of a zero would pass for a variance. Elsewhere it is harmless."""
     is_vague = ~every(~columns.flat) | (total(jnp.square(columns.matrix)) > VAGUE)
-    return jnp.where(has_exact | is_vague, zero_tolerance(s), 0).astype(s.y.dtype)
+    return tolerance_where(s, has_exact | is_vague)
+
+
+def tolerance_where(s: Series, is_needed: Array) -> Tolerance:
+    """A finite column loses only the arithmetic's residue. What precise rows leave of it may be far under u."""
+    residue = min(RESIDUE_ROUNDINGS * roundoff(s.y.dtype), zero_tolerance(s))
+    return Tolerance(jnp.where(is_needed, residue, 0).astype(s.y.dtype), zero_tolerance(s))
 
 
 def with_z(columns: Columns) -> Columns:
     return columns._replace(matrix=stack(columns.matrix, eye_like(columns.matrix)))
 
 
-def shares_of(s: Series, H: Array, H_size: Array, columns: Columns, tolerance: Array) -> tuple[Array, ...]:
+def shares_of(s: Series, H: Array, H_size: Array, columns: Columns, tolerance: Tolerance) -> tuple[Array, ...]:
     """Each row's share in each column, and the size of its terms. A row that barely sees the flat columns sees none.
 
     Last comes the share of its terms that each row has lost by that.
     """
     sizes = matmul(H_size, jnp.abs(columns.matrix))
-    shares = without_residue(matmul(H, columns.matrix), sizes, tolerance)
+    shares = without_residue(matmul(H, columns.matrix), sizes, tolerance.of(columns.flat))
     largest = jnp.where(columns.flat, ratio_or_zero(jnp.abs(shares), sizes), 0).max(-1, keepdims=True)
     is_faint = largest <= faint_tolerance(s)
     return jnp.where(columns.flat & is_faint, 0, shares), sizes, jnp.where(is_faint, largest, 0)
 
 
-def update(s: Series, columns: Columns, rows: Rows, tolerance: Array) -> tuple[Columns, Gain]:
+def update(s: Series, columns: Columns, rows: Rows, tolerance: Tolerance) -> tuple[Columns, Gain]:
     """Take in the rows one by one."""
 
     def one_row(columns: Columns, i: Any) -> tuple[Columns, Gain]:
         h, h_size, sd, observed = (row_of(a, i) for a in (rows.H, rows.H_size, rows.sd, rows.observed))
-        shares, sizes, faint = shares_of(
-            s, h, h_size, columns._replace(matrix=columns.matrix[..., : s.n, :]), tolerance
-        )
+        # An exact row repeats earlier ones if it does so to within its rounding.
+        of_shares = tolerance._replace(finite=jnp.where(sd == 0, tolerance.flat, tolerance.finite))
+        shares, sizes, faint = shares_of(s, h, h_size, columns._replace(matrix=columns.matrix[..., : s.n, :]), of_shares)
         noise = Lead(jnp.zeros_like(columns.matrix[..., :1]), sd, jnp.zeros_like(sd))
         turned, lead = sweep(columns, shares, noise, tolerance)
         variance = jnp.where(lead.flat, jnp.inf, jnp.where(observed, lead.share**2, 0))
@@ -90,32 +94,32 @@ def update(s: Series, columns: Columns, rows: Rows, tolerance: Array) -> tuple[C
         terms = total(jnp.where((shares != 0) & (columns.flat == lead.flat), sizes**2, 0))
         allowed = jnp.where(sd == 0, s.input_roundoff ** (2 / 3), MAX_LEAK)
         has_digits = (terms * (inverse * s.input_roundoff) ** 2 <= allowed) | (lead.flat & (sd != 0) & s.options.smooth)
-        has_digits |= tolerance == 0
+        has_digits |= tolerance.finite == 0
         return turned, Gain(
             gain=lead.column * inverse,
             variance=variance,
             precision=ratio_or_zero(1.0, variance),
             log_sd=jnp.where(variance == 0, 0, jnp.log(lead.share) - jnp.where(lead.flat, lead.flag - 1, 0)),
-            ignored=(faint * h_size.mT) ** 2 * ratio_or_zero(1.0, variance),
+            ignored=(faint * h_size.mT) ** 2 * ratio_or_zero(1.0, jnp.where(sd == 0, variance, sd**2)),
             fault=first_fault((lead.share == jnp.inf, Status.OVERFLOW), (~has_digits, Status.ILL_CONDITIONED)),
         )
 
     return lax.scan(one_row, columns, jnp.arange(s.m))
 
 
-def predict(s: Series, columns: Columns, A: Array, process: Spread, tolerance: Array) -> tuple[Columns, Link]:
+def predict(s: Series, columns: Columns, A: Array, process: Spread, tolerance: Tolerance) -> tuple[Columns, Link]:
     """The factor of A L Lᵀ Aᵀ + Q, and what became of the rows of z."""
     L, z_rows = jnp.split(columns.matrix, [s.n], -2)
-    moved = columns._replace(matrix=stack(product_without_residue(A, L, tolerance), z_rows))
+    moved = columns._replace(matrix=stack(product_without_residue(A, columns._replace(matrix=L), tolerance), z_rows))
     start = finite_columns(stack(process.factor, jnp.zeros(z_rows.shape[-2:], L.dtype)))
     factor, left = triangularize(start, moved, tolerance)
     predicted, scales = rescaled(factor._replace(matrix=factor.matrix[..., : s.n, :]))
     return predicted, Link(factor.matrix[..., s.n :, :] * scales, left._replace(matrix=left.matrix[..., s.n :, :]))
 
 
-def smoothed_z(link: Link, later: Columns, tolerance: Array) -> Columns:
+def smoothed_z(link: Link, later: Columns, tolerance: Tolerance) -> Columns:
     """The factor of z given all data, from that of z⁺."""
-    moved = later._replace(matrix=product_without_residue(link.G, later.matrix, tolerance))
+    moved = later._replace(matrix=product_without_residue(link.G, later, tolerance))
     return rescaled(triangularize(link.E, moved, tolerance)[0], backwards=True)[0]
 
 
@@ -144,7 +148,7 @@ def shown(columns: Columns, ignored: Array) -> Columns:
     """The filtered factor as the results have it: a direction stays flat until the data have resolved it.
 
     The faint shares that rows have lost act as errors in H, and `ignored` is the information that those leak on each
-    coordinate. A column on which that still matters is shown as flat, with the density that it has at its centre.
+    coordinate, once later rows have left only their noise. A column on which that still matters is shown as flat, with the density that it has at its centre.
     """
     leak = (ignored * jnp.square(columns.matrix)).sum(-2, keepdims=True)
     flag = 1 - math.log(2 * math.pi) / 2

@@ -23,8 +23,8 @@ from ..._covariance import with_open
 from ..._solver import MAX_SD_CHANGE, Status, first_fault, with_a_digit
 from ..problem import OF_MODEL, OF_READINGS, Series, along_time
 from . import covariances, means
-from .inputs import Spread, fits, observed_rows, prior_flat_columns, prior_spread, process_spread, zero_tolerance
-from .rotation import Columns, product_without_residue
+from .inputs import Spread, fits, observed_rows, prior_flat_columns, prior_spread, process_spread
+from .rotation import Columns, Tolerance, product_without_residue
 from .thresholds import MAX_LEAK
 
 
@@ -198,7 +198,7 @@ def _smooth(s: Series, last: Filter, history: History, wanted: Collection[str]) 
         (z, z_factor, inflation, verdict), (t, h) = later, now
         z, z_factor = matmul(h.link.G, z) + h.z_shift, covariances.smoothed_z(h.link, z_factor, tolerance)
         columns = h.predicted + matmul(h.basis, z)
-        factor = z_factor._replace(matrix=product_without_residue(h.basis, z_factor.matrix, tolerance))
+        factor = z_factor._replace(matrix=product_without_residue(h.basis, z_factor, tolerance))
         variances = covariances.variances(factor)
         inflation += _inflation(h.information, variances)
         model_fault = first_fault(
@@ -210,7 +210,7 @@ def _smooth(s: Series, last: Filter, history: History, wanted: Collection[str]) 
         verdict = verdict.noting(t, model_fault, rounding_fault)
         return (z, z_factor, inflation, verdict), _states(s, columns, factor, variances, wanted)
 
-    tolerance = jnp.where(last.flat_left > 0, zero_tolerance(s), 0).astype(s.y.dtype)
+    tolerance = covariances.tolerance_where(s, last.flat_left > 0)
     identity = last.columns._replace(matrix=jnp.zeros_like(last.columns.matrix) + jnp.eye(s.n, dtype=s.y.dtype))
     end: Any = jnp.zeros_like(last.track.columns), identity, jnp.zeros_like(last.inflation), last.verdict
     (*_, verdict), states = lax.scan(backwards, end, (jnp.arange(s.steps), history), reverse=True)
@@ -225,7 +225,7 @@ def _inflation(information: Array, variances: Array) -> Array:
     return total(information * finite(variances))
 
 
-def _readings(s: Series, H: Array, f: Filter, tolerance: Array, wanted: Collection[str]) -> Results:
+def _readings(s: Series, H: Array, f: Filter, tolerance: Tolerance, wanted: Collection[str]) -> Results:
     factor = f.columns._replace(matrix=covariances.shares_of(s, H, jnp.abs(H), f.columns, tolerance)[0])
     variances = covariances.variances(factor)
     cov = with_open(gram(factor.matrix), variances == jnp.inf)

@@ -49,16 +49,26 @@ class Lead(NamedTuple):
         return self.flag != 0
 
 
+class Tolerance(NamedTuple):
+    """The share of its terms under which a sum is zero, in a column of either kind."""
+
+    finite: Any = 0.0
+    flat: float = 0.0
+
+    def of(self, is_flat: Array) -> Array:
+        return jnp.where(is_flat, self.flat, self.finite)
+
+
 def without_residue(total: Array, size: Array, tolerance: Any) -> Array:
     """`total`, or 0 where it is within `tolerance` of the `size` of its terms."""
     return jnp.where(jnp.abs(total) < tolerance * size, 0, total)
 
 
-def product_without_residue(a: Array, b: Array, tolerance: Any) -> Array:
-    return without_residue(matmul(a, b), matmul(jnp.abs(a), jnp.abs(b)), tolerance)
+def product_without_residue(a: Array, b: Columns, tolerance: Tolerance) -> Array:
+    return without_residue(matmul(a, b.matrix), matmul(jnp.abs(a), jnp.abs(b.matrix)), tolerance.of(b.flat))
 
 
-def sweep(columns: Columns, shares: Array, first: Lead, tolerance: Any) -> tuple[Columns, Lead]:
+def sweep(columns: Columns, shares: Array, first: Lead, tolerance: Tolerance) -> tuple[Columns, Lead]:
     """Rotate each column, from the last to the first, against the lead `first`, which takes their `shares`.
 
     The lead is at each turn the average of all that it has met, weighted by their shares. So running sums give every
@@ -78,12 +88,13 @@ def sweep(columns: Columns, shares: Array, first: Lead, tolerance: Any) -> tuple
     length = jnp.sqrt(met(jnp.square, share**2))
     lead = jnp.where(length == 0, column, met(lambda p: p * columns.matrix, share * column) / length)
     size = ratio_or_zero(met(lambda p: jnp.abs(p * columns.matrix), jnp.abs(share * column)), length)
-    lead = without_residue(lead, size, tolerance)
+    lead = without_residue(lead, size, tolerance.of(lead_is_flat))
 
     cos = jnp.where(turns, length[..., 1:] / length[..., :-1], 1)
     sin = jnp.where(turns, shares / length[..., :-1], 0)
     kept, taken = cos * columns.matrix, sin * lead[..., 1:]
-    turned = without_residue(kept - taken, jnp.abs(kept) + jnp.abs(taken), tolerance)
+    stays_flat = columns.flat & lead_is_flat[..., 1:]
+    turned = without_residue(kept - taken, jnp.abs(kept) + jnp.abs(taken), tolerance.of(stays_flat))
     # The lead trades flags with a flat column that outweighs it.
     trades = (flat_shares != 0) & (~lead_is_flat[..., 1:] | (jnp.abs(shares) > length[..., 1:]))
     flags = _last_traded(trades, columns.flags, first.flag)
@@ -112,7 +123,7 @@ def rescaled(columns: Columns, backwards: bool = False) -> tuple[Columns, Array]
     return Columns(columns.matrix * factors, columns.flags + jnp.log(factors)), factors
 
 
-def triangularize(start: Columns, columns: Columns, tolerance: Any) -> tuple[Columns, Columns]:
+def triangularize(start: Columns, columns: Columns, tolerance: Tolerance) -> tuple[Columns, Columns]:
     """The lower triangular factor of [start, columns], and what is left of the columns.
 
     `start` is lower triangular, with n columns. Rows after the first n are only carried along.
@@ -135,10 +146,10 @@ def finite_columns(matrix: Array) -> Columns:
     return Columns(matrix, jnp.zeros_like(matrix[..., :1, :]))
 
 
-def lower_factor(F: Array, tolerance: Any = 0.0) -> Array:
+def lower_factor(F: Array, tolerance: float = 0.0) -> Array:
     """The Cholesky factor of F Fᵀ, with a zero column for each zero pivot."""
     n = F.shape[-2]
-    return triangularize(finite_columns(jnp.zeros((n, n), F.dtype)), finite_columns(F), tolerance)[0].matrix
+    return triangularize(finite_columns(jnp.zeros((n, n), F.dtype)), finite_columns(F), Tolerance(tolerance))[0].matrix
 
 
 def _from_the_last(a: Array) -> Array:

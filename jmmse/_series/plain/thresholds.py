@@ -25,3 +25,5 @@ OFFSET_IN_H = 8.0
 FLAT_ROUNDINGS = 32.0
 # What a state carries may be off by this many roundings of its terms, whatever its variance.
 FEW_ROUNDINGS = 16.0
+# What the arithmetic leaves of a zero in a finite column, in its own roundings of the terms.
+RESIDUE_ROUNDINGS = 1024.0
