@@ -80,6 +80,9 @@ def _call(s: Series, given: Results, types: dict[str, Any], target: Target) -> R
     """The keys are slots."""
     args = {_native.input_slot(name): a for name in INPUTS if (a := getattr(s, name)) is not None} | given
     lengths = {slot: a.shape[-2] for slot, a in args.items()} | {slot: shape[-2] for slot, (shape, _) in types.items()}
+    varying = {slot for slot, length in lengths.items() if length != 1}
+    if s.steps == 1:  # only each step's own cotangent keeps the digits that a left-out reading needs
+        varying |= types.keys() & {"noise_bar"}
     o = s.options
     layout = _native.Layout(
         stored_single=s.y.dtype == jnp.float32,
@@ -95,7 +98,7 @@ def _call(s: Series, given: Results, types: dict[str, Any], target: Target) -> R
         smooth=o.smooth,
         process_form=Form.DENSE if o.dense_process else Form.FACTOR if o.factored_process else Form.DIAGONAL,
         process_cols=s.process.shape[-1] // s.n,
-        varying=frozenset(slot for slot, length in lengths.items() if length != 1),
+        varying=frozenset(varying),
     )
     return _native.call(layout, args, types, target)
 

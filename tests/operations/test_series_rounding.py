@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.linalg import block_diag, expm
 from series_reference import hard_series, precise
 
-from jmmse import Diagonal, Factor, Gaussian, Status, kalman_filter, kalman_smoother
+from jmmse import Diagonal, Factor, Gaussian, Status, kalman_filter, kalman_leave_one_out, kalman_smoother, posterior
 
 f32 = np.float32
 
@@ -144,6 +144,21 @@ def test_nearly_parallel_precise_rows_may_be_rounded_in_opposite_ways(implementa
     prior, noise = Gaussian(f32([0, 0]), Diagonal(f32([400, 1]))), Diagonal(f32(sd[:, None] ** 2))
     mean, std, ok = constant_state(prior, H, y, noise, implementation)
     assert ok[:5].all() and (abs(mean[ok, 1] - 1) < 0.5 * std[ok, 1]).all()
+
+
+@pytest.mark.parametrize("prior_sd, exact_rows", [(1e2, 0), (1e6, 0), (1e6, 1)])
+def test_precise_rows_on_large_columns_leave_what_posterior_leaves(implementation, prior_sd, exact_rows):
+    """The first rows shrink a coordinate by up to 1e9, and the later ones see what rounding has left in its place."""
+    rng = np.random.default_rng(8)
+    F = f32(prior_sd * rng.normal(size=(500, 3, 3)))
+    H = f32((rng.normal(size=(500, 4, 3)) + 10 ** rng.uniform(0, 3, (500, 1, 3))) * [1, 1e-3, 1e2])
+    noise = f32(np.where(np.arange(4) < exact_rows, 0, 10 ** rng.uniform(-6, 0, (500, 4))))
+    prior, y = Gaussian(np.zeros(3, f32), Factor(F)), np.zeros((500, 4))
+    _, std, ok = constant_state(prior, H[:, None], y[:, None], Diagonal(noise[:, None]), implementation)
+    wide = Gaussian(np.zeros(3), Factor(np.float64(F)))
+    post, _ = posterior(wide, np.float64(H), y, noise=Diagonal(np.float64(noise)))
+    assert ok.mean() > 0.9
+    assert_allclose(std[ok], post.std[ok], rtol=0.02)
 
 
 def test_a_dense_prior_is_singular_although_no_pivot_shows_it(implementation):
@@ -286,6 +301,19 @@ def test_the_gradient_in_a_vague_prior(implementation):
         )[1].log_evidence
 
     assert_allclose(jax.jit(jax.grad(evidence))(f32(np.log(1e12))), -1, rtol=1e-3)
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_left_out_reading_beside_far_more_precise_ones(together):
+    """Three sensors of one level: in turn, or at once with correlated noise."""
+    sd = 10 ** np.random.default_rng(9).uniform(-5, 0, (300, 3))
+    R = np.where(np.eye(3), 1, 0.9 * together) * sd[:, None] * sd[..., None]
+    steps, m = (1, 3) if together else (3, 1)
+    noise = f32(R[:, None]) if together else Diagonal(f32(sd[..., None] ** 2))
+    model = dict(noise=noise, transition=f32([[1]]), process_noise=0.0)
+    y = np.zeros((300, steps, m), f32)
+    left_out, _ = kalman_leave_one_out(Gaussian(f32([0]), 1.0), np.ones((m, 1), f32), y, **model)
+    assert_allclose(left_out.var.reshape(300, 3), 1 / np.linalg.inv(R + 1).diagonal(0, 1, 2), rtol=0.02)
 
 
 def test_a_precise_sensor_among_correlated_ones():

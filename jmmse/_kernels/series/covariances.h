@@ -231,11 +231,15 @@ class Covariances : Shaped {
   }
 
   // On the fast path: whether each variance is far above the rounding of its own terms, and of those that the gains
-  // hand it from the rows. The first bound takes no pass over the rows. Exact rows may leave nothing.
+  // hand it from the rows. The first bound takes no pass over the rows.
+  //
+  // Exact rows may leave 0. What a single row leaves is right to a few roundings of the terms, so it may die away too.
   JMMSE_INLINE Mask cancels_little(int t, Gains g, Real magnification) {
+    Mask has_exact = totals_.has_exact != 0, may_die = has_exact & everywhere(s_.m == 1 || !keeps_exact_zeros(s_));
     auto holds = [&](auto terms) INLINED -> Mask {
-      return (totals_.has_exact != 0) | all_of(s_.n, [&](int i) INLINED {
-               return larger(terms(i) * kLeakPerVariance, Float(1 / kFastRange)) < g.variances(i);
+      return may_die | all_of(s_.n, [&](int i) INLINED -> Mask {
+               Mask is_large = larger(terms(i) * kLeakPerVariance, Float(1 / kFastRange)) < g.variances(i);
+               return kTidy ? is_large | (has_exact & (g.variances(i) == 0)) : is_large;
              });
     };
     Mask clearly = holds([&](int i) INLINED { return f_.terms(i) * (1 + magnification); });
@@ -295,10 +299,11 @@ class Covariances : Shaped {
   }
 
   JMMSE_INLINE void predict(Transition transition, Spread process, Gains g, Link link) {
-    transition.move_factor<kTidy>(f_.L, f_.flat, moved_, spare_, tolerance_);
+    Tolerance tolerance = tolerance_.loosened(f_.has_exact != 0);
+    transition.move_factor<kTidy>(f_.L, f_.flat, moved_, spare_, tolerance);
     fill(f_.L, process.factor);
     if (kTidy) fill(flags_, f_.flat), clear(f_.flat);
-    triangularize(f_.L, f_.flat, moved_, flags_, Sweep<kTidy>(turns_, tolerance_), [&](int j, auto& sweep) INLINED {
+    triangularize(f_.L, f_.flat, moved_, flags_, Sweep<kTidy>(turns_, tolerance), [&](int j, auto& sweep) INLINED {
       if (kVisit == kLinking) sweep.apply_to_lower(link.G.column(j), link.E);
     });
     if (kTidy && kVisit == kLinking) fill(link.E_flat, flags_);

@@ -46,7 +46,7 @@ class ModelGradient : Shaped {
     fill(terms.process, [&](int i, int j) INLINED { return N_(i, s_.has_factored_process() ? j : i); });
     if (!kCareful && s_.has(kProcessBar)) holds_ = holds_ & resolves(w_.processes[t].variances, w_.peak_curvature);
     w_.transitions[t].pull_back_curvature(N_, product_, other_);
-    for (int j = 0; !kCareful && j < s_.n; ++j) w_.peak_curvature(j) = N_(j, j);
+    raise_peaks();
     if (!moves_matrices(s_)) return;
     Link link = w_.links[t];
     multiply(link.G, w_.response, product_);
@@ -68,12 +68,27 @@ class ModelGradient : Shaped {
       // N + hᵀv + vᵀh is the new N.
       for (int j = 0; j < s_.n; ++j) NK_(j) = precision * Float(0.5) * h(j) - NK_(j);
       fill(N_, [&](int j, int k) INLINED { return N_(j, k) + h(j) * NK_(k) + NK_(j) * h(k); });
-      for (int j = 0; !kCareful && j < s_.n; ++j) w_.peak_curvature(j) = larger(N_(j, j), w_.peak_curvature(j));
+      raise_peaks();
       if (moves_matrices(s_)) respond_to_row(i, K, h, w_.links[t], terms);
     }
     if (!s_.has_dense_noise()) return;
     undo_in_columns(w_.noises[t], terms.H);
-    if (s_.has(kNoiseBar) && !sums_decorrelated_noise(s_)) undo_on_both_sides(w_.noises[t], terms.noise);
+    if (s_.has(kNoiseBar) && !sums_decorrelated_noise(s_)) to_given_rows(w_.noises[t], terms.noise);
+  }
+
+  // On the fast path. N keeps the rounding of the largest that it has been, for several steps.
+  JMMSE_INLINE void raise_peaks() {
+    for (int j = 0; !kCareful && j < s_.n; ++j) w_.peak_curvature(j) = larger(N_(j, j), w_.peak_curvature(j));
+  }
+
+  // Π of a precise row on which later ones are regressed is the difference of far larger terms.
+  JMMSE_INLINE void to_given_rows(Noise noise, Columns Pi) {
+    Columns sizes = w_.of_rows.column(0);
+    for (int i = 0; !kCareful && i < s_.m; ++i)
+      sizes(i) = sum(i + 1, s_.m, [&](int k) INLINED { return abs2(noise.whitener(k, i)) * Pi(k, k); });
+    undo_on_both_sides(noise, Pi);
+    for (int i = 0; !kCareful && i < s_.m; ++i)
+      holds_ = holds_ & (sizes(i) * kRoundoff <= Float(kMaxFastGradientError) * Pi(i, i));
   }
 
   // The entries of Π between row i and the later ones. Row j of `slopes` is -∂λ_j/∂mean, at the mean after row i.

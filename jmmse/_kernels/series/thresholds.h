@@ -22,6 +22,8 @@ constexpr double kFastRange = 1e16;
 // Single precision cannot tell a small share from the residue of a zero. Beside a flat direction or an exact row, a
 // variance must be this share of the largest that its terms have been. A coordinate's flat part may be the second.
 constexpr double kLeastFastInnovation = 1e-6, kLeastFastFlatPart = 1e-8;
+// Single precision has no digits to spare, so it takes less for a residue, and may leave one.
+constexpr double kFastResidueRoundings = 4;
 // Without process noise the factor's errors add up, to about 1e-4 after this many steps.
 constexpr int kMaxFastSteps = 1 << 15;
 // A term of the gradient may lose this share of itself to cancellation.
@@ -43,7 +45,7 @@ struct Limits {
     largest = single ? 0x1.fffffep126 : 0x1.fffffffffffffp1022;  // half of the type's
     faint = kFlatRoundings * u + kDoubleTwoThirds;
     zero = kCareful ? kRankRoundings * u + kDoubleTwoThirds : kFewRoundings * u;
-    residue = kCareful ? kResidueRoundings * kRoundoff : zero;
+    residue = (kCareful ? kResidueRoundings : kFastResidueRoundings) * kRoundoff;
   }
 
   // False for NaN.
@@ -59,6 +61,7 @@ struct Tolerance {
   Float flat = 0;
 
   JMMSE_INLINE Real of(Mask is_flat) const { return select(is_flat, Real(flat), finite); }
+  JMMSE_INLINE Tolerance loosened(Mask is_exact) const { return {of(is_exact), flat}; }  // see rotation.py
 };
 
 JMMSE_INLINE Mask is_in_fast_range(Real variance) {

@@ -50,7 +50,7 @@ class Link(NamedTuple):
 
 
 def tolerance_for(s: Series, columns: Columns, has_exact: Array) -> Tolerance:
-    """Beside what is flat, vague or exact, the residue of a zero would pass for a variance. Elsewhere it is harmless."""
+    """Beside what is flat, vague or exact, the residue of a zero would pass for a variance."""
     is_vague = ~every(~columns.flat) | (total(jnp.square(columns.matrix)) > VAGUE)
     return tolerance_where(s, has_exact | is_vague)
 
@@ -82,9 +82,8 @@ def update(s: Series, columns: Columns, rows: Rows, tolerance: Tolerance) -> tup
 
     def one_row(columns: Columns, i: Any) -> tuple[Columns, Gain]:
         h, h_size, sd, observed = (row_of(a, i) for a in (rows.H, rows.H_size, rows.sd, rows.observed))
-        # An exact row repeats earlier ones if it does so to within its rounding.
-        of_shares = tolerance._replace(finite=jnp.where(sd == 0, tolerance.flat, tolerance.finite))
-        shares, sizes, faint = shares_of(s, h, h_size, columns._replace(matrix=columns.matrix[..., : s.n, :]), of_shares)
+        of_state = columns._replace(matrix=columns.matrix[..., : s.n, :])
+        shares, sizes, faint = shares_of(s, h, h_size, of_state, tolerance.loosened(sd == 0))
         noise = Lead(jnp.zeros_like(columns.matrix[..., :1]), sd, jnp.zeros_like(sd))
         turned, lead = sweep(columns, shares, noise, tolerance)
         variance = jnp.where(lead.flat, jnp.inf, jnp.where(observed, lead.share**2, 0))
@@ -147,8 +146,8 @@ def is_resolved(s: Series, unresolved: Array, rows: Rows, gains: Gain, variances
 def shown(columns: Columns, ignored: Array) -> Columns:
     """The filtered factor as the results have it: a direction stays flat until the data have resolved it.
 
-    The faint shares that rows have lost act as errors in H, and `ignored` is the information that those leak on each
-    coordinate, once later rows have left only their noise. A column on which that still matters is shown as flat, with the density that it has at its centre.
+    The faint shares that rows have lost act as errors in H, and `ignored` is the most information that those leak on
+    each coordinate. A column on which that still matters is shown as flat, with the density that it has at its centre.
     """
     leak = (ignored * jnp.square(columns.matrix)).sum(-2, keepdims=True)
     flag = 1 - math.log(2 * math.pi) / 2

@@ -50,7 +50,7 @@ class Spread(NamedTuple):
 
 
 def zero_tolerance(s: Series) -> float:
-    """The share of its terms that rounding the inputs leaves of a zero. The arithmetic's can grow, so it gets more room."""
+    """The share of its terms that rounded inputs leave of a zero, with room for the arithmetic's residue to grow."""
     return RANK_ROUNDINGS * s.input_roundoff + roundoff(s.y.dtype) ** (2 / 3)
 
 

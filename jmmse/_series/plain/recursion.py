@@ -167,7 +167,7 @@ def _filter_step(
     A = jnp.where(goes_on, s.at("transition", t), jnp.eye(s.n, dtype=s.y.dtype))
     drift = jnp.zeros((s.n, 1), s.y.dtype) if s.drift is None else jnp.where(goes_on, s.at("drift", t), 0)
     process = jax.tree.map(lambda a: jnp.where(goes_on, a, jnp.zeros_like(a)), process)
-    predicted, link = covariances.predict(s, updated, A, process, tolerance)
+    predicted, link = covariances.predict(s, updated, A, process, tolerance.loosened(has_exact))
     invalid = first_fault((~every(jnp.isfinite(A)) | ~every(jnp.isfinite(drift)), Status.INVALID_TRANSITION))
     if process.added is not None:
         beside_it = covariances.finite_variances(predicted) + covariances.finite_variances(filtered)

@@ -58,6 +58,10 @@ class Tolerance(NamedTuple):
     def of(self, is_flat: Array) -> Array:
         return jnp.where(is_flat, self.flat, self.finite)
 
+    def loosened(self, is_exact: Array) -> "Tolerance":
+        """Where a row, or a transition, that keeps something exact to within its own rounding is to keep it exact."""
+        return self._replace(finite=self.of(is_exact))
+
 
 def without_residue(total: Array, size: Array, tolerance: Any) -> Array:
     """`total`, or 0 where it is within `tolerance` of the `size` of its terms."""
