@@ -316,6 +316,20 @@ def test_a_left_out_reading_beside_far_more_precise_ones(together):
     assert_allclose(left_out.var.reshape(300, 3), 1 / np.linalg.inv(R + 1).diagonal(0, 1, 2), rtol=0.02)
 
 
+@pytest.mark.parametrize("offset, variance", [(3e3, 1.0), (0.0, 1e9)])
+def test_the_gradient_of_a_variance_that_the_rows_shrink_far(offset, variance):
+    """A regression on an offset column, or from a vague start. The last covariance is C = (I / P + HᵀH)⁻¹."""
+    H = f32(np.c_[np.ones(20), offset + np.random.default_rng(10).normal(size=(20, 2))])
+
+    def last_variances(P):
+        model = dict(noise=1.0, transition=np.eye(3, dtype=f32), process_noise=0.0)
+        return kalman_filter(Gaussian(np.zeros(3, f32), P), H[:, None], np.zeros((20, 1), f32), **model)[0].var[-1]
+
+    C = np.linalg.inv(np.eye(3) / variance + np.float64(H).T @ H)
+    slopes = variance * jax.jit(jax.jacrev(last_variances))(f32(variance))
+    assert_allclose(slopes / np.diag(C), np.diag(C @ C) / np.diag(C) / variance, atol=1e-3)
+
+
 def test_a_precise_sensor_among_correlated_ones():
     """The last row is regressed on the precise one with a slope of 1e6, but the state absorbs that one's rounding."""
     sd, H = np.array([1, 1e-6, 1]), np.array([[1.0, 0.3], [0.7, -1.1], [0.2, 0.9]])

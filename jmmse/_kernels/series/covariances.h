@@ -2,7 +2,11 @@
 #pragma once
 
 // On the fast path a variance must be this share of its terms', so that their rounding adds as little as a leak may.
-constexpr Float kLeakPerVariance = kRoundoff * kRoundoff * kFastMargin * kFastMargin / kMaxLeak;
+// The cotangent of a covariance is held as a matrix, not as a factor, so it has only half of the digits to lose.
+JMMSE_INLINE constexpr Float leak_per_variance(const Shape& s) {
+  if (pulls_back_covariances(s)) return kRoundoff / kMaxFastGradientError;
+  return kRoundoff * kRoundoff * kFastMargin * kFastMargin / kMaxLeak;
+}
 
 // Writes the covariance of step t. L is its lower triangular factor, and is overwritten. `flat` may be empty.
 JMMSE_OUTLINE void put_covariance(Workspace& w, int t, Columns L, Columns flat, Columns variances) {
@@ -216,7 +220,7 @@ class Covariances : Shaped {
     require(fault, leaks_little<kTidy>(totals_.inflation, g, s_.smooth ? kRoundoff : limits.u), kIllConditioned);
     // The factor keeps the rounding of its largest variances, which a row must not take for a share.
     Real magnification = kCareful ? Real(0) : dot(g.information, f_.peak);
-    if (!kCareful) require(fault, magnification * kLeakPerVariance <= 1, kIllConditioned);
+    if (!kCareful) require(fault, magnification * leak_per_variance(s_) <= 1, kIllConditioned);
     if (!kCareful) require(fault, cancels_little(t, g, magnification), kIllConditioned);
     // What exact rows leave may die away, from a variance that is far above the underflow.
     auto has_room = [&](int i) INLINED { return is_in_fast_range(f_.peak(i)) | (f_.peak(i) == 0); };
@@ -238,7 +242,7 @@ class Covariances : Shaped {
     Mask has_exact = totals_.has_exact != 0, may_die = has_exact & everywhere(s_.m == 1 || !keeps_exact_zeros(s_));
     auto holds = [&](auto terms) INLINED -> Mask {
       return may_die | all_of(s_.n, [&](int i) INLINED -> Mask {
-               Mask is_large = larger(terms(i) * kLeakPerVariance, Float(1 / kFastRange)) < g.variances(i);
+               Mask is_large = larger(terms(i) * leak_per_variance(s_), Float(1 / kFastRange)) < g.variances(i);
                return kTidy ? is_large | (has_exact & (g.variances(i) == 0)) : is_large;
              });
     };

@@ -52,7 +52,7 @@ class SmoothedCovariances : Shaped {
     square_rows(z_, z_variances_);
     return all_of(s_.n, [&](int i) INLINED {
       Real terms = sum(0, i + 1, [&](int k) INLINED { return abs2(link.basis(i, k)) * z_variances_(k); });
-      return terms * kLeakPerVariance <= g.variances(i);
+      return terms * leak_per_variance(s_) <= g.variances(i);
     });
   }
 
