@@ -1,13 +1,6 @@
 // The recursion of the covariance over one block. See covariances.py, and recursion.py for the checks.
 #pragma once
 
-// On the fast path a variance must be this share of its terms', so that their rounding adds as little as a leak may.
-// The cotangent of a covariance is held as a matrix, not as a factor, so it has only half of the digits to lose.
-JMMSE_INLINE constexpr Float leak_per_variance(const Shape& s) {
-  if (pulls_back_covariances(s)) return kRoundoff / kMaxFastGradientError;
-  return kRoundoff * kRoundoff * kFastMargin * kFastMargin / kMaxLeak;
-}
-
 // Writes the covariance of step t. L is its lower triangular factor, and is overwritten. `flat` may be empty.
 JMMSE_OUTLINE void put_covariance(Workspace& w, int t, Columns L, Columns flat, Columns variances) {
   const Shape& s = w.shape();
@@ -125,9 +118,8 @@ class Covariances : Shaped {
       Mask is_open = !all_of(s_.n * kTidy, [&](int k) INLINED { return (f_.flat(k) == 0) | (shares_(k) == 0); });
       variances(i) = select(is_open, infinity(), dot(shares_, shares_));
       if (watches_exact_rows_) {
-        Real terms = sum(0, s_.n, [&](int j) INLINED { return abs2(H(j, i)) * f_.peak(j); });
-        Mask is_residue = (totals_.has_exact != 0) & (variances(i) < Float(kLeastFastInnovation) * terms);
-        require(totals_.retry, !is_residue, kIllConditioned);
+        Mask holds = is_open | is_clear(f_, H.column(i), variances(i), everywhere(false));
+        require(totals_.retry, holds | (totals_.has_exact == 0), kIllConditioned);
       }
       if (s_.has(kReadingCov)) fill(shares.column(i), [&](int k, int) INLINED { return keep(!is_open, shares_(k)); });
     }
@@ -167,9 +159,15 @@ class Covariances : Shaped {
       totals_.sds.multiply(kTidy ? select(sweep.length == 0, 1, sweep.length) : sweep.length);
       totals_.dof = totals_.dof + (kTidy ? keep(precision > 0, Real(1)) : noise.observed(i));
       require(fault, sweep.length < (kCareful ? infinity() : Float(kFastRange)), kOverflow);
-      if (!kCareful && (kTidy || watches_exact_rows_)) require(fault, is_clear(sweep, h_size), kIllConditioned);
+      if (!kCareful && (kTidy || watches_exact_rows_)) {
+        Mask is_ordinary = (totals_.has_exact == 0) & !sweep.is_flat;
+        require(fault, is_ordinary | is_clear(f_, h_size, abs2(sweep.length), sweep.is_flat), kIllConditioned);
+      }
       if (!kTidy) continue;
-      if (!kCareful && any(sweep.is_flat)) split_variances(f_.L, f_.flat, finite_, sizes_), raise_peaks(finite_);
+      if (!kCareful && any(sweep.is_flat)) {  // only a diffuse row can raise a finite variance
+        split_variances(f_.L, f_.flat, finite_, sizes_);
+        raise_peaks(f_, [&](int j) INLINED { return keep(sweep.is_flat, finite_(j)); });
+      }
       totals_.flat_left = totals_.flat_left - keep(sweep.is_flat, Real(1));
       totals_.log_rescale = totals_.log_rescale + keep(sweep.is_flat, sweep.flag - 1);
       if (kCareful) require(fault, has_digits(sweep, noise.sd(i) == 0, inverse), kIllConditioned);
@@ -184,15 +182,6 @@ class Covariances : Shaped {
     });
     Mask is_excused = (sweep.is_flat & !is_exact & everywhere(s_.smooth)) | (tolerance_.finite == 0);
     return is_excused | (terms * abs2(inverse * w_.limits.u) <= select(is_exact, w_.limits.u_two_thirds, kMaxLeak));
-  }
-
-  // On the fast path: whether the innovation's sd is clearly no residue of a flat direction or of an exact row.
-  JMMSE_INLINE Mask is_clear(const Sweep<kTidy>& sweep, Columns h_size) {
-    Real square = abs2(sweep.length), terms = sum(0, s_.n, [&](int j) INLINED {
-                                        return abs2(h_size(j)) * select(sweep.is_flat, f_.flat_peak(j), f_.peak(j));
-                                      });
-    return ((totals_.has_exact == 0) & !sweep.is_flat) |
-           (is_in_fast_range(square) & (square >= Float(kLeastFastInnovation) * terms));
   }
 
   // With kTidy, it leaves their flat parts in `sizes_`.
@@ -218,43 +207,16 @@ class Covariances : Shaped {
     };
     require(fault, all_of(s_.n, fits), kOverflow);
     require(fault, leaks_little<kTidy>(totals_.inflation, g, s_.smooth ? kRoundoff : limits.u), kIllConditioned);
-    // The factor keeps the rounding of its largest variances, which a row must not take for a share.
-    Real magnification = kCareful ? Real(0) : dot(g.information, f_.peak);
-    if (!kCareful) require(fault, magnification * leak_per_variance(s_) <= 1, kIllConditioned);
-    if (!kCareful) require(fault, cancels_little(t, g, magnification), kIllConditioned);
-    // What exact rows leave may die away, from a variance that is far above the underflow.
-    auto has_room = [&](int i) INLINED { return is_in_fast_range(f_.peak(i)) | (f_.peak(i) == 0); };
-    if (watches_exact_rows_) require(fault, all_of(s_.n, has_room) | (totals_.has_exact == 0), kIllConditioned);
-    if (!kCareful && kTidy) require(fault, is_clearly_flat(of_flat), kIllConditioned);
+    Mask has_exact = totals_.has_exact != 0;
+    if (!kCareful) require(fault, cancels_little(s_, f_, w_.rows[t], g, has_exact, shares_), kIllConditioned);
+    if (watches_exact_rows_) require(fault, has_room_to_die(f_) | !has_exact, kIllConditioned);
+    if (!kCareful && kTidy) require(fault, is_clearly_flat(f_, of_flat), kIllConditioned);
     if (s_.process_form == kDense) require(fault, is_resolved(t, g), kImpreciseCovariance);
     auto is_normal = [&](int i) INLINED {
       return (g.variances(i) >= limits.smallest) | (g.information(i) * g.variances(i) <= kMaxSdChange);
     };
     if (kCareful) require(fault, all_of(s_.n, is_normal), kUnderflow);
     g.update_fault = fault;
-  }
-
-  // On the fast path: whether each variance is far above the rounding of its own terms, and of those that the gains
-  // hand it from the rows. The first bound takes no pass over the rows.
-  //
-  // Exact rows may leave 0. What a single row leaves is right to a few roundings of the terms, so it may die away too.
-  JMMSE_INLINE Mask cancels_little(int t, Gains g, Real magnification) {
-    Mask has_exact = totals_.has_exact != 0, may_die = has_exact & everywhere(s_.m == 1 || !keeps_exact_zeros(s_));
-    auto holds = [&](auto terms) INLINED -> Mask {
-      return may_die | all_of(s_.n, [&](int i) INLINED -> Mask {
-               Mask is_large = larger(terms(i) * leak_per_variance(s_), Float(1 / kFastRange)) < g.variances(i);
-               return kTidy ? is_large | (has_exact & (g.variances(i) == 0)) : is_large;
-             });
-    };
-    Mask clearly = holds([&](int i) INLINED { return f_.terms(i) * (1 + magnification); });
-    if (!any(!clearly)) return clearly;
-    Columns terms = shares_;
-    fill(terms, f_.terms);
-    for (int i = 0; i < s_.m; ++i) {
-      Real of_row = sum(0, s_.n, [&](int j) INLINED { return abs2(w_.rows[t].size(j, i)) * f_.terms(j); });
-      add(terms, [&](int j, int) INLINED { return abs2(g.gain(j, i)) * of_row; });
-    }
-    return clearly | holds(terms);
   }
 
   // See `is_resolved` in covariances.py. The first bound takes no n².
@@ -285,16 +247,6 @@ class Covariances : Shaped {
     return clearly | is_small(seen, left);
   }
 
-  // On the fast path: whether no flat column enters a coordinate, or has its pivot, by a residue.
-  JMMSE_INLINE Mask is_clearly_flat(Columns of_flat) {
-    return all_of(s_.n, [&](int i) INLINED {
-      f_.flat_peak(i) = larger(of_flat(i), f_.flat_peak(i));
-      Real square = select(f_.flat(i) != 0, abs2(f_.L(i, i)), of_flat(i));
-      return ((of_flat(i) == 0) & (f_.flat(i) == 0)) |
-             (is_in_fast_range(square) & (square >= Float(kLeastFastFlatPart) * f_.flat_peak(i)));
-    });
-  }
-
   JMMSE_INLINE void put_filtered(int t, Gains g) {
     // Through the workspace, or the local memory would escape from its registers.
     Columns flat{w_.later_flat.data, s_.n * kTidy, 1, s_.n};
@@ -323,8 +275,10 @@ class Covariances : Shaped {
     note(fault, process.fault);
     for (int j = 0; kCareful && kTidy && j < s_.n; ++j)
       totals_.flat_when_rescaled = larger(totals_.flat_when_rescaled, keep(is_rescaled(f_.flat(j)), totals_.flat_left));
-    if (!kCareful)
-      transition.move_variances(finite_, f_.terms), add(f_.terms, process.variances), raise_peaks(f_.terms);
+    if (!kCareful) {
+      transition.move_variances(finite_, f_.terms);
+      add(f_.terms, process.variances), raise_peaks(f_, f_.terms);
+    }
     if (s_.process_form == kDense) fill(f_.unresolved, [&](int i, int) INLINED { return abs2(process.unresolved(i)); });
     if (s_.has(kAdded) && any(has_any(process.added))) {
       Columns predicted = shares_;
@@ -334,10 +288,6 @@ class Covariances : Shaped {
       require(fault, all_of(s_.n, is_slight), kInvalidProcessNoise);
     }
     g.predict_fault = fault;
-  }
-
-  JMMSE_INLINE void raise_peaks(Columns variances) {
-    fill(f_.peak, [&](int i, int) INLINED { return larger(variances(i), f_.peak(i)); });
   }
 
   Workspace& w_;

@@ -11,6 +11,7 @@
 // clang-format off
 #include "flat.h"
 #include "inputs.h"
+#include "fast_checks.h"
 #include "covariances.h"
 #include "means.h"
 #include "smoother.h"

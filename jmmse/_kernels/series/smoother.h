@@ -97,6 +97,7 @@ class SmoothedMeans : Shaped {
         reach_(arena.take_columns(s_.n * kCareful)) {}
 
   JMMSE_INLINE void run(Block block) {
+    bool has_exact = !kCareful && w_.may_have_exact_rows();
     fill(mean_.z, track_.z);
     for (int t = block.count - 1; t >= 0; --t) {
       mean_.step_back(w_.links[t], w_.history[t]);
@@ -109,8 +110,9 @@ class SmoothedMeans : Shaped {
             larger(magnitude(mean_.x(i)), magnitude(w_.history[t].predicted(i, kCarried)) * (1 / w_.limits.u));
         return select(track_.totals.has_exact != 0, track_.reach(i), lesser(by_then, track_.reach(i)));
       });
-      note(fault,
-           rounding_fault<true>(w_, track_.totals, kCareful ? reach_ : track_.reach, mean_.x, w_.gains[t].variances));
+      Columns reach = kCareful ? reach_ : track_.reach, variances = w_.gains[t].variances;
+      note(fault, has_exact ? rounding_fault<true>(w_, track_.totals, reach, mean_.x, variances)
+                            : rounding_fault(w_, track_.totals, reach, mean_.x, variances));
       track_.totals.note(block.first + t, fault);
     }
     fill(track_.z, mean_.z);
