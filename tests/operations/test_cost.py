@@ -179,6 +179,7 @@ def test_cost_and_its_derivatives_with_complex_data_dense_noise_a_factor_and_a_m
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-9), got, want)
 
 
+@pytest.mark.slow
 def test_a_mixture_against_integration_on_a_grid():
     """A spike, two slabs, and a component of weight 0."""
     centres, variances, weights = np.array([0, -2, 1.5, 9]), np.array([0, 0.3, 2, 1]), np.array([0.3, 0.3, 0.4, 0])

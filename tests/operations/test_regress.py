@@ -69,6 +69,7 @@ def test_complex_data_with_a_prior_and_correlated_noise(implementation):
     chex.assert_trees_all_close(summary(result), conjugate(mean, P, H, y, R), rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_a_smoothness_prior_leaves_the_degrees_of_freedom_of_its_null_space():
     D, y = np.diff(np.eye(6), 2, axis=0), draw(np.random.default_rng(1), 6)
     post, info = jmmse.regress(np.eye(6), y, prior=Gaussian(np.zeros(6), Precision(D.T @ D)))

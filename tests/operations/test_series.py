@@ -154,6 +154,7 @@ def test_what_a_flat_start_leaves_open(implementation):
     "implementation, complex_",
     [("native", False), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("native", True), ("xla", False)])],
 )
+@pytest.mark.slow
 def test_a_filter_goes_on_from_a_state_that_is_still_flat(implementation, complex_):
     s = random_series(np.random.default_rng(10), 12, 4, 1, complex_, flat=(0, 1, 3))
     s.seen[:4] = [[True], [False], [True], [True]]

@@ -213,6 +213,7 @@ def test_float32_keeps_the_gradient_in_a_vague_prior():
 
 
 @pytest.mark.parametrize("smooth", [True, pytest.param(False, marks=pytest.mark.slow)])
+@slow
 def test_the_gradient_in_a_prior_that_is_flat_along_a_slant(implementation, smooth):
     """That prior is a flat start that one masked step has moved on."""
     s = random_series(np.random.default_rng(3), 7, 3, 1, flat=(0, 2))

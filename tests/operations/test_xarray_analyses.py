@@ -62,6 +62,7 @@ def test_the_band_of_a_posterior_is_gaussian():
 
 
 @pytest.mark.parametrize("store", ["zarr", "netcdf"])
+@pytest.mark.slow
 def test_a_stored_result_is_the_next_prior(store, tmp_path):
     def through_a_file(result, name):
         if store == "zarr":
@@ -91,6 +92,7 @@ def test_a_failed_pixel_is_named_once_and_then_stays_nan():
     assert_array_equal(regress(prior=result, check=False).status, [0, jmmse.Status.INVALID_PRIOR, 0])
 
 
+@pytest.mark.slow
 def test_a_band_that_the_stored_covariance_cannot_give_is_refused():
     years, y = (H * [1, 1] + [0, 6000]).astype("f4"), Y.astype("f4")
     result = regress(years, y)

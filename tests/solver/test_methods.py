@@ -155,6 +155,7 @@ def test_the_multipliers_of_a_grid_of_scales_that_each_serve_many_data(method):
 
 @pytest.mark.parametrize("signal", [1, 1e4])
 @pytest.mark.parametrize("has_failure", [False, True])
+@pytest.mark.slow
 def test_the_gradient_of_a_shared_model_at_any_signal(signal, has_failure):
     rng = np.random.default_rng(0)
     H = draw(rng, 1, 30, 3)

@@ -64,6 +64,7 @@ def test_a_map_keeps_the_digits_that_its_covariance_matrix_would_lose():
     assert_allclose(there_and_back(np.float32([1, 1e12])), [1, 1e12], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_map_has_its_derivatives_at_zero_variances_and_beside_a_failure():
     def loss(predict, A, p, q):
         mean, cov = predict(A, p, q)
@@ -106,6 +107,7 @@ def test_draws_have_the_mean_and_covariance(form):
     assert_allclose(np.einsum("sbi,sbj->bij", draws, draws) / 50_000, cov, atol=0.03 * cov.max())
 
 
+@pytest.mark.slow
 def test_draws_from_a_singular_covariance_have_a_derivative():
     def one_draw(scale):
         return Gaussian(np.zeros(2), scale * np.array([[1.0, 2], [2, 4]])).sample(jax.random.key(0))
@@ -213,6 +215,7 @@ def test_a_prediction_at_many_points_is_the_same_distribution():
     assert_allclose(rest.var[:, 0], 1 / np.linalg.inv(cov)[:, 6, 6])
 
 
+@pytest.mark.slow
 def test_a_prediction_at_a_million_points_takes_memory_linear_in_them_and_has_its_gradient():
     def loss(v, A):
         g = Gaussian(np.zeros(3), Diagonal(v)).affine(A, noise=0.5)

@@ -58,6 +58,7 @@ def arima(phi, theta, variance=1.0):
 
 
 @pytest.mark.parametrize("implementation", ["native", pytest.param("xla", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_an_arima_likelihood(implementation):
     y = np.array([1.0, 3, 2, 4, 7, 6])
     got = jax.grad(lambda model: log_likelihood(model, y, implementation))(arima(0.9, 0.9))
@@ -96,6 +97,7 @@ def check(case, real, tolerance, implementation):
 @pytest.mark.parametrize("real, tolerance", [(np.float64, 1e-8), (np.float32, 1e-2)])
 @settings(max_examples=100)
 @given(case=models())
+@pytest.mark.slow
 def test_gradients_along_chains(real, tolerance, case):
     check(case, real, tolerance, "native")
 
