@@ -60,17 +60,22 @@ JMMSE_INLINE void reduce(Columns L, Columns flat, Columns log_scale, Real tolera
   }
 }
 
+// Sets x(k) so that the row x has this share in column k of the lower triangular L, for the columns that are `wanted`.
+template <class Entry, class Share, class Wanted>
+JMMSE_INLINE void solve_for_shares(Columns L, Entry x, Share share, Wanted wanted) {
+  for (int k = L.cols - 1; k >= 0; --k) {
+    Mask solves = wanted(k);
+    if (!any(solves)) continue;
+    Real of_later = sum(k + 1, L.rows, [&](int i) INLINED { return x(i) * L(i, k); });
+    x(k) = select(solves, (share(k) - of_later) / L(k, k), x(k));
+  }
+}
+
 // Going backwards, the share of a row x in each flat column is known. Rounding leaves it a little off, and a damped
 // transition would magnify that at each step beside the column. This restores it, for the columns that are `wanted`.
 template <class Entry, class Share, class Wanted>
 JMMSE_INLINE void restore_shares(Link link, Entry x, Share share, Wanted wanted) {
-  Columns L = link.basis;
-  for (int k = L.cols - 1; k >= 0; --k) {
-    Mask restores = (link.flat(k) != 0) & wanted(k);
-    if (!any(restores)) continue;
-    Real of_later = sum(k + 1, L.rows, [&](int i) INLINED { return x(i) * L(i, k); });
-    x(k) = select(restores, (share(k) - of_later) / L(k, k), x(k));
-  }
+  solve_for_shares(link.basis, x, share, [&](int k) INLINED { return (link.flat(k) != 0) & wanted(k); });
 }
 
 // No result that the data determine depends on the predicted mean along a flat column, so x has no share in any.

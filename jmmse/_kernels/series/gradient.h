@@ -112,33 +112,6 @@ class ModelGradient : Shaped {
   Mask holds_ = everywhere(true);
 };
 
-// N at the first step, which a vague prior leaves far under the terms of the recursion above. Going forwards, it is a
-// sum of squares: each row adds (h Φ)ᵀ(h Φ) / s, where Φ is the response of the mean to the prior's.
-template <int N>
-class PriorCurvature : Shaped {
- public:
-  JMMSE_INLINE PriorCurvature(Workspace& w, Arena& arena)
-      : Shaped(w), w_(w), moved_(arena.take_columns(s_.n, s_.n)), seen_(arena.take_columns(s_.n)) {}
-
-  JMMSE_INLINE void run(Block block) {
-    Columns response = w_.prior_response;
-    if (block.first == 0) set_identity(response), clear(w_.prior_curvature);
-    for (int t = 0; t < block.count; ++t) {
-      Gains g = w_.gains[t];
-      for (int i = 0; i < s_.m; ++i) {
-        fill(seen_, inner(response, w_.rows[t].h.column(i)));
-        add(w_.prior_curvature, [&](int j, int k) INLINED { return seen_(j) * g.precision(i) * seen_(k); });
-        add(response, [&](int j, int k) INLINED { return -(g.gain(j, i) * seen_(k)); });
-      }
-      if (block.goes_on(t)) w_.transitions[t].move(response, moved_), fill(response, moved_);
-    }
-  }
-
- private:
-  Workspace& w_;
-  Columns moved_, seen_;
-};
-
 // How much the loss weighs -χ² / 2, and the rest of the log evidence.
 struct Weights {
   Real of_data, of_model;

@@ -5,8 +5,8 @@ JMMSE_INLINE constexpr bool predicts_readings(const Shape& s) {
   return s.has(kReadingMean) || s.has(kReadingVar) || s.has(kReadingCov);
 }
 
-// In reverse mode: what the loss reads, and whether it moves H, the transition or the prior's flat columns, whose
-// gradients hold the states.
+// In reverse mode: what the loss reads, and whether it moves H, the transition or the prior's columns, whose gradients
+// hold the states. The careful path takes the gradient in the prior's covariance from that in its columns.
 JMMSE_INLINE constexpr bool reads_evidence(const Shape& s) { return s.has(kLogEvidenceBar) || s.has(kChi2Bar); }
 JMMSE_INLINE constexpr bool reads_covariances(const Shape& s) { return s.has(kCovBar) || s.has(kVarBar); }
 JMMSE_INLINE constexpr bool reads_states(const Shape& s) { return s.has(kMeanBar) || reads_covariances(s); }
@@ -18,7 +18,7 @@ JMMSE_INLINE constexpr bool pulls_back_covariances(const Shape& s) {
   return reads_covariances(s) || reads_filtered_means(s);
 }
 JMMSE_INLINE constexpr bool moves_matrices(const Shape& s) {
-  return s.has(kHBar) || s.has(kTransitionBar) || s.has(kPriorBar);
+  return s.has(kHBar) || s.has(kTransitionBar) || s.has(kPriorBar) || (kCareful && s.has(kSlackBar));
 }
 
 JMMSE_INLINE constexpr bool puts_covariances(const Shape& s) {
@@ -30,9 +30,6 @@ JMMSE_INLINE constexpr bool takes_exact_rows(const Shape& s) { return kCareful |
 
 // Whether a variance that exact rows remove must come out as 0. No other result minds its residue.
 JMMSE_INLINE constexpr bool keeps_exact_zeros(const Shape& s) { return kCareful || puts_covariances(s) || s.has(kVar); }
-
-// Whether the gradient in the prior's covariance takes a pass of its own: see PriorCurvature.
-JMMSE_INLINE constexpr bool sums_prior_curvature(const Shape& s) { return s.has(kSlackBar) && reads_evidence(s); }
 
 // Whether the pass backwards needs the links from one step's z to the next.
 JMMSE_INLINE constexpr bool is_linked(const Shape& s) {

@@ -18,6 +18,7 @@
 #include "cotangents.h"
 #include "gradient.h"
 #include "states_gradient.h"
+#include "prior_gradient.h"
 // clang-format on
 
 class Recursion : Shaped {
@@ -103,7 +104,6 @@ class Recursion : Shaped {
     if (!is_final) saved_.factors[index].copy(w_.factor);
     if (reads_smoothed_states(s_)) carry_z_bars(index);
     CovariancePass<kFirst>::run(w_, memory_, block);
-    if (sums_prior_curvature(s_)) run_pass<PriorCurvature>(s_, memory_, block);
     store_gains(kInnovationVar, &Gains::innovation_var, block);
     if (is_final) store_covariances(block);
     for_each_member([&](int member) INLINED {
@@ -196,7 +196,7 @@ class Recursion : Shaped {
     for (int i = 0; i <= kDriftBar - kHBar; ++i) {
       if (bars[i].steps.stride || block.first == 0) group_.store(Slot(kHBar + i), bars[i].steps.data, block);
     }
-    if (index == 0) store_prior_bars(member, weights);
+    if (index == 0) PriorGradient(w_, member, weights).store(group_);
   }
 
   JMMSE_INLINE void pull_back_states(int index, int member) {
@@ -208,33 +208,6 @@ class Recursion : Shaped {
     }
     if (reads_smoothed_means(s_)) run_pass<SmoothedMeansGradient>(s_, memory_, block, member);
     if (pulls_back_covariances(s_)) run_pass<CovariancesGradient>(s_, memory_, block, member);
-  }
-
-  JMMSE_INLINE void store_prior_bars(int member, Weights weights) {
-    Columns r = w_.tracks[member].r, bar{w_.staging, s_.n, s_.n, s_.n};
-    StateBar of_states = w_.state_bars[member];
-    fill(bar, weights.of_covariance(r, sums_prior_curvature(s_) ? w_.prior_curvature : w_.curvature));
-    if (reads_smoothed_means(s_)) add(bar, symmetric_product(r, of_states.mean));
-    if (pulls_back_covariances(s_)) add(bar, of_states.covariance);
-    group_.store(kSlackBar, bar.data);
-    if (s_.has(kPriorBar)) store_flat_bar(w_.tracks[member], of_states, weights);
-    fill(bar.column(0), [&](int i, int) INLINED { return weights.of_data * r(i); });
-    if (s_.has(kMeanBar)) add(bar.column(0), of_states.mean);
-    group_.store(kPriorMeanBar, bar.data);
-    if (!kCareful && s_.has(kSlackBar)) {
-      require(w_.totals.retry, resolves(w_.prior.variances, w_.peak_curvature), kIllConditioned);
-    }
-  }
-
-  // The first state is its mean plus the prior's columns times z, so their cotangent is that of a transition from z.
-  JMMSE_INLINE void store_flat_bar(Track track, StateBar of_states, Weights weights) {
-    Columns bar{w_.staging, s_.n, s_.n, s_.n}, r = track.r, z = track.z;
-    fill(bar,
-         [&](int j, int i) INLINED { return weights.of_data * r(i) * z(j) + weights.of_model * w_.response(j, i); });
-    if (reads_smoothed_means(s_))
-      add(bar, [&](int j, int i) INLINED { return of_states.mean(i) * z(j) + r(i) * of_states.z_mean(j); });
-    if (pulls_back_covariances(s_)) add(bar, [&](int j, int i) INLINED { return 2 * of_states.z_cross(j, i); });
-    group_.store(kPriorBar, bar.data);
   }
 
   JMMSE_OUTLINE void store_gains(Slot slot, Columns Gains::* field, Block block) {

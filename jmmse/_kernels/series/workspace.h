@@ -254,7 +254,6 @@ struct Workspace : Shaped {
   Factor factor;
   Spread prior;
   Columns later_z, later_flat, curvature, peak_curvature, response;  // going backwards: see smoother.h and gradient.h
-  Columns prior_response, prior_curvature;                           // of PriorCurvature
   Real* scratch;
   Records<Transition> transitions;
   Records<Spread> processes;
@@ -286,8 +285,6 @@ struct Workspace : Shaped {
         curvature(arena.take_columns(s.n, s.n)),
         peak_curvature(arena.take_columns(s.n)),
         response(arena.take_columns(s.n, s.n)),
-        prior_response(arena.take_columns(s.n, s.n * sums_prior_curvature(s))),
-        prior_curvature(arena.take_columns(s.n, s.n * sums_prior_curvature(s))),
         scratch(arena.reserve(Scratch<0>::size(s.n) + factoring_size(s))),
         transitions(s, arena, copies(s, s.varies(kTransition))),
         processes(s, arena, copies(s, s.varies(kProcess))),
