@@ -13,6 +13,7 @@ SLOTS = (
     *("innovation_var", "log_evidence", "chi2", "dof"),
     *("gain", "multiplier", "precision", "status", "step"),
     *("mean_bar", "posterior_factor_bar", "posterior_slack_bar", "cov_bar", "var_bar", "log_evidence_bar", "chi2_bar"),
+    *("reading_mean_bar", "reading_cov_bar", "reading_var_bar"),
     *("prior_mean_bar", "prior_bar", "slack_bar", "H_bar", "y_bar", "noise_bar"),
     *("transition_bar", "process_bar", "drift_bar", "reverse_status"),
     *("information", "weights", "predicted", "projection", "basis", "lengths"),

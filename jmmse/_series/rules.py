@@ -28,8 +28,7 @@ from .problem import DATA, DIFFERENTIABLE, OF_MODEL, OF_READINGS, OF_STATES, Ser
 
 # The results that have derivatives. The log normalizer, which only `pull_back` has, is the log evidence plus χ² / 2.
 OF_EVIDENCE = frozenset({"log_evidence", "chi2", "log_normalizer"})
-PULLED_BACK_IN_KERNEL = OF_EVIDENCE | {"mean", "slack", "cov", "var"}
-MOVING = PULLED_BACK_IN_KERNEL | set(OF_READINGS)
+MOVING = OF_EVIDENCE | {"mean", "slack", "cov", "var", *OF_READINGS}
 
 
 def run(s: Series, names: Collection[str]) -> Results:
@@ -118,7 +117,7 @@ def _of_inputs(s: Series, failed: Results, shapes: dict[str, Any], outputs: Outp
 
 def _lower_cotangent(args: Any, outputs: Outputs, target: Target, given: Outputs) -> Results:
     def lower(target: Target) -> Results:
-        if {o.name for o in given} <= PULLED_BACK_IN_KERNEL and native.takes(args[0], target):
+        if native.takes(args[0], target):
             return _Cotangents(given, target)(args, outputs)
         return _Cotangents(given)(_widest(args, target), outputs)
 

@@ -212,8 +212,9 @@ def test_float32_keeps_the_gradient_in_a_vague_prior():
     assert_allclose(jax.vmap(jax.grad(evidence))(np.log(np.float32([1e4, 1e6, 1e8]))), -1, atol=2e-3)
 
 
+@pytest.mark.parametrize("mode", [jax.grad, pytest.param(jax.jacfwd, marks=slow)])
 @pytest.mark.parametrize("run", [kalman_filter, kalman_smoother])
-def test_the_gradient_of_states_in_a_very_vague_prior(run):
+def test_the_gradient_of_states_in_a_very_vague_prior(run, mode):
     """A line is read once a step. Until the second reading its slope has the prior's variance, and then forgets it."""
     y, model = np.array([[3.0], [5.0], [6.0], [9.0]]), dict(transition=[[1, 0.7], [0, 0.9]], process_noise=0.1)
 
@@ -221,7 +222,7 @@ def test_the_gradient_of_states_in_a_very_vague_prior(run):
         states, _ = run(Gaussian(np.zeros(2), Diagonal(jnp.exp(log_variances))), [[1.3, 0.0]], y, noise=0.6, **model)
         return jnp.log(states.var).sum() + states.mean.sum()
 
-    slopes = jax.jit(jax.vmap(jax.grad(loss)))(np.log([[1e12, 1e13], [1e18, 1e16], [1e20, 1e20]]))
+    slopes = jax.jit(jax.vmap(mode(loss)))(np.log([[1e12, 1e13], [1e18, 1e16], [1e20, 1e20]]))
     assert_allclose(slopes, [[0, run is kalman_filter]] * 3, atol=1e-4)
 
 

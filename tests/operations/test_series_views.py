@@ -73,24 +73,56 @@ def test_left_out_readings(implementation, complex_):
         assert_allclose([found.mean[where], found.var[where]], want, atol=1e-8)
 
 
-@slow
-@pytest.mark.parametrize("view", [kalman_predict, kalman_leave_one_out])
-def test_their_gradients(view):
+@pytest.mark.parametrize(
+    "view, implementation",
+    [
+        (kalman_predict, "native"),
+        pytest.param(kalman_predict, "xla", marks=slow),
+        pytest.param(kalman_leave_one_out, "native", marks=slow),
+    ],
+)
+def test_their_gradients(view, implementation):
     series = example()
 
     def ours(numbers):
-        found = series._replace(**numbers).run(view)[0]
-        return found.mean[2, 1] + found.var[2, 1]
+        found = series._replace(**numbers).run(view, implementation=implementation)[0]
+        return found.mean[2, 1] + found.var[2, 1] + found.cov[2, 0, 1]
 
     def reference(numbers):
         if view is kalman_leave_one_out:
             return sum(left_out(series._replace(**numbers), 2, 1))
         mean, cov = predicted(series._replace(**numbers), 2)
-        return mean[1] + cov[1, 1]
+        return mean[1] + cov[1, 1] + cov[0, 1]
 
     got, want = (jax.jit(jax.grad(f))(series.numbers) for f in (ours, reference))
     want["R"] = (want["R"] + want["R"].mT) / 2
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-6), got, want)
+
+
+@pytest.mark.parametrize("real", [np.float32, np.float64])
+def test_the_gradient_of_predictions_is_that_of_the_evidence(real):
+    """The series share a model, start flat, and have NaN in H where they are masked."""
+    rng = np.random.default_rng(2)
+    y, seen = rng.normal(size=(9, 40, 1)).cumsum(1).astype(real), np.arange(40)[:, None] % 7 != 3
+    counts = seen & (np.arange(40)[:, None] >= 2)
+    start = dict(H=np.where(seen[..., None], [[1, 0.3]], np.nan), A=[[1, 1], [0, 0.8]], q=0.2, r=0.5, drift=[0.1, 0])
+
+    def run(view, p, y):
+        model = dict(noise=p["r"], transition=p["A"], process_noise=p["q"], drift=p["drift"], mask=seen[: y.shape[1]])
+        return view(Gaussian(np.zeros(2, real), np.inf), p["H"][: y.shape[1]], y, **model)
+
+    def of_predictions(p):
+        readings = run(kalman_predict, p, y)[0]
+        mean, var = jnp.where(counts, readings.mean, y), jnp.where(counts, readings.var, 1)
+        return -((y - mean) ** 2 / var + jnp.log(var)).sum() / 2
+
+    def of_evidence(p):
+        whole, diffuse = (run(jmmse.kalman_filter, p, part)[1].log_evidence.sum() for part in (y, y[:, :2]))
+        return whole - diffuse
+
+    start = {name: np.asarray(a, real) for name, a in start.items()}
+    got, want = (jax.jit(jax.grad(f))(start) for f in (of_predictions, of_evidence))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e3 * np.finfo(real).eps * abs(b).max()), got, want)
 
 
 @given(st.integers(0, 2**32 - 1))

@@ -25,6 +25,8 @@ JMMSE_INLINE int entries_of(const Shape& s, Slot slot) {
     case kInnovationVar:
     case kReadingMean:
     case kReadingVar:
+    case kReadingMeanBar:
+    case kReadingVarBar:
       return s.m;
     case kTransition:
     case kTransitionBar:
@@ -41,6 +43,7 @@ JMMSE_INLINE int entries_of(const Shape& s, Slot slot) {
     case kNoiseBar:
       return s.has_dense_noise() ? s.m * s.m : s.m;
     case kReadingCov:
+    case kReadingCovBar:
       return s.m * s.m;
     case kPrior:
       return s.n * s.prior_cols;

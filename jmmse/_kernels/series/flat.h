@@ -60,6 +60,14 @@ JMMSE_INLINE void reduce(Columns L, Columns flat, Columns log_scale, Real tolera
   }
 }
 
+// Whether a row has more than this share of its terms in some flat column.
+JMMSE_INLINE Mask sees_flat_column(Link link, Columns h, Float share) {
+  return !all_of(h.rows, [&](int k) INLINED {
+    Real terms = sum(k, h.rows, [&](int j) INLINED { return magnitude(h(j) * link.basis(j, k)); });
+    return (link.flat(k) == 0) | (magnitude(dot(h, link.basis.column(k), k)) <= share * terms);
+  });
+}
+
 // Sets x(k) so that the row x has this share in column k of the lower triangular L, for the columns that are `wanted`.
 template <class Entry, class Share, class Wanted>
 JMMSE_INLINE void solve_for_shares(Columns L, Entry x, Share share, Wanted wanted) {

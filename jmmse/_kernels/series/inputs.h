@@ -119,7 +119,9 @@ class Inputs : Shaped {
 
   JMMSE_INLINE void prepare(Columns H, Noise noise, Rows rows) {
     Real total = 0;
-    fill(rows.given, H);
+    // What a mask hides may be NaN. So is that reading then, but it must spoil no gradient.
+    fill(rows.given,
+         [&](int j, int i) INLINED { return s_.is_reverse() ? keep(is_finite(H(j, i)), H(j, i)) : H(j, i); });
     for (int i = 0; i < s_.m; ++i) {
       Mask observed = noise.observed(i) != 0;
       for (int j = 0; j < s_.n; ++j) {

@@ -1,24 +1,32 @@
 // Which passes a call needs, from the arrays that it has.
 #pragma once
 
-JMMSE_INLINE constexpr bool predicts_readings(const Shape& s) {
-  return s.has(kReadingMean) || s.has(kReadingVar) || s.has(kReadingCov);
-}
-
-// In reverse mode: what the loss reads, and whether it moves H, the transition or the prior's columns, whose gradients
-// hold the states. The careful path takes the gradient in the prior's covariance from that in its columns.
+// In reverse mode, what the loss reads. A predicted reading counts as a filtered state.
 JMMSE_INLINE constexpr bool reads_evidence(const Shape& s) { return s.has(kLogEvidenceBar) || s.has(kChi2Bar); }
-JMMSE_INLINE constexpr bool reads_covariances(const Shape& s) { return s.has(kCovBar) || s.has(kVarBar); }
-JMMSE_INLINE constexpr bool reads_states(const Shape& s) { return s.has(kMeanBar) || reads_covariances(s); }
-JMMSE_INLINE constexpr bool reads_smoothed_means(const Shape& s) { return s.smooth && s.has(kMeanBar); }
-JMMSE_INLINE constexpr bool reads_filtered_means(const Shape& s) { return !s.smooth && s.has(kMeanBar); }
+JMMSE_INLINE constexpr bool reads_readings(const Shape& s) {
+  return s.has(kReadingMeanBar) || s.has(kReadingVarBar) || s.has(kReadingCovBar);
+}
+JMMSE_INLINE constexpr bool reads_means(const Shape& s) { return s.has(kMeanBar) || s.has(kReadingMeanBar); }
+JMMSE_INLINE constexpr bool reads_covariances(const Shape& s) {
+  return s.has(kCovBar) || s.has(kVarBar) || s.has(kReadingCovBar) || s.has(kReadingVarBar);
+}
+JMMSE_INLINE constexpr bool reads_states(const Shape& s) { return reads_means(s) || reads_covariances(s); }
+JMMSE_INLINE constexpr bool reads_smoothed_means(const Shape& s) { return s.smooth && reads_means(s); }
+JMMSE_INLINE constexpr bool reads_filtered_means(const Shape& s) { return !s.smooth && reads_means(s); }
 JMMSE_INLINE constexpr bool reads_smoothed_states(const Shape& s) { return s.smooth && reads_states(s); }
 // A filtered mean has no shorter way back than through the covariances.
 JMMSE_INLINE constexpr bool pulls_back_covariances(const Shape& s) {
   return reads_covariances(s) || reads_filtered_means(s);
 }
+
+// Whether it moves H, the transition or the prior's columns, whose gradients hold the states. The careful path takes
+// the gradient in the prior's covariance from that in its columns.
 JMMSE_INLINE constexpr bool moves_matrices(const Shape& s) {
   return s.has(kHBar) || s.has(kTransitionBar) || s.has(kPriorBar) || (kCareful && s.has(kSlackBar));
+}
+
+JMMSE_INLINE constexpr bool predicts_readings(const Shape& s) {
+  return s.has(kReadingMean) || s.has(kReadingVar) || s.has(kReadingCov) || reads_readings(s);
 }
 
 JMMSE_INLINE constexpr bool puts_covariances(const Shape& s) {

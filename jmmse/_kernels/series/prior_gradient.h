@@ -16,7 +16,7 @@ class PriorGradient : Shaped {
     if (s_.has(kSlackBar)) of_covariance(bar, columns_bar);
     group.store(kSlackBar, bar.data);
     fill(bar.column(0), [&](int i, int) INLINED { return k_.of_data * r_(i); });
-    if (s_.has(kMeanBar)) add(bar.column(0), states_.mean);
+    if (reads_means(s_)) add(bar.column(0), states_.mean);
     group.store(kPriorMeanBar, bar.data);
   }
 

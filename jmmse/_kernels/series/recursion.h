@@ -84,9 +84,12 @@ class Recursion : Shaped {
   }
 
   JMMSE_INLINE void load_state_bars(Block block) {
-    if (s_.has(kMeanBar)) group_.load(kMeanBar, w_.mean_bar.steps.data, block);
-    if (s_.has(kVarBar)) group_.load(kVarBar, w_.var_bar.steps.data, block);
-    if (s_.has(kCovBar)) group_.load(kCovBar, w_.cov_bar.steps.data, block);
+    auto load = [&](Slot slot, Timeline bar) INLINED {
+      if (s_.has(slot)) group_.load(slot, bar.steps.data, block);
+    };
+    load(kMeanBar, w_.mean_bar), load(kVarBar, w_.var_bar), load(kCovBar, w_.cov_bar);
+    load(kReadingMeanBar, w_.reading_mean_bar), load(kReadingVarBar, w_.reading_var_bar);
+    load(kReadingCovBar, w_.reading_cov_bar);
   }
 
   JMMSE_INLINE ZBar saved_z_bar(int index, int member) const {

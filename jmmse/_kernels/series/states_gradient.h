@@ -110,9 +110,9 @@ class SmoothedMeansGradient : Shaped {
   Columns r_, z_, x_, spare_;
 };
 
-// The covariances of either view, and the filtered means. It carries r and W, the cotangents of the predicted mean and
-// covariance. The gradients of H and of the transition need their products with that covariance, which may be flat, so
-// it also carries c and X, their products with the covariance of z and the state.
+// The covariances of either view, the filtered means and the predicted readings. It carries r and W, the cotangents of
+// the predicted mean and covariance. The gradients of H and of the transition need their products with that covariance,
+// which may be flat, so it also carries c and X, their products with the covariance of z and the state.
 //
 // In the smoother, W and X come from this step's and later states alone. The earlier ones enter through Z, the
 // cotangent of the covariance of z, and the responses of z.
@@ -140,6 +140,7 @@ class CovariancesGradient : Shaped {
       add_rows(t, w_.links[t]);
       through_rows(t, w_.links[t]);
       if (s_.smooth) take_in_smoothed(w_.links[t]);
+      if (reads_readings(s_)) take_in_readings(t, w_.links[t]);
       if (moves_matrices(s_) && any(w_.totals.has_flat != 0)) restore(t, w_.links[t]);
     }
     if (reads_filtered_means(s_)) fill(bar_.mean, r_), fill(bar_.z_mean, c_);
@@ -148,9 +149,13 @@ class CovariancesGradient : Shaped {
  private:
   // See restore_shares.
   JMMSE_INLINE void restore(int t, Link link) {
-    for (int i = 0; reads_filtered_means(s_) && i < s_.n; ++i) {
+    for (int i = 0; !s_.smooth && s_.has(kMeanBar) && i < s_.n; ++i) {
       Mask is_open = w_.gains[t].variances(i) == infinity();
       bar_.reads_open = select(is_open & (w_.mean_bar.at(t, s_.n)(i) != 0), 1, bar_.reads_open);
+    }
+    for (int i = 0; s_.has(kReadingMeanBar) && i < s_.m; ++i) {
+      Mask is_open = sees_flat_column(link, w_.rows[t].given.column(i), w_.limits.faint);
+      bar_.reads_open = select(is_open & (w_.reading_mean_bar.at(t, s_.m)(i) != 0), 1, bar_.reads_open);
     }
     Mask is_determined = bar_.reads_open == 0;
     remove_shares(link, r_, is_determined);
@@ -217,6 +222,34 @@ class CovariancesGradient : Shaped {
     if (!moves_matrices(s_)) return;
     fill(first_, inner(link.basis, second_));
     multiply(bar_.z_covariance, first_, second_), add(bar_.z_cross, second_);
+  }
+
+  // The readings are H x and H P Hᵀ, of the predicted state. Their cotangents g and V give it Hᵀg and HᵀV H.
+  JMMSE_INLINE void take_in_readings(int t, Link link) {
+    Columns H = w_.rows[t].given, g = w_.reading_mean_bar.at(t, s_.m), HV = step_.WK;
+    Columns var_bar = w_.reading_var_bar.at(t, s_.m), cov_bar = w_.reading_cov_bar.at(t, s_.m, s_.m);
+    bool has_flat = any(w_.totals.has_flat != 0);
+    // A reading that is not open has only a residue in each flat column.
+    auto in_z = [&](Columns a) INLINED {
+      return [=](int k, int j) INLINED {
+        return has_flat ? keep(link.flat(k) == 0, inner(link.basis, a)(k, j)) : inner(link.basis, a)(k, j);
+      };
+    };
+    if (s_.has(kReadingMeanBar)) {
+      multiply(H, g, spare_), add(r_, spare_);
+      if (moves_matrices(s_)) add(c_, in_z(spare_));
+      StepSums(w_, bars_, t).H([&](int j, int i) INLINED { return g(i) * w_.history[t].predicted(j); });
+    }
+    if (!s_.has(kReadingVarBar) && !s_.has(kReadingCovBar)) return;
+    auto symmetric = [&](int i, int j) INLINED { return (cov_bar(i, j) + cov_bar(j, i)) * Float(0.5); };
+    s_.has(kReadingCovBar) ? multiply(H, symmetric, HV) : clear(HV);
+    if (s_.has(kReadingVarBar)) add(HV, [&](int j, int i) INLINED { return H(j, i) * var_bar(i); });
+    multiply(HV, transposed(H), first_), add(bar_.covariance, first_);
+    if (moves_matrices(s_)) add(bar_.z_cross, in_z(first_));
+    if (!s_.has(kHBar)) return;
+    fill(step_.of_z, in_z(HV));
+    multiply<kLeftLower>(link.basis, step_.of_z, step_.of_state);
+    StepSums(w_, bars_, t).H([&](int j, int i) INLINED { return 2 * step_.of_state(j, i); });
   }
 
   // Those of the step's rows as a whole. Also ν, the innovations over their covariance, and their pull Hᵀν.

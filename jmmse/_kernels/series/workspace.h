@@ -261,8 +261,8 @@ struct Workspace : Shaped {
   Records<Gains> gains;
   Records<Noise> noises;
   Records<Rows> rows;
-  Timeline y, drift, mean, factors, log_scales, covariances, reading_mean, reading_var, reading_cov, mean_bar, var_bar,
-      cov_bar;
+  Timeline y, drift, mean, factors, log_scales, covariances, reading_mean, reading_var, reading_cov;
+  Timeline mean_bar, var_bar, cov_bar, reading_mean_bar, reading_var_bar, reading_cov_bar;
   Columns of_rows;  // temporaries with a row for each observation
   Real* staging;    // a block of any input on its way in or of a result on its way out, or a step's H or noise
   Records<Link> links;
@@ -304,6 +304,9 @@ struct Workspace : Shaped {
         mean_bar(s, arena, kMeanBar),
         var_bar(s, arena, kVarBar),
         cov_bar(s, arena, kCovBar),
+        reading_mean_bar(s, arena, kReadingMeanBar),
+        reading_var_bar(s, arena, kReadingVarBar),
+        reading_cov_bar(s, arena, kReadingCovBar),
         of_rows(arena.take_columns(s.m, 2 + s.has_dense_noise() * (2 + s.n * s.has(kNoiseBar)))),
         staging(arena.reserve(staging_size(s))),
         links(s, arena, s.block * s.goes_back()),

@@ -28,7 +28,6 @@ from ..._base import (
     gram,
     hermitian,
     matmul,
-    norms,
     over_batch,
     ratio_or_zero,
     roundoff,
@@ -40,6 +39,7 @@ from ..._base import (
 )
 from ..._solver import triangularize
 from ..problem import OF_READINGS, OF_STATES, Series, along_time
+from .coefficients import from_all_rows, from_rows_so_far, prior_roots
 from .inputs import prior_flags, prior_flat_columns
 from .rotation import lower_factor
 
@@ -77,7 +77,7 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
     innovation_var = jnp.where(model_ok, innovation_var, 0)
     flat = (s.at("flat") != 0) & model_ok
     inner = _inner_variances(s, innovation_var)
-    start, prior_precision = _start(s, flat, ok, model_ok, inner)
+    start = _start(s, flat, ok, model_ok, inner)
     # Until a row counts, the flat part of β may change its basis. If all of it is determined, only its density changes.
     is_blank = ((innovation_var != 0).any(-1, keepdims=True).cumsum(-2) == 0) & (
         total(innovation_var == jnp.inf) == total(flat)
@@ -94,34 +94,16 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
     times = jnp.arange(s.steps)
     predicted, states, rows, bases = lax.scan(forwards, vary_together((start, s))[0], times)[1]
 
-    # M β = Eᵀe, from the rows up to each step. A flat direction that none has seen gets a variance that cancels.
-    is_diffuse = jnp.moveaxis(innovation_var == jnp.inf, -2, 0)[..., None]
-    seen, seen_counts = _seen_directions(lax.stop_gradient(rows.E), is_diffuse, flat)
-
-    def prior_root(information: Array, seen_count: Array) -> Array:
-        """A factor of β's prior precision, given the diagonal of EᵀE."""
-        directions = jnp.where(jnp.arange(flat.shape[-2])[:, None] < seen_count, seen, 0)
-        unseen = diagonal_matrix(flat) - matmul(directions.mT, directions)
-        scale = lax.stop_gradient(total(jnp.where(flat, information, 0)))
-        unseen *= jnp.where(seen_count < total(flat), jnp.sqrt(jnp.where(scale > 0, scale, 1)), 0)
-        return diagonal_matrix(prior_precision) + unseen
-
-    def solved(M: Array, pull: Array, seen_count: Array) -> tuple[Array, Array]:
-        G = cholesky(hermitian(M) + gram(prior_root(diagonal(M), seen_count)))
-        return G, solve_adjoint(G, solve_lower(G, pull))
-
-    grams, pulls = matmul(rows.E.mT, rows.E), matmul(rows.E.mT, rows.e)
-    G, beta = _least_squares(rows, prior_root(diagonal(grams.sum(0)), seen_counts[-1]))
-    chi2 = total(jnp.square(rows.e - matmul(rows.E, beta))).sum(0) + total(prior_precision * beta**2)
+    roots = prior_roots(lax.stop_gradient(rows.E), jnp.moveaxis(innovation_var == jnp.inf, -2, 0)[..., None], flat)
+    G, beta = from_all_rows(rows.E, rows.e, roots[-1])
+    chi2 = total(jnp.square(rows.e - matmul(rows.E, beta))).sum(0) + total(jnp.where(flat, 0, beta**2))
     # Constants are left out, since only the derivatives are used.
     log_sd = rows.log_sd.sum(0) + total(jnp.log(diagonal(G))) - total(jnp.log(diagonal(bases))).sum(0)
     results = {"chi2": chi2, "log_normalizer": -log_sd, "log_evidence": -log_sd - chi2 / 2}
     if set(OF_READINGS) & set(wanted):
-        earlier = (
-            jnp.concatenate([jnp.zeros_like(a[:1]), a[:-1]]) for a in (grams.cumsum(0), pulls.cumsum(0), seen_counts)
-        )
+        earlier = (jnp.concatenate([jnp.zeros_like(a[:1]), a[:-1]]) for a in (rows.E, rows.e))
         H = jnp.moveaxis(finite(s.H).reshape(*s.H.shape[:-1], s.m, s.n), -3, 0)
-        mean, cov = _moments(predicted, *solved(*earlier))
+        mean, cov = _moments(predicted, *from_rows_so_far(*earlier, roots[:-1]))
         cov = hermitian(_sandwich(H, cov))
         readings = dict(reading_mean=matmul(H, mean), reading_cov=cov, reading_var=diagonal(cov))
         results |= {name: along_time(a) for name, a in readings.items()}
@@ -132,7 +114,7 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
         mean, cov = _moments(_smoothed(s, times, states, rows, bases, model_ok), G[None], beta[None])
         results["has_cancelled"] = _has_cancelled(s, diagonal(states.P), diagonal(cov))
     else:
-        mean, cov = _moments(states, *solved(grams.cumsum(0), pulls.cumsum(0), seen_counts))
+        mean, cov = _moments(states, *from_rows_so_far(rows.E, rows.e, roots[1:]))
     moments = dict(mean=mean, cov=cov, slack=cov, var=diagonal(cov))
     return results | {name: along_time(a) for name, a in moments.items()}
 
@@ -141,23 +123,6 @@ def _has_cancelled(s: Series, filtered: Array, smoothed: Array) -> Array:
     """Exact rows may rightly leave no variance, so beside them nothing counts as lost."""
     is_lost = (filtered > 0) & (smoothed < LEAST_SMOOTHED_ROUNDINGS * roundoff(filtered.dtype) * filtered)
     return along_time(~every(~is_lost)) & every(s.diagonal_of_noise(s.noise) != 0)
-
-
-def _least_squares(rows: Whitened, prior_root: Array) -> tuple[Array, Array]:
-    """G and β from all the rows. Beside a vague start EᵀE would lose the prior, so they are first made orthonormal."""
-    E, e = map(_in_one_matrix, (rows.E, rows.e))
-    columns = beside(E.mT, prior_root)
-    fixed = triangularize(lax.stop_gradient(columns))
-    orthonormal = solve_lower(fixed, columns)
-    moving = cholesky(gram(orthonormal))
-    G = matmul(fixed, moving)
-    return G, solve_adjoint(G, solve_lower(moving, matmul(orthonormal[..., : e.shape[-2]], e)))
-
-
-def _in_one_matrix(rows: Array) -> Array:
-    """The rows of all the steps."""
-    steps, *batch, m, columns = rows.shape
-    return jnp.moveaxis(rows, 0, -3).reshape(*batch, steps * m, columns)
 
 
 def _moments(state: State, G: Array, beta: Array) -> tuple[Array, Array]:
@@ -184,8 +149,8 @@ def _inner_variances(s: Series, innovation_var: Array) -> Array:
     return INNER_SHARE / jnp.where(information > 0, information, 1)
 
 
-def _start(s: Series, flat: Array, ok: Array, model_ok: Array, inner: Array) -> tuple[State, Array]:
-    """The first state, and the prior precision of each coordinate of β.
+def _start(s: Series, flat: Array, ok: Array, model_ok: Array, inner: Array) -> State:
+    """The first state.
 
     Each column of the prior's factor gives the small Gaussian what it can hold, and X the rest. A flat coordinate may
     have any finite variance besides, which changes no result.
@@ -199,7 +164,7 @@ def _start(s: Series, flat: Array, ok: Array, model_ok: Array, inner: Array) -> 
     X, slack = F * jnp.sqrt(1 - inner_share), jnp.where(model_ok & ~flat & ~flat.mT, hermitian(s.at("prior_slack")), 0)
     X, slack = _sharing_slack(X, slack, inner)
     mean = over_batch(jnp.where(ok, s.at("mean"), 0), jax.tree.leaves(s))
-    return State(mean, X + N, P + slack), (~flat).astype(P.dtype)
+    return State(mean, X + N, P + slack)
 
 
 def _sharing_slack(X: Array, slack: Array, inner: Array) -> tuple[Array, Array]:
@@ -269,21 +234,6 @@ def _smoothed(s: Series, times: Array, filtered: State, rows: Whitened, bases: A
 
     end = *(jnp.zeros_like(a[0]) for a in filtered), jnp.zeros_like(bases[0]) + eye_like(bases)
     return lax.scan(backwards, end, (times, filtered, rows, bases), reverse=True)[1]
-
-
-def _seen_directions(E: Array, is_diffuse: Array, flat: Array) -> tuple[Array, Array]:
-    """Orthonormal rows that span what the diffuse rows see of β, in their order, and how many each step has."""
-    (m, n), E, is_diffuse = E.shape[-2:], _in_one_matrix(E), _in_one_matrix(is_diffuse)
-    ordinal, index = is_diffuse.cumsum(-2), jnp.arange(n)[:, None]
-    rows = matmul((is_diffuse.mT & (ordinal.mT == index + 1)).astype(E.dtype), jnp.where(flat.mT, E, 0))
-
-    def orthogonalize(j: Any, rows: Array) -> Array:
-        earlier, row = jnp.where(index < j, rows, 0), lax.dynamic_slice_in_dim(rows, j, 1, -2)
-        for _ in range(2):  # the second pass removes what rounding left of the first
-            row -= matmul(matmul(row, earlier.mT), earlier)
-        return jnp.where(index == j, ratio_or_zero(row, norms(row)), rows)
-
-    return lax.fori_loop(0, n, orthogonalize, rows), jnp.moveaxis(ordinal[..., m - 1 :: m, :], -2, 0)[..., None]
 
 
 def _before_the_end(s: Series, name: str, t: Array, usable: Array) -> Array:
