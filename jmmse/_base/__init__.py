@@ -42,10 +42,8 @@ from .linalg import (
     eye_like,
     gram,
     hermitian,
-    linear_matmul,
     lower_half,
     lower_in_value,
-    matmul,
     norms,
     orthonormal_columns,
     pivoted_qr,
@@ -62,6 +60,7 @@ from .linalg import (
 from .mending import mended
 from .modes import jit, with_promotion
 from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
+from .products import matmul
 from .pytree import Labels, Pytree, publish
 from .seldom import replace_seldom
 from .turns import ROUND_BYTES, in_rounds, in_turns, pull_back_in_rounds, round_width, where_flagged
@@ -125,7 +124,6 @@ __all__ = [
     "jit",
     "jvp_in_float64",
     "keeping_rule",
-    "linear_matmul",
     "log_density",
     "lower_half",
     "lower_in_float64",

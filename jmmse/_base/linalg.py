@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import Array, lax
 
-from .arrays import SHORT_SUM, abs2, every, finite, mapped_with, roundoff, sum_along, total
+from .arrays import abs2, every, finite, mapped_with, roundoff, sum_along, total
 from .modes import with_promotion
+from .products import matmul
 from .unstable import keeping_rule, may_be_sharded, over_batch
 
 # Up to this size a few fused passes over the batch beat a library call per matrix.
@@ -21,8 +22,6 @@ MEDIUM_FACTOR, MEDIUM_SOLVE, LONG_BATCH = 32, 8, 64
 
 # Before 0.12, two batched LAPACK calls side by side can deadlock XLA's CPU thread pool.
 LAPACK_CAN_HANG = jax.__version_info__ < (0, 12)
-# It also takes 10 times as long over a batch of tiny products as over their terms written out.
-TINY_PRODUCTS_ARE_SLOW = jax.__version_info__ < (0, 12)
 
 
 def adjoint(a: Array) -> Array:
@@ -50,25 +49,6 @@ def diagonal_matrix(column: Array) -> Array:
     return jnp.where(jnp.eye(column.shape[-2], dtype=bool), column, 0)
 
 
-def matmul(a: Array, b: Array) -> Array:
-    """a @ b at full precision: a GPU would otherwise round float32 to 10 bits."""
-    (rows, inner), columns = a.shape[-2:], b.shape[-1]
-    is_tiny = a.ndim > 2 and b.ndim > 2 and 1 < rows <= SMALL and 1 < columns <= SMALL and 0 < inner <= SHORT_SUM
-    if TINY_PRODUCTS_ARE_SLOW and is_tiny:
-        return reduce(jnp.add, (a[..., k : k + 1] * b[..., k : k + 1, :] for k in range(inner)))
-    if b.ndim > 2 and jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]) != a.shape[:-2]:
-        # With a shared matrix on the left, XLA would transpose the whole batch.
-        return jnp.matmul(b.mT, a.mT, precision=lax.Precision.HIGHEST).mT
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-
-
-def linear_matmul(a: Array, b: Array) -> Array:
-    """`matmul` in a map that JAX will transpose. XLA's CPU back end is 100 times slower on tiny transposed operands."""
-    if max(*a.shape[-2:], b.shape[-1]) > SMALL or min(a.shape[-2], b.shape[-1]) == 1:
-        return matmul(a, b)
-    return (a[..., None] * b[..., None, :, :]).sum(-2)
-
-
 @jax.custom_jvp
 def gram(a: Array) -> Array:
     """a aᴴ, exactly Hermitian. Its derivative takes one product, not two."""
@@ -94,7 +74,7 @@ def cholesky(a: Array) -> Array:
 @cholesky.defjvp
 @with_promotion
 def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    G = cholesky(*primals)
+    G = keeping_rule(cholesky, *primals)
     # A matrix that failed must not turn a zero cotangent into NaN.
     safe = jnp.where(every(jnp.isfinite(G) & (diagonal(G) > 0)), G, eye_like(G))
     return G, cholesky_tangent(safe, tangents[0])

@@ -101,9 +101,9 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
     log_sd = rows.log_sd.sum(0) + total(jnp.log(diagonal(G))) - total(jnp.log(diagonal(bases))).sum(0)
     results = {"chi2": chi2, "log_normalizer": -log_sd, "log_evidence": -log_sd - chi2 / 2}
     if set(OF_READINGS) & set(wanted):
-        earlier = (jnp.concatenate([jnp.zeros_like(a[:1]), a[:-1]]) for a in (rows.E, rows.e))
+        E, e = (jnp.concatenate([jnp.zeros_like(a[:1]), a[:-1]]) for a in (rows.E, rows.e))
         H = jnp.moveaxis(finite(s.H).reshape(*s.H.shape[:-1], s.m, s.n), -3, 0)
-        mean, cov = _moments(predicted, *from_rows_so_far(*earlier, roots[:-1]))
+        mean, cov = _moments(predicted, *from_rows_so_far(E, e, roots[:-1]))
         cov = hermitian(_sandwich(H, cov))
         readings = dict(reading_mean=matmul(H, mean), reading_cov=cov, reading_var=diagonal(cov))
         results |= {name: along_time(a) for name, a in readings.items()}

@@ -65,8 +65,9 @@ def from_rows_so_far(E: Array, e: Array, prior_roots: Array) -> tuple[Array, Arr
         return sums, sums
 
     terms = gram(columns), matmul(columns, e)
-    sums = lax.scan(add_step, jax.tree.map(lambda a: jnp.zeros_like(a[0]), terms), (from_earlier.at[0].set(0), *terms))
-    return _solved(bases, *sums[1], prior_roots)
+    start = jax.tree.map(lambda a: jnp.zeros_like(a[0]), terms)
+    information, pull = lax.scan(add_step, start, (from_earlier.at[0].set(0), *terms))[1]
+    return _solved(bases, information, pull, prior_roots)
 
 
 def _solved(basis: Array, information: Array, pull: Array, prior_root: Array) -> tuple[Array, Array]:

@@ -29,10 +29,10 @@ from ..._base import (
     diagonal_matrix,
     finite,
     hermitian,
+    matmul,
     narrow_like,
     total,
 )
-from ..._base import linear_matmul as matmul
 from ..inputs import observed
 from ..problem import Form, Problem
 
