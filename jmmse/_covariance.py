@@ -321,6 +321,11 @@ def _real(value: Any, name: str) -> Array:
     return array
 
 
+def carries_derivative(factor: Array) -> Array:
+    """Whether a `Cholesky` has all of its derivative in the lower triangle of this factor."""
+    return is_regular(jnp.tril(lax.stop_gradient(factor)), 2 * REGULAR_PIVOT)
+
+
 @jax.custom_jvp
 def _route_derivative(factor: Array, slack: Array) -> tuple[Array, Array]:
     """The factor and a zero slack. Where the factor is regular, only its lower triangle has a derivative."""
@@ -331,7 +336,7 @@ def _route_derivative(factor: Array, slack: Array) -> tuple[Array, Array]:
 @with_promotion
 def _route_derivative_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
     n = primals[0].shape[-1]
-    regular = is_regular(jnp.tril(lax.stop_gradient(primals[0])), 2 * REGULAR_PIVOT)
+    regular = carries_derivative(primals[0])
     counts = jnp.tri(n, dtype=bool) | ~regular
     values = keeping_rule(_route_derivative, *primals)
     return values, (jnp.where(counts, tangents[0], 0), jnp.where(regular, 0, tangents[1]))

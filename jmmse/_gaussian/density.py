@@ -17,7 +17,9 @@ from .._base import (
     finite,
     gram,
     hermitian,
+    keeping_rule,
     log_density,
+    mapped_with,
     norms,
     over_batch,
     product,
@@ -27,8 +29,9 @@ from .._base import (
     solve_adjoint,
     solve_lower,
     total,
+    with_promotion,
 )
-from .._covariance import Covariance
+from .._covariance import Covariance, carries_derivative
 from .._solver import MAX_INFLATION, Form, Problem, Status, solve
 from .affine import as_cholesky, finite_part, root
 
@@ -55,9 +58,27 @@ def draw_finite(key: Array, zeros: Array, cov: Covariance, implementation: str |
 def drawing_factor(cov: Covariance, n: int, dtype: jnp.dtype, implementation: str | None = None) -> Array:
     """F with F Fᴴ = cov, which has no flat coordinate. F alone carries the derivative."""
     F, slack = root(cov, n, dtype, None, implementation)
-    if slack is None:
-        return F
-    return as_factor_of(lax.stop_gradient(F), gram(finite(F)) + hermitian(slack))
+    return F if slack is None else _absorbing(F, slack)
+
+
+@jax.custom_jvp
+def _absorbing(F: Array, slack: Array) -> Array:
+    """F, with the derivatives of the Cholesky factor of F Fᴴ + slack. A regular F has those already."""
+    return mapped_with(F, slack)
+
+
+@_absorbing.defjvp
+@with_promotion
+def _absorbing_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    def refactored(F: Array, slack: Array) -> Array:
+        return as_factor_of(lax.stop_gradient(F), gram(finite(F)) + hermitian(slack))
+
+    change = lax.cond(
+        anywhere(~carries_derivative(primals[0])),
+        jax.checkpoint(lambda: jax.jvp(refactored, primals, tangents)[1]),
+        lambda: tangents[0],
+    )
+    return keeping_rule(_absorbing, *primals), change
 
 
 def log_prob(x: Array, mean: Array, cov: Covariance, implementation: str | None = None) -> Array:
