@@ -24,24 +24,35 @@ State = TypeVar("State")
 Indices = tuple[jax.Array, ...]  # of some problems, along each batch axis
 
 
-def in_turns(function: Callable[[Any], Results], args: Any, bytes_each: int, target: Target, whole: int = 0) -> Results:
+def in_turns(
+    function: Callable[[Any], Results],
+    args: Any,
+    bytes_each: int,
+    target: Target,
+    whole: int = 0,
+    least_width: int = 2,
+    is_pullback: bool = True,
+) -> Results:
     """`function(args)`, on slices of the longest batch axis.
 
-    A result that does not span that axis is summed over them. The function must then be a pullback, with its
-    cotangents last in `args`.
+    A pullback has its cotangents last in `args`, and a result that does not span that axis is summed over the slices.
+    That of any other function must be the same in all of them.
 
     Args:
         bytes_each: The temporaries of one problem.
         whole: How many of the last batch axes belong to one problem, and are never sliced.
+        least_width: Of a slice. One of 1 would look shared.
     """
     batch = batch_of(jax.tree.leaves(args))
     batch = batch[: len(batch) - whole]
     turn_bytes = CPU_TURN_BYTES if target.platform == "cpu" else ACCELERATOR_TURN_BYTES
-    if not target.is_one_device or math.prod(batch) * bytes_each <= turn_bytes or max(batch, default=1) < 4:
+    if not target.is_one_device or math.prod(batch) * bytes_each <= turn_bytes:
+        return function(args)
+    if max(batch, default=1) < 2 * least_width:
         return function(args)
     axis = batch.index(max(batch))
     least_turns = -(-math.prod(batch) * bytes_each // turn_bytes)
-    width = max(2, -(-batch[axis] // least_turns))  # a width of 1 would look shared
+    width = max(least_width, -(-batch[axis] // least_turns))
     turns, rank = -(-batch[axis] // width), len(batch) + whole + 2
     function = jax.jit(function)  # so that it is traced once
 
@@ -51,9 +62,9 @@ def in_turns(function: Callable[[Any], Results], args: Any, bytes_each: int, tar
         )
 
     shapes = jax.eval_shape(function, slice_at(0))
-    is_summed = {name: a.shape[axis] == 1 for name, a in shapes.items()}
+    is_shared = {name: a.shape[axis] == 1 for name, a in shapes.items()}
     totals = {
-        name: jnp.zeros(a.shape if is_summed[name] else (*a.shape[:axis], batch[axis], *a.shape[axis + 1 :]), a.dtype)
+        name: jnp.zeros(a.shape if is_shared[name] else (*a.shape[:axis], batch[axis], *a.shape[axis + 1 :]), a.dtype)
         for name, a in shapes.items()
     }
 
@@ -62,14 +73,14 @@ def in_turns(function: Callable[[Any], Results], args: Any, bytes_each: int, tar
         end = (turns - turn) * width
         start = jnp.minimum(end, batch[axis]) - width
         part = slice_at(start)
-        if any(is_summed.values()):
+        if is_pullback and any(is_shared.values()):
             is_own = jnp.expand_dims(start + jnp.arange(width) >= end - width, range(1, rank - axis))
             part = *part[:-1], {name: jnp.where(is_own, a, 0) for name, a in part[-1].items()}
         results = function(part)
         return {
             name: a + results[name]
-            if is_summed[name]
-            else lax.dynamic_update_slice_in_dim(a, results[name], start, axis)
+            if is_pullback and is_shared[name]
+            else lax.dynamic_update_slice_in_dim(a, results[name], start * (not is_shared[name]), axis)
             for name, a in totals.items()
         }
 

@@ -1,18 +1,20 @@
 """The one escalation: each later step of a plan takes the problems that those before it have left pending.
 
 XLA sets memory aside for every branch, whether it runs or not. So the pending problems are gathered, and go a bounded
-number at a time. A sharded batch must stay in place, and several models that each serve many data would be factored
-again for every problem. Those two go whole.
+number at a time. Where that would factor a shared model again for every problem, the whole batch goes in slices. A
+sharded batch must stay in place, and goes whole.
 """
 
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base import ROUND_BYTES, Results, Target, every, in_rounds, pull_back_in_rounds, round_width
+from .._base import ROUND_BYTES, Results, Target, batch_of, every, in_rounds, in_turns, pull_back_in_rounds, round_width
 from .plan import Method, Step
 from .problem import OF_MODEL, Form, Problem, status_of_models
 
@@ -21,7 +23,7 @@ VALUE_BYTES, DERIVATIVE_BYTES = 64, 160
 
 
 def width_of_round(step: Step, p: Problem, batch: tuple[int, ...], target: Target, bytes_per_entry: int) -> int | None:
-    """How many problems to gather at a time, or None if the batch is to go whole."""
+    """How many problems to gather at a time, or None if they are to stay in place."""
     if not target.is_one_device or step.has_design:  # a design is cheap because it is shared
         return None
     (m, n), size = p.H.shape[-2:], math.prod(batch)
@@ -41,6 +43,20 @@ def bytes_of_model(step: Step, p: Problem, bytes_per_entry: int) -> int:
     return bytes_per_entry * (m + n) * (columns + m * (p.noise_form == Form.DENSE))
 
 
+def in_slices(
+    function: Callable[[Any], Results], args: Any, step: Step, p: Problem, target: Target, is_pullback: bool = False
+) -> Results:
+    """`function(args)`, which runs `step` on `p` or on its derivative, a slice of the batch at a time."""
+    (m, n), batch = p.H.shape[-2:], batch_of(jax.tree.leaves(args))
+    if not target.is_one_device or step.has_design or not batch:
+        return function(args)
+    bytes_each = DERIVATIVE_BYTES * (m + n)
+    if p.model_batch[batch.index(max(batch))] == 1:  # each slice factors the models again, which n sets of data repay
+        return in_turns(function, args, bytes_each, target, least_width=max(n, 2), is_pullback=is_pullback)
+    bytes_each += bytes_of_model(step, p, DERIVATIVE_BYTES) * math.prod(p.model_batch) // max(math.prod(batch), 1)
+    return in_turns(function, args, bytes_each, target, is_pullback=is_pullback)
+
+
 def with_pending_solved(
     solve: Callable[[Problem, Target], Results], p: Problem, results: Results, target: Target, step: Step
 ) -> Results:
@@ -52,7 +68,7 @@ def with_pending_solved(
 
     def retry() -> Results:
         if width is None:
-            found = solve(p, target)
+            found = in_slices(lambda part: solve(part, target), p, step, p, target)
         else:
             found = in_rounds(lambda few: solve(few, for_a_round(target)), p, pending, results, width)
             if not of_models:

@@ -7,6 +7,7 @@ import pytest
 from jmmse._base import Form, Pending
 from jmmse._native.layout import SLOTS, Layout, Path
 from jmmse._native.nvrtc import KERNELS
+from jmmse._series.plain import means
 from jmmse._series.plain import thresholds as series_thresholds
 from jmmse._solver import Status, thresholds
 
@@ -49,3 +50,9 @@ def test_the_thresholds(header, module):
     native = re.findall(r"constexpr Float k(\w+) = (.*);", (KERNELS / header / "thresholds.h").read_text())
     plain = {key(name): value for name, value in vars(module).items() if name.isupper()}
     assert {key(name): float(value) for name, value in native} == plain
+
+
+def test_the_multiplier_that_draws_the_signs_of_a_probe():
+    assert (
+        int(re.search(r"kGoldenRatio = (\w+);", (KERNELS / "series/means.h").read_text())[1], 16) == means.GOLDEN_RATIO
+    )

@@ -184,3 +184,23 @@ def test_few_rows_and_a_vague_polynomial_keep_each_mean_within_its_deviation(imp
     cov = np.linalg.inv(H.T @ H + np.diag(1 / variances))
     error = means(*narrow((variances, H, y), np.float32)) - y @ H @ cov
     assert (abs(error) < 0.05 * np.diag(cov) ** 0.5).all()
+
+
+@pytest.mark.slow
+def test_plain_jax_retries_shared_models_in_slices():
+    """An exact row leaves one of three models pending. The slices overlap, and a shared variance counts once."""
+    rng = np.random.default_rng(0)
+    H, y, noise = draw(rng, 3, 1, 30, 3), draw(rng, 3, 10_001, 30), np.ones((3, 1, 30))
+    noise[1, 0, 4] = 0
+
+    def loss(H, y, implementation):
+        prior = Gaussian(np.zeros(3), 2.0)
+        post, _ = jmmse.posterior(prior, H, y, noise=Diagonal(noise), implementation=implementation)
+        return jnp.sin(post.mean).mean() + post.var.mean()
+
+    with_gradient = jax.jit(jax.value_and_grad(loss, (0, 1)), static_argnums=2)
+    program = with_gradient.lower(H, y, "xla").compile()
+    assert program.memory_analysis().temp_size_in_bytes < 6 * y.nbytes
+    value, gradient = with_gradient(H, y, "native")
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-11), program(H, y), (value, gradient))
+    assert_allclose(jax.jit(lambda: jax.jvp(lambda H: loss(H, y, "xla"), (H,), (H,))[1])(), (gradient[0] * H).sum())

@@ -96,12 +96,12 @@ class Covariances : Shaped {
   template <class Size>
   JMMSE_INLINE Real find_shares(Columns h, Size size, Mask is_exact) {
     Real largest = 0;
+    Tolerance tolerance = tolerance_.loosened(is_exact & (tolerance_.finite != 0));
     for (int k = 0; k < s_.n; ++k) {
       shares_(k) = dot(h, f_.L.column(k), k);
       if (!kTidy) continue;
       sizes_(k) = sum(k, s_.n, [&](int j) INLINED { return size(j) * magnitude(f_.L(j, k)); });
-      shares_(k) = without_residue(shares_(k), sizes_(k),
-                                   tolerance_.of((f_.flat(k) != 0) | (is_exact & (tolerance_.finite != 0))));
+      shares_(k) = without_residue(shares_(k), sizes_(k), tolerance.of(f_.flat(k) != 0));
       if (any(f_.flat(k) != 0))
         largest = larger(keep(f_.flat(k) != 0, ratio_or_zero(magnitude(shares_(k)), sizes_(k))), largest);
     }

@@ -23,7 +23,9 @@ from ..._base import (
     nan_where_failed,
     own_failures,
     pull_back_around_failures,
+    ratio_or_zero,
     spanning,
+    sum_to,
     where_flagged,
 )
 from ..._native import with_fallback
@@ -64,7 +66,7 @@ def lower_tangent(args: Any, outputs: Outputs, target: Target, implementation: I
 def _tangents(steps: tuple[Step, ...], d: _Derivative, args: Any, target: Target) -> Results:
     ((p, at), moving), batch = args, batch_of(jax.tree.leaves(args))
     if steps[0] == EXCHANGE:
-        return _by_exchange(exchange_tangent, p, args, d.results, target)
+        return retry.in_slices(partial(_widened, exchange_tangent, d.results, target), args, EXCHANGE, p, target)
     function, primals = _differentiable(
         steps[0], d, p, at, {name: a.shape for name, a in moving.items()}, batch, target
     )
@@ -102,7 +104,7 @@ def _cotangents(steps: tuple[Step, ...], d: _Derivative, inputs: Outputs, args: 
     if steps[0] == KERNEL:
         return native.cotangent(spanning_slack(p), at, cotangents, shapes, target)
     if steps[0] == EXCHANGE:
-        return _by_exchange(ExchangeCotangent(d.results), p, args, inputs, target)
+        return _exchange_cotangents(d.results, inputs, args, target)
     function, primals = _differentiable(steps[0], d, p, at, shapes, batch, target)
     _, pull_back, pending = jax.vjp(function, primals, has_aux=True)
     width = None if steps[0].is_final else _width_of_round(steps[1], p, d.results, batch, target)
@@ -124,11 +126,26 @@ def _width_of_round(step: Step, p: Problem, results: Outputs, batch: tuple[int, 
     return retry.width_of_round(step, p, batch, target, retry.DERIVATIVE_BYTES) if are_own else None
 
 
-def _by_exchange(rule: Any, p: Problem, args: Any, outputs: Outputs, target: Target) -> Results:
-    """In float64, and a few models at a time."""
-    has_own_models = p.model_batch == batch_of(jax.tree.leaves(args))
-    bytes_each = has_own_models * retry.bytes_of_model(EXCHANGE, p, retry.DERIVATIVE_BYTES)
-    return lower_in_float64(args, outputs, target, (rule, (bytes_each, 0)))
+def _exchange_cotangents(given: Outputs, inputs: Outputs, args: Any, target: Target) -> Results:
+    """The cotangent of a shared model's result counts once, so each slice takes its problems' share of it."""
+    (p, at, cotangents), batch = args, batch_of(jax.tree.leaves(args))
+    count = jnp.ones((*batch, 1, 1), p.H.real.dtype)
+
+    def served(count: Array, a: Array) -> Array:
+        return sum_to(count, (*a.shape[:-2], 1, 1))
+
+    def of_slice(args: Any) -> Results:
+        p, at, shares, of_data = args
+        of_model = {name: a * served(of_data["count"], a) for name, a in shares.items()}
+        return _widened(ExchangeCotangent(given), inputs, target, (p, at, of_data | of_model))
+
+    of_data = {name: a for name, a in cotangents.items() if a.shape[:-2] == batch} | {"count": count}
+    shares = {name: ratio_or_zero(a, served(count, a)) for name, a in cotangents.items() if name not in of_data}
+    return retry.in_slices(of_slice, (p, at, shares, of_data), EXCHANGE, p, target, is_pullback=True)
+
+
+def _widened(rule: Any, outputs: Outputs, target: Target, args: Any) -> Results:
+    return lower_in_float64(args, outputs, target, (rule, (0, 0)))
 
 
 def _differentiable(
