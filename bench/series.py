@@ -51,7 +51,9 @@ class Job(NamedTuple):
         return np.arange(len(self.model[0])) <= 2 * self.axes
 
     def loss(self, results: Any) -> Any:
-        return (results[0] ** 2).sum() if self.result == "smoothed" else results.sum()
+        if self.result == "likelihood":
+            return results.sum()
+        return ((results[0] if self.result == "smoothed" else results) ** 2).sum()
 
     def data(self) -> np.ndarray:
         """With NaN at the gaps."""
@@ -64,6 +66,7 @@ JOBS = [
     Job("likelihood, 2,000 series", "likelihood", 2000, 200, 2),
     Job("its gradient", "likelihood", 2000, 200, 2, gradient=True),
     Job("residuals", "residuals", 2000, 200, 2),
+    Job("their gradient", "residuals", 2000, 200, 2, gradient=True),
     Job("smoothed", "smoothed", 2000, 200, 2),
     Job("gradient of the means", "smoothed", 2000, 200, 2, gradient=True),
     Job("likelihood, one series", "likelihood", 1, 20_000, 2),
@@ -127,6 +130,11 @@ def with_jmmse(run: Callable[..., Any], job: Job, variances: Any, y: Any) -> Any
     return run(jmmse.Gaussian(np.zeros(len(A)), START), H, y, **model)
 
 
+def standardised(y: Any, mean: Any, sd: Any) -> Any:
+    """0 at a gap, whose NaN reaches no gradient."""
+    return jnp.where(jnp.isnan(y), 0, y - mean) / sd
+
+
 def own(job: Job, dtype: Any = np.float32) -> Any:
     def method(variances: Any, y: Any) -> Any:
         if job.result == "likelihood":
@@ -134,7 +142,7 @@ def own(job: Job, dtype: Any = np.float32) -> Any:
         found, _ = with_jmmse(
             jmmse.kalman_smoother if job.result == "smoothed" else jmmse.kalman_predict, job, variances, y
         )
-        return (found.mean, found.var) if job.result == "smoothed" else jnp.nan_to_num((y - found.mean) / found.std)
+        return (found.mean, found.var) if job.result == "smoothed" else standardised(y, found.mean, found.std)
 
     return in_jax(job, method, dtype)
 
@@ -158,7 +166,7 @@ def dynamax(job: Job) -> Any:
             P = jnp.concatenate(
                 [START * identity[None], A @ states.filtered_covariances[:-1] @ A.T + jnp.diag(q * job.shocks)]
             )
-            return jnp.nan_to_num((y - means @ H.T) / jnp.sqrt(jnp.diagonal(H @ P @ H.T, 0, 1, 2) + r))
+            return standardised(y, means @ H.T, jnp.sqrt(jnp.diagonal(H @ P @ H.T, 0, 1, 2) + r))
         of_gaps = -(~seen).sum() * jnp.log(2 * math.pi * r) / 2
         return inference.lgssm_filter(params, jnp.nan_to_num(y)).marginal_loglik - of_gaps
 
@@ -242,7 +250,7 @@ def statsmodels(job: Job) -> Any:
             return tuple(map(np.array, zip(*map(smoothed, each), strict=True)))
         return np.array([model.loglike(VARIANCES) for model in each])
 
-    return None if job.gradient and job.result == "smoothed" else run
+    return None if job.gradient and job.result != "likelihood" else run
 
 
 class Library(NamedTuple):

@@ -272,19 +272,35 @@ def test_the_gradient_across_a_cut_where_the_state_is_still_flat():
 @slow
 def test_plain_jax_gives_no_derivative_where_the_smoother_has_cancelled():
     """After a long gap, the next two readings shrink a curved trend's variance 1e15 times."""
-    steps = np.arange(1030)[:, None]
+    steps = np.arange(3030)[:, None]
 
     def log_variance(q, t, implementation):
         model = dict(noise=1.0, transition=np.eye(3) + np.eye(3, k=1), process_noise=q, implementation=implementation)
-        seen = (steps < 10) | (steps >= 1010)
+        seen = (steps < 10) | (steps >= 3010)
         states, _ = kalman_smoother(Gaussian(np.zeros(3), 1.0), np.eye(1, 3), np.sin(steps), mask=seen, **model)
         return jnp.log(states.var[t, 0])
 
     def slopes(mode, implementation):
         slope = jax.jit(mode(log_variance), static_argnums=2)
-        return [slope(0.5, t, implementation) for t in (1009, 1020)]
+        return [slope(0.5, t, implementation) for t in (3009, 3020)]
 
     at_the_gap, later = slopes(jax.grad, "native")
     assert 0 < at_the_gap < 2
     for mode in jax.jacfwd, jax.grad:
         assert_allclose(slopes(mode, "xla"), [np.nan, later], rtol=1e-4)
+
+
+@slow
+def test_forward_mode_where_precise_readings_settle_one_shock():
+    """The smoother shrinks the variance along that shock 1e10 times. Reverse mode, in the kernel, subtracts nothing."""
+    rng = np.random.default_rng(6)
+    H, A, y, shock = rng.normal(size=(3, 3)), rng.normal(size=(3, 3)), np.zeros((5, 3)), rng.normal(size=(3, 1))
+
+    def log_variances(log_noise):
+        model = dict(noise=jnp.exp(log_noise), transition=A, process_noise=Factor(shock))
+        states, _ = kalman_smoother(Gaussian(np.zeros(3), 1.0), H, y, mask=np.indices(y.shape)[0] != 2, **model)
+        return jnp.log(states.var[2])
+
+    forward, reverse = (jax.jit(mode(log_variances))(np.log(1e-10)) for mode in (jax.jacfwd, jax.jacrev))
+    assert_allclose(forward, reverse, atol=1e-3)
+    assert_allclose(reverse, 1, atol=1e-3)

@@ -46,8 +46,11 @@ from .rotation import lower_factor
 # The small Gaussian has this share of the variance that the most telling row leaves. It must give exact rows some
 # variance, yet be too small to cancel. Either holds to within a factor of 1e8, which leaves room for the states' units.
 INNER_SHARE = 1e-4
-# The smoother subtracts covariances. If it leaves less than this many roundings of one, its derivatives have no digit.
-LEAST_SMOOTHED_ROUNDINGS = 1e4
+# This share of each variance makes a singular covariance definite, whatever its rounding.
+UNIT_RIDGE = 1e-12
+# The smoother subtracts covariances, and errs by some 20 roundings of them. If it leaves fewer than this, its
+# derivatives are NaN.
+LEAST_SMOOTHED_ROUNDINGS = 500
 
 
 class State(NamedTuple):
@@ -91,8 +94,7 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
         basis = _orthonormalizer(following.X, flat & is_free, inner)
         return following._replace(X=matmul(following.X, basis)), (state, filtered, rows, basis)
 
-    times = jnp.arange(s.steps)
-    predicted, states, rows, bases = lax.scan(forwards, vary_together((start, s))[0], times)[1]
+    predicted, states, rows, bases = lax.scan(forwards, vary_together((start, s))[0], jnp.arange(s.steps))[1]
 
     roots = prior_roots(lax.stop_gradient(rows.E), jnp.moveaxis(innovation_var == jnp.inf, -2, 0)[..., None], flat)
     G, beta = from_all_rows(rows.E, rows.e, roots[-1])
@@ -111,7 +113,8 @@ def differentiable(s: Series, innovation_var: Array, ok: Array, wanted: Collecti
         return results
 
     if s.options.smooth:
-        mean, cov = _moments(_smoothed(s, times, states, rows, bases, model_ok), G[None], beta[None])
+        smoothed = _smoothed(s, states, rows, bases, _units(predicted.P, inner), model_ok)
+        mean, cov = _moments(smoothed, G[None], beta[None])
         results["has_cancelled"] = _has_cancelled(s, diagonal(states.P), diagonal(cov))
     else:
         mean, cov = _moments(states, *from_rows_so_far(rows.E, rows.e, roots[1:]))
@@ -216,24 +219,33 @@ def _predict(s: Series, t: Array, state: State, ok: Array, model_ok: Array) -> S
     return State(matmul(A, state.mean) + drift, matmul(A, state.X), _sandwich(A, state.P) + Q)
 
 
-def _smoothed(s: Series, times: Array, filtered: State, rows: Whitened, bases: Array, model_ok: Array) -> State:
+def _units(predicted: Array, inner: Array) -> Array:
+    """A regular factor of about each predicted covariance. It has no derivative, and no result depends on it."""
+    P, variances = lax.stop_gradient((predicted, diagonal(predicted)))
+    S = cholesky(hermitian(P) + diagonal_matrix(jnp.where(variances > 0, UNIT_RIDGE * variances, inner)))
+    return jnp.where(every(jnp.isfinite(S) & (diagonal(S) > 0)), S, diagonal_matrix(jnp.sqrt(inner)))
+
+
+def _smoothed(s: Series, filtered: State, rows: Whitened, bases: Array, units: Array, model_ok: Array) -> State:
     """r and N are the gradient and the curvature of the later rows' log density. r falls by R β.
 
+    They are in the `units` of the predicted state. In its own, the rounding of N would reach the result times P².
     `to_last` takes the columns of X to the basis that β has in the end.
     """
 
     @jax.checkpoint
     def backwards(later: tuple[Array, ...], now: Any) -> tuple[Any, State]:
-        (r, R, N, to_last), (t, (mean, X, P), (H, e, E, gain, _), basis) = later, now
-        A, to_last = _before_the_end(s, "transition", t, model_ok), matmul(basis, to_last)
-        r, R, N = matmul(A.mT, r), matmul(A.mT, R), _sandwich(A.mT, N)
-        smoothed = State(mean + matmul(P, r), matmul(X, to_last) - matmul(P, R), hermitian(P - _sandwich(P, N)))
-        back = eye_like(P) - matmul(H.mT, gain.mT)
+        (r, R, N, to_last), (t, (mean, X, P), (H, e, E, gain, _), basis, S, to_next_units) = later, now
+        A, to_last = matmul(to_next_units, _before_the_end(s, "transition", t, model_ok)), matmul(basis, to_last)
+        with_next, H = matmul(P, A.mT), matmul(H, S)
+        mean, X = mean + matmul(with_next, r), matmul(X, to_last) - matmul(with_next, R)
+        smoothed, back = State(mean, X, hermitian(P - _sandwich(with_next, N))), matmul(A, S - matmul(gain, H)).mT
         r, R = matmul(H.mT, e) + matmul(back, r), matmul(H.mT, E) + matmul(back, R)
         return (r, R, gram(H.mT) + _sandwich(back, N), to_last), smoothed
 
     end = *(jnp.zeros_like(a[0]) for a in filtered), jnp.zeros_like(bases[0]) + eye_like(bases)
-    return lax.scan(backwards, end, (times, filtered, rows, bases), reverse=True)[1]
+    to_next_units = jnp.roll(solve_lower(units, eye_like(units)), -1, 0)
+    return lax.scan(backwards, end, (jnp.arange(s.steps), filtered, rows, bases, units, to_next_units), reverse=True)[1]
 
 
 def _before_the_end(s: Series, name: str, t: Array, usable: Array) -> Array:
