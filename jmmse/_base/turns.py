@@ -80,7 +80,7 @@ def in_turns(
         return {
             name: a + results[name]
             if is_pullback and is_shared[name]
-            else lax.dynamic_update_slice_in_dim(a, results[name], start * (not is_shared[name]), axis)
+            else lax.dynamic_update_slice_in_dim(a, results[name], 0 if is_shared[name] else start, axis)
             for name, a in totals.items()
         }
 

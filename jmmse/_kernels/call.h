@@ -92,7 +92,7 @@ Job read_job(Fields fields, BufferAt buffer_at) {
     int slot = fields[kFields + i];
     layouts[slot] = {sizes, rank - 2, entry_bytes * sizes[rank - 2] * sizes[rank - 1]};
     job.arrays[slot].data = static_cast<char*>(data);
-    job.arrays[slot].bytes = std::accumulate(sizes, sizes + rank, Count(entry_bytes), std::multiplies());
+    job.bytes[slot] = std::accumulate(sizes, sizes + rank, Count(entry_bytes), std::multiplies());
   }
 
   Slot spanning = job.shape.has(kSignal) ? kSignal : job.shape.is_routine() ? kProduct : job.shape.progress();

@@ -16,7 +16,6 @@ constexpr int kMaxAxes = 8;
 
 struct Array {
   char* data;
-  Count bytes;
   Count stride[kMaxAxes];  // in bytes; 0 along an axis that shares the array
 };
 
@@ -33,6 +32,9 @@ struct Job {
   char* scratch;
   Count team_bytes;
   Array arrays[kJobArrays];
+#ifndef JMMSE_ON_GPU
+  Count bytes[kSlots];  // of each array
+#endif
 
   JMMSE_INLINE Count items() const { return models * slices; }
   // The most problems in an item.

@@ -37,6 +37,7 @@ def series_layout(n, m, results, steps=200):
 
 LIKELIHOOD, SMOOTHER = "log_evidence status", "mean var status"
 GRADIENT = "log_evidence_bar chi2_bar noise_bar process_bar reverse_status"
+OF_READINGS = "reading_mean_bar reading_var_bar reading_cov_bar slack_bar H_bar reverse_status"
 
 
 def stack_bytes(log):
@@ -81,13 +82,14 @@ def test_a_later_path_compiles(path, complex_):
     [
         (4, LIKELIHOOD, 0, "sm_90", 0),
         (4, GRADIENT, 0, "sm_80", 11 * 1024),
+        (3, OF_READINGS, 1, "sm_90", 11 * 1024),
         (4, SMOOTHER, 1, "sm_75", 11 * 1024),
         (13, SMOOTHER, 1, "sm_90", 11 * 1024),
     ],
 )
 def test_no_series_has_a_large_stack(n, results, turn, architecture, most):
     kernel = cuda.plan(series_layout(n, 2, results), A100.shared_bytes)[turn]
-    assert kernel.is_local == (n == 4)
+    assert kernel.is_local == (n <= 4)
     assert stack_bytes(compile_log(kernel, architecture)) <= most
 
 

@@ -66,7 +66,7 @@ def of_states(mean, cov):
     return sum((jnp.cos(np.arange(a.size, dtype=a.dtype)).reshape(a.shape) * a).sum() for a in (mean, cov))
 
 
-LOSSES = ("evidence", "smoothed", "filtered")
+LOSSES = ("evidence", "smoothed", "filtered", "predicted")
 
 
 @functools.cache
@@ -78,10 +78,9 @@ def answers(n, m):
         def losses(numbers):
             one = Series(**numbers, seen=np.frombuffer(seen, bool).reshape(STEPS, m), flat=flat)
             whole, so_far = one.smoothed(), one.until(STEPS - 2).smoothed()
-            return jnp.stack([loss(*whole[2:]), of_states(*whole[:2]), of_states(so_far[0][-2], so_far[1][-2])]), (
-                whole,
-                so_far,
-            )
+            (mean, cov, *_), H, R = so_far, one.H[-1], (one.R[-1] + one.R[-1].T) / 2
+            moments = whole[:2], (mean[-2], cov[-2]), (H @ mean[-1], H @ cov[-1] @ H.T + R)
+            return jnp.stack([loss(*whole[2:]), *(of_states(*each) for each in moments)]), (whole, so_far)
 
         gradients, results = jax.jacrev(losses, has_aux=True)(numbers)
         return *results, gradients
@@ -113,11 +112,11 @@ def test_the_smoother_and_the_filter(kernel, case):
 @functools.partial(jax.jit, static_argnums=2)
 @jax.grad
 def gradient(numbers, seen, name):
-    run = kalman_smoother if name == "smoothed" else kalman_filter
+    run = {"smoothed": kalman_smoother, "predicted": kalman_predict}.get(name, kalman_filter)
     states, info = Series(**numbers, seen=seen).run(run, implementation="native")
     if name == "evidence":
         return jnp.where(info.ok, loss(info.log_evidence, info.chi2), 0).sum()
-    steps = slice(None) if name == "smoothed" else -2
+    steps = {"smoothed": slice(None), "filtered": -2, "predicted": -1}[name]
     return jnp.where(info.ok, jax.vmap(of_states)(states.mean[:, steps], states.cov[:, steps]), 0).sum()
 
 

@@ -67,7 +67,7 @@ Schedule schedule_series(Job& job, Count most_threads) {
 // Each problem fills the vectors by itself.
 Schedule schedule_row_products(const Job& job, Count most_threads) {
   const Kernels& kernels = kernels_for(job.shape, kRoutinePath, true);
-  double work = 1.0 * job.arrays[kProjection].bytes / sizeof(float) * divide_up(job.shape.m, kernels.lanes);
+  double work = 1.0 * job.bytes[kProjection] / sizeof(float) * divide_up(job.shape.m, kernels.lanes);
   return {{{kRoutinePath, &kernels}}, threads_for(work, most_threads), 1};
 }
 

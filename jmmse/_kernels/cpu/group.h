@@ -184,7 +184,7 @@ class Group {
   }
 
   __attribute__((noinline)) void transfer(Slot slot, bool storing, const Matrix<Real>& a) {
-    const char* end = job_.arrays[slot].data + job_.arrays[slot].bytes;
+    const char* end = job_.arrays[slot].data + job_.bytes[slot];
     bool is_lower = a.cols > kLanes && a.stride != a.cols && holds_triangle(slot, storing);
     with_places(slot, [&](const auto& places) INLINED {
       in_runs(a, 1 << 30, [&](Count skip, int count, Real* data) INLINED {

@@ -159,7 +159,8 @@ __attribute__((noinline)) void write_lanes(const Places places, unsigned active,
                       INLINED { write_block<size>(from, [&](int i) INLINED { return ahead(place(0) + i * kLanes); }); };
     if (if_power_of_two(count, packed)) return;
     // Each lane's vector runs over into the next lane's place, which is then written.
-    write_block<kLanes>(from, [&](int lane) INLINED { return spare + lane * count; }, count);
+    write_block<kLanes>(
+        from, [&](int lane) INLINED { return spare + lane * count; }, count);
     memcpy(place(0), spare, count * sizeof(Vector));
     return;
   }

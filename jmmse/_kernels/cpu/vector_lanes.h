@@ -57,8 +57,9 @@ JMMSE_INLINE bool any(Mask where) {
 #if defined(__AVX2__) && JMMSE_LANES * JMMSE_BITS == 256  // one instruction, which GCC does not find in the loop
   typedef float Floats __attribute__((vector_size(32)));
   return __builtin_ia32_movmskps256(Floats(where.v));
-#endif
+#else
   Bits bits = 0;
   for (int lane = 0; lane < JMMSE_LANES; ++lane) bits |= where.v[lane];
   return bits;
+#endif
 }

@@ -81,7 +81,7 @@ struct Kernel {
   Count warps(const Job& job, Count busy_warps) const {
     Count for_all = divide_up(job.items(), teams());
     if (!uses_scratch()) return for_all;
-    Count allowed = job.shape.is_series() ? std::max(kSeriesScratchBytes, job.arrays[kY].bytes) : kScratchBytes;
+    Count allowed = job.shape.is_series() ? std::max(kSeriesScratchBytes, job.bytes[kY]) : kScratchBytes;
     return std::min({for_all, busy_warps, std::max<Count>(1, allowed / std::max<Count>(1, teams() * team_bytes))});
   }
 

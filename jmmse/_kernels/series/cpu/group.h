@@ -42,10 +42,9 @@ class Group {
     Run run(job_.shape, slot, block);
     if (slot == kMask) return load_as<unsigned char>(slot, run, to);
     if (kCareful && job_.shape.stored_single) return load_as<float>(slot, run, to);
-    const Array& array = job_.arrays[slot];
     const Scattered& places = member_->places[slot];
     if (job_.is_same_for_all(slot)) return read_lanes(Spaced{places[0], 0}, nullptr, run.skip, run.count, to);
-    read_lanes(places, array.data + array.bytes, run.skip, run.count, to);
+    read_lanes(places, job_.arrays[slot].data + job_.bytes[slot], run.skip, run.count, to);
     if (job_.shape.varies(slot)) prefetch_next<Float>(places, run);
   }
 
