@@ -14,7 +14,6 @@ from jax import Array, lax
 
 from ._arguments import OBSERVATIONS, check_implementation
 from ._base import (
-    Output,
     Outputs,
     Results,
     anywhere,
@@ -46,11 +45,13 @@ from ._solver import (
     Problem,
     Solution,
     Status,
+    describe_output,
     may_have_shifts,
     observed,
     prior_spread,
     solve,
     split_flat,
+    where_needed,
 )
 
 # Only a row whose leverage is within this of 1 may be alone in determining a direction. Rounding that hid one behind a
@@ -129,7 +130,8 @@ def _leave_one_out(prior: Gaussian, data: Observations, implementation: str | No
     is_open, is_imprecise = is_open[..., :m, :], is_imprecise[..., :m, :]
     s, multiplier = s._replace(precision=s.precision + correction), s.multiplier[..., :m, :]
     # The solver drops an exact row that repeats others, and S⁻¹ then says nothing of either.
-    s = posed.corrected(refused(s, _has_repeats(p, flat, s.dof) | ~every(~is_imprecise), Status.ILL_CONDITIONED))
+    s = refused(s, _has_repeats(p, flat, s.dof) | ~every(~is_imprecise), Status.ILL_CONDITIONED)
+    s = posed.corrected(s, implementation)
 
     variance = 1 / jnp.where(is_open | jnp.isnan(s.precision), 1, s.precision)
     # With no `where` over all the entries, XLA can fuse the mean into a loss, and never store it.
@@ -172,13 +174,19 @@ def _judge_rows(p: Problem, s: Solution, flat: Array, implementation: str | None
     suspect = ~is_open & _may_be_alone(p, s, flat)
 
     def judged() -> tuple[Array, ...]:
-        outputs = Output.like("alone", suspect), Output.like("imprecise", suspect), Output.like("precision", precision)
-        found = in_float64(_Alone(p.input_roundoff, implementation), p.without_data().replace(slack=None), outputs)
+        like, models = {"alone": suspect, "imprecise": suspect, "precision": precision}, p.without_data()
+        found = where_needed(like, ~every(~suspect), _judge_in_float64, models, implementation=implementation)
         correction = jnp.where(suspect, finite(found["precision"] - precision), 0)
         is_alone = suspect & has_flat & found["alone"]
         return is_open | is_alone, suspect & ~is_alone & found["imprecise"], correction
 
     return lax.cond(anywhere(suspect), judged, lambda: (is_open, jnp.zeros_like(suspect), jnp.zeros_like(precision)))
+
+
+def _judge_in_float64(p: Problem, implementation: str | None) -> Results:
+    rows = describe_output("precision", p)
+    outputs = rows, *(rows._replace(name=name, dtype=jnp.dtype(bool)) for name in ("alone", "imprecise"))
+    return in_float64(_Alone(p.input_roundoff, implementation), p.replace(slack=None), outputs)
 
 
 def _may_be_alone(p: Problem, s: Solution, flat: Array) -> Array:

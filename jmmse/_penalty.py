@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ._base import (
-    anywhere,
+    Results,
     as_result_of,
-    beside,
     block_diagonal,
     density_power,
     every,
@@ -23,6 +22,7 @@ from ._base import (
     matmul,
     operands,
     product,
+    stack,
     total,
 )
 from ._covariance import Covariance
@@ -38,6 +38,7 @@ from ._solver import (
     Problem,
     Solution,
     Status,
+    fall_back,
     solve,
     solve_pending,
 )
@@ -55,7 +56,7 @@ class Posed(NamedTuple):
 
     def solve(self, implementation: str | None, extras: Collection[str] = ()) -> Solution:
         """As the solver's `solve`, for the rows that were given."""
-        return self.corrected(self.solve_problem(implementation, extras))
+        return self.corrected(self.solve_problem(implementation, extras), implementation)
 
     def solve_problem(self, implementation: str | None, extras: Collection[str] = ()) -> Solution:
         """The solution of `problem`, with all its rows.
@@ -67,25 +68,15 @@ class Posed(NamedTuple):
         if not self.added_rows:
             return first
         retry = ((first.status == Status.ILL_CONDITIONED) | (first.status == Status.IMPRECISE_Y)) & ~every(p.mean == 0)
-
-        def about_the_mean() -> Solution:
-            fixed, is_given = lax.stop_gradient(p), self.padded(jnp.ones((p.H.shape[-2] - self.added_rows, 1), bool))
-            terms = finite(jnp.abs(fixed.y)) + matmul(finite(jnp.abs(fixed.H)), finite(jnp.abs(fixed.mean)))
-            weights = jnp.where(is_given, finite(Noise.of(fixed).precision()), 0)
-            moved = retry & (total(weights * (p.input_roundoff * terms) ** 2) <= MAX_MEAN_SHIFT**2)
-            origin = jnp.where(moved, p.mean, 0)
-            y = jnp.where(moved & ~is_given, 0, p.y - matmul(finite(p.H), origin))
-            s = solve(p.replace(y=y, mean=p.mean - origin), implementation or PREFER_KERNEL, extras)
-            return s._replace(mean=s.mean + origin)
-
-        return lax.cond(anywhere(retry), about_the_mean, lambda: first)
+        options = dict(added_rows=self.added_rows, implementation=implementation or PREFER_KERNEL, extras=tuple(extras))
+        return Solution(**fall_back(first.as_results(), retry, _about_the_mean, p, retry, **options))
 
     def solve_pending(self, earlier: Solution, implementation: str | None) -> Solution:
         """As the solver's `solve_pending`. The problems that `earlier` has settled are already corrected."""
         earlier = earlier._replace(log_evidence=earlier.log_evidence - self.log_constant)
-        return self.corrected(solve_pending(self.problem, earlier, implementation))
+        return self.corrected(solve_pending(self.problem, earlier, implementation), implementation)
 
-    def corrected(self, s: Solution, noise_sd: Any = 1.0) -> Solution:
+    def corrected(self, s: Solution, implementation: str | None, noise_sd: Any = 1.0) -> Solution:
         """From a solution of `problem`, whose covariances are in units of `noise_sd` squared."""
         if isinstance(self.log_constant, float):
             return s
@@ -99,8 +90,9 @@ class Posed(NamedTuple):
         )
         if self.dense is None:
             return s
-        at = lax.stop_gradient((self.dense, s.var, s.cov, jnp.abs(s.mean - self.problem.mean) / noise_sd))
-        return as_results_of(self.problem, refused(s, ~_survives_rounding(*at), Status.IMPRECISE_COVARIANCE))
+        distance = jnp.abs(s.mean - self.problem.mean) / noise_sd
+        survives = _survives_rounding(*lax.stop_gradient((self.problem, self.dense, s.var, distance)), implementation)
+        return as_results_of(self.problem, refused(s, ~survives, Status.IMPRECISE_COVARIANCE))
 
     def padded(self, column: Array) -> Array:
         """A column over the rows that were given, with 0 for those of the prior."""
@@ -125,8 +117,8 @@ def pose(p: Problem, cov: Covariance) -> Posed:
     problem = p.replace(
         prior=jnp.where(valid, jnp.inf, jnp.nan).astype(log_det.dtype),
         prior_form=Form.DIAGONAL,
-        H=beside(p.H.mT, D.mT).mT,
-        y=beside(p.y.mT, product(D, p.mean).mT).mT,
+        H=stack(p.H, D),
+        y=stack(p.y, product(D, p.mean)),
         noise=noise,
         mask=None if p.mask is None else _extended(p.mask, r, True),
         fast_only=False,  # a solution that has been corrected cannot be taken up again
@@ -160,17 +152,30 @@ def _extended(column: Array, count: int, value: Any) -> Array:
     return jnp.pad(column, [(0, 0)] * (column.ndim - 2) + [(0, count), (0, 0)], constant_values=value)
 
 
-def _survives_rounding(precision: Array, var: Array, C: Array, distance: Array) -> Array:
+def _about_the_mean(p: Problem, retry: Array, added_rows: int, implementation: str, extras: Collection[str]) -> Results:
+    fixed, is_given = lax.stop_gradient(p), jnp.arange(p.H.shape[-2])[:, None] < p.H.shape[-2] - added_rows
+    terms = finite(jnp.abs(fixed.y)) + matmul(finite(jnp.abs(fixed.H)), finite(jnp.abs(fixed.mean)))
+    weights = jnp.where(is_given, finite(Noise.of(fixed).precision()), 0)
+    moved = retry & (total(weights * (p.input_roundoff * terms) ** 2) <= MAX_MEAN_SHIFT**2)
+    origin = jnp.where(moved, p.mean, 0)
+    y = jnp.where(moved & ~is_given, 0, p.y - matmul(finite(p.H), origin))
+    s = solve(p.replace(y=y, mean=p.mean - origin), implementation, extras)
+    return s._replace(mean=s.mean + origin).as_results()
+
+
+def _survives_rounding(p: Problem, precision: Array, var: Array, distance: Array, implementation: str | None) -> Array:
     """A change δΛ moves the mean by C δΛ (θ - μ) and the covariance by C δΛ C. `distance` is |θ - μ|."""
-
-    def entry_by_entry() -> Array:
-        reach = matmul(jnp.abs(C), _error_of(precision))
-        var_change = (reach * jnp.abs(C)).sum(-1, keepdims=True)
-        holds = (matmul(reach, distance) <= MAX_MEAN_SHIFT * jnp.sqrt(var)) & (var_change <= 2 * MAX_SD_CHANGE * var)
-        return clear | every(holds)
-
     clear = _clearly_survives(precision, var, distance)
-    return lax.cond(anywhere(~clear), entry_by_entry, lambda: clear)
+    found = fall_back({"survives": clear}, ~clear, _entry_by_entry, p, precision, distance, choice=implementation)
+    return found["survives"]
+
+
+def _entry_by_entry(p: Problem, precision: Array, distance: Array, choice: str | None) -> Results:
+    s = solve(p.without_data(), choice or PREFER_KERNEL)
+    reach = matmul(jnp.abs(s.cov), _error_of(precision))
+    var_change = (reach * jnp.abs(s.cov)).sum(-1, keepdims=True)
+    mean_holds = matmul(reach, distance) <= MAX_MEAN_SHIFT * jnp.sqrt(s.var)
+    return {"survives": every(mean_holds & (var_change <= 2 * MAX_SD_CHANGE * s.var))}
 
 
 def _clearly_survives(precision: Array, var: Array, distance: Array) -> Array:

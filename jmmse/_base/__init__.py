@@ -63,6 +63,7 @@ from .operation import Operation, Output, Outputs, Results, Target, conformed, o
 from .products import matmul
 from .pytree import Labels, Pytree, publish
 from .seldom import replace_seldom
+from .staging import Staged
 from .turns import ROUND_BYTES, in_rounds, in_turns, pull_back_in_rounds, round_width, where_flagged
 from .unstable import (
     accepts_handler,
@@ -74,6 +75,7 @@ from .unstable import (
     on_every_device,
     over_batch,
     vary_together,
+    without_dead_code,
 )
 from .widening import in_float64, jvp_in_float64, lower_in_float64, narrow_like, widen
 
@@ -88,6 +90,7 @@ __all__ = [
     "Pending",
     "Pytree",
     "Results",
+    "Staged",
     "Target",
     "abs2",
     "accepts_handler",
@@ -171,4 +174,5 @@ __all__ = [
     "widen",
     "with_promotion",
     "with_rank",
+    "without_dead_code",
 ]

@@ -290,8 +290,7 @@ def row_products(a: Array, b: Array) -> Array:
 
 def stack(top: Array, bottom: Array) -> Array:
     """The rows of `top`, then those of `bottom`, over their common batch."""
-    batch = jnp.broadcast_shapes(top.shape[:-2], bottom.shape[:-2])
-    return jnp.concatenate([jnp.broadcast_to(a, batch + a.shape[-2:]) for a in (top, bottom)], -2)
+    return jnp.concatenate([over_batch(top, [bottom]), over_batch(bottom, [top])], -2)
 
 
 def beside(left: Array, right: Array) -> Array:

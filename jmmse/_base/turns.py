@@ -29,7 +29,7 @@ def in_turns(
     args: Any,
     bytes_each: int,
     target: Target,
-    whole: int = 0,
+    among: tuple[int, ...] | None = None,
     least_width: int = 2,
     is_pullback: bool = True,
 ) -> Results:
@@ -40,11 +40,10 @@ def in_turns(
 
     Args:
         bytes_each: The temporaries of one problem.
-        whole: How many of the last batch axes belong to one problem, and are never sliced.
+        among: The batch, with 1 for each axis that belongs to one problem, and is never sliced.
         least_width: Of a slice. One of 1 would look shared.
     """
-    batch = batch_of(jax.tree.leaves(args))
-    batch = batch[: len(batch) - whole]
+    batch = batch_of(jax.tree.leaves(args)) if among is None else among
     turn_bytes = CPU_TURN_BYTES if target.platform == "cpu" else ACCELERATOR_TURN_BYTES
     if not target.is_one_device or math.prod(batch) * bytes_each <= turn_bytes:
         return function(args)
@@ -53,7 +52,7 @@ def in_turns(
     axis = batch.index(max(batch))
     least_turns = -(-math.prod(batch) * bytes_each // turn_bytes)
     width = max(least_width, -(-batch[axis] // least_turns))
-    turns, rank = -(-batch[axis] // width), len(batch) + whole + 2
+    turns, rank = -(-batch[axis] // width), len(batch) + 2
     function = jax.jit(function)  # so that it is traced once
 
     def slice_at(start: Any) -> Any:

@@ -124,6 +124,12 @@ def evaluate(jaxpr: Any, *leaves: Array) -> list[Array]:
     return jax.core.eval_jaxpr(jaxpr, (), *leaves)
 
 
+def without_dead_code(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)` within a lowering, where each operation then computes only what is used."""
+    jaxpr, constants, result = closure_free(function, *args)
+    return jax.tree.unflatten(jax.tree.structure(result), evaluate(jaxpr, *constants, *jax.tree.leaves(args)))
+
+
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     eqn = rest[-1]  # JAX 0.12 passes more before it than 0.10 does
     if not any(used):

@@ -1,6 +1,5 @@
 """The routes to a conditional distribution: a quick one for a definite matrix, and one that takes any joint."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from jax import Array, lax
 
 from .._arguments import selection, take
 from .._base import (
+    Results,
     abs2,
     anywhere,
     beside,
@@ -24,6 +24,7 @@ from .._base import (
     product,
     ratio_or_zero,
     row_squares,
+    stack,
     total,
 )
 from .._covariance import Cholesky, Covariance, Dense, Diagonal
@@ -45,6 +46,7 @@ from .._solver import (
     first_fault,
     observed,
     solve,
+    where_needed,
 )
 from .noisy import NoisyJoint
 from .schur import OrderedJoint, schur_complement
@@ -82,7 +84,9 @@ class _Conditioning(NamedTuple):
     trend: Array | None
     exact: bool  # whether the noise is the number 0
     implementation: str | None
-    as_prior: Callable[[Array | None], Solution]  # the route that takes any joint, for a mask
+    joint: Gaussian  # with the trend's coefficients as flat coordinates
+    data: Observations  # of that joint
+    others: Array  # the rest, as a map of it
 
     @classmethod
     def of(
@@ -97,12 +101,13 @@ class _Conditioning(NamedTuple):
         split, (given, others) = _Split.at(index, joint._size), _rows(joint, index, data, trend)
         p = operands(data._replace(H=selection(index, joint._size, given.dtype)).problem(joint))
         wide = joint if trend is None else _with_flat(joint, trend.shape[-1], given.dtype)
+        return cls(p, index, split, trend, exact, implementation, wide, data._replace(H=given), others)
 
-        def as_prior(mask: Array | None) -> Solution:
-            problem = operands(data._replace(H=given).problem(wide).replace(mask=mask))
-            return _joint_as_prior(problem, wide._cov, split, others, implementation)
-
-        return cls(p, index, split, trend, exact, implementation, as_prior)
+    def as_prior(self, mask: Array | None) -> tuple[Problem, Array]:
+        """For the route that takes any joint: its problem, and the coordinates that are not padding."""
+        p = operands(self.data.problem(self.joint).replace(mask=mask))
+        used = self.split.spread(observed(p), True)
+        return p, stack(used, jnp.ones((p.H.shape[-1] - used.shape[-2], 1), bool))
 
     @property
     def is_large(self) -> bool:
@@ -143,10 +148,11 @@ class _Conditioning(NamedTuple):
         has_model, settled = _has_model(quick), quick.status >= 0
         # With their observations masked, the settled models stay off the solver's slow path.
         skipped = has_model & ~anywhere(has_model & ~settled)
-        solved = self.as_prior(observed(self.p) & ~skipped)
-        kept = (has_model if name in OF_MODEL else settled for name in Solution._fields)
-        merged = (None if a is None else jnp.where(k, a, b) for k, a, b in zip(kept, quick, solved, strict=True))
-        return as_results_of((self.p, self.trend), Solution(*merged))
+        (p, used), results = self.as_prior(observed(self.p) & ~skipped), quick.as_results()
+        p, needed = p.replace(view=self.others), ~(has_model & settled)
+        solved = where_needed(results, needed, _matrix_as_prior, p, used, implementation=self.implementation)
+        merged = {k: jnp.where(has_model if k in OF_MODEL else settled, a, solved[k]) for k, a in results.items()}
+        return as_results_of((self.p, self.trend), Solution(**merged))
 
 
 def _has_model(quick: Solution) -> Array:
@@ -166,7 +172,8 @@ def start(
 ) -> Outcome:
     c = _Conditioning.of(joint, index, data, trend, exact, implementation)
     if c.p.prior_form != Form.DENSE or c.p.noise_form != Form.DIAGONAL:
-        return as_outcome(as_results_of((c.p, trend), c.as_prior(c.p.mask)))
+        s = _joint_as_prior(*c.as_prior(c.p.mask), c.joint._cov, c.others, implementation)
+        return as_outcome(as_results_of((c.p, trend), s))
     if fast_only:
         return as_outcome(c.quick(c.noisy_joint()))
     if c.is_large:  # outside a branch, XLA factors once for the value and its gradient
@@ -265,16 +272,19 @@ def _joint_as_noise(
     swapped = Problem(take(p.mean, split.rest, -2), flat, None, H, y, noisy_cov, mask, Form.DIAGONAL, Form.DENSE)
     if trend is None:
         return solve(swapped, implementation)
-    mean = beside(swapped.mean.mT, jnp.zeros((1, trend.shape[-1]), H.dtype)).mT
+    mean = stack(swapped.mean, jnp.zeros((trend.shape[-1], 1), H.dtype))
     post = solve(swapped.replace(mean=mean, H=beside(H, -trend.astype(H.dtype))), implementation)
     without_trend = _mapped(post, jnp.eye(H.shape[-1], mean.shape[-2], dtype=H.dtype), implementation)
     return as_results_of((swapped, trend), without_trend)
 
 
-def _joint_as_prior(p: Problem, cov: Covariance, split: _Split, others: Array, implementation: str | None) -> Solution:
+def _matrix_as_prior(p: Problem, used: Array, implementation: str | None) -> Results:
+    """`_joint_as_prior` for a dense joint, where the view is of the other coordinates."""
+    return _joint_as_prior(p.replace(view=None), used, Dense._from_fields(p.prior), p.view, implementation).as_results()
+
+
+def _joint_as_prior(p: Problem, used: Array, cov: Covariance, others: Array, implementation: str | None) -> Solution:
     """The posterior of all the coordinates, then that of the `others`. This takes any joint."""
-    used = split.spread(observed(p), True)
-    used = beside(used.mT, jnp.ones((1, p.H.shape[-1] - used.shape[-2]), bool)).mT
     # A precision ties every coordinate to its neighbours, so it has no padding to take out.
     post = pose(p if isinstance(cov, Precision) else _only(p, used), cov).solve(implementation)
     return _mapped(post, others, implementation)

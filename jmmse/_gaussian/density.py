@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._base import (
+    Results,
     abs2,
     anywhere,
     as_factor_of,
@@ -32,7 +33,7 @@ from .._base import (
     with_promotion,
 )
 from .._covariance import Covariance, carries_derivative
-from .._solver import MAX_INFLATION, Form, Problem, Status, solve
+from .._solver import MAX_INFLATION, Form, Problem, Status, fall_back, solve
 from .affine import as_cholesky, finite_part, root
 
 
@@ -84,22 +85,24 @@ def _absorbing_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) 
 def log_prob(x: Array, mean: Array, cov: Covariance, implementation: str | None = None) -> Array:
     """(..., 1, 1), and -inf where a singular covariance rules x out.
 
-    If any problem is singular, flat, invalid or ill conditioned, it is the evidence of observing x exactly.
+    If a problem is singular, flat, invalid or ill conditioned, it is the evidence of observing x exactly.
     """
     n, dtype = mean.shape[-2], mean.dtype
     prior, slack = cov._operands(dtype)
     if cov._form == Form.DIAGONAL:
         return _independent_log_density(x - mean, prior)
 
-    def as_evidence() -> Array:
-        exact = jnp.zeros((1, 1), real_type(dtype))
-        p = Problem(mean, prior, slack, jnp.eye(n, dtype=dtype), x, exact, None, cov._form, Form.DIAGONAL)
-        return evidence(p, implementation) + cov._log_flat_density()
-
     triangular = cov if cov._form == Form.TRIANGULAR else as_cholesky(cov, n, dtype, implementation)
     value, is_clear = _by_substitution(x, mean, drawing_factor(finite_part(triangular, n), n, dtype))
     is_clear &= every(~cov._flat(n))
-    return lax.cond(anywhere(~is_clear), jax.checkpoint(as_evidence), lambda: value)
+    exact = jnp.zeros((1, 1), real_type(dtype))
+    p = Problem(mean, prior, slack, jnp.eye(n, dtype=dtype), x, exact, None, cov._form, Form.DIAGONAL)
+    found = fall_back({"log_prob": value}, ~is_clear, _as_evidence, p, implementation=implementation)
+    return found["log_prob"] + cov._log_flat_density()
+
+
+def _as_evidence(p: Problem, implementation: str | None) -> Results:
+    return {"log_prob": evidence(p, implementation)}
 
 
 def _by_substitution(x: Array, mean: Array, F: Array) -> tuple[Array, Array]:

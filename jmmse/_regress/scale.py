@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base import anywhere, density_power, diagonal, finite, matmul, ratio_or_zero
-from .._solver import MAX_INFLATION, PREFER_KERNEL, Form, Problem, Solution, Status, observed, solve
+from .._base import Results, anywhere, density_power, diagonal, finite, matmul, ratio_or_zero
+from .._solver import MAX_INFLATION, PREFER_KERNEL, Form, Problem, Solution, Status, fall_back, observed, solve
 
 
 def is_of_scale(status: Array) -> Array:
@@ -20,19 +20,21 @@ def at_any_scale(p: Problem, first: Solution, implementation: str | None) -> tup
     The solver weighs rounding against a noise of σ = 1, and refuses too much if σ is larger. Such a problem is solved
     again in a unit that σ cannot exceed by much. To rescale every y would cost more than the solve.
     """
+    usual = first.as_results() | {"unit": jnp.ones_like(first.chi2)}
     retry = is_of_scale(first.status)
+    found = fall_back(usual, retry, _rescaled, p, retry, implementation=implementation or PREFER_KERNEL)
+    unit = lax.stop_gradient(found.pop("unit"))
+    return Solution(**found), unit
 
-    def again() -> tuple[Solution, Array]:
-        fixed = lax.stop_gradient(p)
-        terms = finite(jnp.abs(fixed.y)) + matmul(finite(jnp.abs(fixed.H)), finite(jnp.abs(fixed.mean)))
-        largest = (terms * row_weights(fixed)).max(-2, keepdims=True, initial=0)
-        power_of_two = lax.reduce_precision(largest / 2, p.limits.nexp, mantissa_bits=0)  # to divide by it is exact
-        unit = jnp.where(retry & (largest > 2), power_of_two, 1)
-        s = solve(p.replace(y=p.y / unit, mean=p.mean / unit), implementation or PREFER_KERNEL)
-        s = s._replace(mean=s.mean * unit)
-        return Solution(*(None if a is None else b for a, b in zip(first, s, strict=True))), unit
 
-    return lax.cond(anywhere(retry), jax.checkpoint(again), lambda: (first, jnp.ones_like(first.chi2)))
+def _rescaled(p: Problem, retry: Array, implementation: str) -> Results:
+    fixed = lax.stop_gradient(p)
+    terms = finite(jnp.abs(fixed.y)) + matmul(finite(jnp.abs(fixed.H)), finite(jnp.abs(fixed.mean)))
+    largest = (terms * row_weights(fixed)).max(-2, keepdims=True, initial=0)
+    power_of_two = lax.reduce_precision(largest / 2, p.limits.nexp, mantissa_bits=0)  # to divide by it is exact
+    unit = jnp.where(retry & (largest > 2), power_of_two, 1)
+    s = solve(p.replace(y=p.y / unit, mean=p.mean / unit), implementation)
+    return s._replace(mean=s.mean * unit).as_results() | {"unit": unit}
 
 
 def log_peak(p: Problem, s: Solution, implementation: str | None) -> Array:

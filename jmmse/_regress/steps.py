@@ -70,21 +70,21 @@ class _Regression(NamedTuple):
         s = self.with_noise_measured(first)
         doubt, peak = self.doubt(s, 1.0), log_peak(self.posed.problem, s, implementation)
         status = jnp.where(doubt.doubtful | is_of_scale(s.status), jnp.int32(Pending.DATA), s.status)
-        return self.outcome(s._replace(status=status), doubt.misfit, peak)
+        return self.outcome(s._replace(status=status), doubt.misfit, peak, implementation)
 
     def full_outcome(self, first: Solution, implementation: str | None) -> Outcome:
         """The same with nothing pending."""
         s, unit = at_any_scale(self.posed.problem, first, implementation)
         s = self.with_noise_measured(s)
         peak = log_peak(self.posed.problem, s, implementation)
-        return self.outcome(*refined(self.posed, s, unit, self.doubt(s, unit), implementation), peak)
+        return self.outcome(*refined(self.posed, s, unit, self.doubt(s, unit), implementation), peak, implementation)
 
-    def outcome(self, s: Solution, misfit: Array, peak: Array) -> Outcome:
+    def outcome(self, s: Solution, misfit: Array, peak: Array, implementation: str | None) -> Outcome:
         own_dof, (earlier_misfit, earlier_dof) = self.own_dof(s), self.earlier
         noise_sd = jnp.hypot(misfit, earlier_misfit) * jnp.sqrt(ratio_or_zero(1.0, own_dof + earlier_dof))
         power = density_power(s.mean.dtype)
         log_evidence = peak + _log_integral(misfit, own_dof, earlier_misfit, earlier_dof, power)
-        s = self.posed.corrected(s._replace(log_evidence=log_evidence, chi2=misfit**2), noise_sd)
+        s = self.posed.corrected(s._replace(log_evidence=log_evidence, chi2=misfit**2), implementation, noise_sd)
         s = s._replace(**{k: jnp.where(s.status == 0, getattr(s, k), jnp.nan) for k in ("log_evidence", "chi2")})
         dof = own_dof + self.earlier_dof
         noise_sd, dof = (jnp.where(s.status == 0, a, jnp.nan)[..., 0, 0] for a in (noise_sd, dof))

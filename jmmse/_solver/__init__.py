@@ -2,6 +2,7 @@
 
 from .bound import is_clearly_right, largest_shift
 from .factor import as_innovations, triangularize
+from .fallback import fall_back, where_needed
 from .inputs import (
     Noise,
     flat_slopes,
@@ -17,7 +18,7 @@ from .job import Job, may_have_shifts
 from .noise_factor import solve
 from .plan import LARGE, gains_by_view, is_reducible
 from .primitives import PREFER_KERNEL, per_problem, solve_pending, without_observations
-from .problem import OF_MODEL, Form, Pending, Problem, Solution, Status, first_fault
+from .problem import OF_MODEL, Form, Pending, Problem, Solution, Status, describe_output, first_fault
 from .rounding import prior_spread, with_a_digit
 from .thresholds import (
     AGREEMENT_ROUNDINGS,
@@ -52,6 +53,8 @@ __all__ = [
     "Solution",
     "Status",
     "as_innovations",
+    "describe_output",
+    "fall_back",
     "first_fault",
     "flat_slopes",
     "gains_by_view",
@@ -70,6 +73,7 @@ __all__ = [
     "solve_pending",
     "split_flat",
     "triangularize",
+    "where_needed",
     "with_a_digit",
     "with_white_noise",
     "without_observations",

@@ -8,15 +8,12 @@ import dataclasses
 from collections.abc import Collection
 
 import jax.numpy as jnp
-from jax import lax
 
-from .._base import Outputs, Results, anywhere, beside, block_diagonal, diagonal, every, in_float64, operands, stack
+from .._base import Outputs, Results, beside, block_diagonal, diagonal, in_float64, operands, stack
 from . import primitives
+from .fallback import fall_back
 from .inputs import observed
-from .problem import OF_MODEL, Form, Problem, Solution, Status, describe_output, multiplied_out
-
-# The careful path's temporaries, for each entry of its matrices.
-BYTES_PER_ENTRY = 128
+from .problem import Form, Problem, Solution, Status, describe_output, multiplied_out
 
 
 def solve(p: Problem, implementation: str | None, extras: Collection[str] = ()) -> Solution:
@@ -30,25 +27,13 @@ def solve(p: Problem, implementation: str | None, extras: Collection[str] = ()) 
     first = primitives.solve(p.replace(noise_factor=None), implementation, extras)
     retry = (first.status == Status.INVALID_NOISE) | (first.status == Status.IMPRECISE_COVARIANCE)
     retry &= ~(jnp.isnan(diagonal(p.noise)) & observed(p)).any(-2, keepdims=True)
-    given = {name: a for name, a in first._asdict().items() if a is not None}
+    usual = first.as_results()
+    route = _WithNoiseUnknown(implementation, tuple(extras))
+    return Solution(**fall_back(usual, retry, _in_float64, p, solver=route, names=tuple(usual)))
 
-    def results_of(p: Problem, names: Collection[str], columns: int) -> Results:
-        outputs, rows = tuple(describe_output(name, p) for name in sorted(names)), sum(p.H.shape[-2:])
-        bytes_each = BYTES_PER_ENTRY * (rows + p.noise_factor.shape[-1]) * columns
-        return in_float64(_WithNoiseUnknown(implementation, tuple(extras)), p, outputs, bytes_each)
 
-    def again() -> Solution:
-        columns = p.H.shape[-1] + p.noise_factor.shape[-1]
-        if p.batch == p.model_batch:
-            results = results_of(p, given, columns)
-            return Solution(**{name: jnp.where(retry, a, given[name]) for name, a in results.items()})
-        # Shared models are solved apart, since the batch is taken in slices and every result must span it.
-        models = results_of(p.without_data().replace(only_evidence=True), given.keys() & OF_MODEL, columns)
-        data, has_model = results_of(p, given.keys() - OF_MODEL, 1), every(~jnp.isnan(first.var))
-        results = {name: jnp.where(has_model, given[name], a) for name, a in models.items()}
-        return Solution(**results, **{name: jnp.where(retry, a, given[name]) for name, a in data.items()})
-
-    return lax.cond(anywhere(retry), again, lambda: first)
+def _in_float64(p: Problem, solver: "_WithNoiseUnknown", names: Collection[str]) -> Results:
+    return in_float64(solver, p, tuple(describe_output(name, p) for name in names))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +44,7 @@ class _WithNoiseUnknown:
     def __call__(self, p: Problem, _: Outputs) -> Results:
         n, implementation = p.H.shape[-1], self.implementation or primitives.PREFER_KERNEL
         s = primitives.solve(_augmented(p), implementation, self.extras)
-        results = {name: a for name, a in s._asdict().items() if a is not None}
+        results = s.as_results()
         results |= {name: results[name][..., :n, :] for name in ("mean", "var", "gain") if name in results}
         # The joint factor is singular, and its derivative is held otherwise than that of a regular block of it.
         zero = jnp.zeros((n, 1), p.H.dtype)

@@ -158,6 +158,10 @@ class Solution(NamedTuple):
     multiplier: Any = None  # (m, 1), S⁻¹e
     precision: Any = None  # (m, 1), the diagonal of S⁻¹
 
+    def as_results(self) -> Results:
+        """The fields that are not None."""
+        return {name: a for name, a in self._asdict().items() if a is not None}
+
 
 # Gives the fields of a problem's Solution that are named, and its status.
 Solver = Callable[[Problem, Collection[str]], Results]

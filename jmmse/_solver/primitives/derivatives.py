@@ -145,7 +145,7 @@ def _exchange_cotangents(given: Outputs, inputs: Outputs, args: Any, target: Tar
 
 
 def _widened(rule: Any, outputs: Outputs, target: Target, args: Any) -> Results:
-    return lower_in_float64(args, outputs, target, (rule, (0, 0)))
+    return lower_in_float64(rule, args, outputs, target)
 
 
 def _differentiable(

@@ -34,7 +34,7 @@ def _solve_for(p: Problem, implementation: Implementation, wanted: Collection[st
 
 def solve_pending(p: Problem, earlier: Solution, implementation: str | None) -> Solution:
     """The `earlier` solution of a solve that was `fast_only`, with nothing left pending. It has no derivative."""
-    p, results = operands((p.marked(), {name: a for name, a in earlier._asdict().items() if a is not None}))
+    p, results = operands((p.marked(), earlier.as_results()))
     return Solution(**_pending((p, results), tuple(describe_output(name, p) for name in results), implementation))
 
 
