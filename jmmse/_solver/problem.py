@@ -80,7 +80,7 @@ class Problem:
     added: Any = None
     # With this matrix B, (k, n), the posterior that is wanted is that of Bθ.
     view: Any = None
-    # N, if a dense noise was given as N Nᴴ. Only noise_factor.py reads it, and no primitive sees it.
+    # N, if a dense noise was given as N Nᴴ. noise_factor.py takes it out before the solve.
     noise_factor: Any = None
     # Whether the numbers were float32 before they were widened. Their rounding and range are then that type's.
     widened: bool = dataclasses.field(default=False, metadata={"static": True})
