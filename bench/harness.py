@@ -13,11 +13,10 @@ from jax.scipy.linalg import solve_triangular
 
 import jmmse
 
-# The textbook formulas get true float32 too, where a GPU would use fewer bits.
-jax.config.update("jax_default_matmul_precision", "highest")
-
 IMPLEMENTATION: str | None = None  # run.py sets it
 ON_GPU = jax.default_backend() == "gpu"
+# The textbook formulas get true float32 too. A CPU has that anyway, and asking for it slows some products there.
+jax.config.update("jax_default_matmul_precision", "highest" if ON_GPU else None)
 # Inputs that fill a CPU's second-level cache several times over, and a GPU's twenty times.
 BATCH_BYTES = 2**30 if ON_GPU else 2**23
 SECONDS = 0.3 if ON_GPU else 1.5  # of a race

@@ -178,8 +178,11 @@ def start(
         return as_outcome(c.quick(c.noisy_joint()))
     if c.is_large:  # outside a branch, XLA factors once for the value and its gradient
         quick = c.quick(c.noisy_joint())
-        fallback = jax.checkpoint(lambda: c.with_fallback(quick))
-        return as_outcome(lax.cond(anywhere(quick.status < 0), fallback, lambda: quick))
+
+        def fallback() -> Solution:  # which makes its own selections of rows, each nearly the size of the joint
+            return _Conditioning.of(joint, index, data, trend, exact, implementation).with_fallback(quick)
+
+        return as_outcome(lax.cond(anywhere(quick.status < 0), jax.checkpoint(fallback), lambda: quick))
 
     def restored(noisy: NoisyJoint, index: Array, data: Observations, trend: Array | None) -> _Conditioning:
         return _Conditioning.of(noisy.without_noise(), index, data, trend, exact, implementation)

@@ -111,7 +111,7 @@ def _by_substitution(x: Array, mean: Array, F: Array) -> tuple[Array, Array]:
     With β = P⁻¹(x - μ), a change δF moves χ² by 2 Re βᴴ δF z, a change δP by βᴴ δP β, and a change δx by 2 Re βᴴδx.
     """
     n, u, spread = F.shape[-1], roundoff(F.dtype), norms(lax.stop_gradient(F))
-    is_regular = every(jnp.abs(diagonal(F)) * MAX_INFLATION > spread) & every(jnp.isfinite(F))
+    is_regular = every(jnp.abs(diagonal(F)) * MAX_INFLATION > spread)  # which fails if F is not finite
     F = jnp.where(is_regular, F, eye_like(F))
     z = solve_lower(F, finite(x - mean))
     chi2, beta = total(abs2(z)), jnp.abs(solve_adjoint(*lax.stop_gradient((F, z))))

@@ -12,9 +12,10 @@ from jmmse._base import cholesky, matmul
 
 @pytest.mark.parametrize("in_axes", [(0, 0), (0, None), (None, 0)])
 @pytest.mark.parametrize("complex_", [False, True])
-def test_a_tiny_product_under_every_transformation(in_axes, complex_):
+@pytest.mark.parametrize("shapes", [((2, 4, 5), (2, 5, 2)), ((2, 3, 17), (2, 17, 1)), ((2, 17, 3), (1, 3, 1))])
+def test_a_product_under_every_transformation(shapes, in_axes, complex_):
     rng = np.random.default_rng(0)
-    a, b = draw(rng, 3, 2, 4, 5, complex_=complex_), draw(rng, 3, 2, 5, 2)
+    a, b = draw(rng, 3, *shapes[0], complex_=complex_) / 4, draw(rng, 3, *shapes[1])
     a, b = (x[0] if axis is None else x for x, axis in zip((a, b), in_axes, strict=True))
 
     def derivatives(product):

@@ -54,7 +54,11 @@ JMMSE_INLINE Real take_exponent(Real& a) {
 JMMSE_INLINE bool in_lane(Mask where, int lane) { return where.v[lane]; }
 
 JMMSE_INLINE bool any(Mask where) {
-#if defined(__AVX2__) && JMMSE_LANES * JMMSE_BITS == 256  // one instruction, which GCC does not find in the loop
+  // One instruction, which GCC does not find in the loop.
+#if defined(__AVX512F__) && JMMSE_LANES * JMMSE_BITS == 512
+  typedef int Words __attribute__((vector_size(64)));
+  return __builtin_ia32_cvtd2mask512(Words(where.v));
+#elif defined(__AVX2__) && JMMSE_LANES * JMMSE_BITS == 256
   typedef float Floats __attribute__((vector_size(32)));
   return __builtin_ia32_movmskps256(Floats(where.v));
 #else
