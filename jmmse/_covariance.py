@@ -26,6 +26,7 @@ from ._base import (
     mapped_with,
     product,
     real_type,
+    row_squares,
     total,
     vanishing,
     with_promotion,
@@ -260,7 +261,7 @@ class Cholesky(Covariance):
         return split_flat(self.factor, Form.TRIANGULAR, k)[0]
 
     def _open(self, k: int) -> Array:
-        return (self._directions() != 0).any(-1, keepdims=True)
+        return jnp.tril(self._flat(k).mT & (self.factor != 0)).any(-1, keepdims=True)
 
     def _log_flat_density(self) -> Array:
         return -2 * density_power(self.factor.dtype) * total(self._log_scale())
@@ -284,7 +285,7 @@ class Cholesky(Covariance):
 
     def _variances(self, k: int) -> Array:
         F, slack = self._parts(k)
-        variances = abs2(jax.lax.stop_gradient(F)).sum(-1, keepdims=True)
+        variances = row_squares(lax.stop_gradient(F))
         change = vanishing(lambda F, slack: abs2(finite(F)).sum(-1, keepdims=True) + diagonal(slack), F, slack)
         return jnp.where(jnp.isfinite(variances), jnp.where(self._open(k), jnp.inf, variances + change), jnp.nan)
 

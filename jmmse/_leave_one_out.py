@@ -27,6 +27,7 @@ from ._base import (
     operands,
     ratio_or_zero,
     roundoff,
+    sum_along,
     total,
     with_promotion,
 )
@@ -199,7 +200,7 @@ def _may_be_alone(p: Problem, s: Solution, flat: Array) -> Array:
     unexplained, allowed = s.precision * variances, (MAX_SD_CHANGE / 2) ** 2
 
     def leak_across(spread: Array) -> Array:
-        terms = (jnp.abs(finite(p.H)) * spread.mT).sum(-1, keepdims=True)
+        terms = sum_along(jnp.abs(finite(p.H)) * spread.mT, -1)
         return total(jnp.where(observed(p), s.precision * (p.input_roundoff * terms) ** 2, 0))
 
     spread = prior_spread(split_flat(p.prior, p.prior_form, n)[1], p.prior_form)

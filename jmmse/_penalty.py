@@ -34,11 +34,11 @@ from ._solver import (
     PREFER_KERNEL,
     RANK_ROUNDINGS,
     Form,
-    Noise,
     Problem,
     Solution,
     Status,
     fall_back,
+    is_precise_enough,
     solve,
     solve_pending,
 )
@@ -155,8 +155,7 @@ def _extended(column: Array, count: int, value: Any) -> Array:
 def _about_the_mean(p: Problem, retry: Array, added_rows: int, implementation: str, extras: Collection[str]) -> Results:
     fixed, is_given = lax.stop_gradient(p), jnp.arange(p.H.shape[-2])[:, None] < p.H.shape[-2] - added_rows
     terms = finite(jnp.abs(fixed.y)) + matmul(finite(jnp.abs(fixed.H)), finite(jnp.abs(fixed.mean)))
-    weights = jnp.where(is_given, finite(Noise.of(fixed).precision()), 0)
-    moved = retry & (total(weights * (p.input_roundoff * terms) ** 2) <= MAX_MEAN_SHIFT**2)
+    moved = retry & is_precise_enough(fixed, jnp.where(is_given, terms, 0))
     origin = jnp.where(moved, p.mean, 0)
     y = jnp.where(moved & ~is_given, 0, p.y - matmul(finite(p.H), origin))
     s = solve(p.replace(y=y, mean=p.mean - origin), implementation, extras)

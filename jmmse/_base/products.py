@@ -13,7 +13,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .arrays import SHORT_SUM, batch_of
-from .unstable import Site, Unknown, batch_type, new_primitive, on_auto_axes, over_batch, set_jvp, set_transpose, vary_together
+from .unstable import (
+    Site,
+    Unknown,
+    batch_type,
+    new_primitive,
+    on_auto_axes,
+    over_batch,
+    set_jvp,
+    set_transpose,
+    vary_together,
+)
 
 # XLA writes out a real product itself if all its sides are shorter than this.
 LEAST_LIBRARY_SIDE = 4
@@ -24,7 +34,7 @@ SHORT_VECTOR = 16
 def matmul(a: Array, b: Array) -> Array:
     """a @ b at full precision: a GPU would otherwise round float32 to 10 bits."""
     dtype = jnp.result_type(a, b)
-    if _is_slow_on_cpu(*a.shape[-2:], b.shape[-1], dtype):
+    if _is_slow_on_cpu(a.shape[-2], a.shape[-1], b.shape[-1], dtype):
         if b.shape[-1] == 1 and batch_of([a, b]) == a.shape[:-2] != b.shape[:-2]:
             b = over_batch(b, [a])  # a shared vector is small beside the matrices
         if a.shape[:-2] == b.shape[:-2]:

@@ -10,7 +10,6 @@ from jax import Array, lax
 from .._arguments import selection, take
 from .._base import (
     Results,
-    abs2,
     anywhere,
     beside,
     block_diagonal,
@@ -22,10 +21,8 @@ from .._base import (
     mended,
     operands,
     product,
-    ratio_or_zero,
     row_squares,
     stack,
-    total,
 )
 from .._covariance import Cholesky, Covariance, Dense, Diagonal
 from .._deferral import Outcome, as_outcome, as_solution
@@ -36,7 +33,6 @@ from .._observations import Observations
 from .._penalty import as_results_of, pose
 from .._solver import (
     LARGE,
-    MAX_MEAN_SHIFT,
     OF_MODEL,
     Form,
     Pending,
@@ -44,6 +40,7 @@ from .._solver import (
     Solution,
     Status,
     first_fault,
+    is_precise_enough,
     observed,
     solve,
     where_needed,
@@ -134,8 +131,7 @@ class _Conditioning(NamedTuple):
         p, bad_data = self.p, quick.status == Status.INVALID_Y
         solved = _has_model(quick) & (quick.status == 0)
         if not self.exact:  # that route sees only the values less their mean, and so not how they were rounded
-            rounding = jnp.where(observed(p), ratio_or_zero(abs2(p.y * p.input_roundoff), p.noise), 0)
-            solved &= total(rounding) <= MAX_MEAN_SHIFT**2
+            solved &= is_precise_enough(p, p.y)
         status = first_fault(
             (bad_data & ~every(jnp.isfinite(p.mean)), Status.INVALID_PRIOR),
             (bad_data, Status.INVALID_Y),

@@ -25,6 +25,7 @@ from .._base import (
     Target,
     abs2,
     batch_of,
+    column_norms,
     finite,
     matmul,
     narrow_like,
@@ -114,10 +115,10 @@ def refined(posed: Posed, s: Solution, unit: Array, first: Doubt, implementation
 def _column_lengths(p: Problem) -> Array:
     """At least those of the whitened H, (n, 1), with no pass over a shared H for each problem."""
     if batch_of([p.H, p.noise, *([] if p.mask is None else [p.mask])]) == batch_of([p.H]):
-        return norms((finite(p.H) * row_weights(p)).mT)
+        return column_norms(jnp.where(observed(p), p.H, 0) * row_weights(p))
     variances = noise_variances(p)
     least = jnp.where(variances > 0, variances, jnp.inf).min(-2, keepdims=True, initial=jnp.inf)
-    return norms(finite(p.H).mT) / jnp.sqrt(least)
+    return column_norms(finite(p.H)) / jnp.sqrt(least)
 
 
 def _lower(args: Any, _: Outputs, target: Target, options: tuple[int, str]) -> Results:

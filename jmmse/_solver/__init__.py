@@ -1,6 +1,6 @@
 """The batched solve that every operation runs on."""
 
-from .bound import is_clearly_right, largest_shift
+from .bound import is_clearly_right, is_precise_enough, largest_shift
 from .factor import as_innovations, triangularize
 from .fallback import fall_back, where_needed
 from .inputs import (
@@ -59,6 +59,7 @@ __all__ = [
     "flat_slopes",
     "gains_by_view",
     "is_clearly_right",
+    "is_precise_enough",
     "is_reducible",
     "is_regular",
     "is_slanted",

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._base import abs2, every, narrow_like, roundoff, total
+from .._base import abs2, every, finite, narrow_like, roundoff, total
+from .inputs import Noise
 from .model import Whitened, load
 from .problem import Form, Pending, Problem, first_fault
 from .thresholds import FAST_MARGIN, MAX_MEAN_SHIFT, MAX_SD_CHANGE
@@ -75,6 +76,12 @@ def is_clearly_right(p: Problem, var: Array, innovation: Array, mean: Array) -> 
     exposure = Exposure(jnp.sqrt(var), through_prior(form, inflation_by_data(model)))
     signal = noise_inflation(model) * total(abs2(innovation / model.noise.sd))  # at least χ²
     return verdict(p, model, exposure, offset_of(model.column_lengths, mean, p.mean), signal, jnp.sqrt(signal)) == 0
+
+
+def is_precise_enough(p: Problem, terms: Array) -> Array:
+    """Whether rounding these `terms` of each noisy row is harmless, for a route that hides them from the solve."""
+    noise = Noise.of(p)
+    return total(finite(noise.precision()) * abs2(p.input_roundoff * noise.masked(terms))) <= MAX_MEAN_SHIFT**2
 
 
 def _margin(headroom: float) -> float:
