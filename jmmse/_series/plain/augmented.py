@@ -198,10 +198,14 @@ def _update(s: Series, t: Array, state: State, counts: Array, ok: Array) -> tupl
         R = hermitian(jnp.where(counts & counts.mT, R, eye_like(R)))
     else:
         R = diagonal_matrix(jnp.where(counts, R, 1))
-    N = cholesky(hermitian(_sandwich(H, state.P)) + R)
+    y = jnp.where(counts & ok, s.at("y", t), 0)
+    if s.m > 1:  # the covariance of nearly parallel rows would lose twice the digits that their differences do
+        to_units = solve_lower(_units(_sandwich(H, state.P) + R, jnp.ones_like(counts, R.dtype)), eye_like(R))
+        H, y, R = matmul(to_units, H), matmul(to_units, y), _sandwich(to_units, R)
+    N = cholesky(hermitian(_sandwich(H, state.P) + R))
     whitener = solve_lower(N, eye_like(N))
     H = matmul(whitener, H)
-    e = matmul(whitener, jnp.where(counts & ok, s.at("y", t), 0)) - matmul(H, state.mean)
+    e = matmul(whitener, y) - matmul(H, state.mean)
     E, gain = matmul(H, state.X), matmul(state.P, H.mT)
     # Joseph's form, in which a precise row cancels nothing.
     P = _sandwich(eye_like(state.P) - matmul(gain, H), state.P) + _sandwich(matmul(gain, whitener), R)
