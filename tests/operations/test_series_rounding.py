@@ -128,12 +128,44 @@ def constant_state(prior, H, y, noise, implementation):
     return np.asarray(states.mean[..., -1, :]), np.asarray(states.std[..., -1, :]), np.asarray(info.ok)
 
 
-def test_nearly_dependent_exact_rows_leave_a_coordinate_its_own_digits(implementation):
+@pytest.mark.parametrize("prior_var", [4.0, 1e8, np.inf])
+def test_nearly_dependent_exact_rows_leave_a_coordinate_its_own_digits(implementation, prior_var):
     rng = np.random.default_rng(4)
     H = np.stack([np.ones((60, 2)), np.geomspace(1, 3000, 60)[:, None] + rng.normal(size=(60, 2))], -1)[:, :, None]
-    mean, _, ok = constant_state(Gaussian(f32([0, 0]), 4.0), H, H @ [1.1, 2.3], 0.0, implementation)
+    mean, _, ok = constant_state(Gaussian(f32([0, 0]), f32(prior_var)), H, H @ [1.1, 2.3], 0.0, implementation)
     assert ok[:15].all()
     assert_allclose(mean[ok], np.broadcast_to([1.1, 2.3], (ok.sum(), 2)), rtol=2**-8)
+
+
+def test_exact_rows_of_one_step_may_be_rounded_in_opposite_ways(implementation):
+    """Two readings at each step soon determine a wandering intercept and two constants. One column is far from 0."""
+    rng, offsets = np.random.default_rng(9), np.geomspace(30, 3000, 4000)[:, None, None, None] * [1, 0]
+    H = np.concatenate([np.ones((4000, 10, 2, 1)), offsets + rng.normal(size=(4000, 10, 2, 2))], -1)
+    theta = 1 + (rng.normal(size=(4000, 10, 3)) * [1, 0, 0]).cumsum(1)
+    y, shocks = (H @ theta[..., None])[..., 0], Diagonal(f32([1, 0, 0]))
+    model = dict(noise=0.0, transition=np.eye(3, dtype=f32), process_noise=shocks, implementation=implementation)
+    states, info = kalman_filter(Gaussian(f32([0, 0, 0]), 1e10), f32(H), f32(y), check=False, **model)
+    errors = abs(states.mean[:, -1] - theta[:, -1]) / abs(theta).max((1, 2))[:, None]
+    assert info.ok[:400].mean() > 0.5 and errors[info.ok].max() < 2**-7
+
+
+@pytest.mark.slow
+def test_forward_mode_beside_nearly_parallel_exact_rows():
+    """The rows determine each state, so the evidence is that of its steps, and no mean moves."""
+    rng = np.random.default_rng(10)
+    H = np.concatenate([np.ones((20, 6, 3, 1)), 1e4 + rng.normal(size=(20, 6, 3, 2))], -1)
+    theta = rng.normal(size=(20, 6, 3)).cumsum(1)
+    y = (H @ theta[..., None])[..., 0]
+
+    def run(variance):
+        model = dict(noise=0.0, transition=np.eye(3), process_noise=variance, check=False)
+        states, info = kalman_smoother(Gaussian(np.zeros(3), 1.0), H, y, **model)
+        return (info.log_evidence, states.mean), info.ok
+
+    _, (slope, shift), ok = jax.jvp(run, (1.0,), (1.0,), has_aux=True)
+    assert ok.mean() > 0.5
+    assert_allclose(slope[ok], ((np.diff(theta, axis=1) ** 2 - 1) / 2).sum((1, 2))[ok], atol=0.02)
+    assert_allclose(shift[ok], 0, atol=1e-3)
 
 
 def test_nearly_parallel_precise_rows_may_be_rounded_in_opposite_ways(implementation):

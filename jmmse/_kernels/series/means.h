@@ -17,18 +17,23 @@ JMMSE_INLINE Real fault_of_rows(const Totals& totals) {
   return select(totals.term_sizes <= kOffsetInH * totals.y_sizes, Real(kImpreciseY), Real(kIllConditioned));
 }
 
+// The error that leaves a coordinate a third of its digits, beside exact rows. See `rounding_fault` in means.py.
+JMMSE_INLINE Real third_of_digits(const Workspace& w, const Totals& totals, Real reach, Real mean, Real spread) {
+  Real own_scale = larger(magnitude(mean), reach * (1 / abs2(totals.exact_cancellation)));
+  return w.limits.u_third * lesser(own_scale, reach * spread);
+}
+
 // On the fast path: whether the probe is small beside these variances, or is what exact rows may leave in any case.
 template <bool kExact>
 JMMSE_INLINE Mask is_clearly_right(const Workspace& w, const Totals& totals, Columns reach, Columns columns,
                                    Columns variances) {
   Real few =
       select(totals.has_noisy + totals.is_doubtful != 0, kFewRoundings * w.limits.u, kMaxProbe * w.limits.u_two_thirds);
-  Real share = lesser(few, w.limits.u_third * totals.exact_spread);
-  Real share_if_known = larger(share, lesser(few, w.limits.u_third / abs2(totals.exact_cancellation)));
   return all_of(columns.rows, [&](int i) INLINED -> Mask {
     Mask is_small = abs2(columns(i, kOfRows)) <= kShift * kShift * variances(i);
     if (!kExact) return is_small;
-    Real allowed = select(variances(i) == 0, share_if_known, share) * reach(i);
+    Real spread = select(variances(i) == 0, 1, totals.exact_spread);
+    Real allowed = lesser(few * reach(i), third_of_digits(w, totals, reach(i), columns(i, kOfMean), spread));
     return is_small | ((w.totals.has_exact != 0) & (magnitude(columns(i, kOfRows)) <= allowed));
   });
 }
@@ -39,18 +44,17 @@ JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Colum
                                  Columns variances) {
   if (!kCareful) return keep(!is_clearly_right<kExact>(w, totals, reach, columns, variances), Real(1));
   const Limits& limits = w.limits;
-  Mask rows_hold = everywhere(true), carried_holds = rows_hold, is_exact = totals.has_exact != 0;
-  Real few = kFewRoundings * limits.u, spread = select(is_exact, totals.exact_spread, 1);
-  Real kept = lesser(few, limits.u_third * spread), uncancelled = 1 / abs2(totals.exact_cancellation);
-  Real fades = select(totals.has_noisy != 0, few, limits.u_two_thirds);
+  Mask rows_hold = everywhere(true), carried_holds = rows_hold;
+  Real few = kFewRoundings * limits.u, fades = select(totals.has_noisy != 0, few, limits.u_two_thirds);
+  Real spread = select(totals.has_exact != 0, totals.exact_spread, 1);
   for (int i = 0; i < columns.rows; ++i) {
     Real sd = square_root(variances(i)), allowed = kShift * sd, carried = magnitude(columns(i, kCarried));
     Real for_rows = allowed + keep(allowed > carried, allowed - carried) + kNegligibleRoundings * limits.u * reach(i);
     rows_hold = rows_hold & ((magnitude(columns(i, kOfRows)) <= for_rows) | (sd == 0));
-    Real scale_if_known = larger(magnitude(columns(i, kOfMean)), reach(i) * uncancelled);
-    Mask has_digits = carried <= limits.u_third * select(sd == 0, scale_if_known, reach(i) * spread);
+    Real mean = columns(i, kOfMean), kept = lesser(few * reach(i), third_of_digits(w, totals, reach(i), mean, spread));
+    Mask has_digits = carried <= third_of_digits(w, totals, reach(i), mean, select(sd == 0, 1, spread));
     Mask has_died = (sd <= fades * reach(i)) & (totals.is_doubtful == 0);
-    carried_holds = carried_holds & ((carried <= allowed + kept * reach(i)) | (has_died & has_digits));
+    carried_holds = carried_holds & ((carried <= allowed + kept) | (has_died & has_digits));
   }
   Real fault = 0, ill = Float(kIllConditioned);
   note(fault, !rows_hold, fault_of_rows(totals));
@@ -124,9 +128,15 @@ class MeanRecursion : Shaped {
       Real own = w_.limits.u * (kCareful ? magnitude(observed(i)) + dot_size(rows.rounded.column(i), mean) : terms);
       Real rounding = own + kRoundoff * earlier_terms, by_rows = dot(h, x_.column(kOfRows));
       if (passes_on) rounding = rounding + unseen(i), by_rows = by_rows - absorbed(i);
+      Mask is_noisy = noise.sd(i) != 0;
+      Real carried = kCareful ? dot(h, x_.column(kCarried)) : by_rows;
       auto taken_by = [&](int j) INLINED { return h(j) * gain(j); };
-      Real growth = sum(0, s_.n, [&](int j) INLINED { return (taken_by(j) * h(j)) * x_(j, kOfRows); }) -
-                    sum(0, s_.n, [&](int j) INLINED { return abs2(taken_by(j)); }) * by_rows;
+      auto growth_of = [&](int probe, Real share) INLINED {
+        return sum(0, s_.n, [&](int j) INLINED { return (taken_by(j) * h(j)) * x_(j, probe); }) -
+               sum(0, s_.n, [&](int j) INLINED { return abs2(taken_by(j)); }) * share;
+      };
+      Real growth = growth_of(kOfRows, by_rows);
+      if (kCareful && any(!is_noisy)) growth = select(is_noisy, growth, growth_of(kCarried, carried));
       if (passes_on) {
         Real left = abs2(noise.sd(i)) * g.precision(i), taken = with_sign_of(growth, (1 - left) * own);
         for (int k = i + 1; k < s_.m; ++k) {
@@ -134,15 +144,10 @@ class MeanRecursion : Shaped {
           add_product(unseen(k), magnitude(noise.whitener(k, i)), left * own);
         }
       }
-      Mask is_noisy = noise.sd(i) != 0;
-      Real fed = with_sign_of(growth, rounding);
-      if (kExact || !kFirst) fed = select(is_noisy, fed, kCareful ? 0 : with_sign_of(by_rows, -rounding));
-      take_in(kOfRows, fed - by_rows);
-      Real error = rounding + magnitude(by_rows), carried = kCareful ? dot(h, x_.column(kCarried)) : by_rows;
-      if (kCareful) {
-        take_in(kCarried, with_sign_of(carried, keep(!is_noisy, -rounding)) - carried);
-        error = error + magnitude(carried);
-      }
+      Real fed = with_sign_of(kExact || !kFirst ? growth - keep(!is_noisy, carried) : growth, rounding);
+      take_in(kOfRows, (kCareful ? keep(is_noisy, fed) : fed) - by_rows);
+      Real error = rounding + magnitude(by_rows);
+      if (kCareful) take_in(kCarried, keep(!is_noisy, fed) - carried), error = error + magnitude(carried);
       if (!kFirst) continue;
       add_product(totals_.chi2, g.precision(i) * e, e);
       add_product(totals_.chi2_of_rounding, g.precision(i) * error, error);

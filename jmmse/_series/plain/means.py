@@ -88,15 +88,16 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
         rounding = own + roundoff(y.dtype) * matmul(h_size, jnp.abs(mean))
         if rows.whitener is not None:
             rounding, by_rows = rounding + row_of(inherited.unseen, i), by_rows - row_of(inherited.absorbed, i)
+        noisy = sd != 0
+        probe = jnp.where(noisy, track.columns[..., 1:2] - K * by_rows, track.columns[..., 2:] - K * carried)
         # A rounding of this sign enlarges the probe's terms in the row. Nearly parallel rows must err in opposite ways.
-        growth = total(h.mT * K * (h.mT * (track.columns[..., 1:2] - K * by_rows)))
+        growth = total(h.mT * K * (h.mT * probe))
         if rows.whitener is not None:
             slopes, left = row_of(rows.whitener.mT, i).mT, sd**2 * precision
             absorbed, unseen = slopes * _with_sign_of(growth, (1 - left) * own), jnp.abs(slopes) * left * own
             inherited = Inherited(inherited.absorbed + absorbed, inherited.unseen + unseen)
-        noisy = sd != 0
-        # Exact rows that all err one way only shift the state. The worst they can do is enlarge each innovation.
-        fed = jnp.where(noisy, _with_sign_of(growth, rounding), _with_sign_of(carried, -rounding))
+        # Exact rows that all err one way only shift the state, so their sign must also enlarge the innovation.
+        fed = _with_sign_of(jnp.where(noisy, growth, growth - carried), rounding)
         spread = lax.rsqrt(jnp.maximum(precision * terms**2, 1))
         is_least = (spread < track.exact_spread) | (track.exact_spread == 0)
         innovations = jnp.concatenate([e, jnp.where(noisy, fed, 0) - by_rows, jnp.where(noisy, 0, fed) - carried], -1)
@@ -178,11 +179,11 @@ def rounding_fault(s: Series, track: Track, columns: Array, variances: Array) ->
     # If all rows are exact, no noise holds a small sd up, so it counts as dying from further off.
     # Beside a doubtful process noise, an sd that seems to have died may be the hidden one.
     few, spread = FEW_ROUNDINGS * u, jnp.where(track.has_exact, track.exact_spread, 1)
-    kept = jnp.minimum(few, u ** (1 / 3) * spread) * track.reach
     has_died = (sd <= jnp.where(track.has_noisy, few, u ** (2 / 3)) * track.reach) & ~track.is_doubtful
-    # Nearly dependent exact rows magnify the terms, so a coordinate that they determine must keep digits of its own.
-    scale_if_known = jnp.maximum(size, track.reach / track.exact_cancellation**2)
-    has_digits = carried <= u ** (1 / 3) * jnp.where(sd == 0, scale_if_known, track.reach * spread)
+    # Nearly dependent exact rows magnify the terms and the moves, so the digits must be the coordinate's own too.
+    own_scale = jnp.maximum(size, track.reach / track.exact_cancellation**2)
+    kept = jnp.minimum(few * track.reach, u ** (1 / 3) * jnp.minimum(own_scale, track.reach * spread))
+    has_digits = carried <= u ** (1 / 3) * jnp.minimum(own_scale, track.reach * jnp.where(sd == 0, 1, spread))
     carried_holds = (carried <= allowed + kept) | (has_died & has_digits)
     return first_fault(
         (~every(rows_hold), _fault_of_rows(track)),
