@@ -36,6 +36,8 @@ def ours(args):
 def textbook(args):
     args, n = narrow(args, np.float64), args["H"].shape[-1]
     mean, cov, _ = gain_form(np.ones(n), args["scale"] * np.eye(n), args["H"], args["y"], 0.5 * np.eye(M), jnp)
+    if n < M:  # beside a vague prior the gain form keeps only three digits of it
+        cov = np.linalg.inv(np.eye(n) / args["scale"] + args["H"].mT @ args["H"] / 0.5)
     mean, cov = (args["A"] @ mean[..., None])[..., 0] + 1, args["A"] @ cov @ args["A"].mT + jnp.diag(args["noise"])
     return (
         mean,
