@@ -113,32 +113,29 @@ lower_in_value.defjvp(lambda primals, tangents: (keeping_rule(lower_in_value, *p
 
 def solve_lower(G: Array, b: Array) -> Array:
     """G⁻¹ b for lower triangular G."""
-    return _solve(G, b, is_transposed=False)
+    return _solve(G, b, True)
 
 
 def solve_adjoint(G: Array, b: Array) -> Array:
     """G⁻ᴴ b for lower triangular G."""
-    return _solve(jnp.conj(G), b, is_transposed=True)
+    return _solve(adjoint(G), b, False)
 
 
-def _solve(G: Array, b: Array, is_transposed: bool) -> Array:
-    def substitute(b: Array, is_transposed: bool) -> Array:
-        def by(method: Callable[[Array, Array, bool], Array]) -> Callable[[Array, Array], Array]:
-            return lambda G, b: method(G.mT, b, False) if is_transposed else method(G, b, True)
-
-        # The library transposes as it reads, so a solve each way shares one copy of G in its layout.
-        library = partial(jax.scipy.linalg.solve_triangular, lower=True, trans=int(is_transposed))
-        # For a shared G it folds the batch into b's columns, which gathers one that is sharded.
-        large = by(_solve_by_rows) if G.shape[:-2] != b.shape[:-2] and may_be_sharded(b) else library
-        return _by_size(by(_solve_by_rows), by(_solve_along_batch), large, G, b)
+def _solve(T: Array, b: Array, lower: bool) -> Array:
+    def substitute(T: Array, b: Array, lower: bool) -> Array:
+        loop = partial(_solve_by_rows, lower=lower)
+        library = partial(jax.scipy.linalg.solve_triangular, lower=lower)
+        # For a shared T the library folds the batch into b's columns, which gathers one that is sharded.
+        large = loop if T.shape[:-2] != b.shape[:-2] and may_be_sharded(b) else library
+        return _by_size(loop, partial(_solve_along_batch, lower=lower), large, T, b)
 
     # Adding zeros gives b the result's shape, type and sharding.
-    b = b + jnp.zeros_like(total(G))
+    b = b + jnp.zeros_like(total(T))
     return lax.custom_linear_solve(
-        lambda x: matmul(G.mT if is_transposed else G, x),
+        lambda x: matmul(T, x),
         b,
-        solve=lambda _, b: substitute(b, is_transposed),
-        transpose_solve=lambda _, b: substitute(b, not is_transposed),
+        solve=lambda _, b: substitute(T, b, lower),
+        transpose_solve=lambda _, b: substitute(T.mT, b, not lower),
     )
 
 

@@ -304,3 +304,18 @@ def test_forward_mode_where_precise_readings_settle_one_shock():
     forward, reverse = (jax.jit(mode(log_variances))(np.log(1e-10)) for mode in (jax.jacfwd, jax.jacrev))
     assert_allclose(forward, reverse, atol=1e-3)
     assert_allclose(reverse, 1, atol=1e-3)
+
+
+@slow
+def test_forward_mode_in_a_smoothed_arima_whose_known_state_keeps_a_residue():
+    rng = np.random.default_rng(0)
+    y, seen = rng.normal(size=(40, 24, 1)).cumsum(1), rng.random((40, 24, 1)) < 0.8
+
+    def total_of_means(parameters):
+        ar, ma, sd = parameters
+        A, shock = jnp.array([[1, 1, 0], [0, ar, 1], [0, 0, 0]]), jnp.array([[0], [sd], [sd * ma]])
+        prior, model = Gaussian(np.zeros(3), Diagonal([np.inf, 1, 1])), dict(transition=A, process_noise=Factor(shock))
+        return kalman_smoother(prior, [[1.0, 1, 0]], y, noise=0.0, mask=seen, **model)[0].mean.sum()
+
+    forward, reverse = (jax.jit(mode(total_of_means))(np.array([0.8, 0.5, 0.7])) for mode in (jax.jacfwd, jax.grad))
+    assert_allclose(forward, reverse, atol=1e-7)

@@ -200,7 +200,7 @@ def _update(s: Series, t: Array, state: State, counts: Array, ok: Array) -> tupl
         R = diagonal_matrix(jnp.where(counts, R, 1))
     y = jnp.where(counts & ok, s.at("y", t), 0)
     if s.m > 1:  # the covariance of nearly parallel rows would lose twice the digits that their differences do
-        to_units = solve_lower(_units(_sandwich(H, state.P) + R, jnp.ones_like(counts, R.dtype)), eye_like(R))
+        to_units = solve_lower(_units(_sandwich(H, state.P) + R), eye_like(R))
         H, y, R = matmul(to_units, H), matmul(to_units, y), _sandwich(to_units, R)
     N = cholesky(hermitian(_sandwich(H, state.P) + R))
     whitener = solve_lower(N, eye_like(N))
@@ -223,11 +223,14 @@ def _predict(s: Series, t: Array, state: State, ok: Array, model_ok: Array) -> S
     return State(matmul(A, state.mean) + drift, matmul(A, state.X), _sandwich(A, state.P) + Q)
 
 
-def _units(predicted: Array, inner: Array) -> Array:
-    """A regular factor of about each predicted covariance. It has no derivative, and no result depends on it."""
-    P, variances = lax.stop_gradient((predicted, diagonal(predicted)))
-    S = cholesky(hermitian(P) + diagonal_matrix(jnp.where(variances > 0, UNIT_RIDGE * variances, inner)))
-    return jnp.where(every(jnp.isfinite(S) & (diagonal(S) > 0)), S, diagonal_matrix(jnp.sqrt(inner)))
+def _units(cov: Array, floor: Array | float = 0.0) -> Array:
+    """A regular factor of about `cov`. It has no derivative, and no result depends on it.
+
+    The `floor` keeps a variance that is only the residue of a zero from becoming a unit.
+    """
+    cov = lax.stop_gradient(cov)
+    S = cholesky(hermitian(cov) + diagonal_matrix(UNIT_RIDGE * diagonal(cov) + floor))
+    return jnp.where(every(jnp.isfinite(S) & (diagonal(S) > 0)), S, eye_like(S))
 
 
 def _smoothed(s: Series, filtered: State, rows: Whitened, bases: Array, units: Array, model_ok: Array) -> State:
