@@ -39,6 +39,7 @@ from ._solver import (
     Status,
     fall_back,
     is_precise_enough,
+    row_terms,
     solve,
     solve_pending,
 )
@@ -154,8 +155,7 @@ def _extended(column: Array, count: int, value: Any) -> Array:
 
 def _about_the_mean(p: Problem, retry: Array, added_rows: int, implementation: str, extras: Collection[str]) -> Results:
     fixed, is_given = lax.stop_gradient(p), jnp.arange(p.H.shape[-2])[:, None] < p.H.shape[-2] - added_rows
-    terms = finite(jnp.abs(fixed.y)) + matmul(finite(jnp.abs(fixed.H)), finite(jnp.abs(fixed.mean)))
-    moved = retry & is_precise_enough(fixed, jnp.where(is_given, terms, 0))
+    moved = retry & is_precise_enough(fixed, jnp.where(is_given, row_terms(fixed, fixed.mean), 0))
     origin = jnp.where(moved, p.mean, 0)
     y = jnp.where(moved & ~is_given, 0, p.y - matmul(finite(p.H), origin))
     s = solve(p.replace(y=y, mean=p.mean - origin), implementation, extras)
@@ -165,12 +165,14 @@ def _about_the_mean(p: Problem, retry: Array, added_rows: int, implementation: s
 def _survives_rounding(p: Problem, precision: Array, var: Array, distance: Array, implementation: str | None) -> Array:
     """A change δΛ moves the mean by C δΛ (θ - μ) and the covariance by C δΛ C. `distance` is |θ - μ|."""
     clear = _clearly_survives(precision, var, distance)
-    found = fall_back({"survives": clear}, ~clear, _entry_by_entry, p, precision, distance, choice=implementation)
+    found = fall_back(
+        {"survives": clear}, ~clear, _entry_by_entry, p, precision, distance, implementation=implementation
+    )
     return found["survives"]
 
 
-def _entry_by_entry(p: Problem, precision: Array, distance: Array, choice: str | None) -> Results:
-    s = solve(p.without_data(), choice or PREFER_KERNEL)
+def _entry_by_entry(p: Problem, precision: Array, distance: Array, implementation: str | None) -> Results:
+    s = solve(p.without_data(), implementation or PREFER_KERNEL)
     reach = matmul(jnp.abs(s.cov), _error_of(precision))
     var_change = (reach * jnp.abs(s.cov)).sum(-1, keepdims=True)
     mean_holds = matmul(reach, distance) <= MAX_MEAN_SHIFT * jnp.sqrt(s.var)

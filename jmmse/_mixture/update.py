@@ -20,7 +20,6 @@ from .._base import (
     float_type,
     in_float64,
     jit,
-    matmul,
     operands,
     over_batch,
     pick,
@@ -35,7 +34,7 @@ from .._gaussian import Gaussian, is_penalty
 from .._info import Info
 from .._observations import Observations
 from .._penalty import Posed, pose
-from .._solver import MAX_INFLATION, PREFER_KERNEL, Form, Noise, Problem, Solution, Status, observed, solve
+from .._solver import MAX_INFLATION, PREFER_KERNEL, Form, Noise, Problem, Solution, Status, observed, row_terms, solve
 from .mixture import Mixture
 from .points import reweight_points
 from .weights import MAX_WEIGHT_ERROR, Reweighted, is_live, narrowest, reweight
@@ -122,7 +121,7 @@ class _Relative:
         def less_best(a: Array) -> Array:
             return a - jnp.where(best, a, 0).sum(-3, keepdims=True)
 
-        terms = finite(jnp.abs(p.y)) + matmul(finite(jnp.abs(p.H)), finite(jnp.abs(s.mean)))
+        terms = row_terms(p, s.mean)
         error = 2 * density_power(p.H.dtype) * p.input_roundoff * total(jnp.abs(less_best(s.multiplier)) * terms)
         return {"relative": less_best(s.log_evidence + constant), "error": error}
 

@@ -4,8 +4,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base import Results, anywhere, density_power, diagonal, finite, matmul, ratio_or_zero
-from .._solver import MAX_INFLATION, PREFER_KERNEL, Form, Problem, Solution, Status, fall_back, observed, solve
+from .._base import Results, anywhere, density_power, diagonal, ratio_or_zero
+from .._solver import (
+    MAX_INFLATION,
+    PREFER_KERNEL,
+    Form,
+    Problem,
+    Solution,
+    Status,
+    fall_back,
+    observed,
+    row_terms,
+    solve,
+)
 
 
 def is_of_scale(status: Array) -> Array:
@@ -29,8 +40,7 @@ def at_any_scale(p: Problem, first: Solution, implementation: str | None) -> tup
 
 def _rescaled(p: Problem, retry: Array, implementation: str) -> Results:
     fixed = lax.stop_gradient(p)
-    terms = finite(jnp.abs(fixed.y)) + matmul(finite(jnp.abs(fixed.H)), finite(jnp.abs(fixed.mean)))
-    largest = (terms * row_weights(fixed)).max(-2, keepdims=True, initial=0)
+    largest = (row_terms(fixed, fixed.mean) * row_weights(fixed)).max(-2, keepdims=True, initial=0)
     power_of_two = lax.reduce_precision(largest / 2, p.limits.nexp, mantissa_bits=0)  # to divide by it is exact
     unit = jnp.where(retry & (largest > 2), power_of_two, 1)
     s = solve(p.replace(y=p.y / unit, mean=p.mean / unit), implementation)

@@ -1,6 +1,6 @@
 """The batched solve that every operation runs on."""
 
-from .bound import is_clearly_right, is_precise_enough, largest_shift
+from .bound import is_clearly_right, is_precise_enough, largest_shift, row_terms
 from .factor import as_innovations, triangularize
 from .fallback import fall_back, where_needed
 from .inputs import (
@@ -70,6 +70,7 @@ __all__ = [
     "observed_noise",
     "per_problem",
     "prior_spread",
+    "row_terms",
     "solve",
     "solve_pending",
     "split_flat",

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .._base import abs2, every, finite, narrow_like, roundoff, total
+from .._base import abs2, every, finite, matmul, narrow_like, roundoff, total
 from .inputs import Noise
 from .model import Whitened, load
 from .problem import Form, Pending, Problem, first_fault
@@ -76,6 +76,11 @@ def is_clearly_right(p: Problem, var: Array, innovation: Array, mean: Array) -> 
     exposure = Exposure(jnp.sqrt(var), through_prior(form, inflation_by_data(model)))
     signal = noise_inflation(model) * total(abs2(innovation / model.noise.sd))  # at least χ²
     return verdict(p, model, exposure, offset_of(model.column_lengths, mean, p.mean), signal, jnp.sqrt(signal)) == 0
+
+
+def row_terms(p: Problem, mean: Array) -> Array:
+    """|y| + |H| |θ| at this `mean`, (m, 1): the size of what rounds in each row. What is not finite counts as 0."""
+    return finite(jnp.abs(p.y)) + matmul(finite(jnp.abs(p.H)), finite(jnp.abs(mean)))
 
 
 def is_precise_enough(p: Problem, terms: Array) -> Array:
