@@ -137,16 +137,31 @@ def test_nearly_dependent_exact_rows_leave_a_coordinate_its_own_digits(implement
     assert_allclose(mean[ok], np.broadcast_to([1.1, 2.3], (ok.sum(), 2)), rtol=2**-8)
 
 
-def test_exact_rows_of_one_step_may_be_rounded_in_opposite_ways(implementation):
-    """Two readings at each step soon determine a wandering intercept and two constants. One column is far from 0."""
-    rng, offsets = np.random.default_rng(9), np.geomspace(30, 3000, 4000)[:, None, None, None] * [1, 0]
-    H = np.concatenate([np.ones((4000, 10, 2, 1)), offsets + rng.normal(size=(4000, 10, 2, 2))], -1)
-    theta = 1 + (rng.normal(size=(4000, 10, 3)) * [1, 0, 0]).cumsum(1)
-    y, shocks = (H @ theta[..., None])[..., 0], Diagonal(f32([1, 0, 0]))
-    model = dict(noise=0.0, transition=np.eye(3, dtype=f32), process_noise=shocks, implementation=implementation)
-    states, info = kalman_filter(Gaussian(f32([0, 0, 0]), 1e10), f32(H), f32(y), check=False, **model)
+def test_exact_rows_may_be_rounded_in_any_way(implementation):
+    """Two readings at each step soon determine a wandering intercept and three constants, on columns far from 0."""
+    rng, size = np.random.default_rng(9), 6000
+    offsets = np.geomspace(10, 1000, size)[:, None, None, None] * [1, 1, 0]
+    H = np.concatenate([np.ones((size, 6, 2, 1)), offsets + rng.normal(size=(size, 6, 2, 3))], -1)
+    theta = 1 + (rng.normal(size=(size, 6, 4)) * np.eye(1, 4)).cumsum(1)
+    y, shocks = (H @ theta[..., None])[..., 0], Diagonal(np.eye(4, dtype=f32)[0])
+    model = dict(noise=0.0, transition=np.eye(4, dtype=f32), process_noise=shocks, implementation=implementation)
+    states, info = kalman_filter(Gaussian(np.zeros(4, f32), 1e10), f32(H), f32(y), check=False, **model)
     errors = abs(states.mean[:, -1] - theta[:, -1]) / abs(theta).max((1, 2))[:, None]
-    assert info.ok[:400].mean() > 0.5 and errors[info.ok].max() < 2**-7
+    assert info.ok[:600].mean() > 0.5 and errors[info.ok].max() < 2**-8
+
+
+def test_the_mean_of_an_open_coordinate_excuses_no_later_error(implementation):
+    """The first of two exact rows reads a moving average that is not invertible, so errors grow by 1.8 at each step.
+
+    The first state starts at 1e6. While they are open, the others' means are of that size too.
+    """
+    H, w, steps = np.array([[0.9, 0.5, -1.1], [-0.2, 0.4, -0.4]]), np.sin(np.arange(40.0)), np.arange(4, 40)
+    theta, seen = np.c_[np.r_[1e6, w[:-1]], w, 0 * w], np.dstack([np.arange(40) < steps[:, None]] * 2)
+    model = dict(noise=0.0, transition=np.eye(3, k=1, dtype=f32), process_noise=Diagonal(f32([0, 1, 0])), mask=seen)
+    start = Gaussian(f32([0, 0, 0]), np.inf)
+    states, info = kalman_filter(start, f32(H), f32(theta @ H.T), check=False, implementation=implementation, **model)
+    errors = abs(states.mean[np.arange(len(steps)), steps - 1] - theta[steps - 1])
+    assert info.ok[:3].all() and errors[info.ok].max() < 2**-8
 
 
 @pytest.mark.slow
@@ -243,7 +258,22 @@ def test_a_state_that_grows_later_does_not_excuse_the_errors_of_an_early_one(imp
     model = dict(noise=1.0, transition=f32(A)[:, None], process_noise=0.0, check=False, implementation=implementation)
     states, info = kalman_smoother(Gaussian(f32([60, 0]), 1.0), LEVEL, f32(y)[..., None], **model)
     ok = np.asarray(info.ok)
-    assert ok[:5].all() and (abs(states.mean[:, 0] - f32([60, 0]))[ok] < 0.5 * states.std[:, 0][ok]).all()
+    assert ok[:3].all() and (abs(states.mean[:, 0] - f32([60, 0]))[ok] < 0.5 * states.std[:, 0][ok]).all()
+
+
+@pytest.mark.parametrize("steps, largest", [(400, 1e5), (3000, 300)])  # the second is within reach of the fast path
+def test_the_rounding_of_a_transition_adds_up_in_its_lasting_mode(implementation, steps, largest):
+    """The other modes die. The readings have no error, so the means should have none."""
+    rng, size, n = np.random.default_rng(12), 600, 4
+    modes = rng.normal(size=(size, n, n))
+    growth = np.c_[rng.choice([-1, 1], size) * (1 - 1e-4), rng.uniform(-0.95, 0.95, (size, n - 1))]
+    A = modes * growth[:, None] @ np.linalg.inv(modes)
+    first = np.geomspace(0.1, largest, size)[:, None] * modes[..., 0]
+    theta = first[:, None] * (growth[:, :1] ** np.arange(steps))[..., None]
+    model = dict(noise=1.0, transition=f32(A)[:, None], process_noise=0.0, check=False, implementation=implementation)
+    states, info = kalman_filter(Gaussian(np.zeros(n, f32), np.inf), f32(np.eye(1, n)), f32(theta[..., :1]), **model)
+    errors = abs(states.mean - theta) / states.std
+    assert info.ok[:50].mean() > 0.7 and errors[info.ok].max() < 0.5
 
 
 def test_the_evidence_is_nan_if_it_hangs_on_what_a_dense_process_noise_hides(implementation):

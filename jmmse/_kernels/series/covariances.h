@@ -145,6 +145,7 @@ class Covariances : Shaped {
       };
       find_gain(f_.L, gain);
       if (kVisit == kLinking) find_gain(link.E, link.z_gain.column(i));
+      if (kVisit != kAgain) lasting_through_row(h, gain);
 
       Real precision = kTidy ? keep(!sweep.is_flat, inverse * inverse) : inverse * inverse;
       g.precision(i) = precision = precision * noise.observed(i);
@@ -173,6 +174,7 @@ class Covariances : Shaped {
       if (kCareful) require(fault, has_digits(sweep, noise.sd(i) == 0, inverse), kIllConditioned);
     }
     g.update_fault = fault;
+    fill(g.lasting, f_.lasting);
   }
 
   // Whether the innovation's sd is more than what cancellation left. `flags_` are those from before the row.
@@ -267,7 +269,20 @@ class Covariances : Shaped {
       rescale(f_.L, f_.flat, [&](int j, Real factor) INLINED {
         for (int i = 0; kVisit == kLinking && i < s_.n; ++i) link.G(i, j) = link.G(i, j) * factor;
       });
+    if (kVisit != kAgain) lasting_through_transition(transition);
     if (kVisit == kFirst) check_prediction(transition, process, g);
+  }
+
+  // See `lasting_through_rows` in covariances.py.
+  JMMSE_INLINE void lasting_through_row(Columns h, Columns gain) {
+    Real corrected = dot(gain, f_.lasting);
+    add(f_.lasting, [&](int j, int) INLINED { return -(h(j) * corrected); });
+  }
+
+  JMMSE_INLINE void lasting_through_transition(Transition transition) {
+    transition.pull_back_slope(f_.lasting, shares_);
+    Real scale = ratio_or_zero(1, sum(0, s_.n, [&](int j) INLINED { return magnitude(f_.lasting(j)); }));
+    fill(f_.lasting, [&](int j, int) INLINED { return f_.lasting(j) * scale + kRoundoff; });
   }
 
   JMMSE_INLINE void check_prediction(Transition transition, Spread process, Gains g) {

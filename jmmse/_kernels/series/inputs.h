@@ -33,6 +33,7 @@ class Inputs : Shaped {
     factor(columns, s_.prior_form == kDense, kInvalidPrior, w_.prior);
     add(f.L, w_.prior.factor);
     clear(f.unresolved), clear(f.ignored);
+    fill(f.lasting, [](int, int) INLINED { return Real(1); });
     if (!kCareful) split_variances(f.L, f.flat, f.terms, f.flat_peak), fill(f.peak, f.terms);
     f.has_exact = 0;
     w_.totals = ModelTotals();

@@ -19,7 +19,7 @@ JMMSE_INLINE Real fault_of_rows(const Totals& totals) {
 
 // The error that leaves a coordinate a third of its digits, beside exact rows. See `rounding_fault` in means.py.
 JMMSE_INLINE Real third_of_digits(const Workspace& w, const Totals& totals, Real reach, Real mean, Real spread) {
-  Real own_scale = larger(magnitude(mean), reach * (1 / abs2(totals.exact_cancellation)));
+  Real own_scale = kProbeMargin * larger(magnitude(mean), reach * (1 / abs2(totals.exact_cancellation)));
   return w.limits.u_third * lesser(own_scale, reach * spread);
 }
 
@@ -46,14 +46,15 @@ JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Colum
   const Limits& limits = w.limits;
   Mask rows_hold = everywhere(true), carried_holds = rows_hold;
   Real few = kFewRoundings * limits.u, fades = select(totals.has_noisy != 0, few, limits.u_two_thirds);
-  Real spread = select(totals.has_exact != 0, totals.exact_spread, 1);
+  Real spread = select(totals.has_exact != 0, totals.exact_spread, 1), negligible = kNegligibleRoundings * limits.u;
   for (int i = 0; i < columns.rows; ++i) {
-    Real sd = square_root(variances(i)), allowed = kShift * sd, carried = magnitude(columns(i, kCarried));
-    Real for_rows = allowed + keep(allowed > carried, allowed - carried) + kNegligibleRoundings * limits.u * reach(i);
-    rows_hold = rows_hold & ((magnitude(columns(i, kOfRows)) <= for_rows) | (sd == 0));
+    Real sd = square_root(variances(i)), allowed = kShift * sd;
+    Real carried = larger(magnitude(columns(i, kOpposed)), magnitude(columns(i, kCarried)));
+    Real by_rows = keep(sd != 0, magnitude(columns(i, kOfRows))), spare = keep(allowed > carried, allowed - carried);
+    rows_hold = rows_hold & (by_rows <= allowed + spare + negligible * reach(i));
     Real mean = columns(i, kOfMean), kept = lesser(few * reach(i), third_of_digits(w, totals, reach(i), mean, spread));
     Mask has_digits = carried <= third_of_digits(w, totals, reach(i), mean, select(sd == 0, 1, spread));
-    Mask has_died = (sd <= fades * reach(i)) & (totals.is_doubtful == 0);
+    Mask has_died = (sd <= fades * reach(i)) & (totals.is_doubtful == 0) & (by_rows <= negligible * magnitude(mean));
     carried_holds = carried_holds & ((carried <= allowed + kept) | (has_died & has_digits));
   }
   Real fault = 0, ill = Float(kIllConditioned);
@@ -124,6 +125,7 @@ class MeanRecursion : Shaped {
       };
       Real e = y - dot(h, mean), earlier_terms = dot_size(h_size, mean);
       take_in(kOfMean, e);
+      if (!kFirst && s_.is_reverse()) continue;  // a gradient reads no probe on the way back
       Real terms = y_size + (kCareful ? dot_size(h_size, mean) : earlier_terms);
       Real own = w_.limits.u * (kCareful ? magnitude(observed(i)) + dot_size(rows.rounded.column(i), mean) : terms);
       Real rounding = own + kRoundoff * earlier_terms, by_rows = dot(h, x_.column(kOfRows));
@@ -147,7 +149,12 @@ class MeanRecursion : Shaped {
       Real fed = with_sign_of(kExact || !kFirst ? growth - keep(!is_noisy, carried) : growth, rounding);
       take_in(kOfRows, (kCareful ? keep(is_noisy, fed) : fed) - by_rows);
       Real error = rounding + magnitude(by_rows);
-      if (kCareful) take_in(kCarried, keep(!is_noisy, fed) - carried), error = error + magnitude(carried);
+      if (kCareful) {
+        Real of_exact = keep(!is_noisy, fed), opposed = dot(h, x_.column(kOpposed));
+        take_in(kCarried, of_exact - carried);
+        take_in(kOpposed, ((block.first + t + i) % 2 ? -of_exact : of_exact) - opposed);
+        error = error + larger(magnitude(opposed), magnitude(carried));
+      }
       if (!kFirst) continue;
       add_product(totals_.chi2, g.precision(i) * e, e);
       add_product(totals_.chi2_of_rounding, g.precision(i) * error, error);
@@ -163,10 +170,9 @@ class MeanRecursion : Shaped {
       Mask is_redundant = !is_noisy & (g.innovation_var(i) == 0);
       agrees = agrees & !(is_redundant & (magnitude(e) > agreement * (terms + dot(h_size, reach_))));
     }
-    // On the fast path the rounding of an open coordinate's mean, which may be anything, must excuse no later error.
+    // See `reached` in means.py.
     for (int j = 0; kExact && j < s_.n; ++j)
-      reach_(j) =
-          larger(kCareful ? magnitude(mean(j)) : keep(is_finite(g.variances(j)), magnitude(mean(j))), reach_(j));
+      reach_(j) = keep(is_finite(g.variances(j)), larger(magnitude(mean(j)), reach_(j)));
     is_resolved = is_resolved | (totals_.hides_variance == 0);
     if (!kCareful || !kFirst) return keep(!(is_sharp & is_resolved), Real(1));
     fits = fits & w_.limits.fits(totals_.chi2 + track_.totals.chi2);
@@ -203,9 +209,13 @@ class MeanRecursion : Shaped {
         if (kCareful) require(fault, is_finite(drift(j)), kInvalidTransition);
       }
     }
+    Columns lasting = w_.gains[t].lasting;
+    Real lasting_error = dot(lasting, x_.column(kOpposed));
     for (int j = 0; j < s_.n; ++j) {
-      x_(j, kCarried) = x_(j, kCarried) + with_sign_of(x_(j, kCarried), rounding_(j));
       if (kCareful) reach_(j) = larger(rounding_(j) * (1 / w_.limits.u), reach_(j));
+      Real fed = kCareful ? rounding_(j) : rounding_(j) * Float(0.5);  // on the fast path both go to one column
+      x_(j, kCarried) = x_(j, kCarried) + with_sign_of(x_(j, kCarried), fed);
+      x_(j, kOpposed) = x_(j, kOpposed) + with_sign_of(lasting(j), with_sign_of(lasting_error, fed));
     }
   }
 

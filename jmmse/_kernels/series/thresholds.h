@@ -2,6 +2,7 @@
 // the fast path.
 #pragma once
 
+constexpr Float kProbeMargin = 0.3;
 constexpr Float kMaxProbe = 0.15;
 constexpr Float kVague = 1e10;
 constexpr Float kUnderflowMargin = 1e9;

@@ -1,8 +1,8 @@
 // All that a group of lanes keeps. A Columns that holds one of the caller's has its rows as columns.
 #pragma once
 
-// The mean, and beside it the probes of means.py. The fast path adds its two probes up.
-enum TrackColumn { kOfMean, kOfRows, kCarried = kCareful ? 2 : 1, kTrackColumns };
+// The mean, and beside it the probes of means.py. The fast path has one column for them all.
+enum TrackColumn { kOfMean, kOfRows, kCarried = kCareful ? 2 : 1, kOpposed = kCareful ? 3 : 1, kTrackColumns };
 
 // How many steps of something a block keeps.
 JMMSE_INLINE int copies(const Shape& s, bool varies) { return varies ? s.block : 1; }
@@ -64,7 +64,7 @@ struct Spread {
 // The predicted covariance.
 struct Factor {
   Columns L, flat, unresolved;
-  Columns ignored;  // see `shown` in covariances.py
+  Columns ignored, lasting;  // see `shown` and `lasting_through_rows` in covariances.py
   // On the fast path: each variance, were there no cancellation in it, and the largest that it and its flat part were.
   Columns terms, peak, flat_peak;
   Real& has_exact;
@@ -74,6 +74,7 @@ struct Factor {
         flat(a.take_columns(s.n)),
         unresolved(a.take_columns(s.n)),
         ignored(a.take_columns(s.n * kCareful)),
+        lasting(a.take_columns(s.n)),
         terms(a.take_columns(s.n * !kCareful)),
         peak(a.take_columns(s.n * !kCareful)),
         flat_peak(a.take_columns(s.n * !kCareful)),
@@ -81,7 +82,8 @@ struct Factor {
 
   JMMSE_INLINE void copy(const Factor& other) const {
     fill(L, other.L), fill(flat, other.flat), fill(unresolved, other.unresolved), fill(terms, other.terms);
-    fill(ignored, other.ignored), fill(peak, other.peak), fill(flat_peak, other.flat_peak);
+    fill(ignored, other.ignored), fill(lasting, other.lasting);
+    fill(peak, other.peak), fill(flat_peak, other.flat_peak);
     has_exact = other.has_exact;
   }
 };
@@ -99,7 +101,7 @@ struct ModelTotals {
 struct Gains {
   Columns variances, information;  // of the states that are returned
   Real &update_fault, &predict_fault;
-  Columns gain, precision, innovation_var;
+  Columns gain, precision, innovation_var, lasting;
 
   JMMSE_INLINE Gains(const Shape& s, Arena& a)
       : variances(a.take_columns(s.n)),
@@ -108,7 +110,8 @@ struct Gains {
         predict_fault(a.take_one<Real>()),
         gain(a.take_columns(s.n, s.m)),
         precision(a.take_columns(s.m)),
-        innovation_var(a.take_columns(s.m)) {}
+        innovation_var(a.take_columns(s.m)),
+        lasting(a.take_columns(s.n)) {}
 };
 
 // The predicted state is its mean + basis z, and z = G z⁺ + z_gain e + E ξ.

@@ -116,6 +116,24 @@ def predict(s: Series, columns: Columns, A: Array, process: Spread, tolerance: T
     return predicted, Link(factor.matrix[..., s.n :, :] * scales, left._replace(matrix=left.matrix[..., s.n :, :]))
 
 
+def lasting_through_rows(s: Series, lasting: Array, rows: Rows, gains: Gain) -> Array:
+    """The weights, (n, 1), of the combination of the state's errors that the filter forgets last.
+
+    They are the leading left eigenvector of A (I - K H), by power iteration. This is the half of a step for the rows.
+    """
+
+    def one_row(lasting: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
+        return lasting - row_of(rows.H, row[0]).mT * total(row[1][..., : s.n, :] * lasting), None
+
+    return lax.scan(one_row, lasting, (jnp.arange(s.m), gains.gain))[0]
+
+
+def lasting_through_transition(lasting: Array, A: Array) -> Array:
+    """The other half. A rounding is added, so that no combination is lost for good."""
+    lasting = matmul(A.mT, lasting)
+    return lasting * ratio_or_zero(1.0, total(jnp.abs(lasting))) + roundoff(A.dtype)
+
+
 def smoothed_z(link: Link, later: Columns, tolerance: Tolerance) -> Columns:
     """The factor of z given all data, from that of z⁺."""
     moved = later._replace(matrix=product_without_residue(link.G, later, tolerance))

@@ -1,10 +1,14 @@
 """The recursion of the mean, and with it the answer to: how far could rounding the inputs move it?
 
-A bound that ignored how a filter forgets would refuse every long series. So two *probes* go through the same
-recursion as the mean, as columns beside it. One is fed the rounding of each noisy row. The other is fed what the
+A bound that ignored how a filter forgets would refuse every long series. So three *probes* go through the same
+recursion as the mean, as columns beside it. One is fed the rounding of each noisy row. The second is fed what the
 state *carries*, and may outlive its variance: the rounding of each transition and each exact row, and the deviation
 that a dense covariance may hide. Every rounding gets the sign that makes its probe grow, so a probe is an error that
-could really occur, and is close to the worst.
+could really occur, and is most often close to the worst.
+
+But a sign is chosen before later steps have magnified or damped it, and the errors that matter may then cancel. So the
+third, *opposed* probe errs another way: the exact rows take turns in sign, and each transition's rounding enlarges the
+part of the error that the filter forgets last.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +21,7 @@ from ..._solver import Status, first_fault
 from ..problem import Series
 from .covariances import Gain, row_of
 from .inputs import Rows, Spread, decorrelated, fits, zero_tolerance
-from .thresholds import FEW_ROUNDINGS, MAX_PROBE, NEGLIGIBLE_ROUNDINGS, OFFSET_IN_H, PROBE_OF_UNRESOLVED
+from .thresholds import FEW_ROUNDINGS, MAX_PROBE, NEGLIGIBLE_ROUNDINGS, OFFSET_IN_H, PROBE_MARGIN, PROBE_OF_UNRESOLVED
 
 GOLDEN_RATIO = 0x9E3779B9  # its fractional part, in 32 bits
 
@@ -25,7 +29,7 @@ GOLDEN_RATIO = 0x9E3779B9  # its fractional part, in 32 bits
 class Track(NamedTuple):
     """One series so far."""
 
-    columns: Array  # (n, 3): the mean, the probe of the noisy rows, and the probe of what is carried
+    columns: Array  # (n, 4): the mean, and the probes of the noisy rows, of what is carried, and opposed to that
     reach: Array  # (n, 1), the largest that each coordinate, or the terms that round in it, have been
     chi2: Array
     chi2_of_rounding: Array  # what rounding alone could add up to
@@ -52,7 +56,8 @@ class Inherited(NamedTuple):
 def first_track(s: Series, unresolved: Array, zero: Array) -> Track:
     """The second probe starts at what a dense prior may hide. `zero` spans the batch."""
     mean = s.at("mean") + zero
-    columns = jnp.concatenate([mean, jnp.zeros_like(mean), jnp.zeros_like(mean) + PROBE_OF_UNRESOLVED * unresolved], -1)
+    nothing = jnp.zeros_like(mean)
+    columns = jnp.concatenate([mean, nothing, nothing + PROBE_OF_UNRESOLVED * unresolved, nothing], -1)
     no = zero != 0
     return Track(
         columns=columns,
@@ -81,7 +86,7 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
         (track, inherited), (i, (gain, variance, precision, *_)) = state, row
         h, h_size, sd, observed, value, size = row_of((rows.H, rows.H_size, rows.sd, rows.observed, y, y_size), i)
         K, mean = gain[..., : s.n, :], track.columns[..., :1]
-        expected, by_rows, carried = jnp.split(matmul(h, track.columns), 3, -1)
+        expected, by_rows, carried, opposed = jnp.split(matmul(h, track.columns), 4, -1)
         e = value - expected
         terms = size + matmul(h_size, jnp.abs(mean + K * e))
         own = u * (jnp.abs(row_of(given, i)) + matmul(row_of(rows.H_rounded, i), jnp.abs(mean + K * e)))
@@ -89,7 +94,7 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
         if rows.whitener is not None:
             rounding, by_rows = rounding + row_of(inherited.unseen, i), by_rows - row_of(inherited.absorbed, i)
         noisy = sd != 0
-        probe = jnp.where(noisy, track.columns[..., 1:2] - K * by_rows, track.columns[..., 2:] - K * carried)
+        probe = jnp.where(noisy, track.columns[..., 1:2] - K * by_rows, track.columns[..., 2:3] - K * carried)
         # A rounding of this sign enlarges the probe's terms in the row. Nearly parallel rows must err in opposite ways.
         growth = total(h.mT * K * (h.mT * probe))
         if rows.whitener is not None:
@@ -100,8 +105,10 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
         fed = _with_sign_of(jnp.where(noisy, growth, growth - carried), rounding)
         spread = lax.rsqrt(jnp.maximum(precision * terms**2, 1))
         is_least = (spread < track.exact_spread) | (track.exact_spread == 0)
-        innovations = jnp.concatenate([e, jnp.where(noisy, fed, 0) - by_rows, jnp.where(noisy, 0, fed) - carried], -1)
-        error = rounding + jnp.abs(by_rows) + jnp.abs(carried)
+        of_noisy, of_exact = jnp.where(noisy, fed, 0), jnp.where(noisy, 0, fed)
+        turned = jnp.where((t + i) % 2 == 1, -of_exact, of_exact)
+        innovations = jnp.concatenate([e, of_noisy - by_rows, of_exact - carried, turned - opposed], -1)
+        error = rounding + jnp.abs(by_rows) + jnp.maximum(jnp.abs(carried), jnp.abs(opposed))
         contradicts = observed & (variance == 0) & (jnp.abs(e) > agreement * (terms + matmul(h_size, track.reach)))
         # Where columns of H are collinear, the probe may grow in a direction that no one coordinate shows.
         is_blurred = noisy & (variance > sd**2) & (precision * rounding**2 > MAX_PROBE**2)
@@ -132,16 +139,25 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
         (is_blurred.any(0), _fault_of_rows(track)),
         (sees_hidden.any(0), Status.IMPRECISE_COVARIANCE),
     )
-    return track._replace(reach=jnp.maximum(track.reach, jnp.abs(mean))), z_shifts.sum(0), fault
+    return track, z_shifts.sum(0), fault
 
 
-def predict(s: Series, track: Track, A: Array, drift: Array) -> Track:
+def reached(track: Track, variances: Array) -> Track:
+    """Counts the filtered mean in the reach. That of an open coordinate may be anything, and must excuse no error."""
+    reach = jnp.maximum(track.reach, jnp.abs(track.columns[..., :1]))
+    return track._replace(reach=jnp.where(variances < jnp.inf, reach, 0))
+
+
+def predict(s: Series, track: Track, A: Array, drift: Array, lasting: Array) -> Track:
+    """`lasting` is from `covariances.lasting_through_rows`."""
     u, arithmetic = s.input_roundoff, roundoff(A.dtype)
     # A whole number in A is taken to be meant. Otherwise a constant would seem to drift by a rounding at each step.
     A_rounding = jnp.abs(A) * jnp.where(jnp.round(A) == A, arithmetic, u + arithmetic).astype(A.dtype)
     rounding = matmul(A_rounding, jnp.abs(track.columns[..., :1])) + u * jnp.abs(drift)
-    mean, by_rows, carried = jnp.split(matmul(A, track.columns), 3, -1)
-    columns = jnp.concatenate([mean + drift, by_rows, carried + _with_sign_of(carried, rounding)], -1)
+    mean, by_rows, carried, opposed = jnp.split(matmul(A, track.columns), 4, -1)
+    carried += _with_sign_of(carried, rounding)
+    opposed += _with_sign_of(lasting, _with_sign_of(total(lasting * opposed), rounding))
+    columns = jnp.concatenate([mean + drift, by_rows, carried, opposed], -1)
     return track._replace(columns=columns, reach=jnp.maximum(track.reach, rounding / u))
 
 
@@ -156,7 +172,7 @@ def with_hidden(track: Track, t: Array, process: Spread, has_exact: Array) -> Tr
     is_negative = (draws * draws * jnp.uint32(GOLDEN_RATIO)) >> 31 == 1
     hidden = PROBE_OF_UNRESOLVED * jnp.where(hides, jnp.where(is_negative, -process.unresolved, process.unresolved), 0)
     return track._replace(
-        columns=track.columns.at[..., 2:].add(hidden),
+        columns=track.columns.at[..., 2:3].add(hidden),
         hides_variance=track.hides_variance | hides,
         is_doubtful=track.is_doubtful | process.is_doubtful,
     )
@@ -164,14 +180,15 @@ def with_hidden(track: Track, t: Array, process: Spread, has_exact: Array) -> Tr
 
 def reach_by_then(s: Series, last: Track, predicted: Array, smoothed: Array) -> Array:
     """The reach of a smoothed state. A later state that is larger excuses nothing, unless exact rows determine both."""
-    by_then = jnp.maximum(jnp.abs(smoothed[..., :1]), jnp.abs(predicted[..., 2:]) / s.input_roundoff)
+    by_then = jnp.maximum(jnp.abs(smoothed[..., :1]), jnp.abs(predicted[..., 2:3]) / s.input_roundoff)
     return jnp.where(last.has_exact, last.reach, jnp.minimum(by_then, last.reach))
 
 
 def rounding_fault(s: Series, track: Track, columns: Array, variances: Array) -> Array:
     """Whether the probes in `columns` are small beside these variances."""
     u, sd = s.input_roundoff, jnp.sqrt(variances)
-    allowed, (size, by_rows, carried) = MAX_PROBE * sd, jnp.split(jnp.abs(columns), 3, -1)
+    size, by_rows, carried, opposed = jnp.split(jnp.abs(columns), 4, -1)
+    allowed, carried = MAX_PROBE * sd, jnp.maximum(carried, opposed)
     spare = jnp.where(allowed > carried, allowed - carried, 0)
     rows_hold = (sd == 0) | (by_rows <= allowed + spare + NEGLIGIBLE_ROUNDINGS * u * track.reach)
     # What is carried may be off by a few roundings. Once its sd has died away below the rounding of the data, a
@@ -180,8 +197,10 @@ def rounding_fault(s: Series, track: Track, columns: Array, variances: Array) ->
     # Beside a doubtful process noise, an sd that seems to have died may be the hidden one.
     few, spread = FEW_ROUNDINGS * u, jnp.where(track.has_exact, track.exact_spread, 1)
     has_died = (sd <= jnp.where(track.has_noisy, few, u ** (2 / 3)) * track.reach) & ~track.is_doubtful
+    # A coordinate that the noisy rows still move is not dying. They have measured it that well.
+    has_died &= (sd == 0) | (by_rows <= NEGLIGIBLE_ROUNDINGS * u * size)
     # Nearly dependent exact rows magnify the terms and the moves, so the digits must be the coordinate's own too.
-    own_scale = jnp.maximum(size, track.reach / track.exact_cancellation**2)
+    own_scale = PROBE_MARGIN * jnp.maximum(size, track.reach / track.exact_cancellation**2)
     kept = jnp.minimum(few * track.reach, u ** (1 / 3) * jnp.minimum(own_scale, track.reach * spread))
     has_digits = carried <= u ** (1 / 3) * jnp.minimum(own_scale, track.reach * jnp.where(sd == 0, 1, spread))
     carried_holds = (carried <= allowed + kept) | (has_died & has_digits)

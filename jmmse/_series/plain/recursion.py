@@ -47,6 +47,7 @@ class Filter(NamedTuple):
     has_exact: Array
     unresolved: Array  # (n, 1), of the last process noise
     ignored: Array  # (n, 1), see `covariances.shown`
+    lasting: Array  # (n, 1), see `covariances.lasting_through_rows`
     log_sd: Array
     dof: Array
     flat_left: Array  # how many flat directions no row has determined
@@ -114,6 +115,7 @@ def _start(s: Series, prior: Spread) -> Filter:
         has_exact=of_model != 0,
         unresolved=unresolved,
         ignored=unresolved,
+        lasting=jnp.ones_like(unresolved),
         log_sd=of_model,
         dof=of_model,
         flat_left=total(columns.flat),
@@ -138,6 +140,7 @@ def _filter_step(
     # The smoother shows no column as flat that is not, so the last step must have resolved them all.
     is_hidden = smooth & (t == s.steps - 1) & ~every(filtered.flags == updated.flags)
     variances = covariances.variances(filtered)
+    track = means.reached(track, variances)
 
     information = matmul(jnp.square(rows.H_size).mT, jnp.moveaxis(gains.precision[..., 0], 0, -2))
     inflation = f.inflation + _inflation(information, variances)
@@ -176,12 +179,14 @@ def _filter_step(
             fault=first_fault((process.fault != 0, process.fault), (~is_slight, Status.INVALID_PROCESS_NOISE))
         )
     flat_left = f.flat_left - (gains.variance == jnp.inf).sum(0)
-    track = means.predict(s, track, A, drift)
+    lasting = covariances.lasting_through_rows(s, f.lasting, rows, gains)
+    track = means.predict(s, track, A, drift, lasting)
     following = Filter(
         columns=predicted,
         has_exact=has_exact,
         unresolved=jnp.zeros_like(f.unresolved) + process.unresolved,
         ignored=ignored,
+        lasting=covariances.lasting_through_transition(lasting, A),
         log_sd=jnp.where(misses_variance, jnp.nan, f.log_sd + gains.log_sd.sum(0)),
         dof=f.dof + (gains.precision > 0).sum(0),
         flat_left=flat_left,

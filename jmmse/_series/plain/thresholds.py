@@ -3,9 +3,10 @@
 u is the unit roundoff of the inputs.
 """
 
-# A probe may reach this many standard deviations, and that of the rows also what the other leaves. Status OK promises
-# a half, there are two probes, and each can fall short of the worst case.
-MAX_PROBE = 0.15
+# A probe can fall short of the worst case, so it may reach only this share of the error that status OK allows.
+PROBE_MARGIN = 0.3
+# In standard deviations, of which OK allows a half. The probe of the rows may also take what the others leave.
+MAX_PROBE = PROBE_MARGIN / 2
 # A variance over this is taken to stand for "unknown", so zeros are kept exact beside it, as beside a flat one. For a
 # state that merely has large units, that changes no more than rounding does.
 VAGUE = 1e10
