@@ -47,4 +47,4 @@ def kernel(request):
     if not use(request.param.encode()):
         pytest.skip(f"this processor has no {request.param}")
     yield request.param
-    assert any(use(name.encode()) for name in reversed(INSTRUCTION_SETS))
+    use(None)

@@ -1,4 +1,4 @@
-// The builds of the kernels, and the choice of the widest that this processor can run.
+// The builds of the kernels, and the choice among those that this processor can run.
 #include <atomic>
 #include <string_view>
 
@@ -22,6 +22,7 @@ namespace {
 
 struct InstructionSet {
   const char* name;
+  Width width;
   bool supported;
   const Kernels* solve[2][2];  // single or double, then real or complex
   const Kernels* series[2];
@@ -36,42 +37,43 @@ struct InstructionSet {
 
 // Narrowest first.
 const InstructionSet kInstructionSets[] = {
-    {"scalar", true, JMMSE_BUILDS(scalar, baseline)},
-    {"baseline", true, JMMSE_BUILDS(baseline, baseline)},
+    {"scalar", kOneLane, true, JMMSE_BUILDS(scalar, baseline)},
+    {"baseline", kNarrow, true, JMMSE_BUILDS(baseline, baseline)},
 #ifdef JMMSE_AVX
-    {"avx2", __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), JMMSE_BUILDS(avx2, avx2)},
+    {"avx2", kNarrow, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), JMMSE_BUILDS(avx2, avx2)},
 #endif
 #ifdef JMMSE_AVX512
-    {"avx512",
+    {"avx512", kWidest,
      __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
          __builtin_cpu_supports("avx512bw"),
      JMMSE_BUILDS(avx512, avx512)},
 #endif
 };
 
-const InstructionSet* widest() {
-  const InstructionSet* best = nullptr;
-  for (const InstructionSet& set : kInstructionSets) best = set.supported ? &set : best;
-  return best;
-}
+std::atomic<const InstructionSet*> pinned = nullptr;
 
-std::atomic<const InstructionSet*> chosen = widest();
+const InstructionSet& best_set(Width at_most) {
+  if (const InstructionSet* set = pinned) return *set;
+  const InstructionSet* best = kInstructionSets;
+  for (const InstructionSet& set : kInstructionSets) best = set.supported && set.width <= at_most ? &set : best;
+  return *best;
+}
 
 }  // namespace
 
-const Kernels& kernels_for(const Shape& shape, Path path, bool vector) {
+const Kernels& kernels_for(const Shape& shape, Path path, Width width) {
   bool is_double = is_retry(path) || !shape.stored_single;
-  const InstructionSet* set = chosen;
-  if (shape.is_series()) return vector ? *set->series[is_double] : *set->one_series;
-  return *(vector ? set : kInstructionSets)->solve[is_double][shape.is_complex];
+  if (shape.is_series()) return width == kOneLane ? *best_set(kWidest).one_series : *best_set(width).series[is_double];
+  return *(width == kOneLane ? kInstructionSets[0] : best_set(width)).solve[is_double][shape.is_complex];
 }
 
-bool has_vectors() { return chosen != kInstructionSets; }
+bool has_vectors() { return best_set(kWidest).width != kOneLane; }
 
-// Uses the named instruction set from now on, if this processor has it. For tests and benchmarks.
+// Uses only the named instruction set from now on, if this processor has it. Null ends that. For tests and benchmarks.
 JMMSE_EXPORT bool jmmse_use_instruction_set(const char* name) {
+  if (!name) return pinned = nullptr, true;
   for (const InstructionSet& set : kInstructionSets) {
-    if (set.supported && std::string_view(name) == set.name) return chosen = &set, true;
+    if (set.supported && std::string_view(name) == set.name) return pinned = &set, true;
   }
   return false;
 }

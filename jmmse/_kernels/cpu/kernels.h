@@ -15,9 +15,11 @@ struct Kernels {
   bool (*run)(const Job& job, Path path, const Count* items, int count, void* workspace, bool follows_another);
 };
 
-// The kernels for a path, with the widest vectors of this processor or with one lane. One lane of a series has double
-// precision, whatever the path.
-const Kernels& kernels_for(const Shape& shape, Path path, bool vector);
+// One lane, vectors of up to 256 bits, or the widest that this processor has.
+enum Width { kOneLane, kNarrow, kWidest };
+
+// The kernels for a path. One lane of a series has double precision, whatever the path.
+const Kernels& kernels_for(const Shape& shape, Path path, Width width);
 
 // Whether the vectors are in use. Tests can turn them off.
 bool has_vectors();
