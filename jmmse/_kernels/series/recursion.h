@@ -210,7 +210,8 @@ class Recursion : Shaped {
       run_pass<CotangentsOfZ>(s_, memory_, block, member);
     }
     if (reads_smoothed_means(s_)) run_pass<SmoothedMeansGradient>(s_, memory_, block, member);
-    if (pulls_back_covariances(s_)) run_pass<CovariancesGradient>(s_, memory_, block, member);
+    // The compiler makes nothing of a fixed n in so long a pass, so it has no copies.
+    if (pulls_back_covariances(s_)) run_sized<CovariancesGradient, kFixedSize>(s_, memory_, block, member);
   }
 
   JMMSE_OUTLINE void store_gains(Slot slot, Columns Gains::* field, Block block) {
