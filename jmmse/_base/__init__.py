@@ -64,7 +64,7 @@ from .operation import Operation, Output, Outputs, Results, Target, conformed, o
 from .products import matmul
 from .pytree import Labels, Pytree, publish
 from .seldom import replace_seldom
-from .staging import Staged
+from .staging import Staged, run_conformed
 from .turns import ROUND_BYTES, in_rounds, in_turns, pull_back_in_rounds, round_width, where_flagged
 from .unstable import (
     accepts_handler,
@@ -162,6 +162,7 @@ __all__ = [
     "row_products",
     "row_squares",
     "rows_at",
+    "run_conformed",
     "safe_sqrt",
     "solve_adjoint",
     "solve_lower",

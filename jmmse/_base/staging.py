@@ -10,10 +10,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from .arrays import batch_of
-from .operation import Operation, Output, Outputs, Results, Target, operands
+from .operation import Operation, Output, Outputs, Results, Target, conformed, operands
 
 # Takes the arguments, with two event axes each, and gives at least the outputs that are asked for.
 Function = Callable[[Any, Outputs], Results]
+
+
+def run_conformed(function: Function, outputs: Outputs, args: Any) -> Results:
+    """Only the `outputs` of `function`, with their types and their shapes over the batch of `args`."""
+    results, batch = function(args, outputs), batch_of(jax.tree.leaves(args))
+    return {o.name: conformed(results[o.name], o, batch) for o in outputs}
 
 
 class Staged:

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from .arrays import batch_of, real_type
-from .operation import Outputs, Results, Target, conformed
-from .staging import Function, Staged
+from .operation import Outputs, Results, Target
+from .staging import Function, Staged, run_conformed
 from .turns import in_turns
 
 
@@ -53,8 +53,7 @@ def lower_in_float64(
     (bytes_each, whole), batch = sizes, batch_of(jax.tree.leaves(args))
 
     def run(args: Any) -> Results:
-        results = function(widen(args) if target.has_float64 else args, outputs)
-        return {o.name: conformed(results[o.name], o, batch_of(jax.tree.leaves(args))) for o in outputs}
+        return run_conformed(function, outputs, widen(args) if target.has_float64 else args)
 
     return in_turns(run, args, bytes_each, target, among=batch[: len(batch) - whole] + (1,) * whole)
 

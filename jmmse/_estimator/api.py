@@ -19,8 +19,8 @@ from .._arguments import (
 )
 from .._base import (
     Pytree,
+    Results,
     abs2,
-    anywhere,
     as_result_of,
     cholesky,
     density_power,
@@ -47,8 +47,10 @@ from .._solver import (
     PREFER_KERNEL,
     Form,
     Job,
+    Problem,
     Solution,
     Status,
+    fall_back,
     first_fault,
     is_clearly_right,
     is_reducible,
@@ -161,7 +163,7 @@ class Estimator(Pytree):
     @jit
     def error_cov(self) -> Array:
         """The posterior covariance, ``(..., n, n)``. With a flat prior, the Cramér–Rao bound."""
-        return self._blank(finite(self._solve(None).cov) if self._error_cov is None else self._error_cov)
+        return self._blank(finite(self._solve_model().cov) if self._error_cov is None else self._error_cov)
 
     @property
     @jit
@@ -232,8 +234,8 @@ class Estimator(Pytree):
             Observations(self._H, y[..., 0], self._noise, (self._observed[..., 0],)).problem(prior), self._prior
         )
 
-    def _solve(self, y: Array | None) -> Solution:
-        return self._posed(y).solve(self._options.implementation or PREFER_KERNEL)
+    def _solve_model(self) -> Solution:
+        return self._posed(None).solve(self._options.implementation or PREFER_KERNEL)
 
     def _blank(self, a: Array, usable: Any = True) -> Array:
         return jnp.where((self._status == 0) & usable, a, jnp.nan)
@@ -338,15 +340,19 @@ def _estimate(est: Estimator, y: Array) -> tuple[Array, Info, Array]:
         posed = lax.stop_gradient(est)._posed(lax.stop_gradient(y))
         fixed = lax.stop_gradient((posed.problem, est._error_var, posed.padded(innovation), mean))
         doubtful = (status == 0) & ~(is_clearly_right(*fixed) & posed.is_clearly_unharmed(fixed[1], fixed[-1]))
-
-        def solved() -> tuple[Array, Array]:
-            s = lax.stop_gradient(est)._solve(lax.stop_gradient(y))
-            return jnp.where(doubtful, finite(s.mean), fixed[-1]), jnp.where(doubtful, s.status, status)
-
-        value, status = lax.cond(anywhere(doubtful), solved, lambda: (fixed[-1], status))
-        mean = value + only_tangent(finite(mean))
+        options = dict(added_rows=posed.added_rows, implementation=est._options.implementation or PREFER_KERNEL)
+        usual = {"mean": fixed[-1], "status": status}
+        found = fall_back(usual, doubtful, _solved, posed.problem, posed.dense, **options)
+        mean, status = found["mean"] + only_tangent(finite(mean)), found["status"]
     mean = as_result_of((est._mean, est._gain, est._H, y), jnp.where(status == 0, mean, jnp.nan))
     return mean[..., 0], _info(status[..., 0, 0], y.dtype), (status == 0).all()
+
+
+def _solved(p: Problem, precision: Array | None, added_rows: int, implementation: str) -> Results:
+    """As `posterior` would, for data that the gain may not have kept the digits of."""
+    unread_constant = jnp.zeros((1, 1))
+    s = Posed(p, added_rows, unread_constant, dense=precision).solve(implementation)
+    return {"mean": s.mean, "status": s.status}
 
 
 @jit

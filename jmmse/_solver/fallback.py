@@ -7,6 +7,7 @@ slice that has no flagged problem. The data of one model stay together, so that 
 import dataclasses
 import math
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -21,10 +22,10 @@ from .._base import (
     Target,
     anywhere,
     batch_of,
-    conformed,
     every,
     in_turns,
     operands,
+    run_conformed,
     sum_to,
     without_dead_code,
 )
@@ -87,10 +88,7 @@ class _Run:
 
 def _lower(function: Callable[..., Results], args: Any, outputs: Outputs, target: Target, _: None) -> Results:
     p, batch = _innermost(args).p, batch_of(jax.tree.leaves(args))
-
-    def run(args: Any) -> Results:
-        results = function(args, outputs)
-        return {o.name: conformed(results[o.name], o, batch_of(jax.tree.leaves(args))) for o in outputs}
+    run = partial(run_conformed, function, outputs)
 
     def of_slice(args: Any) -> Results:
         part = batch_of(jax.tree.leaves(args))
