@@ -58,6 +58,8 @@ def as_series(a: Arguments, smooth: bool, implementation: str | None) -> Series:
     added = None
     if process._form == Form.DIAGONAL:
         Q, Q_slack = variances(process, n), None
+    elif process._form == Form.FACTOR:
+        Q, Q_slack = timed(_with_a_column(process._operands(dtype)[0]), embedding.real_factor), None
     else:
         factor, slack = _factor_and_slack(process, n, dtype, implementation)
         if process._form == Form.DENSE:
@@ -71,9 +73,8 @@ def as_series(a: Arguments, smooth: bool, implementation: str | None) -> Series:
         smooth=smooth,
         single=jnp.finfo(dtype).bits == 32,
         dense_noise=a.noise._form != Form.DIAGONAL,
-        factored_process=process._form != Form.DIAGONAL,
         dense_prior=prior._form == Form.DENSE,
-        dense_process=process._form == Form.DENSE,
+        process_form=process._form,
         implementation=implementation,
     )
     return Series(
@@ -187,8 +188,12 @@ def _factor_and_slack(cov: Covariance, n: int, dtype: Any, implementation: str |
         F, slack = jnp.tril(array), vanishing(gram, finite(lower_in_value(array))) + slack
     else:
         F, slack = array, vanishing(gram, finite(array))
-    F = F if F.shape[-1] else jnp.zeros_like(slack[..., :1])
-    return lax.stop_gradient(F).astype(dtype), slack.astype(dtype)
+    return lax.stop_gradient(_with_a_column(F)).astype(dtype), slack.astype(dtype)
+
+
+def _with_a_column(F: Array) -> Array:
+    """A column of zeros stands for none."""
+    return F if F.shape[-1] else jnp.zeros_like(F, shape=(*F.shape[:-1], 1))
 
 
 def _noise_matrix(noise: Covariance, m: int, dtype: Any) -> Array:

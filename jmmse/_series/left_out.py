@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._base import Results, finite, roundoff
-from .._solver import Status
+from .._solver import MAX_MEAN_SHIFT, Status
 from .problem import OF_FIT, Series
 from .rules import pull_back, run
 
@@ -24,7 +24,8 @@ def leave_one_out(s: Series) -> Results:
     fit = run(s, [*OF_FIT, "innovation_var"])
     innovation_var, noise = lax.stop_gradient((fit.pop("innovation_var"), s.diagonal_of_noise(s.noise)))
     observed = noise != jnp.inf if s.mask is None else (noise != jnp.inf) & s.mask
-    fit = _refusing_repeats(fit, observed & (innovation_var == 0))
+    # The recursion drops an exact reading that it already knows, and Π then says nothing of those that told it.
+    fit = _refusing(fit, observed & (innovation_var == 0), Status.ILL_CONDITIONED)
     failed = fit["status"] != 0
 
     # A series that failed has no gradient to ask for.
@@ -37,14 +38,17 @@ def leave_one_out(s: Series) -> Results:
     is_flat = ~observed | failed | _is_alone(lax.stop_gradient(precision), innovation_var == jnp.inf, noise, fit["dof"])
     var = 1 / jnp.where(is_flat, 1, precision)
     moments = {"mean": jnp.where(is_flat, 0, finite(s.y) - multiplier * var), "var": jnp.where(is_flat, jnp.inf, var)}
-    return fit | {name: jnp.where(failed, jnp.nan, a) for name, a in moments.items()}
+    # The states may hardly depend on a reading whose rounding is all that the others would leave unexplained.
+    is_blurred = ~is_flat & ((s.input_roundoff * s.y) ** 2 > MAX_MEAN_SHIFT**2 * var)
+    fit = _refusing(fit, is_blurred, Status.IMPRECISE_Y)
+    return fit | {name: jnp.where(fit["status"] != 0, jnp.nan, a) for name, a in moments.items()}
 
 
-def _refusing_repeats(fit: Results, is_redundant: Array) -> Results:
-    """The recursion drops an exact reading that it already knows, and Π then says nothing of those that told it."""
-    at_step = is_redundant.any(-1, keepdims=True)
+def _refusing(fit: Results, is_at_fault: Array, status: Status) -> Results:
+    """`fit`, with this `status` for each series that has a reading at fault."""
+    at_step = is_at_fault.any(-1, keepdims=True)
     refused = (fit["status"] == 0) & at_step.any(-2, keepdims=True)
-    verdict = {"status": jnp.int32(Status.ILL_CONDITIONED), "step": at_step.argmax(-2, keepdims=True).astype(jnp.int32)}
+    verdict = {"status": jnp.int32(status), "step": at_step.argmax(-2, keepdims=True).astype(jnp.int32)}
     return {name: jnp.where(refused, verdict.get(name, jnp.nan), a) for name, a in fit.items()}
 
 

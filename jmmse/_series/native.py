@@ -96,7 +96,7 @@ def _call(s: Series, given: Results, types: dict[str, Any], target: Target) -> R
         prior_cols=s.prior.shape[-1] // s.n,
         steps=s.steps,
         smooth=o.smooth,
-        process_form=Form.DENSE if o.dense_process else Form.FACTOR if o.factored_process else Form.DIAGONAL,
+        process_form=o.process_form,
         process_cols=s.process.shape[-1] // s.n,
         varying=frozenset(varying),
     )

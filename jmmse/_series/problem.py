@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base import Output, batch_of, roundoff
+from .._base import Form, Output, batch_of, roundoff
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,11 +21,18 @@ class Options:
     smooth: bool
     single: bool  # whether the caller's numbers are float32, which decides their rounding and their range
     dense_noise: bool  # whether the noise is a matrix, or variances
-    factored_process: bool  # whether the process noise is a factor, or variances
-    # Whether a factor was computed from a matrix, whose rounding hides any variance under its own.
+    # A factor that was computed from a matrix has that matrix's rounding, which hides any variance under its own.
     dense_prior: bool
-    dense_process: bool
+    process_form: Form  # as it was given. All but variances are held as a factor.
     implementation: str | None
+
+    @property
+    def dense_process(self) -> bool:
+        return self.process_form == Form.DENSE
+
+    @property
+    def factored_process(self) -> bool:
+        return self.process_form != Form.DIAGONAL
 
 
 @jax.tree_util.register_dataclass
@@ -34,7 +41,8 @@ class Series:
     """A batch of series x[t+1] = A x[t] + drift + w, y[t] = H x[t] + v, or a tangent of one, with None for zero.
 
     A factor's finite columns have no derivative. Its *slack*, which is added to its covariance and is zero in value,
-    has them all.
+    has them all. The exception is a process noise that was given as a `Factor`. Where precise rows see what it leaves
+    out, the slack's derivative is so large that its rounding would swamp that of the columns.
     """
 
     mean: Any  # n
@@ -47,7 +55,7 @@ class Series:
     mask: Any  # m, or None
     transition: Any  # n x n
     process: Any  # n, or n x r
-    process_slack: Any  # n x n, or None beside variances
+    process_slack: Any  # n x n, or None beside variances or a `Factor`
     added: Any  # n, the variances that made a dense process noise semidefinite, or None
     drift: Any  # n, or None
     options: Options = dataclasses.field(metadata={"static": True})

@@ -365,6 +365,20 @@ def test_the_gradient_in_a_vague_prior(implementation):
     assert_allclose(jax.jit(jax.grad(evidence))(f32(np.log(1e12))), -1, rtol=1e-3)
 
 
+def test_the_gradient_in_one_shock_that_two_precise_sensors_see(implementation):
+    """They tell each shock, so in the log of its size the evidence has the slope Σ (shock² - 1)."""
+    shocks, F = np.random.default_rng(13).normal(size=50), np.array([[0.3], [0.7]])
+    y = f32(np.r_[0, shocks.cumsum()][:, None] * F.T)
+
+    def evidence(size):
+        model = dict(noise=1e-8, transition=np.eye(2, dtype=f32), process_noise=Factor(size * f32(F)))
+        start = Gaussian(f32([0, 0]), 0.0)
+        return kalman_filter(start, np.eye(2, dtype=f32), y, implementation=implementation, **model)[1].log_evidence
+
+    differentiate = jax.jacfwd if implementation == "xla" else jax.grad
+    assert_allclose(jax.jit(differentiate(evidence))(f32(1)), (shocks**2 - 1).sum(), atol=0.02)
+
+
 @pytest.mark.parametrize("together", [False, True])
 def test_a_left_out_reading_beside_far_more_precise_ones(together):
     """Three sensors of one level: in turn, or at once with correlated noise."""
@@ -376,6 +390,18 @@ def test_a_left_out_reading_beside_far_more_precise_ones(together):
     y = np.zeros((300, steps, m), f32)
     left_out, _ = kalman_leave_one_out(Gaussian(f32([0]), 1.0), np.ones((m, 1), f32), y, **model)
     assert_allclose(left_out.var.reshape(300, 3), 1 / np.linalg.inv(R + 1).diagonal(0, 1, 2), rtol=0.02)
+
+
+def test_a_left_out_reading_is_refused_if_the_others_tell_it_to_within_its_rounding():
+    """The state is known, so the filter has nothing to get wrong. Two sensors have nearly the same noise."""
+    levels, R = np.array([[1.1], [1.1e3]]), 1e-6 * np.array([[1, 0.9999], [0.9999, 1]])
+    y = levels[:, None] * [1, 1.7] + np.random.default_rng(14).multivariate_normal([0, 0], R, 5)
+    arguments = Gaussian(f32(levels), 0.0), f32([[1], [1.7]]), f32(y)
+    model = dict(noise=f32(R), transition=f32([[1]]), process_noise=0.0, check=False)
+    left_out, info = kalman_leave_one_out(*arguments, **model)
+    assert kalman_filter(*arguments, **model)[1].ok.all() and info.status.tolist() == [0, Status.IMPRECISE_Y]
+    expected = 1.1 * np.array([1, 1.7]) + 0.9999 * (y[0] - 1.1 * np.array([1, 1.7]))[:, ::-1]
+    assert (abs(left_out.mean[0] - expected) < 0.5 * left_out.std[0]).all()
 
 
 @pytest.mark.parametrize("offset, variance", [(3e3, 1.0), (0.0, 1e9)])

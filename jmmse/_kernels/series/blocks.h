@@ -50,7 +50,7 @@ JMMSE_INLINE int entries_of(const Shape& s, Slot slot) {
     case kProcess:
       return s.n * s.process_cols;
     case kProcessBar:
-      return s.has_factored_process() ? s.n * s.n : s.n;
+      return s.n * (s.process_form == kDense || s.process_form == kTriangular ? s.n : s.process_cols);
     default:
       return 1;
   }

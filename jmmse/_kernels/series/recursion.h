@@ -197,9 +197,27 @@ class Recursion : Shaped {
     if (index == 0 && s_.has(kNoiseBar) && sums_decorrelated_noise(s_))
       undo_on_both_sides(w_.noises[0], c.noise.at(0, s_.m, s_.m));
     for (int i = 0; i <= kDriftBar - kHBar; ++i) {
-      if (bars[i].steps.stride || block.first == 0) group_.store(Slot(kHBar + i), bars[i].steps.data, block);
+      Slot slot = Slot(kHBar + i);
+      if (!s_.has(slot) || (!bars[i].steps.stride && block.first != 0)) continue;
+      bool is_of_factor = slot == kProcessBar && s_.process_form == kFactor;
+      group_.store(slot, is_of_factor ? through_factor(bars[i], block) : bars[i].steps.data, block);
     }
     if (index == 0) PriorGradient(w_, member, weights).store(group_);
+  }
+
+  // The cotangent of the caller's factor F, from W, that of F Fᵀ. See `Series` in problem.py.
+  JMMSE_OUTLINE Real* through_factor(Timeline of_covariance, Block block) {
+    Arena arena(w_.staging);
+    Timeline given(s_, arena, kProcess), bar(s_, arena, kProcessBar);
+    group_.load(kProcess, given.steps.data, block);
+    for (int t = 0; t < (s_.varies(kProcessBar) ? block.count : 1); ++t) {
+      Columns F = given.at(t, s_.process_cols, s_.n), W = of_covariance.at(t, s_.n, s_.n);
+      fill(F, [&](int j, int k) INLINED { return keep(is_finite(F(j, k)), F(j, k)); });  // the last may be anything
+      fill(bar.at(t, s_.process_cols, s_.n), [&](int j, int i) INLINED {
+        return sum(0, s_.n, [&](int k) INLINED { return F(j, k) * (W(k, i) + W(i, k)); });
+      });
+    }
+    return bar.steps.data;
   }
 
   JMMSE_INLINE void pull_back_states(int index, int member) {

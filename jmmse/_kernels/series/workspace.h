@@ -11,8 +11,9 @@ JMMSE_INLINE int copies(const Shape& s, bool varies) { return varies ? s.block :
 struct Timeline {
   Columns steps;
 
-  JMMSE_INLINE Timeline(const Shape& s, Arena& arena, Slot slot) {
-    int entries = s.has(slot) * entries_of(s, slot);
+  JMMSE_INLINE Timeline(const Shape& s, Arena& arena, Slot slot) : Timeline(s, arena, slot, entries_of(s, slot)) {}
+  JMMSE_INLINE Timeline(const Shape& s, Arena& arena, Slot slot, int entries_if_present) {
+    int entries = s.has(slot) * entries_if_present;
     steps = {arena.reserve(Count(entries) * copies(s, s.varies(slot))), entries, s.block, s.varies(slot) * entries};
   }
   JMMSE_INLINE Columns at(int t, int rows, int cols = 1) const { return {steps.column(t).data, rows, cols, rows}; }
@@ -161,7 +162,8 @@ struct Totals {
   }
 };
 
-// The cotangents of one series: a block of each, or its sum so far if the input is constant.
+// The cotangents of one series: a block of each, or its sum so far if the input is constant. That of a
+// factored process noise is in its covariance.
 struct Cotangents {
   Timeline H, y, noise, transition, process, drift;
 
@@ -170,7 +172,7 @@ struct Cotangents {
         y(s, a, kYBar),
         noise(s, a, kNoiseBar),
         transition(s, a, kTransitionBar),
-        process(s, a, kProcessBar),
+        process(s, a, kProcessBar, s.has_factored_process() ? s.n * s.n : s.n),
         drift(s, a, kDriftBar) {}
 };
 
@@ -332,7 +334,7 @@ struct Workspace : Shaped {
   JMMSE_INLINE static Count staging_size(const Shape& s) {
     auto block = [&](Slot slot) INLINED { return Count(entries_of(s, slot)) * copies(s, s.varies(slot)); };
     return block(kH) + block(kNoise) + block(kTransition) + block(kProcess) + s.has(kAdded) * block(kAdded) +
-           s.n * (s.n + s.prior_cols) + s.block * (s.m + s.n);
+           s.has(kProcessBar) * block(kProcessBar) + s.n * (s.n + s.prior_cols) + s.block * (s.m + s.n);
   }
 };
 

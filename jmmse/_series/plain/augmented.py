@@ -215,10 +215,9 @@ def _update(s: Series, t: Array, state: State, counts: Array, ok: Array) -> tupl
 
 def _predict(s: Series, t: Array, state: State, ok: Array, model_ok: Array) -> State:
     A, Q = _before_the_end(s, "transition", t, model_ok), _before_the_end(s, "process", t, model_ok)
-    if s.options.factored_process:
-        Q = gram(Q) + hermitian(_before_the_end(s, "process_slack", t, model_ok))
-    else:
-        Q = diagonal_matrix(Q)
+    Q = gram(Q) if s.options.factored_process else diagonal_matrix(Q)
+    if s.process_slack is not None:
+        Q += hermitian(_before_the_end(s, "process_slack", t, model_ok))
     drift = 0 if s.drift is None else _before_the_end(s, "drift", t, ok)
     return State(matmul(A, state.mean) + drift, matmul(A, state.X), _sandwich(A, state.P) + Q)
 
