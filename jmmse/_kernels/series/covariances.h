@@ -59,6 +59,7 @@ class Covariances : Shaped {
       w_.totals.has_exact = larger(w_.totals.has_exact, w_.noises[t].has_exact);
     totals_ = w_.totals;
     watches_exact_rows_ = !kCareful && kVisit == kFirst && w_.may_have_exact_rows();
+    follows_lasting_ = kVisit != kAgain && (s_.varies(kTransition) || any(w_.transitions[0].is_rounded != 0));
     for (int t = 0; t < block.count; ++t) {
       Gains g = w_.gains[t];
       Link link = w_.links[kVisit == kFirst ? 0 : t];
@@ -145,7 +146,7 @@ class Covariances : Shaped {
       };
       find_gain(f_.L, gain);
       if (kVisit == kLinking) find_gain(link.E, link.z_gain.column(i));
-      if (kVisit != kAgain) lasting_through_row(h, gain);
+      if (follows_lasting_) lasting_through_row(h, gain);
 
       Real precision = kTidy ? keep(!sweep.is_flat, inverse * inverse) : inverse * inverse;
       g.precision(i) = precision = precision * noise.observed(i);
@@ -174,7 +175,7 @@ class Covariances : Shaped {
       if (kCareful) require(fault, has_digits(sweep, noise.sd(i) == 0, inverse), kIllConditioned);
     }
     g.update_fault = fault;
-    fill(g.lasting, f_.lasting);
+    if (follows_lasting_) fill(g.lasting, f_.lasting);
   }
 
   // Whether the innovation's sd is more than what cancellation left. `flags_` are those from before the row.
@@ -269,7 +270,7 @@ class Covariances : Shaped {
       rescale(f_.L, f_.flat, [&](int j, Real factor) INLINED {
         for (int i = 0; kVisit == kLinking && i < s_.n; ++i) link.G(i, j) = link.G(i, j) * factor;
       });
-    if (kVisit != kAgain) lasting_through_transition(transition);
+    if (follows_lasting_) lasting_through_transition(transition);
     if (kVisit == kFirst) check_prediction(transition, process, g);
   }
 
@@ -314,7 +315,7 @@ class Covariances : Shaped {
   Columns finite_;  // the filtered variances, without the flat columns
   ModelTotals totals_;
   Tolerance tolerance_;
-  bool watches_exact_rows_;
+  bool watches_exact_rows_, follows_lasting_;
 };
 
 // Whether any step of the block may have a flat, vague or exact part, beside which residues must be zeroed.

@@ -140,13 +140,14 @@ class Inputs : Shaped {
   }
 
   JMMSE_INLINE void prepare(Columns given, Transition transition) {
-    Mask finite = everywhere(true);
+    Mask finite = everywhere(true), whole = finite;
     fill(transition.A, transposed(given));
     fill(transition.rounding, [&](int i, int j) INLINED {
       Real size = magnitude(transition.A(i, j));
-      finite = finite & is_finite(size);
+      finite = finite & is_finite(size), whole = whole & is_whole(size);
       return size * select(is_whole(size), Real(kRoundoff), Real(kRoundoff + w_.limits.u));
     });
+    transition.is_rounded = keep(!whole, Real(1));
     transition.nonzeros.find(transition.A);
     transition.fault = keep(!finite, Real(kInvalidTransition));
   }

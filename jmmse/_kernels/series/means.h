@@ -209,13 +209,19 @@ class MeanRecursion : Shaped {
         if (kCareful) require(fault, is_finite(drift(j)), kInvalidTransition);
       }
     }
-    Columns lasting = w_.gains[t].lasting;
+    for (int j = 0; kCareful && j < s_.n; ++j) reach_(j) = larger(rounding_(j) * (1 / w_.limits.u), reach_(j));
+    Mask is_rounded = transition.is_rounded != 0;
+    if (any(is_rounded)) feed_opposed(is_rounded, w_.gains[t].lasting);
+    add(x_.column(kCarried), [&](int j, int) INLINED { return with_sign_of(x_(j, kCarried), rounding_(j)); });
+  }
+
+  JMMSE_INLINE void feed_opposed(Mask is_rounded, Columns lasting) {
     Real lasting_error = dot(lasting, x_.column(kOpposed));
     for (int j = 0; j < s_.n; ++j) {
-      if (kCareful) reach_(j) = larger(rounding_(j) * (1 / w_.limits.u), reach_(j));
-      Real fed = kCareful ? rounding_(j) : rounding_(j) * Float(0.5);  // on the fast path both go to one column
-      x_(j, kCarried) = x_(j, kCarried) + with_sign_of(x_(j, kCarried), fed);
-      x_(j, kOpposed) = x_(j, kOpposed) + with_sign_of(lasting(j), with_sign_of(lasting_error, fed));
+      // On the fast path two probes share a column, and so the rounding.
+      if (!kCareful) rounding_(j) = select(is_rounded, rounding_(j) * Float(0.5), rounding_(j));
+      Real fed = with_sign_of(lasting(j), with_sign_of(lasting_error, rounding_(j)));
+      x_(j, kOpposed) = x_(j, kOpposed) + keep(is_rounded, fed);
     }
   }
 

@@ -4,10 +4,14 @@
 struct Transition {
   Columns A, rounding;  // the second is how far each entry may be off
   Nonzeros nonzeros;
-  Real& fault;
+  Real &is_rounded, &fault;  // the first is 0 if all the entries are whole numbers
 
   JMMSE_INLINE Transition(const Shape& s, Arena& a)
-      : A(a.take_columns(s.n, s.n)), rounding(a.take_columns(s.n, s.n)), nonzeros(a, s.n), fault(a.take_one<Real>()) {}
+      : A(a.take_columns(s.n, s.n)),
+        rounding(a.take_columns(s.n, s.n)),
+        nonzeros(a, s.n),
+        is_rounded(a.take_one<Real>()),
+        fault(a.take_one<Real>()) {}
 
   // moved = A x.
   JMMSE_INLINE void move(Columns x, Columns moved) const { times(A, x, moved); }

@@ -152,11 +152,12 @@ def predict(s: Series, track: Track, A: Array, drift: Array, lasting: Array) -> 
     """`lasting` is from `covariances.lasting_through_rows`."""
     u, arithmetic = s.input_roundoff, roundoff(A.dtype)
     # A whole number in A is taken to be meant. Otherwise a constant would seem to drift by a rounding at each step.
-    A_rounding = jnp.abs(A) * jnp.where(jnp.round(A) == A, arithmetic, u + arithmetic).astype(A.dtype)
+    is_whole = jnp.round(A) == A
+    A_rounding = jnp.abs(A) * jnp.where(is_whole, arithmetic, u + arithmetic).astype(A.dtype)
     rounding = matmul(A_rounding, jnp.abs(track.columns[..., :1])) + u * jnp.abs(drift)
     mean, by_rows, carried, opposed = jnp.split(matmul(A, track.columns), 4, -1)
     carried += _with_sign_of(carried, rounding)
-    opposed += _with_sign_of(lasting, _with_sign_of(total(lasting * opposed), rounding))
+    opposed += jnp.where(every(is_whole), 0, _with_sign_of(lasting, _with_sign_of(total(lasting * opposed), rounding)))
     columns = jnp.concatenate([mean + drift, by_rows, carried, opposed], -1)
     return track._replace(columns=columns, reach=jnp.maximum(track.reach, rounding / u))
 
