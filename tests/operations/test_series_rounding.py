@@ -164,6 +164,23 @@ def test_the_mean_of_an_open_coordinate_excuses_no_later_error(implementation):
     assert info.ok[:3].all() and errors[info.ok].max() < 2**-8
 
 
+def test_a_start_that_only_the_smoother_determines_has_digits_of_its_own(implementation):
+    """The second state passes to the first, and is then 0 for good."""
+    model = dict(noise=0.0, transition=np.eye(2, k=1), process_noise=0.0, implementation=implementation)
+    states, _ = kalman_smoother(Gaussian(np.zeros(2), np.inf), [[0.3, 0.7]], [[1.1], [0.4], [0.0]], **model)
+    assert_allclose(states.mean[0], np.linalg.solve([[0.3, 0.7], [0, 0.3]], [1.1, 0.4]))
+
+
+def test_a_season_with_a_known_zero_is_not_refused_for_its_residue(implementation):
+    """With no process noise, the zero comes round as the residue of a sum, and so does its variance."""
+    A, size = np.vstack([-np.ones(5), np.eye(4, 5)]), 40
+    rng = np.random.default_rng(15)
+    start = Gaussian(np.zeros(5), Diagonal(rng.uniform(1, 9, (size, 5)) * [1, 0, 1, 0, 1]))
+    model = dict(noise=0.01, transition=A, process_noise=0.0, implementation=implementation)
+    y = np.tile(rng.normal(size=(size, 6, 1)) * 3, (1, 20, 1))
+    assert kalman_filter(start, np.eye(1, 5), y, check=False, **model)[1].ok.all()
+
+
 @pytest.mark.slow
 def test_forward_mode_beside_nearly_parallel_exact_rows():
     """The rows determine each state, so the evidence is that of its steps, and no mean moves."""

@@ -54,7 +54,8 @@ JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Colum
     rows_hold = rows_hold & (by_rows <= allowed + spare + negligible * reach(i));
     Real mean = columns(i, kOfMean), kept = lesser(few * reach(i), third_of_digits(w, totals, reach(i), mean, spread));
     Mask has_digits = carried <= third_of_digits(w, totals, reach(i), mean, select(sd == 0, 1, spread));
-    Mask has_died = (sd <= fades * reach(i)) & (totals.is_doubtful == 0) & (by_rows <= negligible * magnitude(mean));
+    Mask has_died = (sd <= fades * reach(i)) & (totals.is_doubtful == 0);
+    has_died = has_died & (by_rows <= negligible * (magnitude(mean) + limits.sqrt_u * reach(i)));
     carried_holds = carried_holds & ((carried <= allowed + kept) | (has_died & has_digits));
   }
   Real fault = 0, ill = Float(kIllConditioned);

@@ -181,8 +181,8 @@ def with_hidden(track: Track, t: Array, process: Spread, has_exact: Array) -> Tr
 
 def reach_by_then(s: Series, last: Track, predicted: Array, smoothed: Array) -> Array:
     """The reach of a smoothed state. A later state that is larger excuses nothing, unless exact rows determine both."""
-    by_then = jnp.maximum(jnp.abs(smoothed[..., :1]), jnp.abs(predicted[..., 2:3]) / s.input_roundoff)
-    return jnp.where(last.has_exact, last.reach, jnp.minimum(by_then, last.reach))
+    by_then = jnp.minimum(jnp.abs(predicted[..., 2:3]) / s.input_roundoff, last.reach)
+    return jnp.maximum(jnp.abs(smoothed[..., :1]), jnp.where(last.has_exact, last.reach, by_then))
 
 
 def rounding_fault(s: Series, track: Track, columns: Array, variances: Array) -> Array:
@@ -198,8 +198,9 @@ def rounding_fault(s: Series, track: Track, columns: Array, variances: Array) ->
     # Beside a doubtful process noise, an sd that seems to have died may be the hidden one.
     few, spread = FEW_ROUNDINGS * u, jnp.where(track.has_exact, track.exact_spread, 1)
     has_died = (sd <= jnp.where(track.has_noisy, few, u ** (2 / 3)) * track.reach) & ~track.is_doubtful
-    # A coordinate that the noisy rows still move is not dying. They have measured it that well.
-    has_died &= (sd == 0) | (by_rows <= NEGLIGIBLE_ROUNDINGS * u * size)
+    # A coordinate that the noisy rows still move is not dying: they have measured it that well. That is judged by its
+    # own size, which the terms of a transition may far exceed, unless it is only their residue.
+    has_died &= (sd == 0) | (by_rows <= NEGLIGIBLE_ROUNDINGS * u * (size + u**0.5 * track.reach))
     # Nearly dependent exact rows magnify the terms and the moves, so the digits must be the coordinate's own too.
     own_scale = PROBE_MARGIN * jnp.maximum(size, track.reach / track.exact_cancellation**2)
     kept = jnp.minimum(few * track.reach, u ** (1 / 3) * jnp.minimum(own_scale, track.reach * spread))
