@@ -319,3 +319,21 @@ def test_forward_mode_in_a_smoothed_arima_whose_known_state_keeps_a_residue():
 
     forward, reverse = (jax.jit(mode(total_of_means))(np.array([0.8, 0.5, 0.7])) for mode in (jax.jacfwd, jax.grad))
     assert_allclose(forward, reverse, atol=1e-7)
+
+
+@pytest.mark.parametrize("shape, dtype", [((3, 1), float), ((20, 3, 5), float), ((2, 1, 3, 2), complex)])
+def test_the_gradient_in_a_factor_of_the_process_noise_is_that_through_its_matrix(shape, dtype):
+    """The kernel finds the two differently. The last of a factor's steps is never used."""
+    rng = np.random.default_rng(0)
+    F, A, H, y = (draw(rng, *each, complex_=dtype is complex) for each in (shape, (3, 3), (2, 3), (2, 20, 2)))
+
+    def loss(form, F):
+        model = dict(noise=1.0, transition=A / 3, process_noise=form(F))
+        states, info = kalman_smoother(Gaussian(np.zeros(3), 1.0), H, y, **model)
+        return info.log_evidence.sum() + jnp.sin(states.mean.real + states.var).sum()
+
+    gradient = jax.jit(jax.grad(loss, 1), static_argnums=0)
+    expected = gradient(lambda F: F @ F.conj().mT, F)
+    if len(shape) == 3:
+        F[-1] = np.nan
+    assert_allclose(gradient(Factor, F), expected, atol=1e-8)
