@@ -333,7 +333,7 @@ def test_the_gradient_in_a_factor_of_the_process_noise_is_that_through_its_matri
         return info.log_evidence.sum() + jnp.sin(states.mean.real + states.var).sum()
 
     gradient = jax.jit(jax.grad(loss, 1), static_argnums=0)
-    expected = gradient(lambda F: F @ F.conj().mT, F)
+    expected = gradient(lambda F: F @ F.conj().mT, F.copy())  # JAX may still be reading it when F changes
     if len(shape) == 3:
         F[-1] = np.nan
     assert_allclose(gradient(Factor, F), expected, atol=1e-8)
