@@ -1,4 +1,4 @@
-"""What status OK means for a series, against the textbook in 300 digits."""
+"""What status OK means for the states of a series, as its rows and its transition are rounded."""
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import block_diag, expm
-from series_reference import hard_series, precise
+from series_reference import FLAT, LEVEL, TREND, constant_state, hard_series, precise
 
-from jmmse import Diagonal, Factor, Gaussian, Status, kalman_filter, kalman_leave_one_out, kalman_smoother, posterior
+from jmmse import Diagonal, Factor, Gaussian, Status, kalman_filter, kalman_smoother, posterior
 
 f32 = np.float32
 
@@ -81,125 +81,6 @@ def test_a_large_state_that_is_carried_too_long_is_refused():
     assert level(y, 1e-3, a=a)[1].ok
 
 
-@pytest.mark.parametrize("real", [f32, np.float64])
-@pytest.mark.parametrize("run", [kalman_filter, kalman_smoother])
-def test_a_variance_may_die_away(run, real):
-    """ARIMA seen exactly, on a walk, on a constant and on zeros, for long enough that the variances underflow."""
-    y = np.random.default_rng(2).normal(size=(3, 3000, 1)).cumsum(1) * [[[1]], [[0]], [[0]]] + [[[50]], [[50]], [[0]]]
-    A, F = real([[1, 1, 0], [0, 0.6, 1], [0, 0, 0]]), real([[0], [1], [0.4]])
-    prior = Gaussian(np.zeros(3, real), Diagonal(real([np.inf, 1, 1])))
-    states, info = run(prior, real([[1, 1, 0]]), real(y), noise=0.0, transition=A, process_noise=F @ F.T)
-    assert_allclose(states.mean[..., :2].sum(-1), y[..., 0], atol=1e-4)
-    assert (states.var[:, -1] < 1e-6).all() and np.isfinite(info.log_evidence).all()
-
-
-def test_a_dense_prior_that_rounding_made_singular_is_refused():
-    F = np.c_[np.full(2, 1e4), np.eye(2)]
-    y, model = np.zeros((5, 1), f32), dict(noise=1.0, transition=np.eye(2, dtype=f32), process_noise=0.0, check=False)
-    _, info = kalman_filter(Gaussian(f32([0, 0]), f32(F @ F.T)), f32([[1, 0]]), y, **model)
-    assert info.status == Status.IMPRECISE_COVARIANCE
-    states, _ = kalman_filter(Gaussian(f32([0, 0]), Factor(f32(F))), f32([[1, 0]]), y, **model)
-    assert_allclose(states.var[-1], [0.2, 2.2], rtol=1e-3)
-
-
-TREND, LEVEL, FLAT = f32([[1, 1], [0, 1]]), f32([[1, 0]]), Gaussian(f32([0, 0]), np.inf)
-
-
-def test_exact_readings_are_rounded_like_any_others(implementation):
-    """A trend on 0 and on 1e6. Then a moving average from a known start, which is invertible or not."""
-    w = np.r_[0, np.random.default_rng(3).normal(size=79)]
-    y = [offset + 0.01 * np.arange(80) for offset in (0, 1e6)] + [w + k * np.r_[0, w[:-1]] for k in (0.8, 1.2)]
-    A, F = [TREND] * 2 + [np.eye(2, k=1)] * 2, [np.diag([1e-3, 1e-4])] * 2 + [[[1, 0], [k, 0]] for k in (0.8, 1.2)]
-    model = dict(noise=0.0, transition=f32(A)[:, None], process_noise=Factor(f32(F)[:, None]), check=False)
-    prior = Gaussian(f32([0, 0]), Diagonal(f32([[np.inf], [np.inf], [0], [0]]) * np.ones(2, f32)))
-
-    def run(y):
-        states, info = kalman_filter(prior, LEVEL, y, implementation=implementation, **model)
-        return states.mean[::2, -1, 1], info.status
-
-    for last, status in run(f32(y)[..., None]), jax.jit(run)(f32(y)[..., None]):  # the second reads no variance
-        assert status.tolist() == [0, Status.ILL_CONDITIONED] * 2
-        assert_allclose(last, [0.01, 0.8 * w[-1]], rtol=1e-4)
-
-
-def constant_state(prior, H, y, noise, implementation):
-    model = dict(transition=np.eye(H.shape[-1], dtype=f32), process_noise=0.0, implementation=implementation)
-    states, info = kalman_filter(prior, f32(H), f32(y), noise=noise, check=False, **model)
-    return np.asarray(states.mean[..., -1, :]), np.asarray(states.std[..., -1, :]), np.asarray(info.ok)
-
-
-@pytest.mark.parametrize("prior_var", [4.0, 1e8, np.inf])
-def test_nearly_dependent_exact_rows_leave_a_coordinate_its_own_digits(implementation, prior_var):
-    rng = np.random.default_rng(4)
-    H = np.stack([np.ones((60, 2)), np.geomspace(1, 3000, 60)[:, None] + rng.normal(size=(60, 2))], -1)[:, :, None]
-    mean, _, ok = constant_state(Gaussian(f32([0, 0]), f32(prior_var)), H, H @ [1.1, 2.3], 0.0, implementation)
-    assert ok[:15].all()
-    assert_allclose(mean[ok], np.broadcast_to([1.1, 2.3], (ok.sum(), 2)), rtol=2**-8)
-
-
-def test_exact_rows_may_be_rounded_in_any_way(implementation):
-    """Two readings at each step soon determine a wandering intercept and three constants, on columns far from 0."""
-    rng, size = np.random.default_rng(9), 6000
-    offsets = np.geomspace(10, 1000, size)[:, None, None, None] * [1, 1, 0]
-    H = np.concatenate([np.ones((size, 6, 2, 1)), offsets + rng.normal(size=(size, 6, 2, 3))], -1)
-    theta = 1 + (rng.normal(size=(size, 6, 4)) * np.eye(1, 4)).cumsum(1)
-    y, shocks = (H @ theta[..., None])[..., 0], Diagonal(np.eye(4, dtype=f32)[0])
-    model = dict(noise=0.0, transition=np.eye(4, dtype=f32), process_noise=shocks, implementation=implementation)
-    states, info = kalman_filter(Gaussian(np.zeros(4, f32), 1e10), f32(H), f32(y), check=False, **model)
-    errors = abs(states.mean[:, -1] - theta[:, -1]) / abs(theta).max((1, 2))[:, None]
-    assert info.ok[:600].mean() > 0.5 and errors[info.ok].max() < 2**-8
-
-
-def test_the_mean_of_an_open_coordinate_excuses_no_later_error(implementation):
-    """The first of two exact rows reads a moving average that is not invertible, so errors grow by 1.8 at each step.
-
-    The first state starts at 1e6. While they are open, the others' means are of that size too.
-    """
-    H, w, steps = np.array([[0.9, 0.5, -1.1], [-0.2, 0.4, -0.4]]), np.sin(np.arange(40.0)), np.arange(4, 40)
-    theta, seen = np.c_[np.r_[1e6, w[:-1]], w, 0 * w], np.dstack([np.arange(40) < steps[:, None]] * 2)
-    model = dict(noise=0.0, transition=np.eye(3, k=1, dtype=f32), process_noise=Diagonal(f32([0, 1, 0])), mask=seen)
-    start = Gaussian(f32([0, 0, 0]), np.inf)
-    states, info = kalman_filter(start, f32(H), f32(theta @ H.T), check=False, implementation=implementation, **model)
-    errors = abs(states.mean[np.arange(len(steps)), steps - 1] - theta[steps - 1])
-    assert info.ok[:3].all() and errors[info.ok].max() < 2**-8
-
-
-def test_a_start_that_only_the_smoother_determines_has_digits_of_its_own(implementation):
-    """The second state passes to the first, and is then 0 for good."""
-    model = dict(noise=0.0, transition=np.eye(2, k=1), process_noise=0.0, implementation=implementation)
-    states, _ = kalman_smoother(Gaussian(np.zeros(2), np.inf), [[0.3, 0.7]], [[1.1], [0.4], [0.0]], **model)
-    assert_allclose(states.mean[0], np.linalg.solve([[0.3, 0.7], [0, 0.3]], [1.1, 0.4]))
-
-
-def test_a_season_with_a_known_zero_is_not_refused_for_its_residue(implementation):
-    """With no process noise, the zero comes round as the residue of a sum, and so does its variance."""
-    A, size = np.vstack([-np.ones(5), np.eye(4, 5)]), 40
-    rng = np.random.default_rng(15)
-    start = Gaussian(np.zeros(5), Diagonal(rng.uniform(1, 9, (size, 5)) * [1, 0, 1, 0, 1]))
-    model = dict(noise=0.01, transition=A, process_noise=0.0, implementation=implementation)
-    y = np.tile(rng.normal(size=(size, 6, 1)) * 3, (1, 20, 1))
-    assert kalman_filter(start, np.eye(1, 5), y, check=False, **model)[1].ok.all()
-
-
-@pytest.mark.slow
-def test_forward_mode_beside_nearly_parallel_exact_rows():
-    """The rows determine each state, so the evidence is that of its steps, and no mean moves."""
-    rng = np.random.default_rng(10)
-    H = np.concatenate([np.ones((20, 6, 3, 1)), 1e4 + rng.normal(size=(20, 6, 3, 2))], -1)
-    theta = rng.normal(size=(20, 6, 3)).cumsum(1)
-    y = (H @ theta[..., None])[..., 0]
-
-    def run(variance):
-        model = dict(noise=0.0, transition=np.eye(3), process_noise=variance, check=False)
-        states, info = kalman_smoother(Gaussian(np.zeros(3), 1.0), H, y, **model)
-        return (info.log_evidence, states.mean), info.ok
-
-    _, (slope, shift), ok = jax.jvp(run, (1.0,), (1.0,), has_aux=True)
-    assert ok.mean() > 0.3
-    assert_allclose(slope[ok], ((np.diff(theta, axis=1) ** 2 - 1) / 2).sum((1, 2))[ok], atol=0.02)
-    assert_allclose(shift[ok], 0, atol=1e-3)
-
-
 def test_nearly_parallel_precise_rows_may_be_rounded_in_opposite_ways(implementation):
     """The first is the less precise, and sets the slope's sd."""
     rng, sd = np.random.default_rng(5), np.geomspace(1e-4, 1e-8, 60)[:, None] * [1, 0.01]
@@ -223,47 +104,6 @@ def test_precise_rows_on_large_columns_leave_what_posterior_leaves(implementatio
     post, _ = posterior(wide, np.float64(H), y, noise=Diagonal(np.float64(noise)))
     assert ok.mean() > 0.9
     assert_allclose(std[ok], post.std[ok], rtol=0.02)
-
-
-def test_a_dense_prior_is_singular_although_no_pivot_shows_it(implementation):
-    """Two coordinates nearly repeat each other, and their difference determines the third."""
-    F = np.random.default_rng(6).normal(size=(200, 3, 2))
-    F[:, 1] = F[:, 0] + 0.02 * F[:, 1]
-    noise, y = 1e-9, np.zeros((1, 2))
-    _, std, ok = constant_state(Gaussian(f32([0, 0, 0]), f32(F @ F.mT)), np.eye(2, 3), y, noise, implementation)
-    cov = F @ np.linalg.inv(np.eye(2) + F[:, :2].mT @ F[:, :2] / noise) @ F.mT
-    assert_allclose(std[ok], np.sqrt(np.diagonal(cov, axis1=1, axis2=2))[ok], rtol=0.1)
-    assert constant_state(Gaussian(f32([0, 0, 0]), f32(F @ F.mT)), np.eye(2, 3), y, 0.1, implementation)[2].all()
-
-
-def test_data_that_take_away_a_variance_which_rounding_made_are_refused(implementation):
-    """The same prior, so vague that its rounding alone has more variance than the readings leave."""
-    F = np.random.default_rng(6).normal(size=(200, 3, 2))
-    F[:, 1] = F[:, 0] + 0.05 * F[:, 1]
-    prior = Gaussian(f32([0, 0, 0]), f32(1e10 * F @ F.mT))
-    assert not constant_state(prior, np.eye(3), np.zeros((1, 3)), 1.0, implementation)[2].any()
-
-
-def test_exact_readings_heed_what_a_dense_process_noise_may_hide(implementation):
-    """They see two shocks whole, and would leave of a third, which rounding hides, all the variance that there is."""
-    shocks = np.random.default_rng(7).normal(size=(3, 3)) * [1, 1, 1e-4]
-    y, start = np.zeros((8, 2)), Gaussian(f32([0, 0, 0]), 0.0)
-
-    def run(process_noise):
-        model = dict(noise=0.0, transition=f32(np.eye(3) / 2), process_noise=process_noise, check=False)
-        return kalman_filter(start, f32(np.eye(2, 3)), f32(y), implementation=implementation, **model)
-
-    assert run(f32(shocks @ shocks.T))[1].status == Status.IMPRECISE_COVARIANCE
-    unseen_sd = np.linalg.cholesky(shocks @ shocks.T)[2, 2]
-    assert_allclose(run(Factor(f32(shocks)))[0].std[1], [0, 0, unseen_sd], rtol=0.01)
-
-
-def test_what_a_dense_process_noise_may_hide_adds_up_as_a_noise(implementation):
-    """Three shares wander but keep their sum. Errors that all went one way would soon outgrow the filter's sd."""
-    Q, y = (np.eye(3) - 1 / 3) / 100, np.zeros((5000, 2), f32)
-    model = dict(noise=0.01, transition=np.eye(3, dtype=f32), process_noise=f32(Q), implementation=implementation)
-    states, _ = kalman_filter(Gaussian(f32([0, 0, 0]), 0.0), f32(np.eye(2, 3)), y, **model)
-    assert_allclose(states.var[-1, 2], states.cov[-1, :2, :2].sum(), rtol=1e-4)
 
 
 def test_a_state_that_grows_later_does_not_excuse_the_errors_of_an_early_one(implementation):
@@ -299,17 +139,6 @@ def test_the_rounding_of_a_transition_adds_up_in_its_lasting_mode(implementation
     assert info.ok[:50].mean() > 0.7 and errors[info.ok].max() < 0.5
 
 
-def test_the_evidence_is_nan_if_it_hangs_on_what_a_dense_process_noise_hides(implementation):
-    """Two exact sensors see one shock, and perhaps a far smaller one. A true repeat hides nothing."""
-    shock, y = f32([[1], [0.3]]), np.arange(5, dtype=f32)[:, None]
-    H = f32([np.eye(2), [[1, 0], [1, 0]]])[:, None]
-    model = dict(noise=0.0, transition=np.eye(2, dtype=f32), process_noise=shock @ shock.T)
-    y = (H @ (y * shock.T)[..., None])[..., 0]
-    states, info = kalman_filter(Gaussian(f32([0, 0]), 0.0), H, y, implementation=implementation, **model)
-    assert_allclose(states.mean[:, -1], [[4, 1.2]] * 2, rtol=1e-5)
-    assert_allclose(info.log_evidence, [np.nan, -2 * (1 + np.log(2 * np.pi))], rtol=1e-5)
-
-
 def test_a_transition_does_not_round_to_a_whole_number():
     y = f32(1000 * np.exp(-2e-8 * np.arange(10_000))[:, None])
     with jax.enable_x64(False):
@@ -343,14 +172,6 @@ def test_a_slow_cycle_stays_flat_until_the_data_resolve_it(implementation):
     assert_allclose(info.log_evidence, log_evidence, atol=0.05)
 
 
-def test_a_process_noise_is_judged_beside_the_state(implementation):
-    Q = f32([[[-1e-9, 1e-7], [1e-7, 1e-3]], [[0, 0], [0, 1e-3]], [[-1e-2, 0], [0, 1e-3]], [[1, 0.5], [0, 1]]])
-    model = dict(noise=1.0, transition=TREND, process_noise=Q[:, None], check=False, implementation=implementation)
-    states, info = kalman_filter(Gaussian(f32([0, 0]), 1.0), LEVEL, f32([[1], [3], [4]]), **model)
-    assert info.status.tolist() == [0, 0, *[Status.INVALID_PROCESS_NOISE] * 2]
-    assert_allclose(states.cov[0], states.cov[1], rtol=1e-5)
-
-
 def test_padding_after_a_flat_start_only_changes_the_volume(implementation):
     """It lowers the evidence by log |det A| a step, and changes no later state."""
     gaps, y = np.array([0, 60, 700]), np.sin(np.arange(30.0))
@@ -374,71 +195,6 @@ def test_an_open_flat_start_has_no_evidence_after_a_direction_has_left_the_range
     start = Gaussian(np.zeros(2), np.inf)
     _, info = kalman_filter(start, [[1.0, 1.0]], np.ones((130, 1)), noise=1.0, implementation=implementation, **model)
     assert_allclose(info.log_evidence, [*-np.log1p(0.25 ** steps[:2]) / 2, np.nan], atol=1e-12)
-
-
-def test_the_gradient_in_a_vague_prior(implementation):
-    def evidence(log_variance):
-        model = dict(
-            noise=1e-6, transition=f32([[0.8, 0.6], [-0.6, 0.8]]), process_noise=0.0, implementation=implementation
-        )
-        return kalman_filter(
-            Gaussian(f32([0, 0]), jnp.exp(log_variance)), f32([[1, 0.3]]), np.zeros((50, 1), f32), **model
-        )[1].log_evidence
-
-    assert_allclose(jax.jit(jax.grad(evidence))(f32(np.log(1e12))), -1, rtol=1e-3)
-
-
-def test_the_gradient_in_one_shock_that_two_precise_sensors_see(implementation):
-    """They tell each shock, so in the log of its size the evidence has the slope Σ (shock² - 1)."""
-    shocks, F = np.random.default_rng(13).normal(size=50), np.array([[0.3], [0.7]])
-    y = f32(np.r_[0, shocks.cumsum()][:, None] * F.T)
-
-    def evidence(size):
-        model = dict(noise=1e-8, transition=np.eye(2, dtype=f32), process_noise=Factor(size * f32(F)))
-        start = Gaussian(f32([0, 0]), 0.0)
-        return kalman_filter(start, np.eye(2, dtype=f32), y, implementation=implementation, **model)[1].log_evidence
-
-    differentiate = jax.jacfwd if implementation == "xla" else jax.grad
-    assert_allclose(jax.jit(differentiate(evidence))(f32(1)), (shocks**2 - 1).sum(), atol=0.02)
-
-
-@pytest.mark.parametrize("together", [False, True])
-def test_a_left_out_reading_beside_far_more_precise_ones(together):
-    """Three sensors of one level: in turn, or at once with correlated noise."""
-    sd = 10 ** np.random.default_rng(9).uniform(-5, 0, (300, 3))
-    R = np.where(np.eye(3), 1, 0.9 * together) * sd[:, None] * sd[..., None]
-    steps, m = (1, 3) if together else (3, 1)
-    noise = f32(R[:, None]) if together else Diagonal(f32(sd[..., None] ** 2))
-    model = dict(noise=noise, transition=f32([[1]]), process_noise=0.0)
-    y = np.zeros((300, steps, m), f32)
-    left_out, _ = kalman_leave_one_out(Gaussian(f32([0]), 1.0), np.ones((m, 1), f32), y, **model)
-    assert_allclose(left_out.var.reshape(300, 3), 1 / np.linalg.inv(R + 1).diagonal(0, 1, 2), rtol=0.02)
-
-
-def test_a_left_out_reading_is_refused_if_the_others_tell_it_to_within_its_rounding():
-    """The state is known, so the filter has nothing to get wrong. Two sensors have nearly the same noise."""
-    levels, R = np.array([[1.1], [1.1e3]]), 1e-6 * np.array([[1, 0.9999], [0.9999, 1]])
-    y = levels[:, None] * [1, 1.7] + np.random.default_rng(14).multivariate_normal([0, 0], R, 5)
-    arguments = Gaussian(f32(levels), 0.0), f32([[1], [1.7]]), f32(y)
-    model = dict(noise=f32(R), transition=f32([[1]]), process_noise=0.0, check=False)
-    left_out, info = kalman_leave_one_out(*arguments, **model)
-    assert kalman_filter(*arguments, **model)[1].ok.all() and info.status.tolist() == [0, Status.IMPRECISE_Y]
-    expected = 1.1 * np.array([1, 1.7]) + 0.9999 * (y[0] - 1.1 * np.array([1, 1.7]))[:, ::-1]
-    assert (abs(left_out.mean[0] - expected) < 0.5 * left_out.std[0]).all()
-
-
-@pytest.mark.parametrize("offset, variance", [(3e3, 1.0), (0.0, 1e9)])
-def test_the_gradient_of_a_variance_that_the_rows_shrink_far(offset, variance):
-    """A regression on an offset column, or from a vague start. The last covariance is C = (I / P + HᵀH)⁻¹."""
-    H = f32(np.c_[np.ones(20), offset + np.random.default_rng(10).normal(size=(20, 2))])
-
-    def last_variances(P):
-        model = dict(noise=1.0, transition=np.eye(3, dtype=f32), process_noise=0.0)
-        return kalman_filter(Gaussian(np.zeros(3, f32), P), H[:, None], np.zeros((20, 1), f32), **model)[0].var[-1]
-
-    C = np.linalg.inv(np.eye(3) / variance + np.float64(H).T @ H)
-    slopes = variance * jax.jit(jax.jacrev(last_variances))(f32(variance))
-    assert_allclose(slopes / np.diag(C), np.diag(C @ C) / np.diag(C) / variance, atol=1e-3)
 
 
 def test_a_precise_sensor_among_correlated_ones():

@@ -160,3 +160,14 @@ def hard_series(rng, steps=20):
     seen = rng.random((steps, 2)) < [rng.uniform(0.5, 1), sometimes(0.5, 0, 0.8)]
     scaled = A * (units[:, None] / units), F * units[:, None]
     return mean * units, variances * units**2, H / units, y, r, *scaled, seen
+
+
+TREND, LEVEL = np.float32([[1, 1], [0, 1]]), np.float32([[1, 0]])
+FLAT = jmmse.Gaussian(np.float32([0, 0]), np.inf)
+
+
+def constant_state(prior, H, y, noise, implementation):
+    """The last mean and sd of a state that never moves, in float32, and which series are OK."""
+    model = dict(transition=np.eye(H.shape[-1], dtype=np.float32), process_noise=0.0, implementation=implementation)
+    states, info = jmmse.kalman_filter(prior, np.float32(H), np.float32(y), noise=noise, check=False, **model)
+    return np.asarray(states.mean[..., -1, :]), np.asarray(states.std[..., -1, :]), np.asarray(info.ok)
