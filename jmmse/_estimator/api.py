@@ -48,7 +48,6 @@ from .._solver import (
     Form,
     Job,
     Problem,
-    Solution,
     Status,
     fall_back,
     first_fault,
@@ -163,7 +162,9 @@ class Estimator(Pytree):
     @jit
     def error_cov(self) -> Array:
         """The posterior covariance, ``(..., n, n)``. With a flat prior, the Cramér–Rao bound."""
-        return self._blank(finite(self._solve_model().cov) if self._error_cov is None else self._error_cov)
+        if self._error_cov is not None:
+            return self._blank(self._error_cov)
+        return self._blank(finite(self._posed(None).solve(self._options.implementation or PREFER_KERNEL).cov))
 
     @property
     @jit
@@ -233,9 +234,6 @@ class Estimator(Pytree):
         return pose(
             Observations(self._H, y[..., 0], self._noise, (self._observed[..., 0],)).problem(prior), self._prior
         )
-
-    def _solve_model(self) -> Solution:
-        return self._posed(None).solve(self._options.implementation or PREFER_KERNEL)
 
     def _blank(self, a: Array, usable: Any = True) -> Array:
         return jnp.where((self._status == 0) & usable, a, jnp.nan)
