@@ -23,13 +23,10 @@ from ._base import (
     operands,
     product,
     stack,
-    total,
 )
 from ._covariance import Covariance
 from ._gaussian import Precision, rounding_of
 from ._solver import (
-    MAX_MEAN_SHIFT,
-    MAX_SD_CHANGE,
     OF_MODEL,
     PREFER_KERNEL,
     RANK_ROUNDINGS,
@@ -37,11 +34,13 @@ from ._solver import (
     Problem,
     Solution,
     Status,
+    clearly_survives_precision_error,
     fall_back,
     is_precise_enough,
     row_terms,
     solve,
     solve_pending,
+    survives_precision_error,
 )
 
 
@@ -79,21 +78,28 @@ class Posed(NamedTuple):
 
     def corrected(self, s: Solution, implementation: str | None, noise_sd: Any = 1.0) -> Solution:
         """From a solution of `problem`, whose covariances are in units of `noise_sd` squared."""
-        if isinstance(self.log_constant, float):
-            return s
-        m = self.problem.H.shape[-2] - self.added_rows
-        s = s._replace(
-            log_evidence=s.log_evidence + self.log_constant.astype(s.log_evidence.dtype),
-            dof=s.dof - self.repeats,
-            gain=None if s.gain is None else s.gain[..., :m],
-            multiplier=None if s.multiplier is None else s.multiplier[..., :m, :],
-            precision=None if s.precision is None else s.precision[..., :m, :],
-        )
-        if self.dense is None:
-            return s
+        if self.added_rows:
+            m = self.problem.H.shape[-2] - self.added_rows
+            s = s._replace(
+                dof=s.dof - self.repeats,
+                gain=None if s.gain is None else s.gain[..., :m],
+                multiplier=None if s.multiplier is None else s.multiplier[..., :m, :],
+                precision=None if s.precision is None else s.precision[..., :m, :],
+            )
+        if isinstance(self.log_constant, Array):
+            s = s._replace(log_evidence=s.log_evidence + self.log_constant.astype(s.log_evidence.dtype))
+        return s if self.dense is None else self._refused_if_imprecise(s, implementation, noise_sd)
+
+    def _refused_if_imprecise(self, s: Solution, implementation: str | None, noise_sd: Any) -> Solution:
+        """Where rounding the entries of a dense precision could change the answer."""
+        assert self.dense is not None
         distance = jnp.abs(s.mean - self.problem.mean) / noise_sd
-        survives = _survives_rounding(*lax.stop_gradient((self.problem, self.dense, s.var, distance)), implementation)
-        return as_results_of(self.problem, refused(s, ~survives, Status.IMPRECISE_COVARIANCE))
+        p, precision, var, distance = lax.stop_gradient((self.problem, self.dense, s.var, distance))
+        is_clear = clearly_survives_precision_error(_error_of(precision), var, distance)
+        found = fall_back(
+            {"survives": is_clear}, ~is_clear, _entry_by_entry, p, precision, distance, implementation=implementation
+        )
+        return as_results_of(self.problem, refused(s, ~found["survives"], Status.IMPRECISE_COVARIANCE))
 
     def padded(self, column: Array) -> Array:
         """A column over the rows that were given, with 0 for those of the prior."""
@@ -101,7 +107,9 @@ class Posed(NamedTuple):
 
     def is_clearly_unharmed(self, var: Array, mean: Array) -> Any:
         """Whether rounding a dense precision surely leaves this posterior as it is."""
-        return True if self.dense is None else _clearly_survives(self.dense, var, jnp.abs(mean - self.problem.mean))
+        if self.dense is None:
+            return True
+        return clearly_survives_precision_error(_error_of(self.dense), var, jnp.abs(mean - self.problem.mean))
 
 
 def pose(p: Problem, cov: Covariance) -> Posed:
@@ -162,28 +170,9 @@ def _about_the_mean(p: Problem, retry: Array, added_rows: int, implementation: s
     return s._replace(mean=s.mean + origin).as_results()
 
 
-def _survives_rounding(p: Problem, precision: Array, var: Array, distance: Array, implementation: str | None) -> Array:
-    """A change δΛ moves the mean by C δΛ (θ - μ) and the covariance by C δΛ C. `distance` is |θ - μ|."""
-    clear = _clearly_survives(precision, var, distance)
-    found = fall_back(
-        {"survives": clear}, ~clear, _entry_by_entry, p, precision, distance, implementation=implementation
-    )
-    return found["survives"]
-
-
 def _entry_by_entry(p: Problem, precision: Array, distance: Array, implementation: str | None) -> Results:
-    s = solve(p.without_data(), implementation or PREFER_KERNEL)
-    reach = matmul(jnp.abs(s.cov), _error_of(precision))
-    var_change = (reach * jnp.abs(s.cov)).sum(-1, keepdims=True)
-    mean_holds = matmul(reach, distance) <= MAX_MEAN_SHIFT * jnp.sqrt(s.var)
-    return {"survives": every(mean_holds & (var_change <= 2 * MAX_SD_CHANGE * s.var))}
-
-
-def _clearly_survives(precision: Array, var: Array, distance: Array) -> Array:
-    """The same with sd_i sd_j for each |C_ij|, which takes no n³."""
-    sd = jnp.sqrt(var)
-    reach = matmul(_error_of(precision), sd)
-    return ~((total(reach * distance) > MAX_MEAN_SHIFT) | (total(reach * sd) > 2 * MAX_SD_CHANGE))
+    cov = solve(p.without_data(), implementation or PREFER_KERNEL).cov
+    return {"survives": survives_precision_error(_error_of(precision), cov, distance)}
 
 
 def _error_of(precision: Array) -> Array:

@@ -45,12 +45,15 @@ from .._base import (
 )
 from .._solver import (
     FAST_MARGIN,
-    MAX_MEAN_SHIFT,
     MAX_SD_CHANGE,
     RANK_ROUNDINGS,
+    RoundedMatrix,
     Solution,
     Status,
+    chi2_error_of_rows,
     is_symmetric,
+    keeps_mean,
+    keeps_variance,
     triangularize,
 )
 
@@ -113,20 +116,20 @@ class _Conditional:
     def _survives_rounding(
         self, joint: OrderedJoint, G: Array, B: Array, F: Array, dropped: Array, spread: Array, white: Array
     ) -> tuple[Array, Array]:
-        """The bounds of the solver's rounding.py, for the model and for each set of data."""
+        """For the model and for each set of data. The joint is one dense covariance, with the gain [-K, I]."""
         u = roundoff(self.given) * (FAST_MARGIN if self.given == G.dtype else 1)
         given_spread, own_spread = jnp.split(spread, [G.shape[-1]], -2)
-        gain, sd = jnp.abs(solve_adjoint(G, adjoint(B))).mT, norms(F)
-        reach = own_spread + matmul(gain, given_spread)
-        model_holds = every(u * reach**2 + dropped <= 2 * MAX_SD_CHANGE * sd**2)
-        model_holds &= every(dropped <= RANK_ROUNDINGS * u * spread.shape[-2] ** 0.5 * reach**2)  # or it is indefinite
-        model_holds &= u * total((given_spread / diagonal(G)) ** 2) <= MAX_SD_CHANGE  # the log determinant
+        K, sd = jnp.abs(solve_adjoint(G, adjoint(B))).mT, norms(F)
+        rounded = RoundedMatrix(u, given_spread, own_spread + matmul(K, given_spread))
+        is_semidefinite = dropped <= RANK_ROUNDINGS * spread.shape[-2] ** 0.5 * rounded.variance_change
+        model_holds = every(is_semidefinite & keeps_variance(rounded.variance_change + dropped, sd))
+        model_holds &= rounded.log_det_error(1 / diagonal(G) ** 2) <= MAX_SD_CHANGE
 
-        multiplier = jnp.abs(solve_adjoint(G, white))
-        sizes = jnp.where(joint.observed, jnp.abs(joint.values) + jnp.abs(joint.mean[..., : G.shape[-1], :]), 0)
-        pull, chi2 = total(given_spread * multiplier), total(abs2(white))
-        data_hold = every(u * (reach * pull + matmul(gain, sizes)) <= MAX_MEAN_SHIFT * sd)
-        data_hold &= u * (pull**2 + 2 * total(multiplier * sizes)) <= jnp.maximum(MAX_SD_CHANGE * chi2, 1)
+        multiplier, chi2 = solve_adjoint(G, white), total(abs2(white))
+        terms = jnp.where(joint.observed, jnp.abs(joint.values) + jnp.abs(joint.mean[..., : G.shape[-1], :]), 0)
+        chi2_error = rounded.chi2_error(multiplier) + chi2_error_of_rows(u, multiplier, terms)
+        data_hold = every(keeps_mean(rounded.shift(multiplier) + u * matmul(K, terms), sd))
+        data_hold &= chi2_error <= jnp.maximum(MAX_SD_CHANGE * chi2, 1)
         return model_holds, data_hold & (chi2 < jnp.finfo(self.given).max)
 
 

@@ -107,7 +107,7 @@ class Estimator(Pytree):
     _mean: Array
     _flat: Array
     _prior: Covariance | None  # as it was given; None in one that was stored without it
-    _H: Array
+    _H: Array  # with the rows that are not observed, so that it stays shared under masks
     _noise: Covariance
     _observed: Array
     _gain: Array
@@ -182,15 +182,14 @@ class Estimator(Pytree):
     @jit
     def averaging_kernel(self) -> Array:
         """KH, ``(..., n, n)``: how the estimate responds to the true θ."""
-        return self._blank(jnp.where(self._flat.mT, eye_like(self._gain), matmul(self._gain, self._H)))
+        return self._blank(jnp.where(self._flat.mT, eye_like(self._gain), matmul(self._gain, self._masked_H)))
 
     @property
     @jit
     def dof(self) -> Array:
         """The degrees of freedom for signal, ``(...)``: the trace of the averaging kernel."""
-        return self._blank(total(jnp.where(self._flat, 1, (self._gain * self._H.mT).real.sum(-1, keepdims=True))))[
-            ..., 0, 0
-        ]
+        shares = (self._gain * self._masked_H.mT).real.sum(-1, keepdims=True)
+        return self._blank(total(jnp.where(self._flat, 1, shares)))[..., 0, 0]
 
     @property
     @jit
@@ -225,6 +224,10 @@ class Estimator(Pytree):
 
     def __repr__(self) -> str:
         return describe(self, ("batch_shape",), ("bmse", "dof"))
+
+    @property
+    def _masked_H(self) -> Array:
+        return jnp.where(self._observed, self._H, 0)
 
     def _posed(self, y: Array | None) -> Posed:
         """The problem that it solves, for data y, or for none."""
@@ -311,7 +314,7 @@ def _estimator(prior: Gaussian, data: Observations, options: _Options) -> tuple[
         finite(p.mean),
         with_rank(flat, rank + 2),
         jax.tree.map(lambda a: with_rank(a, rank + prior._cov._event_rank), prior._cov),
-        finite(jnp.where(rows, p.H, 0)),
+        finite(p.H),
         noise,
         rows,
         finite(model.gain),
@@ -327,7 +330,7 @@ def _estimator(prior: Gaussian, data: Observations, options: _Options) -> tuple[
 @jit
 def _estimate(est: Estimator, y: Array) -> tuple[Array, Info, Array]:
     y = jnp.where(est._observed, y[..., None].astype(float_type(y, est._H)), 0)
-    innovation = finite(y) - matmul(est._H, est._mean)
+    innovation = jnp.where(est._observed, finite(y) - matmul(est._H, est._mean), 0)
     mean = est._mean + matmul(est._gain, innovation)
     status = first_fault(
         (est._status != 0, est._status),
@@ -348,8 +351,7 @@ def _estimate(est: Estimator, y: Array) -> tuple[Array, Info, Array]:
 
 def _solved(p: Problem, precision: Array | None, added_rows: int, implementation: str) -> Results:
     """As `posterior` would, for data that the gain may not have kept the digits of."""
-    unread_constant = jnp.zeros((1, 1))
-    s = Posed(p, added_rows, unread_constant, dense=precision).solve(implementation)
+    s = Posed(p, added_rows, dense=precision).solve(implementation)
     return {"mean": s.mean, "status": s.status}
 
 
@@ -357,7 +359,7 @@ def _solved(p: Problem, precision: Array | None, added_rows: int, implementation
 def _errors_at(est: Estimator, theta: Array) -> tuple[Array, Array]:
     K, R, theta = est._gain, est._noise._array, theta[..., None].astype(float_type(theta, est._H))
     offset = jnp.where(est._flat, 0, finite(theta) - est._mean)  # a flat coordinate causes no bias
-    bias = matmul(K, matmul(est._H, offset)) - offset
+    bias = matmul(K, matmul(est._masked_H, offset)) - offset
     KR = K * R[..., None, :] if est._noise._form == Form.DIAGONAL else matmul(K, R)
     mse, usable = total(abs2(bias)) + total((KR * jnp.conj(K)).real), every(jnp.isfinite(theta))
     return est._blank(bias, usable)[..., 0], est._blank(mse, usable)[..., 0, 0]

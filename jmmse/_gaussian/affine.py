@@ -1,12 +1,13 @@
 """Covariances of linear maps, kept as factors: A P Aᴴ + Q is the Gram matrix of [A √P, √Q]."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._base import (
+    Results,
     adjoint,
     anywhere,
     beside,
@@ -19,7 +20,7 @@ from .._base import (
     vanishing,
 )
 from .._covariance import Cholesky, Covariance
-from .._solver import Form, Solution, split_flat, without_observations
+from .._solver import Form, Solution, in_slices, split_flat, without_observations
 from .flat import FlatPart, flat_image
 
 # Up to this many coordinates, the solver forms A F itself, which saves three passes over the batch.
@@ -101,26 +102,47 @@ def map_gaussian(
     k, n = A.shape[-2:]
     cov = as_cholesky(cov, n, A.dtype, implementation) if cov._form == Form.DENSE else cov
     noise = as_cholesky(noise, k, A.dtype, implementation) if noise is not None and noise._form == Form.DENSE else noise
-    flat = jnp.zeros((n, 1), bool) if is_proper else flat_coordinates(cov, n)
-    flat_noise = jnp.zeros((k, 1), bool) if noise is None else flat_coordinates(noise, k)
+    has_flat = jnp.bool(False) if is_proper else anywhere(flat_coordinates(cov, n))
+    has_flat |= anywhere(_flat_noise(noise, k))
 
-    def with_flat() -> tuple[Array, Cholesky]:
-        image = FlatPart.of_coordinates(flat_noise, A.dtype) if is_proper else flat_image(A, cov, flat_noise)
-        on_finite = jnp.where(flat.mT & jnp.isfinite(A), 0, A)
-        finite_noise = None if noise is None else finite_part(noise, k)
-        F, slack = _mapped_root(finite_part(cov, n), on_finite, finite_noise, implementation)
-        F = beside(image.reduced(F), diagonal_matrix(image.is_flat))
-        s = without_observations(
-            mean, F, slack if slack is None else image.reduced_slack(slack), Form.FACTOR, implementation
-        )
-        return s.mean, image.beside(s.factor, s.slack)
-
-    def without_flat() -> tuple[Array, Cholesky]:
+    def without_flat() -> Results:
         s = map_finite(mean, cov, A, noise, implementation)
-        return s.mean, Cholesky.of(s.factor, s.slack)
+        return {"mean": s.mean, "factor": s.factor, "slack": s.slack, "log_scale": jnp.zeros_like(s.factor[..., :1])}
 
-    # Without the checkpoint, every step of a scan would store zeros in place of that branch's residuals.
-    return lax.cond(anywhere(flat) | anywhere(flat_noise), jax.checkpoint(with_flat), without_flat)
+    def with_flat() -> Results:
+        column, square = jnp.zeros((k, 1), A.dtype), jnp.zeros((k, k), A.dtype)
+        like = {"mean": column, "factor": square, "slack": square, "log_scale": column}
+        model = A, _with_two_event_axes(cov), _with_two_event_axes(noise)
+        return in_slices(like, _map_flat, model, (mean,), implementation=implementation, is_proper=is_proper)
+
+    found = lax.cond(has_flat, with_flat, without_flat)
+    return found["mean"], Cholesky._from_fields(found["factor"], found["slack"], found["log_scale"])
+
+
+def _map_flat(A: Array, cov: Any, noise: Any, mean: Array, implementation: str | None, is_proper: bool) -> Results:
+    (k, n), cov, noise = A.shape[-2:], _with_own_event_axes(cov), _with_own_event_axes(noise)
+    flat_noise = _flat_noise(noise, k)
+    image = FlatPart.of_coordinates(flat_noise, A.dtype) if is_proper else flat_image(A, cov, flat_noise)
+    on_finite = jnp.where(flat_coordinates(cov, n).mT & jnp.isfinite(A), 0, A)
+    finite_noise = None if noise is None else finite_part(noise, k)
+    F, slack = _mapped_root(finite_part(cov, n), on_finite, finite_noise, implementation)
+    F = beside(image.reduced(F), diagonal_matrix(image.is_flat))
+    slack = None if slack is None else image.reduced_slack(slack)
+    s = without_observations(mean, F, slack, Form.FACTOR, implementation)
+    mapped = image.beside(s.factor, s.slack)
+    return {"mean": s.mean, "factor": mapped.factor, "slack": mapped.slack, "log_scale": mapped.log_scale}
+
+
+def _flat_noise(noise: Covariance | None, k: int) -> Array:
+    return jnp.zeros((k, 1), bool) if noise is None else flat_coordinates(noise, k)
+
+
+def _with_two_event_axes(cov: Any) -> Any:
+    return jax.tree.map(lambda a: jnp.expand_dims(a, range(cov._event_rank - 2, 0)), cov)
+
+
+def _with_own_event_axes(cov: Any) -> Any:
+    return jax.tree.map(lambda a: jnp.squeeze(a, range(cov._event_rank - 2, 0)), cov)
 
 
 def _mapped_root(cov: Covariance, A: Array, noise: Covariance | None, implementation: str | None) -> Root:

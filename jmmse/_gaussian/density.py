@@ -33,7 +33,7 @@ from .._base import (
     with_promotion,
 )
 from .._covariance import Covariance, carries_derivative
-from .._solver import MAX_INFLATION, Form, Problem, Status, fall_back, solve
+from .._solver import MAX_INFLATION, Form, Problem, Status, fall_back, in_slices, solve
 from .affine import as_cholesky, finite_part, root
 
 
@@ -72,14 +72,18 @@ def _absorbing(F: Array, slack: Array) -> Array:
 @with_promotion
 def _absorbing_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     def refactored(F: Array, slack: Array) -> Array:
-        return as_factor_of(lax.stop_gradient(F), gram(finite(F)) + hermitian(slack))
+        return in_slices({"factor": F}, _refactored, (F, slack))["factor"]
 
     change = lax.cond(
         anywhere(~carries_derivative(primals[0])),
-        jax.checkpoint(lambda: jax.jvp(refactored, primals, tangents)[1]),
+        lambda: jax.jvp(refactored, primals, tangents)[1],
         lambda: tangents[0],
     )
     return keeping_rule(_absorbing, *primals), change
+
+
+def _refactored(F: Array, slack: Array) -> Results:
+    return {"factor": as_factor_of(lax.stop_gradient(F), gram(finite(F)) + hermitian(slack))}
 
 
 def log_prob(x: Array, mean: Array, cov: Covariance, implementation: str | None = None) -> Array:

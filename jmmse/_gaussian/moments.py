@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arguments import take
-from .._base import anywhere, every, finite, jit, nan_unless, product, real_type, with_rank
+from .._base import Results, anywhere, every, finite, jit, nan_unless, product, real_type, with_rank
 from .._covariance import Cholesky, Covariance, with_open
-from .._solver import Solution
+from .._solver import Solution, in_slices
 from .mapped import Mapped, for_solver
 
 Moments = tuple[Array, Solution]  # the mean, (..., k), and the var and cov
@@ -24,8 +24,15 @@ def mapped(mean: Array, cov: Cholesky, A: Array, like: Array) -> Moments:
     lazy = Mapped._from_fields(A, cov, jnp.zeros((1, 1), real_type(A.dtype)))
     # To look for flat directions and failures row by row costs several times what the variances do.
     is_unusual = anywhere(~jnp.isfinite(lax.stop_gradient(cov.factor.sum() + A.sum())))
-    var = lax.cond(is_unusual, jax.checkpoint(lambda: lazy._variances(k)), lambda: lazy._finite_variances())
+    like_var = {"var": jnp.zeros((k, 1), lazy.noise.dtype)}
+    var = lax.cond(
+        is_unusual, lambda: in_slices(like_var, _any_variances, (lazy,))["var"], lambda: lazy._finite_variances()
+    )
     return product(A, mean[..., None].astype(A.dtype))[..., 0], Solution(var=var, cov=lazy._matrix(k))
+
+
+def _any_variances(lazy: Mapped) -> Results:
+    return {"var": lazy._variances(lazy.A.shape[-2])}
 
 
 @jit

@@ -34,7 +34,19 @@ from .._gaussian import Gaussian, is_penalty
 from .._info import Info
 from .._observations import Observations
 from .._penalty import Posed, pose
-from .._solver import MAX_INFLATION, PREFER_KERNEL, Form, Noise, Problem, Solution, Status, observed, row_terms, solve
+from .._solver import (
+    MAX_INFLATION,
+    PREFER_KERNEL,
+    Form,
+    Noise,
+    Problem,
+    Solution,
+    Status,
+    chi2_error_of_rows,
+    observed,
+    row_terms,
+    solve,
+)
 from .mixture import Mixture
 from .points import reweight_points
 from .weights import MAX_WEIGHT_ERROR, Reweighted, is_live, narrowest, reweight
@@ -121,9 +133,8 @@ class _Relative:
         def less_best(a: Array) -> Array:
             return a - jnp.where(best, a, 0).sum(-3, keepdims=True)
 
-        terms = row_terms(p, s.mean)
-        error = 2 * density_power(p.H.dtype) * p.input_roundoff * total(jnp.abs(less_best(s.multiplier)) * terms)
-        return {"relative": less_best(s.log_evidence + constant), "error": error}
+        chi2_error = chi2_error_of_rows(p.input_roundoff, less_best(s.multiplier), row_terms(p, s.mean))
+        return {"relative": less_best(s.log_evidence + constant), "error": density_power(p.H.dtype) * chi2_error}
 
 
 def updated_components(each: Solution, p: Problem, failed: Array) -> Gaussian:

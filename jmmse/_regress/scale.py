@@ -1,10 +1,9 @@
 """The solve at σ = 1, for data whose σ may be far from that."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base import Results, anywhere, density_power, diagonal, ratio_or_zero
+from .._base import Results, density_power, diagonal, ratio_or_zero
 from .._solver import (
     MAX_INFLATION,
     PREFER_KERNEL,
@@ -52,11 +51,11 @@ def log_peak(p: Problem, s: Solution, implementation: str | None) -> Array:
     peak = s.log_evidence + density_power(p.H.dtype) * s.chi2
     # That sum loses as many digits as χ² exceeds its degrees of freedom by. Elsewhere too, two may go.
     lost = (s.status == 0) & (jnp.isnan(peak) | (s.chi2 > MAX_INFLATION * (s.dof + 1)))
+    return fall_back({"peak": peak}, lost, _peak_of_model, p, implementation=implementation or PREFER_KERNEL)["peak"]
 
-    def from_model() -> Array:
-        return jnp.where(lost, solve(p.without_data(), implementation or PREFER_KERNEL).log_evidence, peak)
 
-    return lax.cond(anywhere(lost), jax.checkpoint(from_model), lambda: peak)
+def _peak_of_model(p: Problem, implementation: str) -> Results:
+    return {"peak": solve(p.without_data(), implementation).log_evidence}
 
 
 def row_weights(p: Problem) -> Array:

@@ -1,8 +1,8 @@
 """The batched solve that every operation runs on."""
 
-from .bound import is_clearly_right, is_precise_enough, largest_shift, row_terms
+from .bound import clearly_survives_precision_error, is_clearly_right, is_precise_enough, largest_shift, row_terms
 from .factor import as_innovations, triangularize
-from .fallback import fall_back, where_needed
+from .fallback import fall_back, in_slices, where_needed
 from .inputs import (
     Noise,
     flat_slopes,
@@ -19,7 +19,15 @@ from .noise_factor import solve
 from .plan import LARGE, gains_by_view, is_reducible
 from .primitives import PREFER_KERNEL, per_problem, solve_pending, without_observations
 from .problem import OF_MODEL, Form, Pending, Problem, Solution, Status, describe_output, first_fault
-from .rounding import prior_spread, with_a_digit
+from .rounding import (
+    RoundedMatrix,
+    chi2_error_of_rows,
+    keeps_mean,
+    keeps_variance,
+    prior_spread,
+    survives_precision_error,
+    with_a_digit,
+)
 from .thresholds import (
     AGREEMENT_ROUNDINGS,
     ARITHMETIC_ROUNDINGS,
@@ -50,20 +58,26 @@ __all__ = [
     "Noise",
     "Pending",
     "Problem",
+    "RoundedMatrix",
     "Solution",
     "Status",
     "as_innovations",
+    "chi2_error_of_rows",
+    "clearly_survives_precision_error",
     "describe_output",
     "fall_back",
     "first_fault",
     "flat_slopes",
     "gains_by_view",
+    "in_slices",
     "is_clearly_right",
     "is_precise_enough",
     "is_reducible",
     "is_regular",
     "is_slanted",
     "is_symmetric",
+    "keeps_mean",
+    "keeps_variance",
     "largest_shift",
     "may_have_shifts",
     "observed",
@@ -74,6 +88,7 @@ __all__ = [
     "solve",
     "solve_pending",
     "split_flat",
+    "survives_precision_error",
     "triangularize",
     "where_needed",
     "with_a_digit",

@@ -78,6 +78,13 @@ def is_clearly_right(p: Problem, var: Array, innovation: Array, mean: Array) -> 
     return verdict(p, model, exposure, offset_of(model.column_lengths, mean, p.mean), signal, jnp.sqrt(signal)) == 0
 
 
+def clearly_survives_precision_error(error: Array, var: Array, distance: Array) -> Array:
+    """As in rounding.py, with sd_i sd_j for each |C_ij|, which takes no n³. A problem that has failed passes."""
+    sd = jnp.sqrt(var)
+    reach = matmul(error, sd)
+    return ~((total(reach * distance) > MAX_MEAN_SHIFT) | (total(reach * sd) > 2 * MAX_SD_CHANGE))
+
+
 def row_terms(p: Problem, mean: Array) -> Array:
     """|y| + |H| |θ| at this `mean`, (m, 1): the size of what rounds in each row. What is not finite counts as 0."""
     return finite(jnp.abs(p.y)) + matmul(finite(jnp.abs(p.H)), finite(jnp.abs(mean)))

@@ -31,15 +31,35 @@ from .._base import (
 )
 from .problem import OF_MODEL, Problem
 
-# The temporaries around a solve, which bounds its own, for each entry of the stacked rows and of the data.
+# The temporaries around a solve, which bounds its own.
 BYTES_PER_ENTRY = 16
+# The results that have the models' batch. The scale of flat directions goes with a factor.
+_OF_MODEL = OF_MODEL | {"log_scale", "model_is_flagged"}
 
 # `route(p, *more, **options)` gives named results. It gets every array through `p` and `more`. The options are static.
 Route = Callable[..., Results]
 
 
+class _Arrays(NamedTuple):
+    """A batch that is no `Problem`: pytrees of arrays with two event axes."""
+
+    of_model: tuple[Any, ...]
+    of_data: tuple[Any, ...]
+
+    @property
+    def model(self) -> list[Array]:
+        return jax.tree.leaves(self.of_model)
+
+    def entries(self, data_each: int) -> int:
+        of_model, of_data = (sum(math.prod(a.shape[-2:]) for a in jax.tree.leaves(part)) for part in self)
+        return 2 * of_model + data_each * of_data
+
+
+Batch = Problem | _Arrays
+
+
 class _Flagged(NamedTuple):
-    p: Problem
+    p: Batch
     flags: Array
     more: tuple[Any, ...]
 
@@ -63,17 +83,28 @@ def fall_back(usual: Results, flags: Array, route: Route, p: Problem, *more: Any
     return lax.cond(anywhere(flags), merged, lambda: usual)
 
 
-def where_needed(like: Results, flags: Array, route: Route, p: Problem, *more: Any, **options: Any) -> Results:
+def where_needed(like: Results, flags: Array, route: Route, p: Batch, *more: Any, **options: Any) -> Results:
     """The results of `route`, with the types of those in `like`. They hold only for flagged problems and their models.
 
     With them comes `model_is_flagged`. A result that is `OF_MODEL` may depend only on what varies as the models do.
     """
     args = operands(_Flagged(p, flags, more))
-    models, batch = args.p.model_batch, batch_of(jax.tree.leaves(args))
-    outputs = [Output.over(k, models if k in OF_MODEL else batch, a.shape[-2:], a.dtype) for k, a in like.items()]
+    models, batch = batch_of(args.p.model), batch_of(jax.tree.leaves(args))
+    outputs = [Output.over(k, models if k in _OF_MODEL else batch, a.shape[-2:], a.dtype) for k, a in like.items()]
     outputs.append(Output.over("model_is_flagged", models, (1, 1), bool))
     found = _in_slices(_Run(route, tuple(options.items())), args, tuple(outputs))
     return {name: lax.stop_gradient(a) if name == "dof" else a for name, a in found.items()}
+
+
+def in_slices(like: Results, route: Route, of_model: tuple, of_data: tuple = (), **options: Any) -> Results:
+    """`route(*of_model, *of_data, **options)`, for a branch that seldom runs, and then takes all the problems."""
+    everywhere, arrays = jnp.ones((1, 1), bool), _Arrays(of_model, of_data)
+    found = where_needed(like, everywhere, _unpacked, arrays, inner=route, options=tuple(options.items()))
+    return {name: found[name] for name in like}
+
+
+def _unpacked(arrays: _Arrays, inner: Route, options: tuple[tuple[str, Any], ...]) -> Results:
+    return inner(*arrays.of_model, *arrays.of_data, **dict(options))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +113,7 @@ class _Run:
     options: tuple[tuple[str, Any], ...]
 
     def __call__(self, args: _Flagged, _: Outputs) -> Results:
-        model_is_flagged = sum_to(args.flags, (*args.p.model_batch, 1, 1)) > 0
+        model_is_flagged = sum_to(args.flags, (*batch_of(args.p.model), 1, 1)) > 0
         return self.route(args.p, *args.more, **dict(self.options)) | {"model_is_flagged": model_is_flagged}
 
 
@@ -97,9 +128,9 @@ def _lower(function: Callable[..., Results], args: Any, outputs: Outputs, target
         zeros = {o.name: jnp.zeros(o.shape(part), o.dtype) for o in outputs}
         return lax.cond(_innermost(args).flags.any(), lambda: without_dead_code(run, args), lambda: zeros)
 
-    data_each = math.prod(size for size, models in zip(batch, p.model_batch, strict=True) if models == 1)
-    columns = p.H.shape[-1] + data_each + (0 if p.noise_factor is None else p.noise_factor.shape[-1])
-    return in_turns(of_slice, args, BYTES_PER_ENTRY * sum(p.H.shape[-2:]) * columns, target, among=p.model_batch)
+    models = batch_of(p.model)
+    data_each = math.prod(size for size, count in zip(batch, models, strict=True) if count == 1)
+    return in_turns(of_slice, args, BYTES_PER_ENTRY * p.entries(data_each), target, among=models)
 
 
 def _innermost(args: Any) -> _Flagged:
@@ -112,7 +143,7 @@ def _unmapped(mapped: Any) -> Collection[str]:
     while not isinstance(mapped, _Flagged):
         (leaves, tree), tangents = jax.tree.flatten(mapped[0]), mapped[1]
         mapped = jax.tree.unflatten(tree, [is_mapped or tangents.get(i, False) for i, is_mapped in enumerate(leaves)])
-    return () if any(mapped.p.model) else {*OF_MODEL, "model_is_flagged"}
+    return () if any(mapped.p.model) else _OF_MODEL
 
 
 _in_slices = Staged("fallback", _lower, _unmapped)

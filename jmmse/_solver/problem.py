@@ -108,6 +108,11 @@ class Problem:
     def batch(self) -> tuple[int, ...]:
         return batch_of([*self.model, self.mean, self.y])
 
+    def entries(self, data_each: int) -> int:
+        """Of the stacked rows of one model, and of so many sets of data."""
+        m, n = self.H.shape[-2:]
+        return (m + n) * (n + data_each + (0 if self.noise_factor is None else self.noise_factor.shape[-1]))
+
     @property
     def limits(self) -> Any:
         """The ``finfo`` of the type in which the caller gave the numbers."""

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._base import abs2, batch_of, diagonal, every, matmul, norms, ratio_or_zero, total
+from .._base import abs2, batch_of, diagonal, every, matmul, norms, ratio_or_zero, row_products, total
 from .inputs import Noise, split_prior
 from .problem import Form, Problem, Status, first_fault
 from .thresholds import AGREEMENT_ROUNDINGS, MAX_INFLATION, MAX_MEAN_SHIFT, MAX_SD_CHANGE
@@ -51,6 +51,49 @@ class Pull(NamedTuple):
     dropped_chi2: Any = None  # βᴴ δP β
 
 
+class RoundedMatrix(NamedTuple):
+    """The terms in δP or δR of a dense covariance, were there no cancellation."""
+
+    u: float
+    sd: Array  # its own standard deviations
+    reach: Array  # (n, 1), |gain| sd, where the gain is J or K
+
+    @property
+    def variance_change(self) -> Array:
+        return self.u * self.reach**2
+
+    def shift(self, multiplier: Array) -> Array:
+        """Of the mean, for the multiplier β or λ."""
+        return self.u * self.reach * total(self.sd * jnp.abs(multiplier))
+
+    def chi2_error(self, multiplier: Array) -> Array:
+        return self.u * total(self.sd * jnp.abs(multiplier)) ** 2
+
+    def log_det_error(self, precision: Array) -> Array:
+        return self.u * total(self.sd**2 * precision)
+
+
+def chi2_error_of_rows(u: float, multiplier: Array, terms: Array) -> Array:
+    """To first order, where `terms` are |y| + |H| |θ|."""
+    return 2 * u * total(jnp.abs(multiplier) * terms)
+
+
+def keeps_mean(shift: Array, sd: Array) -> Array:
+    """Whether a coordinate's mean may be off by `shift` under status OK."""
+    return shift <= MAX_MEAN_SHIFT * sd
+
+
+def keeps_variance(change: Array, sd: Array) -> Array:
+    """Likewise for its variance."""
+    return change <= 2 * MAX_SD_CHANGE * sd**2
+
+
+def survives_precision_error(error: Array, cov: Array, distance: Array) -> Array:
+    """If a prior precision Λ is off by up to `error`, δθ = C δΛ (μ - θ) and δC = -C δΛ C. `distance` is |θ - μ|."""
+    reach, sd = matmul(jnp.abs(cov), error), jnp.sqrt(diagonal(cov))
+    return every(keeps_mean(matmul(reach, distance), sd) & keeps_variance(row_products(reach, jnp.abs(cov)), sd))
+
+
 class Rounding:
     """The answer to the question for a model, and then for each set of data.
 
@@ -75,19 +118,20 @@ class Rounding:
         self.may_die = ~every(~self.exact) & ~is_set_by_noise
         rows_hold = tilt <= self._allowance(MAX_SD_CHANGE, self._exact_scale(self.row_spread), 0.0)
 
-        # How far each coordinate's error reaches into the noise and into the prior, were there no cancellation.
-        self.noise_reach = matmul(self.K, noise.sd) if noise.factor is not None else 0.0
-        self.variance_change = u * self.noise_reach**2
+        self.variance_change: Any = 0.0
+        if noise.factor is not None:
+            self.dense_noise = RoundedMatrix(u, noise.sd, matmul(self.K, noise.sd))
+            self.variance_change += self.dense_noise.variance_change
         if p.prior_form == Form.DENSE:
-            self.prior_reach = matmul(jnp.abs(response.prior_gain), self.spread)
-            self.variance_change += u * self.prior_reach**2 + jnp.abs(response.dropped_variance)
+            self.dense_prior = RoundedMatrix(u, self.spread, matmul(jnp.abs(response.prior_gain), self.spread))
+            self.variance_change += self.dense_prior.variance_change + jnp.abs(response.dropped_variance)
         elif p.prior_form != Form.DIAGONAL:
             self.prior_reach = matmul(jnp.abs(response.prior_gain), jnp.abs(self.prior))
             overlap = (self.prior_reach * jnp.abs(response.factor_gain)).sum(-1, keepdims=True)
             # Beside exact rows a variance may die away, and need then only be right to a few roundings of the prior's.
             excused = jnp.where(every(~self.exact), 0, AGREEMENT_ROUNDINGS * u * self.spread * sd)
             self.variance_change += 2 * jnp.maximum(u * overlap - excused, 0)
-        covariances_hold = self.is_known | (self.variance_change <= 2 * MAX_SD_CHANGE * sd**2)
+        covariances_hold = self.is_known | keeps_variance(self.variance_change, sd)
         if p.prior_form == Form.DENSE:
             # A coordinate may be known only up to the prior's rounding. The gain must not amplify that, as it does in
             # extrapolating a smooth kernel, and no noisy row must see it.
@@ -108,20 +152,18 @@ class Rounding:
         y, multiplier = jnp.abs(self.noise.masked(p.y)), jnp.abs(pull.multiplier)
         terms = y + matmul(self.H, jnp.abs(pull.mean))
         row_shift = matmul(self.K, u * terms) + r.sd * u * total(multiplier * self.row_spread)  # the second is C δHᴴλ
-        chi2_error = total(2 * u * multiplier * terms + r.precision * (u * terms) ** 2)
+        chi2_error = chi2_error_of_rows(u, multiplier, terms) + total(r.precision * (u * terms) ** 2)
         log_det_error = 2 * u * total(self.K * self.H.mT)
 
         covariance_shift: Any = 0.0
         if self.noise.factor is not None:
-            noise_pull = total(self.noise.sd * multiplier)
-            covariance_shift += u * self.noise_reach * noise_pull
-            chi2_error += u * noise_pull**2
-            log_det_error += u * total(self.noise.sd**2 * r.precision)
+            covariance_shift += self.dense_noise.shift(multiplier)
+            chi2_error += self.dense_noise.chi2_error(multiplier)
+            log_det_error += self.dense_noise.log_det_error(r.precision)
         if p.prior_form == Form.DENSE:
-            prior_pull = total(self.spread * jnp.abs(pull.prior_multiplier))
-            covariance_shift += u * self.prior_reach * prior_pull + jnp.abs(pull.dropped_shift)
-            chi2_error += u * prior_pull**2 + jnp.abs(pull.dropped_chi2)
-            log_det_error += u * total(self.spread**2 * r.prior_precision)
+            covariance_shift += self.dense_prior.shift(pull.prior_multiplier) + jnp.abs(pull.dropped_shift)
+            chi2_error += self.dense_prior.chi2_error(pull.prior_multiplier) + jnp.abs(pull.dropped_chi2)
+            log_det_error += self.dense_prior.log_det_error(r.prior_precision)
         elif p.prior_form != Form.DIAGONAL:
             # δP = δL Lᴴ + L δLᴴ, column by column, since a short column is rounded by little.
             factor_pull = jnp.abs(pull.factor_multiplier)

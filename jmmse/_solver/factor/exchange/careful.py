@@ -25,8 +25,8 @@ from ...._base import (
 )
 from ...inputs import Noise, observed_noise, with_white_noise
 from ...problem import OF_MODEL, Form, Problem, Status, first_fault
-from ...rounding import Pull, Response, Rounding, with_a_digit
-from ...thresholds import ARITHMETIC_ROUNDINGS, IMPLAUSIBLE_CHI2, MAX_MEAN_SHIFT, MAX_SD_CHANGE
+from ...rounding import Pull, Response, Rounding, keeps_mean, with_a_digit
+from ...thresholds import ARITHMETIC_ROUNDINGS, IMPLAUSIBLE_CHI2, MAX_SD_CHANGE
 from .exchange import Estimate, Exchanged, estimate, exchanged
 from .orthogonal import triangularize
 
@@ -198,7 +198,7 @@ def _survives_whitening(white: Problem, gain: Array, mean: Array, sd: Array) -> 
     """Whitening adds multiples of a precise row to the others, whose own terms may then be lost in the arithmetic."""
     terms = jnp.where(white.mask, jnp.abs(white.y) + matmul(jnp.abs(white.H), jnp.abs(mean)), 0)
     shift = roundoff(sd.dtype) * matmul(jnp.abs(gain[..., : terms.shape[-2]]), terms)
-    return every((shift <= MAX_MEAN_SHIFT * sd) | (sd == 0))
+    return every(keeps_mean(shift, sd) | (sd == 0))
 
 
 def _first_model_fault(p: Problem, noise: Noise, model: Exchanged, sd: Array) -> Array:
