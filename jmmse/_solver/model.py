@@ -31,14 +31,8 @@ class Whitened(NamedTuple):
     def innovation(self, p: Problem) -> Array:
         """b, for the data of `p`."""
         if self.noise.factor is None:  # which needs no whitened copy of H
-            return self.noise.whiten(self.noise.masked(p.y) - at_prior_mean(self.H, p))
-        return self.noise.whiten(self.noise.masked(p.y)) - at_prior_mean(self.white_H, p)
-
-
-def at_prior_mean(rows: Array, p: Problem) -> Array:
-    """rows @ μ. For one μ, XLA would copy all the problems' rows into one matrix, so this is a sum."""
-    is_shared = all(size == 1 for size in p.mean.shape[:-2])
-    return (rows * p.mean.mT).sum(-1, keepdims=True) if is_shared else matmul(rows, p.mean)
+            return self.noise.whiten(self.noise.masked(p.y) - matmul(self.H, p.mean))
+        return self.noise.whiten(self.noise.masked(p.y)) - matmul(self.white_H, p.mean)
 
 
 def load(p: Problem, noise: Noise | None = None) -> Whitened:

@@ -32,7 +32,7 @@ from ..._base import (
 from ..bound import Exposure, inflation_by_data, offset_of, through_prior
 from ..inputs import Noise, is_regular
 from ..job import has_prior_scale
-from ..model import Whitened, at_prior_mean
+from ..model import Whitened
 from ..problem import Form, Problem
 from ..roots import is_semidefinite
 from ..thresholds import MAX_INFLATION
@@ -162,7 +162,7 @@ class Gain(NamedTuple):
         return holds & is_regular(self.factor()) if request.moving else holds
 
     def fit(self, p: Problem, model: Whitened, request: Request) -> Fitted:
-        prior_mean = p.mean if p.view is None else at_prior_mean(p.view, p)
+        prior_mean = p.mean if p.view is None else matmul(p.view, p.mean)
         if request.serves_many:
             return self._fit_by_products(p, model, request, prior_mean)
         b = model.innovation(p)
