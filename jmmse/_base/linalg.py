@@ -22,6 +22,8 @@ MEDIUM_FACTOR, MEDIUM_SOLVE, LONG_BATCH = 32, 8, 64
 
 # Before 0.12, two batched LAPACK calls side by side can deadlock XLA's CPU thread pool.
 LAPACK_CAN_HANG = jax.__version_info__ < (0, 12)
+# A call for each matrix cannot. From this size that beats the loop along the batch.
+LEAST_ONE_BY_ONE = 64
 
 
 def adjoint(a: Array) -> Array:
@@ -148,6 +150,9 @@ def _by_size(
     count, elsewhere = math.prod(batch), small if n <= SMALL else library
     is_long = jax.export.is_symbolic_dim(count) or count >= LONG_BATCH
     is_quicker = is_long and n <= (MEDIUM_FACTOR if len(args) == 1 else MEDIUM_SOLVE)
+    can_loop = args[0].shape[:-2] == args[-1].shape[:-2] and not any(map(may_be_sharded, args))
+    if n >= LEAST_ONE_BY_ONE and can_loop:
+        return _each_matrix(library, *args)
     if is_quicker or (LAPACK_CAN_HANG and count != 1 and n > SMALL):
         return lax.platform_dependent(*args, cpu=along_batch, default=elsewhere)
     return elsewhere(*args)
@@ -232,12 +237,12 @@ def eigh(a: Array) -> tuple[Array, Array]:
 
 def qr_triangle(a: Array) -> Array:
     """The R of a = QR."""
-    return _each_matrix(lambda a: (jnp.linalg.qr(a, "r"),), a)[0]
+    return _each_matrix(partial(jnp.linalg.qr, mode="r"), a)
 
 
 def orthonormal_columns(a: Array) -> Array:
     """The Q of a = QR."""
-    return _each_matrix(lambda a: jnp.linalg.qr(a)[:1], a)[0]
+    return _each_matrix(lambda a: jnp.linalg.qr(a)[0], a)
 
 
 def pivoted_qr(a: Array) -> tuple[Array, ...]:
@@ -253,19 +258,18 @@ def right_singular(a: Array) -> tuple[Array, Array]:
     return values[..., None], adjoint(rows)
 
 
-def _each_matrix(library: Callable[[Array], Any], a: Array) -> tuple[Array, ...]:
-    def in_a_loop(a: Array) -> tuple[Array, ...]:
-        results = lax.map(library, a.reshape(-1, *a.shape[-2:]))
-        return tuple(each.reshape(a.shape[:-2] + each.shape[1:]) for each in results)
+def _each_matrix(library: Callable[..., Any], *args: Array) -> Any:
+    """`library(*args)`, for matrices that have one batch."""
+    batch = args[0].shape[:-2]
 
-    def at_once(a: Array) -> tuple[Array, ...]:
-        return tuple(library(a))
+    def one_by_one(*args: Array) -> Any:
+        results = lax.map(lambda each: library(*each), [a.reshape(math.prod(batch), *a.shape[-2:]) for a in args])
+        return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
 
-    if (
-        not LAPACK_CAN_HANG or math.prod(a.shape[:-2]) == 1 or may_be_sharded(a)
-    ):  # a loop over a sharded batch would gather it
-        return at_once(a)
-    return lax.platform_dependent(a, cpu=in_a_loop, default=at_once)
+    # A loop over a sharded batch would gather it.
+    if not LAPACK_CAN_HANG or math.prod(batch) == 1 or any(map(may_be_sharded, args)):
+        return library(*args)
+    return lax.platform_dependent(*args, cpu=one_by_one, default=library)
 
 
 def norms(a: Array) -> Array:
