@@ -31,6 +31,7 @@ from ._solver import (
     PREFER_KERNEL,
     RANK_ROUNDINGS,
     Form,
+    GainBound,
     Problem,
     Solution,
     Status,
@@ -101,15 +102,10 @@ class Posed(NamedTuple):
         )
         return as_results_of(self.problem, refused(s, ~found["survives"], Status.IMPRECISE_COVARIANCE))
 
-    def padded(self, column: Array) -> Array:
-        """A column over the rows that were given, with 0 for those of the prior."""
-        return _extended(column, self.added_rows, 0)
-
-    def is_clearly_unharmed(self, var: Array, mean: Array) -> Any:
-        """Whether rounding a dense precision surely leaves this posterior as it is."""
-        if self.dense is None:
-            return True
-        return clearly_survives_precision_error(_error_of(self.dense), var, jnp.abs(mean - self.problem.mean))
+    def gain_bound(self, var: Array) -> GainBound:
+        """For the rows that were given, from the posterior's variances."""
+        bound = GainBound.of(self.problem, var, None if self.dense is None else _error_of(self.dense))
+        return bound._replace(weights=bound.weights[..., : self.problem.H.shape[-2] - self.added_rows, :])
 
 
 def pose(p: Problem, cov: Covariance) -> Posed:

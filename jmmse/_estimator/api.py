@@ -21,6 +21,7 @@ from .._base import (
     Pytree,
     Results,
     abs2,
+    anywhere,
     as_result_of,
     cholesky,
     density_power,
@@ -33,8 +34,11 @@ from .._base import (
     hermitian,
     jit,
     matmul,
-    only_tangent,
+    nan_unless,
+    narrow_like,
     operands,
+    over_batch,
+    roundoff,
     total,
     with_rank,
 )
@@ -46,17 +50,18 @@ from .._penalty import Posed, pose
 from .._solver import (
     PREFER_KERNEL,
     Form,
+    GainBound,
     Job,
     Problem,
     Status,
     fall_back,
     first_fault,
-    is_clearly_right,
     is_reducible,
     is_slanted,
     observed,
     observed_noise,
 )
+from .apply import Linear, change_of_estimate, estimate
 from .stored import from_version_0
 
 _CAUSES = {
@@ -102,8 +107,10 @@ class Estimator(Pytree):
         "_log_peak",
         "_status",
         "_options",
+        "_expected",
+        "_bound",
     )
-    _version = 2
+    _version = 3
     _mean: Array
     _flat: Array
     _prior: Covariance | None  # as it was given; None in one that was stored without it
@@ -116,6 +123,9 @@ class Estimator(Pytree):
     _log_peak: Array  # the log evidence of the likeliest y
     _status: Array
     _options: _Options
+    # These follow from the others, and spare each application a pass over H.
+    _expected: Array  # Hμ
+    _bound: GainBound
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise TypeError("Make an Estimator with jmmse.estimator(prior, H, noise=...).")
@@ -123,7 +133,21 @@ class Estimator(Pytree):
     @classmethod
     def _from_stored(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
         fields = fields if version >= 2 else from_version_0(fields)
-        return fields | {"_options": _Options(**fields["_options"])}
+        fields |= {"_options": _Options(**fields["_options"])}
+        if version >= 3:
+            return fields | {"_bound": GainBound(**fields["_bound"])}
+        return vars(cls._completed(*(fields[name] for name in cls._fields[:-2])))
+
+    @classmethod
+    def _completed(cls, *fields: Any) -> "Estimator":
+        """From all the fields but the last two."""
+        est = cls._from_fields(*fields, None, None)
+        if est._prior is None:  # no y can be judged without it
+            weights = jnp.where(est._observed, 1, 0).astype(est._error_var.dtype)
+            bound = GainBound(weights, jnp.zeros_like(est._error_var), jnp.zeros_like(est._log_peak))
+        else:
+            bound = lax.stop_gradient(est)._posed(None).gain_bound(lax.stop_gradient(est._error_var))
+        return cls._from_fields(*fields, finite(matmul(est._H, est._mean)), bound)
 
     def __call__(self, y: Any) -> Array:
         """The posterior mean ``(..., n)`` for y of shape ``(..., m)``, whose leading axes broadcast with the batch's.
@@ -310,7 +334,7 @@ def _estimator(prior: Gaussian, data: Observations, options: _Options) -> tuple[
         noise = Dense._from_fields(jnp.where(model.status == 0, R, eye_like(R)))
     rank, n = len(p.batch), prior._size
     flat = jnp.zeros((n, 1), bool) if is_penalty(prior._cov) else flat_coordinates(prior._cov, n) & ~is_slanted(p)
-    est = Estimator._from_fields(
+    est = Estimator._completed(
         finite(p.mean),
         with_rank(flat, rank + 2),
         jax.tree.map(lambda a: with_rank(a, rank + prior._cov._event_rank), prior._cov),
@@ -329,24 +353,28 @@ def _estimator(prior: Gaussian, data: Observations, options: _Options) -> tuple[
 
 @jit
 def _estimate(est: Estimator, y: Array) -> tuple[Array, Info, Array]:
-    y = jnp.where(est._observed, y[..., None].astype(float_type(y, est._H)), 0)
-    innovation = jnp.where(est._observed, finite(y) - matmul(est._H, est._mean), 0)
-    mean = est._mean + matmul(est._gain, innovation)
+    y = y[..., None].astype(float_type(y, est._H))
+    prior_mean, H, expected, gain = (a.astype(y.dtype) for a in (est._mean, est._H, est._expected, est._gain))
+    linear, ok = Linear(prior_mean, H, expected, gain, narrow_like(est._bound, y)), est._status == 0
+    nan_if_failed = linear._replace(mean=prior_mean + nan_unless(ok, y))
+    mean, is_clear = estimate(nan_if_failed, y, roundoff(est._H.dtype), est._options.implementation)
+    usual, doubtful = {"mean": mean, "status": over_batch(est._status, [mean])}, ok & ~is_clear
+    found = lax.cond(anywhere(doubtful), lambda: _settled(*lax.stop_gradient((est, y)), usual, doubtful), lambda: usual)
+    mean = as_result_of((est._mean, est._gain, est._H, y), found["mean"] + change_of_estimate(linear, y))
+    return mean[..., 0], _info(found["status"][..., 0, 0], y.dtype), (found["status"] == 0).all()
+
+
+def _settled(est: Estimator, y: Array, usual: Results, doubtful: Array) -> Results:
+    if est._prior is not None:
+        posed, implementation = est._posed(y), est._options.implementation or PREFER_KERNEL
+        options = dict(added_rows=posed.added_rows, implementation=implementation)
+        return fall_back(usual, doubtful, _solved, posed.problem, posed.dense, **options)
     status = first_fault(
         (est._status != 0, est._status),
-        (~every(jnp.isfinite(y)), Status.INVALID_Y),
-        (~every(jnp.isfinite(mean)), Status.OVERFLOW),
+        (~every(jnp.isfinite(y) | ~est._observed), Status.INVALID_Y),
+        (~every(jnp.isfinite(usual["mean"])), Status.OVERFLOW),
     )
-    if est._prior is not None:
-        posed = lax.stop_gradient(est)._posed(lax.stop_gradient(y))
-        fixed = lax.stop_gradient((posed.problem, est._error_var, posed.padded(innovation), mean))
-        doubtful = (status == 0) & ~(is_clearly_right(*fixed) & posed.is_clearly_unharmed(fixed[1], fixed[-1]))
-        options = dict(added_rows=posed.added_rows, implementation=est._options.implementation or PREFER_KERNEL)
-        usual = {"mean": fixed[-1], "status": status}
-        found = fall_back(usual, doubtful, _solved, posed.problem, posed.dense, **options)
-        mean, status = found["mean"] + only_tangent(finite(mean)), found["status"]
-    mean = as_result_of((est._mean, est._gain, est._H, y), jnp.where(status == 0, mean, jnp.nan))
-    return mean[..., 0], _info(status[..., 0, 0], y.dtype), (status == 0).all()
+    return {"mean": jnp.where(status == 0, usual["mean"], jnp.nan), "status": status}
 
 
 def _solved(p: Problem, precision: Array | None, added_rows: int, implementation: str) -> Results:

@@ -1,7 +1,7 @@
 """The batched solve that every operation runs on."""
 
-from .bound import clearly_survives_precision_error, is_clearly_right, is_precise_enough, largest_shift, row_terms
-from .factor import as_innovations, triangularize
+from .bound import GainBound, clearly_survives_precision_error, is_precise_enough, largest_shift, offset_of, row_terms
+from .factor import SharedModel, as_innovations, triangularize
 from .fallback import fall_back, in_slices, where_needed
 from .inputs import (
     Noise,
@@ -15,6 +15,7 @@ from .inputs import (
     with_white_noise,
 )
 from .job import Job, may_have_shifts
+from .native import KernelRoutines
 from .noise_factor import solve
 from .plan import LARGE, gains_by_view, is_reducible
 from .primitives import PREFER_KERNEL, per_problem, solve_pending, without_observations
@@ -54,11 +55,14 @@ __all__ = [
     "RANK_ROUNDINGS",
     "REGULAR_PIVOT",
     "Form",
+    "GainBound",
     "Job",
+    "KernelRoutines",
     "Noise",
     "Pending",
     "Problem",
     "RoundedMatrix",
+    "SharedModel",
     "Solution",
     "Status",
     "as_innovations",
@@ -70,7 +74,6 @@ __all__ = [
     "flat_slopes",
     "gains_by_view",
     "in_slices",
-    "is_clearly_right",
     "is_precise_enough",
     "is_reducible",
     "is_regular",
@@ -82,6 +85,7 @@ __all__ = [
     "may_have_shifts",
     "observed",
     "observed_noise",
+    "offset_of",
     "per_problem",
     "prior_spread",
     "row_terms",

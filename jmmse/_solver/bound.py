@@ -69,13 +69,30 @@ def largest_shift(p: Problem, lengths: Array, sd: Array, offset: Array, misfit: 
     return jnp.where(model.noise.valid if p.noise_form == Form.DENSE else every(p.noise != 0), shift, jnp.inf)
 
 
-def is_clearly_right(p: Problem, var: Array, innovation: Array, mean: Array) -> Array:
-    """For a `mean` that was computed as μ + K `innovation`, where K and the variances `var` come from a solve."""
-    model = load(p)._replace(headroom=jnp.inf)  # that solve has judged its own arithmetic
-    form = Form.DIAGONAL if p.prior_form == Form.DIAGONAL else Form.DENSE
-    exposure = Exposure(jnp.sqrt(var), through_prior(form, inflation_by_data(model)))
-    signal = noise_inflation(model) * total(abs2(innovation / model.noise.sd))  # at least χ²
-    return verdict(p, model, exposure, offset_of(model.column_lengths, mean, p.mean), signal, jnp.sqrt(signal)) == 0
+class GainBound(NamedTuple):
+    """The bound for a mean μ + K e, where the gain K comes from a solve. It is in roundings, and linear in the data."""
+
+    weights: Array  # (m, 1), which whiten e. They are 1 on an exact row, and 0 on one that is not observed.
+    lengths: Array  # (n, 1), for the offset
+    amplification: Array  # (1, 1), of the length of the whitened e
+
+    @classmethod
+    def of(cls, p: Problem, var: Array, precision_error: Array | None) -> "GainBound":
+        """`var` are the solve's variances. It has judged its own arithmetic, and a dense precision's part in them."""
+        model, sd, u = load(p)._replace(headroom=jnp.inf), jnp.sqrt(var), p.input_roundoff
+        form = Form.DIAGONAL if p.prior_form == Form.DIAGONAL else Form.DENSE
+        exposure = Exposure(sd, through_prior(form, inflation_by_data(model)))
+        sd_change, lengths = _changes(p, model, exposure, model.column_lengths * FAST_MARGIN, jnp.zeros(()))
+        lengths += 0 if precision_error is None else 2 * matmul(precision_error, sd)
+        amplification = (sd_change / u + FAST_MARGIN) * jnp.sqrt(noise_inflation(model))
+        is_usable = model.usable & every(jnp.isfinite(lengths / u + amplification))
+        weights = model.noise.masked(jnp.where(is_usable, 1 / model.noise.sd, 1))
+        return cls(weights, jnp.where(is_usable, lengths / u, 0), jnp.where(is_usable, amplification, p.limits.max))
+
+    def holds(self, u: float, signal: Array, offset: Array) -> Array:
+        """For the squared length of the whitened e. The least misfit keeps the standard deviations right too."""
+        misfit = jnp.maximum(jnp.sqrt(signal), 2 * MAX_MEAN_SHIFT / MAX_SD_CHANGE)
+        return u * offset + u * self.amplification * misfit <= 2 * MAX_MEAN_SHIFT
 
 
 def clearly_survives_precision_error(error: Array, var: Array, distance: Array) -> Array:

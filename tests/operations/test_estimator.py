@@ -170,3 +170,33 @@ def test_the_gradient_of_a_very_wide_hard_model_needs_no_square_matrix():
     assert program.memory_analysis().temp_size_in_bytes < n * n * 8
     for got, want in zip(program(inputs), gradient(textbook)(inputs), strict=True):
         assert_allclose(got, want, atol=1e-7 * abs(want).max())
+
+
+@pytest.mark.parametrize(("count", "complex_"), [(2, False), (40, False), (40, True)])
+def test_few_or_many_data_with_gaps_and_a_prior_mean_each(count, complex_):
+    rng = np.random.default_rng(count)
+    mean, H, y = (draw(rng, *shape, complex_=complex_) for shape in [(count, 3), (5, 3), (count, 5)])
+    r, mask = 10.0 ** np.arange(-2, 3), np.arange(5) != 1
+    want = [
+        textbook(mu, np.eye(3), H[mask], np.diag(r[mask]), row[mask], mu)["at"] for mu, row in zip(mean, y, strict=True)
+    ]
+    H[1], y[:, 1], y[0, 0], want[0] = 1e300, np.nan, np.inf, np.full(3, np.nan)
+    est = jmmse.estimator(Gaussian(mean, 1.0), H, noise=Diagonal(r), mask=mask, check=False)
+    assert_allclose(est(y), want, atol=1e-11)
+
+
+@pytest.mark.parametrize("count", [3, 60])
+def test_it_refuses_the_data_that_posterior_does_even_if_it_was_narrowed(count):
+    rng = np.random.default_rng(0)
+    prior, H = Gaussian(np.zeros(2), np.inf), np.vander(np.arange(6.0), 2)
+    y = np.float32(np.logspace(0, 12, count)[:, None] + rng.normal(size=(count, 6)))
+    est = jmmse.estimator(prior, H, noise=1.0, check=False)
+    est, prior, H = jax.tree.map(lambda a: a.astype("f") if a.dtype == "d" else a, (est, prior, H))
+    post, info = jmmse.posterior(prior, H, y, noise=1.0, check=False)
+    assert info.ok[0] and not info.ok[-1]
+    assert_allclose(est(y) / post.std[0], post.mean / post.std[0], atol=0.1)
+
+
+def test_applying_it_to_many_data_copies_none_of_them():
+    est, y = jmmse.estimator(Gaussian(np.zeros(2), 1.0), np.ones((200, 2)), noise=1.0), np.zeros((50_000, 200))
+    assert jax.jit(est).lower(y).compile().memory_analysis().temp_size_in_bytes < y.nbytes / 4
