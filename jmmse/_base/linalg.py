@@ -277,6 +277,12 @@ def norms(a: Array) -> Array:
     return jnp.sqrt(row_squares(a))
 
 
+def largest_square(a: Array) -> Array:
+    """At least the square of the largest singular value of |a|, in one pass."""
+    rows, columns = (jnp.abs(a).sum(axis, keepdims=True).max((-2, -1), keepdims=True, initial=0) for axis in (-1, -2))
+    return jnp.minimum(rows * columns, total(abs2(a)))
+
+
 def column_norms(a: Array) -> Array:
     """The length of each column, as a column."""
     return jnp.sqrt(sum_along(abs2(a), -2)).mT

@@ -11,6 +11,7 @@ from .._arguments import selection, take
 from .._base import (
     Results,
     anywhere,
+    batch_of,
     beside,
     block_diagonal,
     diagonal,
@@ -30,7 +31,7 @@ from .._gaussian import Gaussian, Precision, factored, map_finite
 from .._info import Info
 from .._mixture import Mixture, mixture_posterior
 from .._observations import Observations
-from .._penalty import as_results_of, pose
+from .._penalty import as_results_of, pose, refused
 from .._solver import (
     LARGE,
     OF_MODEL,
@@ -40,6 +41,7 @@ from .._solver import (
     Solution,
     Status,
     first_fault,
+    has_many_data,
     is_precise_enough,
     observed,
     solve,
@@ -108,8 +110,21 @@ class _Conditioning(NamedTuple):
 
     @property
     def is_large(self) -> bool:
-        """Whether the quick route is the Schur complement, which adds the noise itself, in float64."""
-        return self.p.H.shape[-1] >= LARGE and self.trend is None and len(self.given) > 0
+        """Whether the Schur complement is the only quick route. It adds the noise itself, in float64."""
+        return self.p.H.shape[-1] >= LARGE and self._may_take_schur
+
+    @property
+    def has_many_data(self) -> bool:
+        """Whether the Schur complement comes before the usual quick route, which would copy the data."""
+        return has_many_data(batch_of([*self.p.model, self.p.mean]), self.p.y.shape) and self._may_take_schur
+
+    @property
+    def _may_take_schur(self) -> bool:
+        return self.trend is None and len(self.given) > 0
+
+    def by_schur_complement(self) -> Solution:
+        order = jnp.concatenate([self.given, self.split.rest])
+        return self.vetted(_by_schur_complement(self.p, order, self.implementation))
 
     def noisy_joint(self) -> NoisyJoint:
         p = self.p
@@ -119,8 +134,6 @@ class _Conditioning(NamedTuple):
     def quick(self, noisy: NoisyJoint) -> Solution:
         """For a joint that is a definite matrix, and independent noise."""
         p, rest = self.p, self.split.rest
-        if self.is_large:
-            return self.vetted(_by_schur_complement(p, jnp.concatenate([self.given, rest])))
         s = _joint_as_noise(p, noisy.cov, self.split, self.trend, self.implementation)
         # Noise that is added to a far larger variance has lost its digits.
         floor = 0 if self.exact else p.input_roundoff**0.5 * noisy.cov[..., rest, rest, None].real
@@ -170,26 +183,34 @@ def start(
     if c.p.prior_form != Form.DENSE or c.p.noise_form != Form.DIAGONAL:
         s = _joint_as_prior(*c.as_prior(c.p.mask), c.joint._cov, c.others, implementation)
         return as_outcome(as_results_of((c.p, trend), s))
+    args = joint, index, data, trend, exact, implementation
+    if not (c.is_large or c.has_many_data):
+        return as_outcome(c.quick(c.noisy_joint()) if fast_only else _by_solver(*args))
+    quick = c.by_schur_complement()
     if fast_only:
-        return as_outcome(c.quick(c.noisy_joint()))
-    if c.is_large:  # outside a branch, XLA factors once for the value and its gradient
-        quick = c.quick(c.noisy_joint())
+        return as_outcome(quick)
 
-        def fallback() -> Solution:  # which makes its own selections of rows, each nearly the size of the joint
-            return _Conditioning.of(joint, index, data, trend, exact, implementation).with_fallback(quick)
+    def fallback() -> Solution:  # which makes its own selections of rows, each nearly the size of the joint
+        return _Conditioning.of(*args).with_fallback(quick) if c.is_large else _by_solver(*args)
 
-        return as_outcome(lax.cond(anywhere(quick.status < 0), jax.checkpoint(fallback), lambda: quick))
+    # Outside a branch, XLA factors once for the value and its gradient.
+    return as_outcome(lax.cond(anywhere(quick.status < 0), jax.checkpoint(fallback), lambda: quick))
+
+
+def _by_solver(
+    joint: Gaussian, index: Array, data: Observations, trend: Array | None, exact: bool, implementation: str | None
+) -> Solution:
+    """The usual quick route, and its fallback."""
 
     def restored(noisy: NoisyJoint, index: Array, data: Observations, trend: Array | None) -> _Conditioning:
         return _Conditioning.of(noisy.without_noise(), index, data, trend, exact, implementation)
 
-    s = mended(
-        (c.noisy_joint(), index, data, trend),
+    return mended(
+        (_Conditioning.of(joint, index, data, trend, exact, implementation).noisy_joint(), index, data, trend),
         usual=lambda args: restored(*args).quick(args[0]),
         flags=lambda quick: quick.status < 0,
         mend=lambda args, quick: restored(*args).with_fallback(quick),
     )
-    return as_outcome(s)
 
 
 @partial(jit, static_argnames=("exact", "implementation"))
@@ -203,6 +224,8 @@ def finish(
     earlier: tuple[Gaussian, Info],
 ) -> Outcome:
     c = _Conditioning.of(joint, index, data, trend, exact, implementation)
+    if c.has_many_data and not c.is_large:
+        return as_outcome(_by_solver(joint, index, data, trend, exact, implementation))
     return as_outcome(c.with_fallback(as_solution(*earlier)))
 
 
@@ -251,9 +274,18 @@ def _with_flat(g: Gaussian, q: int, dtype: Any) -> Gaussian:
     return Gaussian._from_fields(padded(g._mean, 0), cov)
 
 
-def _by_schur_complement(p: Problem, order: Array) -> Solution:
+def _by_schur_complement(p: Problem, order: Array, implementation: str | None) -> Solution:
     cov = take(take(p.prior, order, -2), order, -1)
-    return schur_complement(OrderedJoint(take(p.mean, order, -2), cov, p.y, p.noise, observed(p)))
+    s = schur_complement(OrderedJoint(take(p.mean, order, -2), cov, p.y, p.noise, observed(p)), implementation)
+    if p.batch == p.model_batch:
+        return s
+    # The fallback would name an invalid y too, but only by solving for all the data of its model.
+    is_invalid = lax.cond(
+        anywhere(s.status != 0),
+        lambda: (s.status != 0) & _has_model(s) & ~every(jnp.isfinite(p.y) | ~observed(p)),
+        lambda: jnp.zeros_like(s.status, bool),
+    )
+    return as_results_of(p, refused(s._replace(status=s.status * ~is_invalid), is_invalid, Status.INVALID_Y))
 
 
 def _joint_as_noise(

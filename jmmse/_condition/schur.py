@@ -1,4 +1,4 @@
-"""Conditioning a large covariance matrix, by one Cholesky factorisation in float64.
+"""Conditioning a covariance matrix that is large or serves many data, by one Cholesky factorisation in float64.
 
 With the given coordinates x first, and their noise added, the factor is [[G, 0], [B, F]]. The others then have the
 mean μ_z + B G⁻¹(values - μ_x), and F is a factor of the Schur complement C_zz - B Bᴴ.
@@ -15,7 +15,6 @@ from .._base import (
     Output,
     Outputs,
     Results,
-    abs2,
     adjoint,
     batch_of,
     cholesky,
@@ -31,6 +30,7 @@ from .._base import (
     in_float64,
     log_density,
     matmul,
+    narrow_like,
     norms,
     only_tangent,
     operands,
@@ -43,6 +43,7 @@ from .._base import (
     stack,
     total,
 )
+from .._gaussian import Expectation, Misfit, Regression, measure_misfit
 from .._solver import (
     FAST_MARGIN,
     MAX_SD_CHANGE,
@@ -50,7 +51,6 @@ from .._solver import (
     RoundedMatrix,
     Solution,
     Status,
-    chi2_error_of_rows,
     is_symmetric,
     keeps_mean,
     keeps_variance,
@@ -68,7 +68,7 @@ class OrderedJoint(NamedTuple):
     observed: Array  # (k, 1)
 
 
-def schur_complement(joint: OrderedJoint) -> Solution:
+def schur_complement(joint: OrderedJoint, implementation: str | None) -> Solution:
     """The conditional distribution where rounding is clearly harmless. Elsewhere the status is not OK."""
     joint, dtype = operands(joint), joint.cov.dtype
     size, real = joint.cov.shape[-1] - joint.values.shape[-2], real_type(dtype)
@@ -79,12 +79,13 @@ def schur_complement(joint: OrderedJoint) -> Solution:
         Output.over("status", batch, (1, 1), jnp.int32),
         *(Output.over(name, batch, (1, 1), real) for name in ("log_evidence", "chi2", "dof")),
     )
-    return Solution(**in_float64(_Conditional(dtype), joint, outputs))
+    return Solution(**in_float64(_Conditional(dtype, implementation), joint, outputs))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Conditional:
     given: np.dtype  # the caller's type
+    implementation: str | None
 
     def __call__(self, joint: OrderedJoint, _: Outputs) -> Results:
         (k, n), observed = (joint.values.shape[-2], joint.cov.shape[-1]), joint.observed
@@ -98,39 +99,61 @@ class _Conditional:
         B = adjoint(solve_lower(G, whole[..., :k, k:]))
         F, slack, dropped = _semidefinite_factor(whole[..., k:, k:] - gram(B))
 
-        innovation = jnp.where(observed, joint.values - joint.mean[..., :k, :], 0)
-        white = solve_lower(G, finite(innovation))
-        chi2, dof = total(abs2(white)), total(observed)
-        model_holds, data_hold = self._survives_rounding(*lax.stop_gradient((joint, G, B, F, dropped, spread, white)))
-        is_finite = every(jnp.isfinite(innovation)) & every(jnp.isfinite(joint.mean[..., k:, :]))
+        bound = _Bound.of(self.given, *lax.stop_gradient((joint, G, B, F, dropped, spread)))
+
+        given_mean, own_mean = jnp.split(joint.mean, [k], -2)
+        expected = Expectation(given_mean, G, jnp.where(is_valid, bound.given_spread, 1), observed)
+        chi2, data_hold, mean = measure_misfit(
+            expected, joint.values.astype(self.given), bound.is_harmless, self.implementation, Regression(own_mean, B)
+        )
+        holds, dof = is_valid & bound.holds_for_model, total(observed)
         return {
-            "mean": joint.mean[..., k:, :] + matmul(B, white),
-            "factor": jnp.where(is_valid & model_holds, F, 0),
+            "mean": mean,
+            "factor": jnp.where(holds, F, 0),
             "slack": slack,
-            "log_evidence": log_density(chi2, total(jnp.log(diagonal(G))), dof, density_power(cov.dtype)),
+            "log_evidence": log_density(
+                chi2, total(jnp.log(diagonal(G))).astype(chi2.dtype), dof, density_power(cov.dtype)
+            ),
             "chi2": chi2,
             "dof": dof,
-            "status": jnp.where(is_valid & model_holds & data_hold & is_finite, 0, Status.IMPRECISE_COVARIANCE),
+            "status": jnp.where(holds & data_hold & every(jnp.isfinite(own_mean)), 0, Status.IMPRECISE_COVARIANCE),
         }
 
-    def _survives_rounding(
-        self, joint: OrderedJoint, G: Array, B: Array, F: Array, dropped: Array, spread: Array, white: Array
-    ) -> tuple[Array, Array]:
-        """For the model and for each set of data. The joint is one dense covariance, with the gain [-K, I]."""
-        u = roundoff(self.given) * (FAST_MARGIN if self.given == G.dtype else 1)
-        given_spread, own_spread = jnp.split(spread, [G.shape[-1]], -2)
-        K, sd = jnp.abs(solve_adjoint(G, adjoint(B))).mT, norms(F)
+
+class _Bound(NamedTuple):
+    """On what rounding does. The joint is one dense covariance, with the gain [-K, I]."""
+
+    given: np.dtype
+    u: float
+    given_spread: Array
+    holds_for_model: Array
+    # The largest shift of a mean in its standard deviations: for each unit of pull, and from rounding the prior mean.
+    shift_per_pull: Array
+    shift_by_mean: Array
+
+    @classmethod
+    def of(
+        cls, given: np.dtype, joint: OrderedJoint, G: Array, B: Array, F: Array, dropped: Array, spread: Array
+    ) -> "_Bound":
+        u, k, sd = roundoff(given) * (FAST_MARGIN if given == G.dtype else 1), G.shape[-1], norms(F)
+        given_spread, own_spread = jnp.split(spread, [k], -2)
+        K = jnp.abs(solve_adjoint(G, adjoint(B))).mT
         rounded = RoundedMatrix(u, given_spread, own_spread + matmul(K, given_spread))
         is_semidefinite = dropped <= RANK_ROUNDINGS * spread.shape[-2] ** 0.5 * rounded.variance_change
-        model_holds = every(is_semidefinite & keeps_variance(rounded.variance_change + dropped, sd))
-        model_holds &= rounded.log_det_error(1 / diagonal(G) ** 2) <= MAX_SD_CHANGE
+        holds = every(is_semidefinite & keeps_variance(rounded.variance_change + dropped, sd))
+        holds &= rounded.log_det_error(1 / diagonal(G) ** 2) <= MAX_SD_CHANGE
+        by_mean = 2 * matmul(K, jnp.where(joint.observed, jnp.abs(joint.mean[..., :k, :]), 0))
+        return cls(
+            given, u, given_spread, holds, *((u * a / sd).max(-2, keepdims=True) for a in (rounded.reach, by_mean))
+        )
 
-        multiplier, chi2 = solve_adjoint(G, white), total(abs2(white))
-        terms = jnp.where(joint.observed, jnp.abs(joint.values) + jnp.abs(joint.mean[..., : G.shape[-1], :]), 0)
-        chi2_error = rounded.chi2_error(multiplier) + chi2_error_of_rows(u, multiplier, terms)
-        data_hold = every(keeps_mean(rounded.shift(multiplier) + u * matmul(K, terms), sd))
-        data_hold &= chi2_error <= jnp.maximum(MAX_SD_CHANGE * chi2, 1)
-        return model_holds, data_hold & (chi2 < jnp.finfo(self.given).max)
+    def is_harmless(self, found: Misfit) -> Array:
+        """The rounding of the innovation, and of a product with it, reaches no further than the joint's does."""
+        per_pull, by_mean = narrow_like((self.shift_per_pull, self.shift_by_mean), found.chi2)
+        shift = per_pull * (found.pull + found.innovation) + by_mean
+        chi2_error = self.u * (found.pull**2 + 2 * found.pull_on_values)
+        has_digits = chi2_error <= jnp.maximum(MAX_SD_CHANGE * found.chi2, 1)
+        return keeps_mean(shift, jnp.ones(())) & has_digits & (found.chi2 < jnp.finfo(self.given).max)
 
 
 def _semidefinite_factor(S: Array) -> tuple[Array, Array, Array]:

@@ -40,6 +40,7 @@ from .._base import (
     over_batch,
     roundoff,
     total,
+    vanishing,
     with_rank,
 )
 from .._covariance import Covariance, Dense, Diagonal
@@ -52,8 +53,10 @@ from .._solver import (
     Form,
     GainBound,
     Job,
+    Linear,
     Problem,
     Status,
+    apply,
     fall_back,
     first_fault,
     is_reducible,
@@ -61,7 +64,6 @@ from .._solver import (
     observed,
     observed_noise,
 )
-from .apply import Linear, change_of_estimate, estimate
 from .stored import from_version_0
 
 _CAUSES = {
@@ -354,14 +356,20 @@ def _estimator(prior: Gaussian, data: Observations, options: _Options) -> tuple[
 @jit
 def _estimate(est: Estimator, y: Array) -> tuple[Array, Info, Array]:
     y = y[..., None].astype(float_type(y, est._H))
-    prior_mean, H, expected, gain = (a.astype(y.dtype) for a in (est._mean, est._H, est._expected, est._gain))
-    linear, ok = Linear(prior_mean, H, expected, gain, narrow_like(est._bound, y)), est._status == 0
-    nan_if_failed = linear._replace(mean=prior_mean + nan_unless(ok, y))
-    mean, is_clear = estimate(nan_if_failed, y, roundoff(est._H.dtype), est._options.implementation)
-    usual, doubtful = {"mean": mean, "status": over_batch(est._status, [mean])}, ok & ~is_clear
+    expected, prior_mean, gain = (a.astype(y.dtype) for a in (est._expected, est._mean, est._gain))
+    bound, ok, implementation = narrow_like(est._bound, y), est._status == 0, est._options.implementation
+    linear = Linear(expected, bound.weights, None, prior_mean + nan_unless(ok, y), gain, bound.lengths)
+    mean, signal, _, offset, *_ = apply(*lax.stop_gradient((linear, y)), implementation)
+    doubtful = ok & ~bound.holds(roundoff(est._H.dtype), signal, offset)
+    usual = {"mean": mean, "status": over_batch(est._status, [mean])}
     found = lax.cond(anywhere(doubtful), lambda: _settled(*lax.stop_gradient((est, y)), usual, doubtful), lambda: usual)
-    mean = as_result_of((est._mean, est._gain, est._H, y), found["mean"] + change_of_estimate(linear, y))
+    change = vanishing(_by_formula, prior_mean, gain, y, expected, est._observed)
+    mean = as_result_of((est._mean, est._gain, est._H, y), found["mean"] + change)
     return mean[..., 0], _info(found["status"][..., 0, 0], y.dtype), (found["status"] == 0).all()
+
+
+def _by_formula(mean: Array, gain: Array, y: Array, expected: Array, rows: Array) -> Array:
+    return mean + matmul(gain, finite(jnp.where(rows, y - expected, 0)))
 
 
 def _settled(est: Estimator, y: Array, usual: Results, doubtful: Array) -> Results:

@@ -7,13 +7,17 @@ from .flat import FlatPart, with_slopes
 from .gaussian import Gaussian, factored
 from .mapped import for_solver
 from .maps import lazy_affine
+from .misfit import Expectation, Misfit, Regression, measure_misfit
 from .precision import Precision, is_penalty
 from .spectrum import rounding_of
 
 __all__ = [
+    "Expectation",
     "FlatPart",
     "Gaussian",
+    "Misfit",
     "Precision",
+    "Regression",
     "affine_arguments",
     "as_cholesky",
     "as_points",
@@ -28,6 +32,7 @@ __all__ = [
     "lazy_affine",
     "map_finite",
     "marginal_indices",
+    "measure_misfit",
     "pickers",
     "root",
     "rounding_of",

@@ -27,14 +27,13 @@ from .._base import (
     real_type,
     roundoff,
     safe_sqrt,
-    solve_adjoint,
-    solve_lower,
     total,
     with_promotion,
 )
 from .._covariance import Covariance, carries_derivative
 from .._solver import MAX_INFLATION, Form, Problem, Status, fall_back, in_slices, solve
 from .affine import as_cholesky, finite_part, root
+from .misfit import Expectation, Misfit, measure_misfit
 
 
 def draw(key: Array, mean: Array, cov: Covariance, implementation: str | None = None) -> Array:
@@ -97,7 +96,7 @@ def log_prob(x: Array, mean: Array, cov: Covariance, implementation: str | None 
         return _independent_log_density(x - mean, prior)
 
     triangular = cov if cov._form == Form.TRIANGULAR else as_cholesky(cov, n, dtype, implementation)
-    value, is_clear = _by_substitution(x, mean, drawing_factor(finite_part(triangular, n), n, dtype))
+    value, is_clear = _by_factor(x, mean, drawing_factor(finite_part(triangular, n), n, dtype), implementation)
     is_clear &= every(~cov._flat(n))
     exact = jnp.zeros((1, 1), real_type(dtype))
     p = Problem(mean, prior, slack, jnp.eye(n, dtype=dtype), x, exact, None, cov._form, Form.DIAGONAL)
@@ -109,21 +108,22 @@ def _as_evidence(p: Problem, implementation: str | None) -> Results:
     return {"log_prob": evidence(p, implementation)}
 
 
-def _by_substitution(x: Array, mean: Array, F: Array) -> tuple[Array, Array]:
+def _by_factor(x: Array, mean: Array, F: Array, implementation: str | None) -> tuple[Array, Array]:
     """The log density for a Cholesky factor F, and whether it keeps all but two digits.
 
     With β = P⁻¹(x - μ), a change δF moves χ² by 2 Re βᴴ δF z, a change δP by βᴴ δP β, and a change δx by 2 Re βᴴδx.
     """
     n, u, spread = F.shape[-1], roundoff(F.dtype), norms(lax.stop_gradient(F))
     is_regular = every(jnp.abs(diagonal(F)) * MAX_INFLATION > spread)  # which fails if F is not finite
-    F = jnp.where(is_regular, F, eye_like(F))
-    z = solve_lower(F, finite(x - mean))
-    chi2, beta = total(abs2(z)), jnp.abs(solve_adjoint(*lax.stop_gradient((F, z))))
-    pull = total(spread * beta)
-    is_clear = is_regular & every(jnp.isfinite(x - mean)) & (pull**2 < MAX_INFLATION**2 * n * (chi2 + 1))
-    is_clear &= u * (pull**2 + total(beta * jnp.abs(x))) * MAX_INFLATION < chi2 + 1
+    F, spread = jnp.where(is_regular, F, eye_like(F)), jnp.where(is_regular, spread, 1)
+
+    def keeps_digits(found: Misfit) -> Array:
+        holds = jnp.isfinite(found.innovation) & (found.pull**2 < MAX_INFLATION**2 * n * (found.chi2 + 1))
+        return holds & (u * (found.pull**2 + found.pull_on_values / 2) * MAX_INFLATION < found.chi2 + 1)
+
+    chi2, is_clear, _ = measure_misfit(Expectation(mean, F, spread), x, keeps_digits, implementation)
     log_sd = total(jnp.log(jnp.abs(jnp.diagonal(F, 0, -2, -1)[..., None])))
-    return log_density(chi2, log_sd, jnp.asarray(n), density_power(F.dtype)), is_clear
+    return log_density(chi2, log_sd, jnp.asarray(n), density_power(F.dtype)), is_regular & is_clear
 
 
 def evidence(p: Problem, implementation: str | None = None) -> Array:

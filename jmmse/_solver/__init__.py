@@ -1,7 +1,7 @@
 """The batched solve that every operation runs on."""
 
-from .bound import GainBound, clearly_survives_precision_error, is_precise_enough, largest_shift, offset_of, row_terms
-from .factor import SharedModel, as_innovations, triangularize
+from .bound import GainBound, clearly_survives_precision_error, is_precise_enough, largest_shift, row_terms
+from .factor import as_innovations, triangularize
 from .fallback import fall_back, in_slices, where_needed
 from .inputs import (
     Noise,
@@ -15,10 +15,9 @@ from .inputs import (
     with_white_noise,
 )
 from .job import Job, may_have_shifts
-from .native import KernelRoutines
 from .noise_factor import solve
-from .plan import LARGE, gains_by_view, is_reducible
-from .primitives import PREFER_KERNEL, per_problem, solve_pending, without_observations
+from .plan import LARGE, gains_by_view, has_many_data, is_reducible
+from .primitives import PREFER_KERNEL, Linear, apply, per_problem, solve_pending, without_observations
 from .problem import OF_MODEL, Form, Pending, Problem, Solution, Status, describe_output, first_fault
 from .rounding import (
     RoundedMatrix,
@@ -57,14 +56,14 @@ __all__ = [
     "Form",
     "GainBound",
     "Job",
-    "KernelRoutines",
+    "Linear",
     "Noise",
     "Pending",
     "Problem",
     "RoundedMatrix",
-    "SharedModel",
     "Solution",
     "Status",
+    "apply",
     "as_innovations",
     "chi2_error_of_rows",
     "clearly_survives_precision_error",
@@ -73,6 +72,7 @@ __all__ = [
     "first_fault",
     "flat_slopes",
     "gains_by_view",
+    "has_many_data",
     "in_slices",
     "is_precise_enough",
     "is_reducible",
@@ -85,7 +85,6 @@ __all__ = [
     "may_have_shifts",
     "observed",
     "observed_noise",
-    "offset_of",
     "per_problem",
     "prior_spread",
     "row_terms",

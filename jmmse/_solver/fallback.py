@@ -1,7 +1,7 @@
 """An operation's second route, which a few problems need, and which plans memory for only a few.
 
 XLA sets memory aside for every branch, whether it runs or not. So a fallback takes the models in slices, and skips each
-slice that has no flagged problem. The data of one model stay together, so that it is still factored once.
+slice that has no flagged problem. The data of one model stay together if results of that model are wanted.
 """
 
 import dataclasses
@@ -86,13 +86,14 @@ def fall_back(usual: Results, flags: Array, route: Route, p: Problem, *more: Any
 def where_needed(like: Results, flags: Array, route: Route, p: Batch, *more: Any, **options: Any) -> Results:
     """The results of `route`, with the types of those in `like`. They hold only for flagged problems and their models.
 
-    With them comes `model_is_flagged`. A result that is `OF_MODEL` may depend only on what varies as the models do.
+    A result that is `OF_MODEL` may depend only on what varies as the models do. With it comes `model_is_flagged`.
     """
     args = operands(_Flagged(p, flags, more))
     models, batch = batch_of(args.p.model), batch_of(jax.tree.leaves(args))
     outputs = [Output.over(k, models if k in _OF_MODEL else batch, a.shape[-2:], a.dtype) for k, a in like.items()]
-    outputs.append(Output.over("model_is_flagged", models, (1, 1), bool))
-    found = _in_slices(_Run(route, tuple(options.items())), args, tuple(outputs))
+    is_of_models = not _OF_MODEL.isdisjoint(like)
+    outputs += [Output.over("model_is_flagged", models, (1, 1), bool)] * is_of_models
+    found = _in_slices(_Run(route, tuple(options.items())), args, tuple(outputs), is_of_models)
     return {name: lax.stop_gradient(a) if name == "dof" else a for name, a in found.items()}
 
 
@@ -117,7 +118,9 @@ class _Run:
         return self.route(args.p, *args.more, **dict(self.options)) | {"model_is_flagged": model_is_flagged}
 
 
-def _lower(function: Callable[..., Results], args: Any, outputs: Outputs, target: Target, _: None) -> Results:
+def _lower(
+    function: Callable[..., Results], args: Any, outputs: Outputs, target: Target, is_of_models: bool
+) -> Results:
     p, batch = _innermost(args).p, batch_of(jax.tree.leaves(args))
     run = partial(run_conformed, function, outputs)
 
@@ -130,7 +133,12 @@ def _lower(function: Callable[..., Results], args: Any, outputs: Outputs, target
 
     models = batch_of(p.model)
     data_each = math.prod(size for size, count in zip(batch, models, strict=True) if count == 1)
-    return in_turns(of_slice, args, BYTES_PER_ENTRY * p.entries(data_each), target, among=models)
+    bytes_each = BYTES_PER_ENTRY * p.entries(data_each)
+    if is_of_models or data_each <= max(models, default=1):
+        return in_turns(of_slice, args, bytes_each, target, among=models)
+    # Each slice factors its models again, which as many entries of data repay.
+    least_width = max(2, p.entries(0) // max(p.entries(1) - p.entries(0), 1))
+    return in_turns(of_slice, args, bytes_each // data_each, target, least_width=least_width)
 
 
 def _innermost(args: Any) -> _Flagged:

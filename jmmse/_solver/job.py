@@ -89,12 +89,12 @@ class Job(NamedTuple):
             has_dense_noise=p.noise_form == Form.DENSE,
             is_single=p.H.real.dtype.itemsize == 4,
             view_rows=None if p.view is None else p.view.shape[-2],
-            problems=_count(p.batch),
-            models=_count(p.model_batch),
-            priors=_count(batch_of(a for a in (p.prior, p.slack, p.map, p.added) if a is not None)),
-            noises=_count(batch_of(a for a in (p.noise, p.mask) if a is not None)),
-            scaled_designs=_count(design_batch(p, Sharing.SCALED)),
-            weighted_designs=_count(design_batch(p, Sharing.WEIGHTED)),
+            problems=count_of(p.batch),
+            models=count_of(p.model_batch),
+            priors=count_of(batch_of(a for a in (p.prior, p.slack, p.map, p.added) if a is not None)),
+            noises=count_of(batch_of(a for a in (p.noise, p.mask) if a is not None)),
+            scaled_designs=count_of(design_batch(p, Sharing.SCALED)),
+            weighted_designs=count_of(design_batch(p, Sharing.WEIGHTED)),
         )
 
     @property
@@ -124,5 +124,5 @@ def _concrete(size: Any) -> int:
     return SYMBOLIC_SIZE if jax.export.is_symbolic_dim(size) else size
 
 
-def _count(batch: tuple[int, ...]) -> int:
+def count_of(batch: tuple[int, ...]) -> int:
     return math.prod(map(_concrete, batch))

@@ -7,8 +7,10 @@ takes the problems that those before it leave pending, and the last one settles 
 import enum
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from . import costs
-from .job import Job, Sharing
+from .job import Job, Sharing, count_of
 from .problem import EXTRAS, OF_MODEL, Form
 
 # From this many coordinates, LAPACK does the steps of the exchange in plain JAX faster than loops do.
@@ -17,6 +19,8 @@ LARGE = 384
 LAPACK_MATRICES = 8
 # The kernel is the faster on a batch of matrix products with up to this many multiply-adds each.
 SMALL_PRODUCT = 2**16
+# From this many data for each model, they fill enough of those lanes. From the second they repay inverting its factor.
+DATA_FOR_LANES, DATA_FOR_INVERSE = 8, 256
 # The gain form loses digits where the data determine a coordinate, and cannot take a flat one. So it is tried only
 # with this many coordinates for each row.
 WIDE = 1.25
@@ -159,6 +163,12 @@ def takes_shifts(step: Step, job: Job) -> bool:
 def shift_counts(m: int) -> tuple[int, ...]:
     """For how many flat coordinates code is compiled. m rows can determine m, which costs a dozen m x m products."""
     return (FEW_SHIFTS, m) if m >= MANY_ROWS else (m,)
+
+
+def has_many_data(models: tuple[int, ...], y: tuple[int, ...]) -> bool:
+    """Whether data of the shape `y` should meet the inverse of their model's m x m factor, in place of the factor."""
+    problems = count_of(jnp.broadcast_shapes(models, y[:-2]))
+    return problems >= count_of(models) * max(DATA_FOR_INVERSE, count_of(y[-2:])) > 0
 
 
 def suits_a_warp(job: Job) -> bool:

@@ -63,12 +63,14 @@ class Products {
     Shared basis{group.model_array(kBasis), k}, gain{group.model_array(kGain), m};
     bool has_mean = shape.has(kBasis) || shape.has(kGain);
     bool is_lower = shape.has(kBasis) && basis.is_lower_triangular(n);
+    Shared projection{group.model_array(kProjection), m};
+    bool whitens = k == m && projection.is_lower_triangular(k);
     do {
       if (step == 0 || !shape.has(kPredicted)) predict(group);
       group.load(kY, b);
       if (shape.has(kMask)) group.load_as<unsigned char>(kMask, mask);
       store_number(group, kSignal, subtract_prediction(group));
-      times(Shared{group.model_array(kProjection), m}, b, t);
+      times(projection, b, t, whitens);
       store_number(group, kExplained, long_sum(k, [&](int j) INLINED { return abs2(t.data[j]); }));
       group.store(has_mean ? kProjected : kProduct, t);
       if (!has_mean) {

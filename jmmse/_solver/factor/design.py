@@ -179,15 +179,13 @@ class Design(NamedTuple):
         w, v, routines, (Q, V) = self.data_weight, self.prior_weight, request.routines, self.reference.projection()
         if self.shifts:  # they fill the null directions
             Q, V = Q + self.shifts.Q, V + self.shifts.noise_root()
-        shared, (noise, V) = SharedModel.of(model, Q, p), narrow_like((model.noise, V), p.H)
+        shared, V = SharedModel.of(model, Q, p), narrow_like(V, p.H)
 
         def misfit(theta: Array) -> Array:
-            if noise.factor is None:
-                return w * routines.misfit(shared, theta, p.y, self.rows)
-            return w * total(abs2(noise.whiten(noise.masked(p.y - matmul(shared.H, theta)))))
+            return w * routines.misfit(shared, theta, p.y, self.rows)
 
         products = routines.products(shared, p.mean, p.y, self.rows)
-        t, signal = products.result, w * products.signal if noise.factor is None else misfit(p.mean)
+        t, signal = products.result, w * products.signal if shared.whitener is None else misfit(p.mean)
         z = self.inverse.times(t, w)
         t = jnp.where(self.shifts.slots.is_used, 0, t) if self.shifts else t
         explained = self.inverse.squared_length(t, w)

@@ -42,6 +42,7 @@ class Fitted(NamedTuple):
     multiplier: Any = None  # (m, 1), if it is wanted
     error: Any = 0.0  # by how many roundings of a standard deviation a solve without refinement may miss the mean
     z: Any = None  # in the information form
+    exact_chi2: Any = None  # the function that gives it, if `chi2` is a bound that may be loose
 
 
 class Factored(Protocol):

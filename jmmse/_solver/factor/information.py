@@ -16,6 +16,7 @@ from ..._base import (
     every,
     eye_like,
     gram,
+    largest_square,
     matmul,
     narrow_like,
     roundoff,
@@ -101,26 +102,35 @@ class Information(NamedTuple):
 
     def _fit_by_products(self, p: Problem, model: Whitened, request: Request) -> Fitted:
         """t = Qᴴb, and the mean μ + V t. Neither product magnifies an error, so no refinement is needed."""
-        (Q, V), routines, is_white = self.projection(), request.routines, model.noise.factor is None
+        (Q, V), routines = self.projection(), request.routines
         shared = SharedModel.of(model, Q, p, V)
-        extras = ["projected"] * (p.differentiated or not is_white)
-        extras += ["residual"] * (request.wants("multiplier") or not is_white)
+        is_dense, wants_multiplier = shared.whitener is not None, request.wants("multiplier")
+        extras = ["projected"] * (p.differentiated or is_dense) + ["residual"] * wants_multiplier
         mean, signal, explained, offset, t, residual = routines.products(shared, p.mean, p.y, extras=extras)
         T, penalty = narrow_like((self.T, self.penalty), p.H)
         z: Any = routines.on_data(T, t) if "projected" in extras else None
-        noise = narrow_like(model.noise, p.H)
-        if not is_white:
-            residual = noise.whiten(residual)
-            chi2 = jnp.where(jnp.isfinite(signal), total(abs2(residual)) + total(penalty * abs2(z)), jnp.nan)
-            return Fitted(mean, chi2, offset, noise.unwhiten(residual), z=z)
+
+        def of_prior() -> Array:
+            to_z = shared._replace(projection=matmul(penalty * T, shared.projection))
+            return routines.squared_lengths(to_z, p.mean, p.y)[1] if z is None else total(penalty * abs2(z))
 
         def from_residuals() -> Array:
-            to_z = shared._replace(projection=matmul(penalty * T, shared.projection))
-            of_prior = routines.squared_lengths(to_z, p.mean, p.y)[1] if z is None else total(penalty * abs2(z))
-            return routines.misfit(shared, mean, p.y) + of_prior
+            return routines.misfit(shared, mean, p.y) + of_prior()
 
-        chi2 = least_squares_chi2(signal, explained, from_residuals, p, request)
-        return Fitted(mean, chi2, offset, noise.unwhiten(residual) if request.wants("multiplier") else None, z=z)
+        fit = Fitted(mean, signal, offset, shared.weights * residual if wants_multiplier else None, z=z)
+        if not is_dense:
+            return fit._replace(chi2=least_squares_chi2(signal, explained, from_residuals, p, request))
+        if wants_multiplier:
+            white = routines.on_data(shared.whitener, residual)
+            chi2 = jnp.where(jnp.isfinite(signal), total(abs2(white)) + of_prior(), jnp.nan)
+            return fit._replace(
+                chi2=chi2, multiplier=routines.on_data(shared.weights * adjoint(shared.whitener), white)
+            )
+        if request.wants("chi2", "log_evidence"):
+            return fit._replace(chi2=from_residuals())
+        # To whiten takes m² for each problem, and a bound will most often do.
+        standardised = routines.misfit(shared._replace(whitener=None), mean, p.y)
+        return fit._replace(chi2=largest_square(shared.whitener) * standardised + of_prior(), exact_chi2=from_residuals)
 
     def projection(self) -> tuple[Array, Array]:
         """Q and V, with θ - μ = V Qᴴb. The columns of Q are orthonormal, or part of such."""

@@ -24,6 +24,7 @@ class SharedModel(NamedTuple):
     basis: Any = None  # (n, k), if the mean μ + basis t is wanted in place of t
     gain: Any = None  # (n, m), likewise for μ + gain b
     lengths: Any = None  # (n, 1), with either
+    whitener: Any = None  # (m, m), for dense noise, whose b the weights only standardise
 
     @classmethod
     def of(cls, model: Whitened, Q: Array, p: Problem, basis: Any = None, gain: Any = None) -> "SharedModel":
@@ -31,12 +32,13 @@ class SharedModel(NamedTuple):
         noise = model.noise
 
         def from_rows(Q: Array) -> Array:
-            return adjoint(noise.masked(Q) if noise.factor is None else noise.unwhiten(noise.masked(Q)))
+            return adjoint(noise.masked(Q) if noise.factor is None else noise.sd * noise.unwhiten(noise.masked(Q)))
 
-        weights = noise.masked(1 / noise.sd if noise.factor is None else jnp.ones_like(noise.sd))
         gain = None if gain is None else from_rows(adjoint(gain))
         lengths = None if basis is None and gain is None else model.column_lengths
-        H, weights, *rest = narrow_like((model.H, weights, from_rows(Q), basis, gain, lengths), p.H)
+        whitener = None if noise.factor is None else noise.whiten(eye_like(noise.factor)) * noise.sd.mT
+        arrays = model.H, noise.masked(1 / noise.sd), from_rows(Q), basis, gain, lengths, whitener
+        H, weights, *rest = narrow_like(arrays, p.H)
         return cls(H, weights, p.mask is not None, *rest)
 
     @property
@@ -106,8 +108,13 @@ class Routines:
         return products.signal, products.explained
 
     def misfit(self, model: SharedModel, theta: Array, y: Array, rows: Any = None) -> Array:
-        """The squared length of the weighted residual at θ."""
+        """The squared length of the whitened residual at θ."""
+        if model.whitener is not None:
+            return self._misfit_of_dense(model, theta, y)
         return self.squared_lengths(model._replace(projection=model.projection[..., :0, :]), theta, y, rows)[0]
+
+    def _misfit_of_dense(self, model: SharedModel, theta: Array, y: Array) -> Array:
+        return total(abs2(matmul(model.whitener, self.residuals(model.weights, y, model.H, theta))))
 
     def residuals(self, weights: Array, y: Array, X: Array, t: Array) -> Array:
         """weights (y - X t), where many t share each X and its weights."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ..._base import Results, adjoint, density_power, log_density, real_type, total
 from ..bound import verdict
@@ -57,8 +57,15 @@ def run_stages(p: Problem, step: Step, request: Request) -> Stages:
         factored = Design.of(p, variations, model, reference, request)
     fitted = factored.fit(p, model, request)
 
-    fixed_model, fixed, (_, chi2, offset, _, error, _) = jax.tree.map(constant, (model, factored, fitted))
-    status = verdict(p, fixed_model, fixed.exposure(shared, fixed_model), offset, chi2, error)
+    fixed_model, fixed, fixed_fit = jax.tree.map(constant, (model, factored, fitted))
+    exposure = fixed.exposure(shared, fixed_model)
+
+    def judged(chi2: Array) -> Array:
+        return verdict(p, fixed_model, exposure, fixed_fit.offset, lax.stop_gradient(chi2), fixed_fit.error)
+
+    status = by_bound = judged(fitted.chi2)
+    if fitted.exact_chi2 is not None:
+        status = lax.cond((by_bound == Pending.DATA).any(), lambda: judged(fitted.exact_chi2()), lambda: by_bound)
     return Stages(model, factored, fitted, jnp.where(factored.is_accurate, status, jnp.int32(Pending.MODEL)))
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import Results, Target, batch_of, matmul, narrow_like, operands
+from ..._base import Results, Target, batch_of, matmul, narrow_like, operands, real_type
 from ..._native import Layout, call
 from ..factor import Residuals
 
@@ -25,6 +25,16 @@ def run_routine(
     is_single = jnp.finfo(like.dtype).bits == 32
     layout = Layout(is_single, is_single, jnp.iscomplexobj(like), n, **sizes)
     return call(layout, args, shapes, target.over(jnp.broadcast_shapes(*(shape[:-2] for shape, _ in shapes.values()))))
+
+
+def run_products(target: Target, args: Results, columns: dict[str, int]) -> Results:
+    """`Products` in routines.h, for arrays by their slots. It gives its numbers, and the `columns` of these lengths."""
+    args = operands(args)
+    y, batch, (k, m) = args["y"], batch_of(args.values()), args["projection"].shape[-2:]
+    numbers = ["signal", "explained"] + ["offset"] * ("lengths" in args)
+    shapes = {name: ((*batch, size, 1), y.dtype) for name, size in columns.items()}
+    shapes |= {name: ((*batch, 1, 1), real_type(y.dtype)) for name in numbers}
+    return run_routine(target, args, shapes, y, n=args["prior_mean"].shape[-2], m=m, prior_cols=k, shared=True)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

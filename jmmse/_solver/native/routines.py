@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from ..._base import Results, Target, batch_of, matmul, narrow_like, operands, real_type, with_rank
+from ..._base import Results, Target, batch_of, matmul, narrow_like, with_rank
 from ..factor import Products, Residuals, Routines, SharedModel
 from ..plan import LAPACK_MATRICES, SMALL_PRODUCT
 from . import products
@@ -38,25 +38,24 @@ class KernelRoutines(Routines):
         results = self._apply(model.without_mean(), mean, y, rows, {})
         return results["signal"], results["explained"]
 
+    def _misfit_of_dense(self, model: SharedModel, theta: Array, y: Array) -> Array:
+        if self.differentiated:
+            return super()._misfit_of_dense(model, theta, y)
+        return self.squared_lengths(model._replace(projection=model.whitener), theta, y)[1]
+
     def _takes(self, rows: Any) -> bool:
         return not self.differentiated and (rows is None or rows.dtype == bool)
 
     def _apply(self, model: SharedModel, mean: Array, y: Array, rows: Any, columns: dict[str, int]) -> Results:
         """The `Products` that are numbers, and the `columns` of these lengths."""
-        (m, n), k = model.H.shape[-2:], model.projection.shape[-2]
         matrices = "weights", "projection", "basis", "gain", "lengths"
         of_model = {name: a for name in matrices if (a := getattr(model, name)) is not None}
         models = batch_of([model.H, *of_model.values()])
         mean_is_shared = jnp.broadcast_shapes(models, mean.shape[:-2]) == models
         of_model |= {"predicted": matmul(model.H, mean)} if mean_is_shared else {}
         of_model |= {"H": model.H} if "residual" in columns or not mean_is_shared else {}
-        args = operands(of_model | {"prior_mean": mean, "y": y} | ({} if rows is None else {"mask": rows}))
-
-        numbers = ["signal", "explained"] + ["offset"] * model.gives_mean
-        batch = batch_of(args.values())
-        shapes = {name: ((*batch, size, 1), y.dtype) for name, size in columns.items()}
-        shapes |= {name: ((*batch, 1, 1), real_type(y.dtype)) for name in numbers}
-        return run_routine(self.target, args, shapes, y, n=n, m=m, prior_cols=k, shared=True)
+        of_data = {"prior_mean": mean, "y": y} | ({} if rows is None else {"mask": rows})
+        return products.run_products(self.target, of_model | of_data, columns)
 
     def residuals(self, weights: Array, y: Array, X: Array, t: Array) -> Array:
         if self.differentiated:
