@@ -106,14 +106,13 @@ class _Conditional:
         chi2, data_hold, mean = measure_misfit(
             expected, joint.values.astype(self.given), bound.is_harmless, self.implementation, Regression(own_mean, B)
         )
+        chi2, mean = narrow_like((chi2, mean), G)  # a derivative needs the type of the arguments
         holds, dof = is_valid & bound.holds_for_model, total(observed)
         return {
             "mean": mean,
             "factor": jnp.where(holds, F, 0),
             "slack": slack,
-            "log_evidence": log_density(
-                chi2, total(jnp.log(diagonal(G))).astype(chi2.dtype), dof, density_power(cov.dtype)
-            ),
+            "log_evidence": log_density(chi2, total(jnp.log(diagonal(G))), dof, density_power(cov.dtype)),
             "chi2": chi2,
             "dof": dof,
             "status": jnp.where(holds & data_hold & every(jnp.isfinite(own_mean)), 0, Status.IMPRECISE_COVARIANCE),

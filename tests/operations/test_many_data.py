@@ -58,11 +58,11 @@ def test_derivatives_of_a_conditional_and_a_density_leave_out_an_invalid_value()
         log_prob = jax.scipy.stats.multivariate_normal.logpdf(y, mean[:3], C[:3, :3])
         return sum(jnp.sin(a[1:]).sum() for a in (*by_formula(mean, C, y, xp=jnp), log_prob))
 
-    def derivatives(loss):
-        args = jax.tree.map(jnp.asarray, (mean, C, y))
+    def derivatives(loss, real):
+        args = jax.tree.map(jnp.asarray, narrow((mean, C, y), real))
         return jax.jit(lambda *args: (jax.grad(loss, (0, 1, 2))(*args), jax.jvp(loss, args, args)))(*args)
 
-    chex.assert_trees_all_close(derivatives(ours), derivatives(textbook), atol=1e-8)
+    chex.assert_trees_all_close(derivatives(ours, np.float32), derivatives(textbook, float), atol=2e-3)
 
 
 @pytest.mark.parametrize("implementation", [None, pytest.param("xla", marks=pytest.mark.slow)])
