@@ -122,6 +122,70 @@ def denoising(patches: int, n: int, components: int) -> Job:
     return Job(with_jmmse, by_hand, (0.2 * rng.normal(size=(components, n)), P, 0.6 * rng.normal(size=(patches, n))))
 
 
+def autoregressive(m: int) -> Any:
+    return 0.6 ** abs(np.arange(m)[:, None] - np.arange(m))
+
+
+def correlated_noise(series: int, n: int, m: int) -> Job:
+    def with_jmmse(H: Array, R: Array, y: Array) -> Any:
+        return (posterior(Gaussian(jnp.zeros(n), 1.0), H, y, noise=R)[0].mean,)
+
+    def by_hand(H: Array, R: Array, y: Array) -> Any:
+        W, _ = whitener(H @ H.T + R)
+        return (y @ (W.T @ (W @ H)),)
+
+    return Job(with_jmmse, by_hand, (rng.normal(size=(m, n)), autoregressive(m), rng.normal(size=(series, m))))
+
+
+def sum_to_one(pixels: int, n: int, m: int) -> Job:
+    """The first row is exact."""
+    noise = np.minimum(np.arange(m), 1.0)
+
+    def with_jmmse(H: Array, y: Array) -> Any:
+        return (posterior(Gaussian(jnp.zeros(n), 1.0), H, y, noise=jmmse.Diagonal(noise))[0].mean,)
+
+    def by_hand(H: Array, y: Array) -> Any:
+        W, _ = whitener(H @ H.T + np.diag(noise))
+        return (y @ (W.T @ (W @ H)),)
+
+    H, y = rng.normal(size=(m, n)), rng.normal(size=(pixels, m))
+    H[0] = y[:, 0] = 1
+    return Job(with_jmmse, by_hand, (H, y))
+
+
+def imputation(fields: int, given: int, asked: int) -> Job:
+    def with_jmmse(P: Array, y: Array) -> Any:
+        joint = Gaussian(jnp.zeros(given + asked), P)
+        return (jmmse.condition(joint, range(given), y, implementation=harness.IMPLEMENTATION)[0].mean,)
+
+    def by_hand(P: Array, y: Array) -> Any:
+        W, _ = whitener(P[:given, :given])
+        return (y @ (W.T @ (W @ P[:given, given:])),)
+
+    return Job(with_jmmse, by_hand, (autoregressive(given + asked), rng.normal(size=(fields, given))))
+
+
+def scoring(points: int, n: int) -> Job:
+    def with_jmmse(P: Array, x: Array) -> Any:
+        return (Gaussian(jnp.zeros(n), P).log_prob(x, implementation=harness.IMPLEMENTATION),)
+
+    def by_hand(P: Array, x: Array) -> Any:
+        W, log_det = whitener(P)
+        return (-(((x @ W.T) ** 2).sum(-1) + log_det + n * LOG_TAU) / 2,)
+
+    return Job(with_jmmse, by_hand, (autoregressive(n), rng.normal(size=(points, n))))
+
+
+def applied_estimator(models: tuple[int, ...], data: int, n: int, m: int) -> Job:
+    """Both sides have the gain already."""
+    est = jmmse.estimator(Gaussian(np.zeros(n), 1.0), rng.normal(size=(*models, m, n)), noise=1.0)
+
+    def by_hand(_: Any, K: Array, y: Array) -> Any:
+        return (jnp.einsum("...ij,...j->...i", K, y) if models else y @ K.T,)
+
+    return Job(lambda est, _, y: (est(y),), by_hand, (est, est.gain, rng.normal(size=(data, m))))
+
+
 def last_layer(tasks: int, n: int, shots: int, outputs: int) -> Job:
     def with_jmmse(L: Array, features: Array, y: Array) -> Any:
         post, info = posterior(Gaussian(jnp.zeros(n), jmmse.Factor(L)), features[:, None], y, noise=0.5)
@@ -329,6 +393,12 @@ def one_model() -> None:
         "16 regressors, 250 scans, 40,000 voxels": lambda: regression(40_000, 16, 250),
         "Its gradient in H and both variances": lambda: regression(40_000, 16, 250).gradient(0, 1, 2),
         "The same, with a noise level for each voxel": lambda: noise_levels(40_000, 16, 250),
+        "The same, with correlated noise": lambda: correlated_noise(40_000, 16, 250),
+        "Five shares that sum to one, from 50 bands in 50,000 pixels": lambda: sum_to_one(50_000, 5, 50),
+        "10 missing bands from 30, in 100,000 pixels": lambda: imputation(100_000, 30, 10),
+        "The density of 100,000 points in 24 dimensions": lambda: scoring(100_000, 24),
+        "An estimator applied to 100,000 sets of 48 rows": lambda: applied_estimator((), 100_000, 12, 48),
+        "10,000 such estimators, each applied once": lambda: applied_estimator((10_000,), 10_000, 12, 48),
         "OFDM: 192 subcarriers from 48 pilots, 10,000 frames": lambda: subcarriers(10_000, 192, 12, 4),
         "4,000 patches of 49 pixels, a mixture of 16": lambda: denoising(4000, 49, 16),
     }

@@ -32,6 +32,33 @@ def test_a_mask_each_plans_no_matrix_for_each_problem(name):
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * size * n * n / 4
 
 
+@pytest.mark.slow
+def test_the_flat_branch_of_affine_plans_no_matrix_for_each_gaussian():
+    size, n = 50_000, 32
+
+    def predicted(cov, A):
+        return Gaussian(jnp.zeros(n, "f"), cov).affine(A).factor
+
+    compiled = jax.jit(predicted).lower(*(jax.ShapeDtypeStruct(s, "f") for s in ((size, n, n), (2, n)))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2.5 * 4 * size * n * n  # a factor and its slack
+
+
+def flat_coordinate(rng):
+    """It enters only the row that is dropped."""
+    F, mean, A = draw(rng, MODELS, 1, 3, 3), draw(rng, MODELS, SETS, 3), np.triu(draw(rng, 3, 3))
+    flat = np.zeros_like(F)
+    flat[HARD, :, 0, 0] = np.inf
+
+    def ours(F, mean):
+        mapped = Gaussian(mean, F @ F.mT + flat[(slice(None),) if F.ndim > 2 else (HARD, 0)]).affine(A).marginal([1, 2])
+        return mapped.mean, mapped.cov
+
+    def textbook(F, mean):
+        return mean @ A[1:].T, jnp.broadcast_to(A[1:] @ F @ F.mT @ A[1:].T, (MODELS, SETS, 2, 2))
+
+    return ours, textbook, F, mean
+
+
 def singular_joint(rng):
     """In one model the coordinates that are not given repeat each other."""
     F, y = draw(rng, MODELS, 1, 4, 4), draw(rng, MODELS, SETS, 2)
@@ -77,7 +104,7 @@ def thin_slices(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.usefixtures("thin_slices")
 @pytest.mark.parametrize("mapped", [False, True], ids=["broadcast", "vmap"])
-@pytest.mark.parametrize("case", [singular_joint, singular_noise])
+@pytest.mark.parametrize("case", [flat_coordinate, singular_joint, singular_noise])
 def test_values_and_gradients_in_slices(case, mapped):
     ours, textbook, *args = case(np.random.default_rng(0))
     if mapped:
@@ -104,6 +131,20 @@ def test_only_the_flagged_problems_of_a_density_change_route():
     after = np.asarray(log_prob(cov, x))
     assert_array_equal(np.delete(after, HARD), np.delete(before, HARD))
     assert_allclose(after[HARD], jax.scipy.stats.norm.logpdf(1, 0, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("thin_slices")
+def test_the_data_of_one_model_go_in_slices_too():
+    x = draw(np.random.default_rng(0), 23, 1) * [1, 0]
+
+    def loss(variance, x):
+        return (Gaussian(np.zeros(2), variance * np.diag([1.0, 0])).log_prob(x) * np.arange(23)).sum()
+
+    def textbook(variance, x):
+        return (jax.scipy.stats.norm.logpdf(x[:, 0], 0, variance**0.5) * np.arange(23)).sum()
+
+    chex.assert_trees_all_close(*(jax.jit(jax.value_and_grad(f))(4.0, x) for f in (loss, textbook)))
 
 
 def test_a_model_stays_shared_under_vmap():

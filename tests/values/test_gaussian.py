@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
 from reference import dagger, draw, random_cov
 from scipy import stats
 
@@ -239,3 +239,11 @@ def test_log_prob_keeps_its_digits_as_a_factor_nears_singularity(correlation):
     x = np.float32(F @ [30, 1.5])
     want = -(np.linalg.solve(np.float64(F), x) ** 2).sum() / 2 - np.log(2 * np.pi * np.float64(F).diagonal().prod())
     assert_allclose(jmmse.Gaussian(np.zeros(2, "f"), jmmse.Factor(F)).expand(()).log_prob(x), want, rtol=2e-5)
+
+
+def test_a_combination_that_the_data_pin_down_is_right_to_a_few_roundings_of_its_terms():
+    rng = np.random.default_rng(0)
+    h, r = np.float32(draw(rng, 500, 1, 3)), np.float32(np.logspace(-20, 0, 500))
+    post, _ = jmmse.posterior(Gaussian(np.zeros(3, "f"), np.float32(1)), h, np.zeros(1, "f"), noise=Isotropic(r))
+    sd = (1 / (np.float64(h) ** 2).sum(-1) + 1 / np.float64(r)[:, None]) ** -0.5
+    assert_array_less(abs(post.affine(h).std - sd), 8 * 2.0**-24 * (abs(h[:, 0]) * post.std).sum(-1, keepdims=True))

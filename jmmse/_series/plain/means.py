@@ -192,24 +192,36 @@ def rounding_fault(s: Series, track: Track, columns: Array, variances: Array) ->
     allowed, carried = MAX_PROBE * sd, jnp.maximum(carried, opposed)
     spare = jnp.where(allowed > carried, allowed - carried, 0)
     rows_hold = (sd == 0) | (by_rows <= allowed + spare + NEGLIGIBLE_ROUNDINGS * u * track.reach)
-    # What is carried may be off by a few roundings. Once its sd has died away below the rounding of the data, a
-    # coordinate need only keep a third of its digits: of the terms, or of the moves that exact rows give it.
-    # If all rows are exact, no noise holds a small sd up, so it counts as dying from further off.
-    # Beside a doubtful process noise, an sd that seems to have died may be the hidden one.
-    few, spread = FEW_ROUNDINGS * u, jnp.where(track.has_exact, track.exact_spread, 1)
-    has_died = (sd <= jnp.where(track.has_noisy, few, u ** (2 / 3)) * track.reach) & ~track.is_doubtful
-    # A coordinate that the noisy rows still move is not dying: they have measured it that well. That is judged by its
-    # own size, which the terms of a transition may far exceed, unless it is only their residue.
-    has_died &= (sd == 0) | (by_rows <= NEGLIGIBLE_ROUNDINGS * u * (size + u**0.5 * track.reach))
-    # Nearly dependent exact rows magnify the terms and the moves, so the digits must be the coordinate's own too.
-    own_scale = PROBE_MARGIN * jnp.maximum(size, track.reach / track.exact_cancellation**2)
-    kept = jnp.minimum(few * track.reach, u ** (1 / 3) * jnp.minimum(own_scale, track.reach * spread))
-    has_digits = carried <= u ** (1 / 3) * jnp.minimum(own_scale, track.reach * jnp.where(sd == 0, 1, spread))
-    carried_holds = (carried <= allowed + kept) | (has_died & has_digits)
+
+    spread = jnp.where(track.has_exact, track.exact_spread, 1)
+    few_roundings = jnp.minimum(FEW_ROUNDINGS * u * track.reach, _third_of_digits(u, track, size, spread))
+    has_digits = carried <= _third_of_digits(u, track, size, jnp.where(sd == 0, 1, spread))
+    carried_holds = (carried <= allowed + few_roundings) | (_has_died(u, track, sd, size, by_rows) & has_digits)
     return first_fault(
         (~every(rows_hold), _fault_of_rows(track)),
         (~every(carried_holds), jnp.where(track.hides_variance, Status.IMPRECISE_COVARIANCE, Status.ILL_CONDITIONED)),
     )
+
+
+def _has_died(u: float, track: Track, sd: Array, size: Array, by_rows: Array) -> Array:
+    """Whether a standard deviation has died away below the rounding of the data, and so is no measure of an error."""
+    # If all rows are exact, no noise holds a small sd up, so it counts as dying from further off.
+    is_small = sd <= jnp.where(track.has_noisy, FEW_ROUNDINGS * u, u ** (2 / 3)) * track.reach
+    # Noisy rows that still move a coordinate have measured it that well. That is judged by its own size, which the
+    # terms of a transition may far exceed, unless it is only their residue.
+    is_still = (sd == 0) | (by_rows <= NEGLIGIBLE_ROUNDINGS * u * (size + u**0.5 * track.reach))
+    # Beside a doubtful process noise, an sd that seems to have died may be the hidden one.
+    return is_small & is_still & ~track.is_doubtful
+
+
+def _third_of_digits(u: float, track: Track, size: Array, spread: Array) -> Array:
+    """The error that leaves a coordinate of this `size` a third of the digits of the moves that exact rows give it.
+
+    Those are the share `spread` of its reach. Nearly dependent exact rows magnify them, so the digits must be the
+    coordinate's own too.
+    """
+    own_scale = PROBE_MARGIN * jnp.maximum(size, track.reach / track.exact_cancellation**2)
+    return u ** (1 / 3) * jnp.minimum(own_scale, track.reach * spread)
 
 
 def _fault_of_rows(track: Track) -> Array:
