@@ -142,9 +142,8 @@ class _Bound(NamedTuple):
         holds = every(is_semidefinite & keeps_variance(rounded.variance_change + dropped, sd))
         holds &= rounded.log_det_error(1 / diagonal(G) ** 2) <= MAX_SD_CHANGE
         by_mean = 2 * matmul(K, jnp.where(joint.observed, jnp.abs(joint.mean[..., :k, :]), 0))
-        return cls(
-            given, u, given_spread, holds, *((u * a / sd).max(-2, keepdims=True) for a in (rounded.reach, by_mean))
-        )
+        per_pull, by_mean = ((u * shift / sd).max(-2, keepdims=True) for shift in (rounded.reach, by_mean))
+        return cls(given, u, given_spread, holds, per_pull, by_mean)
 
     def is_harmless(self, found: Misfit) -> Array:
         """The rounding of the innovation, and of a product with it, reaches no further than the joint's does."""

@@ -19,10 +19,7 @@ from .._arguments import (
 )
 from .._base import (
     Pytree,
-    Results,
     abs2,
-    anywhere,
-    as_result_of,
     cholesky,
     density_power,
     describe,
@@ -34,13 +31,8 @@ from .._base import (
     hermitian,
     jit,
     matmul,
-    nan_unless,
-    narrow_like,
     operands,
-    over_batch,
-    roundoff,
     total,
-    vanishing,
     with_rank,
 )
 from .._covariance import Covariance, Dense, Diagonal
@@ -53,17 +45,14 @@ from .._solver import (
     Form,
     GainBound,
     Job,
-    Linear,
-    Problem,
     Status,
-    apply,
-    fall_back,
     first_fault,
     is_reducible,
     is_slanted,
     observed,
     observed_noise,
 )
+from .apply import estimate
 from .stored import from_version_0
 
 _CAUSES = {
@@ -355,40 +344,8 @@ def _estimator(prior: Gaussian, data: Observations, options: _Options) -> tuple[
 
 @jit
 def _estimate(est: Estimator, y: Array) -> tuple[Array, Info, Array]:
-    y = y[..., None].astype(float_type(y, est._H))
-    expected, prior_mean, gain = (a.astype(y.dtype) for a in (est._expected, est._mean, est._gain))
-    bound, ok, implementation = narrow_like(est._bound, y), est._status == 0, est._options.implementation
-    linear = Linear(expected, bound.weights, None, prior_mean + nan_unless(ok, y), gain, bound.lengths)
-    mean, signal, _, offset, *_ = apply(*lax.stop_gradient((linear, y)), implementation)
-    doubtful = ok & ~bound.holds(roundoff(est._H.dtype), signal, offset)
-    usual = {"mean": mean, "status": over_batch(est._status, [mean])}
-    found = lax.cond(anywhere(doubtful), lambda: _settled(*lax.stop_gradient((est, y)), usual, doubtful), lambda: usual)
-    change = vanishing(_by_formula, prior_mean, gain, y, expected, est._observed)
-    mean = as_result_of((est._mean, est._gain, est._H, y), found["mean"] + change)
-    return mean[..., 0], _info(found["status"][..., 0, 0], y.dtype), (found["status"] == 0).all()
-
-
-def _by_formula(mean: Array, gain: Array, y: Array, expected: Array, rows: Array) -> Array:
-    return mean + matmul(gain, finite(jnp.where(rows, y - expected, 0)))
-
-
-def _settled(est: Estimator, y: Array, usual: Results, doubtful: Array) -> Results:
-    if est._prior is not None:
-        posed, implementation = est._posed(y), est._options.implementation or PREFER_KERNEL
-        options = dict(added_rows=posed.added_rows, implementation=implementation)
-        return fall_back(usual, doubtful, _solved, posed.problem, posed.dense, **options)
-    status = first_fault(
-        (est._status != 0, est._status),
-        (~every(jnp.isfinite(y) | ~est._observed), Status.INVALID_Y),
-        (~every(jnp.isfinite(usual["mean"])), Status.OVERFLOW),
-    )
-    return {"mean": jnp.where(status == 0, usual["mean"], jnp.nan), "status": status}
-
-
-def _solved(p: Problem, precision: Array | None, added_rows: int, implementation: str) -> Results:
-    """As `posterior` would, for data that the gain may not have kept the digits of."""
-    s = Posed(p, added_rows, dense=precision).solve(implementation)
-    return {"mean": s.mean, "status": s.status}
+    mean, status = estimate(est, y[..., None].astype(float_type(y, est._H)))
+    return mean[..., 0], _info(status[..., 0, 0], mean.dtype), (status == 0).all()
 
 
 @jit
