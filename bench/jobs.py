@@ -393,7 +393,7 @@ def one_model() -> None:
         "16 regressors, 250 scans, 40,000 voxels": lambda: regression(40_000, 16, 250),
         "Its gradient in H and both variances": lambda: regression(40_000, 16, 250).gradient(0, 1, 2),
         "The same, with a noise level for each voxel": lambda: noise_levels(40_000, 16, 250),
-        "The same, with correlated noise": lambda: correlated_noise(40_000, 16, 250),
+        "Its means alone, under correlated noise": lambda: correlated_noise(40_000, 16, 250),
         "Five shares that sum to one, from 50 bands in 50,000 pixels": lambda: sum_to_one(50_000, 5, 50),
         "10 missing bands from 30, in 100,000 pixels": lambda: imputation(100_000, 30, 10),
         "The density of 100,000 points in 24 dimensions": lambda: scoring(100_000, 24),
