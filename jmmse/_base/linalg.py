@@ -278,7 +278,7 @@ def norms(a: Array) -> Array:
 
 
 def largest_square(a: Array) -> Array:
-    """At least the square of the largest singular value of |a|, in one pass."""
+    """At least the square of the largest singular value of |a|, with no product of matrices."""
     rows, columns = (jnp.abs(a).sum(axis, keepdims=True).max((-2, -1), keepdims=True, initial=0) for axis in (-1, -2))
     return jnp.minimum(rows * columns, total(abs2(a)))
 

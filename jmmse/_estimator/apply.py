@@ -51,7 +51,7 @@ def _by_formula(mean: Array, gain: Array, y: Array, expected: Array, rows: Array
 
 
 def _settled(est: "Estimator", y: Array, usual: Results, doubtful: Array) -> Results:
-    """One that was stored without its prior cannot solve again, and only names the faults that show."""
+    """Solves the doubtful problems. An estimator stored without its prior cannot, and names the faults that show."""
     if est._prior is not None:
         posed, implementation = est._posed(y), est._options.implementation or PREFER_KERNEL
         options = dict(added_rows=posed.added_rows, implementation=implementation)

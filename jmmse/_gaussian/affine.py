@@ -20,7 +20,7 @@ from .._base import (
     vanishing,
 )
 from .._covariance import Cholesky, Covariance
-from .._solver import Form, Solution, in_slices, split_flat, without_observations
+from .._solver import Form, Solution, run_in_slices, split_flat, without_observations
 from .flat import FlatPart, flat_image
 
 # Up to this many coordinates, the solver forms A F itself, which saves three passes over the batch.
@@ -113,7 +113,7 @@ def map_gaussian(
         column, square = jnp.zeros((k, 1), A.dtype), jnp.zeros((k, k), A.dtype)
         like = {"mean": column, "factor": square, "slack": square, "log_scale": column}
         model = A, _with_two_event_axes(cov), _with_two_event_axes(noise)
-        return in_slices(like, _map_flat, model, (mean,), implementation=implementation, is_proper=is_proper)
+        return run_in_slices(like, _map_flat, model, (mean,), implementation=implementation, is_proper=is_proper)
 
     found = lax.cond(has_flat, with_flat, without_flat)
     return found["mean"], Cholesky._from_fields(found["factor"], found["slack"], found["log_scale"])

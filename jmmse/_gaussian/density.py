@@ -31,7 +31,7 @@ from .._base import (
     with_promotion,
 )
 from .._covariance import Covariance, carries_derivative
-from .._solver import MAX_INFLATION, Form, Problem, Status, fall_back, in_slices, solve
+from .._solver import MAX_INFLATION, Form, Problem, Status, fall_back, run_in_slices, solve
 from .affine import as_cholesky, finite_part, root
 from .misfit import Expectation, Misfit, measure_misfit
 
@@ -71,7 +71,7 @@ def _absorbing(F: Array, slack: Array) -> Array:
 @with_promotion
 def _absorbing_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     def refactored(F: Array, slack: Array) -> Array:
-        return in_slices({"factor": F}, _refactored, (F, slack))["factor"]
+        return run_in_slices({"factor": F}, _refactored, (F, slack))["factor"]
 
     change = lax.cond(
         anywhere(~carries_derivative(primals[0])),
@@ -119,7 +119,7 @@ def _by_factor(x: Array, mean: Array, F: Array, implementation: str | None) -> t
 
     def keeps_digits(found: Misfit) -> Array:
         holds = jnp.isfinite(found.innovation) & (found.pull**2 < MAX_INFLATION**2 * n * (found.chi2 + 1))
-        return holds & (u * (found.pull**2 + found.pull_on_values / 2) * MAX_INFLATION < found.chi2 + 1)
+        return holds & (u * (found.pull**2 + found.pull_on_values) * MAX_INFLATION < found.chi2 + 1)
 
     chi2, is_clear, _ = measure_misfit(Expectation(mean, F, spread), x, keeps_digits, implementation)
     log_sd = total(jnp.log(jnp.abs(jnp.diagonal(F, 0, -2, -1)[..., None])))

@@ -11,7 +11,7 @@ from jax import Array, lax
 from .._arguments import take
 from .._base import Results, anywhere, every, finite, jit, nan_unless, product, real_type, with_rank
 from .._covariance import Cholesky, Covariance, with_open
-from .._solver import Solution, in_slices
+from .._solver import Solution, run_in_slices
 from .mapped import Mapped, for_solver
 
 Moments = tuple[Array, Solution]  # the mean, (..., k), and the var and cov
@@ -26,7 +26,7 @@ def mapped(mean: Array, cov: Cholesky, A: Array, like: Array) -> Moments:
     is_unusual = anywhere(~jnp.isfinite(lax.stop_gradient(cov.factor.sum() + A.sum())))
     like_var = {"var": jnp.zeros((k, 1), lazy.noise.dtype)}
     var = lax.cond(
-        is_unusual, lambda: in_slices(like_var, _any_variances, (lazy,))["var"], lambda: lazy._finite_variances()
+        is_unusual, lambda: run_in_slices(like_var, _any_variances, (lazy,))["var"], lambda: lazy._finite_variances()
     )
     return product(A, mean[..., None].astype(A.dtype))[..., 0], Solution(var=var, cov=lazy._matrix(k))
 

@@ -2,7 +2,7 @@
 
 from .bound import GainBound, clearly_survives_precision_error, is_precise_enough, largest_shift, row_terms
 from .factor import as_innovations, triangularize
-from .fallback import fall_back, in_slices, where_needed
+from .fallback import fall_back, run_in_slices, where_needed
 from .inputs import (
     Noise,
     flat_slopes,
@@ -73,7 +73,6 @@ __all__ = [
     "flat_slopes",
     "gains_by_view",
     "has_many_data",
-    "in_slices",
     "is_precise_enough",
     "is_reducible",
     "is_regular",
@@ -88,6 +87,7 @@ __all__ = [
     "per_problem",
     "prior_spread",
     "row_terms",
+    "run_in_slices",
     "solve",
     "solve_pending",
     "split_flat",

@@ -72,7 +72,7 @@ def largest_shift(p: Problem, lengths: Array, sd: Array, offset: Array, misfit: 
 class GainBound(NamedTuple):
     """The bound for a mean μ + K e, where the gain K comes from a solve. It is in roundings, and linear in the data."""
 
-    weights: Array  # (m, 1), which whiten e. They are 1 on an exact row, and 0 on one that is not observed.
+    weights: Array  # (m, 1), which whiten e. They are 0 on a row that is not observed, and 1 if no bound holds.
     lengths: Array  # (n, 1), for the offset
     amplification: Array  # (1, 1), of the length of the whitened e
 

@@ -97,7 +97,7 @@ def where_needed(like: Results, flags: Array, route: Route, p: Batch, *more: Any
     return {name: lax.stop_gradient(a) if name == "dof" else a for name, a in found.items()}
 
 
-def in_slices(like: Results, route: Route, of_model: tuple, of_data: tuple = (), **options: Any) -> Results:
+def run_in_slices(like: Results, route: Route, of_model: tuple, of_data: tuple = (), **options: Any) -> Results:
     """`route(*of_model, *of_data, **options)`, for a branch that seldom runs, and then takes all the problems."""
     everywhere, arrays = jnp.ones((1, 1), bool), _Arrays(of_model, of_data)
     found = where_needed(like, everywhere, _unpacked, arrays, inner=route, options=tuple(options.items()))

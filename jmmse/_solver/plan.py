@@ -19,7 +19,7 @@ LARGE = 384
 LAPACK_MATRICES = 8
 # The kernel is the faster on a batch of matrix products with up to this many multiply-adds each.
 SMALL_PRODUCT = 2**16
-# From this many data for each model, they fill enough of those lanes. From the second they repay inverting its factor.
+# From this many data for each model, the kernel's lanes are full enough. From the second, its inverse factor pays.
 DATA_FOR_LANES, DATA_FOR_INVERSE = 8, 256
 # The gain form loses digits where the data determine a coordinate, and cannot take a flat one. So it is tried only
 # with this many coordinates for each row.
