@@ -205,3 +205,20 @@ def test_a_precise_sensor_among_correlated_ones():
     model = dict(noise=f32(R), transition=np.eye(2, dtype=f32), process_noise=1.0)
     states, _ = kalman_filter(Gaussian(f32([0, 0]), 1.0), f32(H), f32(y[None]), **model)
     assert_allclose(states.mean[0], H.T @ np.linalg.solve(H @ H.T + R, y), atol=1e-4)
+
+
+def test_precise_rows_whose_rounding_is_that_of_one_large_coordinate(implementation):
+    """If both rows round the same way, only that coordinate moves, and the transition forgets it. They need not."""
+    rng, count, sd = np.random.default_rng(0), 200, 1e-3
+    A, H = np.triu(rng.normal(size=(count, 3, 3)), 1), rng.normal(size=(count, 2, 3))
+    first = np.c_[10 ** rng.uniform(1, 6, count), rng.normal(size=(count, 2))][..., None]
+    y = np.stack([H @ first, H @ A @ first], 1)[..., 0] + sd * rng.normal(size=(count, 2, 2))
+    prior = Gaussian(f32([0, 0, 0]), Diagonal(f32([np.inf, 1e6, 1e6])))
+    model = dict(noise=sd**2, transition=f32(A[:, None]), process_noise=0.0, implementation=implementation)
+    states, info = kalman_filter(prior, f32(H[:, None]), f32(y), check=False, **model)
+
+    rows = np.concatenate([H / sd, H @ A / sd, np.tile(np.eye(3)[1:] / 1e3, (count, 1, 1))], 1)
+    root = A @ np.linalg.pinv(rows)
+    exact = (root[..., :4] @ y.reshape(count, 4, 1) / sd)[..., 0]
+    errors = abs(states.mean[:, 1] - exact)[:, :2] / np.linalg.norm(root, axis=-1)[:, :2]
+    assert info.ok[first[:, 0, 0] < 100].all() and errors[info.ok].max() < 0.5

@@ -114,7 +114,8 @@ class MeanRecursion : Shaped {
     // See `Inherited` in means.py. The fast path takes the size of all the terms instead.
     bool passes_on = kCareful && s_.has_dense_noise();
     Columns absorbed = w_.of_rows.column(2 * passes_on), unseen = w_.of_rows.column(3 * passes_on);
-    if (passes_on) clear(absorbed), clear(unseen);
+    Columns of_coarse_rows = w_.of_rows.column(4 * passes_on);
+    if (passes_on) clear(absorbed), clear(unseen), clear(of_coarse_rows);
     for (int i = 0; i < s_.m; ++i) {
       Real y = observed(i), y_size = magnitude(y);
       if (kCareful) is_valid = is_valid & is_finite(y), fits = fits & w_.limits.fits(y);
@@ -150,10 +151,14 @@ class MeanRecursion : Shaped {
       Real fed = with_sign_of(kExact || !kFirst ? growth - keep(!is_noisy, carried) : growth, rounding);
       take_in(kOfRows, (kCareful ? keep(is_noisy, fed) : fed) - by_rows);
       Real error = rounding + magnitude(by_rows);
+      Mask is_coarse = is_noisy & everywhere(s_.m > 1) & (own > 2 * kMaxProbe * noise.sd(i));
       if (kCareful) {
         Real of_exact = keep(!is_noisy, fed), opposed = dot(h, x_.column(kOpposed));
+        if (passes_on) opposed = opposed - of_coarse_rows(i);
+        Real of_coarse = keep(is_coarse, with_sign_of(-opposed, own));
+        for (int k = i + 1; passes_on && k < s_.m; ++k) add_product(of_coarse_rows(k), noise.whitener(k, i), of_coarse);
         take_in(kCarried, of_exact - carried);
-        take_in(kOpposed, ((block.first + t + i) % 2 ? -of_exact : of_exact) - opposed);
+        take_in(kOpposed, ((block.first + t + i) % 2 ? -of_exact : of_exact) + of_coarse - opposed);
         error = error + larger(magnitude(opposed), magnitude(carried));
       }
       if (!kFirst) continue;
@@ -161,6 +166,7 @@ class MeanRecursion : Shaped {
       add_product(totals_.chi2_of_rounding, g.precision(i) * error, error);
       Mask moves_state = is_noisy & (kCareful ? g.innovation_var(i) > abs2(noise.sd(i)) : is_noisy);
       is_sharp = is_sharp & !(moves_state & (g.precision(i) * rounding * rounding > kShift * kShift));
+      if (!kCareful) is_sharp = is_sharp & !is_coarse;
       if (has_dense_covariance(s_)) is_resolved = is_resolved & !(g.precision(i) * carried * carried > kShift * kShift);
       if (kExact) totals_.has_noisy = larger(keep(is_noisy, noise.observed(i)), totals_.has_noisy);
       if (kExact && any(!is_noisy)) note_exact_row(!is_noisy, h_size, gain, terms, g.precision(i));

@@ -312,7 +312,7 @@ struct Workspace : Shaped {
         reading_mean_bar(s, arena, kReadingMeanBar),
         reading_var_bar(s, arena, kReadingVarBar),
         reading_cov_bar(s, arena, kReadingCovBar),
-        of_rows(arena.take_columns(s.m, 2 + s.has_dense_noise() * (2 + s.n * s.has(kNoiseBar)))),
+        of_rows(arena.take_columns(s.m, 2 + s.has_dense_noise() * (3 + s.n * s.has(kNoiseBar)))),
         staging(arena.reserve(staging_size(s))),
         links(s, arena, s.block * s.goes_back()),
         terms(s, arena, s.block * reads_evidence(s)),

@@ -8,11 +8,14 @@ could really occur, and is most often close to the worst.
 
 But a sign is chosen before later steps have magnified or damped it, and the errors that matter may then cancel. So the
 third, *opposed* probe errs another way: the exact rows take turns in sign, and each transition's rounding enlarges the
-part of the error that the filter forgets last.
+part of the error that the filter forgets last. It also takes the *coarse* rows, whose rounding is no longer small beside
+their noise. Several of those may err as one large coordinate would, and so move no other. Here each enlarges its
+innovation instead.
 """
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -51,6 +54,7 @@ class Inherited(NamedTuple):
 
     absorbed: Array
     unseen: Array
+    of_coarse_rows: Array  # in the opposed probe
 
 
 def first_track(s: Series, unresolved: Array, zero: Array) -> Track:
@@ -93,21 +97,23 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
         rounding = own + roundoff(y.dtype) * matmul(h_size, jnp.abs(mean))
         if rows.whitener is not None:
             rounding, by_rows = rounding + row_of(inherited.unseen, i), by_rows - row_of(inherited.absorbed, i)
+            opposed -= row_of(inherited.of_coarse_rows, i)
         noisy = sd != 0
+        of_coarse = jnp.where(noisy & (s.m > 1) & (own > 2 * MAX_PROBE * sd), _with_sign_of(-opposed, own), 0)
         probe = jnp.where(noisy, track.columns[..., 1:2] - K * by_rows, track.columns[..., 2:3] - K * carried)
         # A rounding of this sign enlarges the probe's terms in the row. Nearly parallel rows must err in opposite ways.
         growth = total(h.mT * K * (h.mT * probe))
         if rows.whitener is not None:
             slopes, left = row_of(rows.whitener.mT, i).mT, sd**2 * precision
             absorbed, unseen = slopes * _with_sign_of(growth, (1 - left) * own), jnp.abs(slopes) * left * own
-            inherited = Inherited(inherited.absorbed + absorbed, inherited.unseen + unseen)
+            inherited = jax.tree.map(jnp.add, inherited, Inherited(absorbed, unseen, slopes * of_coarse))
         # Exact rows that all err one way only shift the state, so their sign must also enlarge the innovation.
         fed = _with_sign_of(jnp.where(noisy, growth, growth - carried), rounding)
         spread = lax.rsqrt(jnp.maximum(precision * terms**2, 1))
         is_least = (spread < track.exact_spread) | (track.exact_spread == 0)
         of_noisy, of_exact = jnp.where(noisy, fed, 0), jnp.where(noisy, 0, fed)
         turned = jnp.where((t + i) % 2 == 1, -of_exact, of_exact)
-        innovations = jnp.concatenate([e, of_noisy - by_rows, of_exact - carried, turned - opposed], -1)
+        innovations = jnp.concatenate([e, of_noisy - by_rows, of_exact - carried, turned + of_coarse - opposed], -1)
         error = rounding + jnp.abs(by_rows) + jnp.maximum(jnp.abs(carried), jnp.abs(opposed))
         contradicts = observed & (variance == 0) & (jnp.abs(e) > agreement * (terms + matmul(h_size, track.reach)))
         # Where columns of H are collinear, the probe may grow in a direction that no one coordinate shows.
@@ -129,7 +135,7 @@ def update(s: Series, t: Any, track: Track, rows: Rows, gains: Gain) -> tuple[Tr
         return (track, inherited), (gain[..., s.n :, :] * innovations, contradicts, is_blurred, sees_hidden)
 
     nothing = jnp.zeros_like(y) + jnp.zeros_like(track.chi2)
-    start = track, Inherited(nothing, nothing)
+    start = track, Inherited(nothing, nothing, nothing)
     (track, _), (z_shifts, contradicts, is_blurred, sees_hidden) = lax.scan(one_row, start, (jnp.arange(s.m), gains))
     mean = track.columns[..., :1]
     fault = first_fault(
