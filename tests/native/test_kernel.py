@@ -45,6 +45,10 @@ VALUES = [
     Case(37, 3, "float32", "cholesky", masked=True, exact=True),
     Case(18, 4, "complex128", "low rank", "dense", batch=(5, 7), models=(5, 1)),
 ]
+SHARED_WITH_NAN = [
+    Case(3, 5, "float32", "dense", "dense", batch=(131,), models=()),
+    Case(12, 3, "complex64", "cholesky", models=(), masked=True),
+]
 GRADIENTS = [
     Case(1, 2, "float64", "isotropic", "isotropic", batch=()),
     Case(3, 5, "float32", "diagonal", batch=(37,), masked=True, exact=True),
@@ -146,6 +150,20 @@ def test_each_failure_is_named_and_disturbs_no_neighbour(kernel):
     for a, b in zip(map(np.asarray, outputs(got)), map(np.asarray, outputs(want)), strict=True):
         assert np.isnan(a[failed]).all()
         assert_array_equal(a[~failed], b[~failed])
+
+
+@pytest.mark.parametrize("case", SHARED_WITH_NAN, ids=str)
+def test_nan_among_the_data_of_a_shared_model_spoils_only_its_own_results(kernel, case):
+    good = case.inputs()
+    bad = jax.tree.map(np.copy, good)
+    bad["y"][[0, 7, 8], np.flatnonzero(case.mask)[-1]] = bad["mean"][[8, 9], 0] = np.nan
+    want, got = solve(case, good)[:2], solve(case, bad)[:2]
+    expected = np.zeros(case.batch, int)
+    expected[[0, 7]], expected[[8, 9]] = Status.INVALID_Y, Status.INVALID_PRIOR
+    assert_array_equal(got[1].status, expected)
+    for a, b in zip(*((*outputs(result), result[1].residual_dof) for result in (got, want)), strict=True):
+        assert np.isnan(np.asarray(a)[expected != 0]).all()
+        assert_array_equal(np.asarray(a)[expected == 0], np.asarray(b)[expected == 0])
 
 
 @jax.jit

@@ -60,7 +60,7 @@ class Information {
     chi2 = chi2 - newton_step();
     take_step(!settled);
     if (residual_wanted) subtract_step();
-    return select(settled, first_chi2, larger(chi2, 0));
+    return select(settled, first_chi2, larger(0, chi2));  // NaN stays
   }
 
   // X = X T, for a lower triangular X if `lower`.

@@ -155,6 +155,13 @@ struct Inputs {
     group.wait();
   }
 
+  // Whether that is the first fault of the data. It loads y again.
+  JMMSE_INLINE Mask has_nan_in_y(Group& group) {
+    load_data(group, false);
+    auto is_number = [&](int i) INLINED { return (!is_observed(i)) | (magnitude(y(i)) >= 0); };
+    return is_all_finite(mean) & !team_all(shape.m, is_number);
+  }
+
   // X = 0 in the rows that are not observed.
   JMMSE_INLINE void drop_missing(Matrix<Scalar> X) const {
     fill(X, [&](int i, int j) INLINED { return keep(is_observed(i), X(i, j)); });

@@ -29,7 +29,7 @@ class FastReverse {
     back.load(group);
     accepted = accepted & whiten_prior(group);
     accepted = (accepted & find_sensitivity()) | back.failed;
-    fast.store.status(group, accepted, accepted);
+    fast.store.status(group, accepted, kOk);
     if (!any(accepted)) return true;
     rotated.run(group, back, s, fast.model.in.dense);
     return any(!accepted);

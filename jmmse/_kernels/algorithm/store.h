@@ -8,8 +8,8 @@ class Store {
         variances_(arena.take<Real>(model.in.shape.has(kVar) ? model.n : 0)),
         shape_(model.in.shape) {}
 
-  JMMSE_INLINE void status(Group& group, Mask trusted, Mask accepted) {
-    set(number_, select(trusted, select(accepted, Real(kOk), Real(kPendingData)), Real(kPendingModel)));
+  JMMSE_INLINE void status(Group& group, Mask trusted, Real of_data) {
+    set(number_, select(trusted, of_data, Real(kPendingModel)));
     group.store_as<int>(shape_.progress(), number_);
   }
 
@@ -20,7 +20,7 @@ class Store {
       number(group, kLogEvidence, log_density(chi2, model.noise_log_sd + log_sd, model.dof));
     }
     if (shape_.has(kChi2)) number(group, kChi2, chi2);
-    if (shape_.has(kDof)) number(group, kDof, model.dof);
+    if (shape_.has(kDof)) number(group, kDof, select(chi2 == chi2, model.dof, chi2));
   }
 
   JMMSE_INLINE bool wants_covariance() const {
@@ -62,19 +62,22 @@ JMMSE_INLINE bool run_stages(Method& method, Group& group) {
   Mask trusted = method.model.load(group);
   trusted = trusted & method.factor();
   if (!shared && !any(trusted)) {  // the next path will write all the rest
-    method.store.status(group, trusted, trusted);
+    method.store.status(group, trusted, kOk);
     return true;
   }
-  Mask all_accepted = trusted;
+  Mask all_settled = trusted;
   for (Count step = 0;;) {
     Mask accepted = method.apply();
-    all_accepted = all_accepted & accepted;
     method.store_data(group);
-    method.store.status(group, trusted, accepted);
+    Real status = select(accepted, Real(kOk), Real(kPendingData));
+    // A NaN in y has reached every result of its problem, and a shared model's own results stand.
+    if (shared && any(!accepted)) status = select(method.model.in.has_nan_in_y(group), Real(kInvalidY), status);
+    all_settled = all_settled & (status >= 0);
+    method.store.status(group, trusted, status);
     if (!shared || !group.go_to_next_work(step)) break;
     method.model.load_next_data(group);
   }
   group.go_to_model();
   method.store_model(group);
-  return any(!all_accepted);
+  return any(!all_settled);
 }
