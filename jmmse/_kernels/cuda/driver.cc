@@ -87,8 +87,8 @@ struct Kernel {
 
   // A thread with no series stays idle, while a team with no problem repeats another's.
   Count scratch_bytes(const Job& job, Count busy_warps) const {
-    Count at_once = uses_scratch() ? warps(job, busy_warps) * teams() : 0;
-    return (job.shape.is_series() ? std::min(at_once, job.items()) : at_once) * team_bytes;
+    Count in_a_warp = job.shape.is_series() ? std::min<Count>(teams(), job.items()) : teams();
+    return uses_scratch() ? warps(job, busy_warps) * in_a_warp * team_bytes : 0;
   }
 };
 

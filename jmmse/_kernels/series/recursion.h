@@ -9,6 +9,7 @@
 #pragma once
 
 // clang-format off
+#include "checkpoints.h"
 #include "flat.h"
 #include "inputs.h"
 #include "fast_checks.h"
@@ -23,19 +24,11 @@
 
 class Recursion : Shaped {
  public:
-  // The Reals of its two parts of memory.
+  // In Reals.
   JMMSE_INLINE static Count workspace_size(const Shape& shape) { return Workspace(shape, nowhere).arena.used(); }
-  JMMSE_INLINE static Count checkpoints_size(const Shape& shape, int steps) {
-    return Checkpoints(shape, steps, nowhere).arena.used();
-  }
 
-  JMMSE_INLINE Recursion(const Shape& shape, int steps, Real* memory, Real* checkpoints, Group& group)
-      : Shaped{shape},
-        steps_(steps),
-        memory_(memory),
-        w_(shape, memory),
-        saved_(shape, steps, checkpoints),
-        group_(group) {}
+  JMMSE_INLINE Recursion(const Shape& shape, int steps, Real* memory, Checkpoints checkpoints, Group& group)
+      : Shaped{shape}, steps_(steps), memory_(memory), w_(shape, memory), saved_(checkpoints), group_(group) {}
 
   JMMSE_INLINE void run() {
     start();
@@ -92,26 +85,18 @@ class Recursion : Shaped {
     load(kReadingCovBar, w_.reading_cov_bar);
   }
 
-  JMMSE_INLINE ZBar saved_z_bar(int index, int member) const {
-    return saved_.z_bars[Count(index) * s_.bundle + member];
-  }
-
-  JMMSE_INLINE Columns saved_means(int index, int member) const {
-    return saved_.means[Count(index) * s_.bundle + member].columns;
-  }
-
   JMMSE_OUTLINE void forwards(int index) {
     Block block(s_, steps_, index);
     bool is_final = !s_.goes_back();
     load_model(block, index == 0);
-    if (!is_final) saved_.factors[index].copy(w_.factor);
+    if (!is_final) saved_.factor<kSave>(index, w_.factor);
     if (reads_smoothed_states(s_)) carry_z_bars(index);
     CovariancePass<kFirst>::run(w_, memory_, block);
     store_gains(kInnovationVar, &Gains::innovation_var, block);
     if (is_final) store_covariances(block);
     for_each_member([&](int member) INLINED {
       load_data(block);
-      if (!is_final) fill(saved_means(index, member), w_.tracks[member].columns);
+      if (!is_final) saved_.means<kSave>(index, member, w_.tracks[member].columns);
       if (!kCareful && w_.may_have_exact_rows())
         run_sized<FirstExactMeans, kFixedSize>(s_, memory_, block, member);
       else
@@ -126,10 +111,10 @@ class Recursion : Shaped {
   JMMSE_OUTLINE void carry_z_bars(int index) {
     Block block(s_, steps_, index);
     CovariancePass<kLinking>::run(w_, memory_, block);
-    w_.factor.copy(saved_.factors[index]);
+    saved_.factor<kRestore>(index, w_.factor);
     for_each_member([&](int member) INLINED {
       load_state_bars(block);
-      saved_z_bar(index, member).copy(w_.z_bars[member]);
+      saved_.z_bar<kSave>(index, member, w_.z_bars[member]);
       run_pass<CotangentsOfZ>(s_, memory_, block, member);
     });
   }
@@ -154,7 +139,7 @@ class Recursion : Shaped {
   JMMSE_OUTLINE void backwards(int index) {
     Block block(s_, steps_, index);
     load_model(block, false);
-    w_.factor.copy(saved_.factors[index]);
+    saved_.factor<kRestore>(index, w_.factor);
     is_linked(s_) ? CovariancePass<kLinking>::run(w_, memory_, block) : CovariancePass<kAgain>::run(w_, memory_, block);
     if (moves_matrices(s_) && any(w_.totals.has_flat != 0)) {
       for (int t = block.count - 1; t >= 0; --t) find_open(w_.links[t], w_.later_flat);
@@ -170,7 +155,7 @@ class Recursion : Shaped {
     }
     for_each_member([&](int member) INLINED {
       load_data(block);
-      fill(w_.tracks[member].columns, saved_means(index, member));
+      saved_.means<kRestore>(index, member, w_.tracks[member].columns);
       run_pass<MeansAgain>(s_, memory_, block, member);
       if (s_.is_reverse()) return pull_back(index, member);
       run_pass<SmoothedMeans>(s_, memory_, block, member);
@@ -224,7 +209,7 @@ class Recursion : Shaped {
     Block block(s_, steps_, index);
     load_state_bars(block);
     if (s_.smooth) {
-      w_.z_bars[member].copy(saved_z_bar(index, member));
+      saved_.z_bar<kRestore>(index, member, w_.z_bars[member]);
       run_pass<CotangentsOfZ>(s_, memory_, block, member);
     }
     if (reads_smoothed_means(s_)) run_pass<SmoothedMeansGradient>(s_, memory_, block, member);

@@ -142,13 +142,6 @@ struct ModelTerms {
         noise(a.take_columns(s.m, s.has_dense_noise() && s.has(kNoiseBar) ? s.m : 1)) {}
 };
 
-// The predicted mean and its probes.
-struct Means {
-  Columns columns;
-
-  JMMSE_INLINE Means(const Shape& s, Arena& a) : columns(a.take_columns(s.n, kTrackColumns)) {}
-};
-
 struct Totals {
   Real chi2 = 0, chi2_excess = 0;  // the second is what rounding has added to the first
   Real chi2_of_rounding = 0, y_sizes = 0, term_sizes = 0;
@@ -336,20 +329,6 @@ struct Workspace : Shaped {
     return block(kH) + block(kNoise) + block(kTransition) + block(kProcess) + s.has(kAdded) * block(kAdded) +
            s.has(kProcessBar) * block(kProcessBar) + s.n * (s.n + s.prior_cols) + s.block * (s.m + s.n);
   }
-};
-
-// The state before each block, for the way back. Only this grows with the length of a series.
-struct Checkpoints {
-  Arena arena;
-  Records<Factor> factors;
-  Records<Means> means;
-  Records<ZBar> z_bars;
-
-  JMMSE_INLINE Checkpoints(const Shape& s, int steps, Real* memory)
-      : arena(memory),
-        factors(s, arena, Count(count_blocks(s, steps)) * s.goes_back()),
-        means(s, arena, Count(count_blocks(s, steps)) * s.bundle * s.goes_back()),
-        z_bars(s, arena, Count(count_blocks(s, steps)) * s.bundle) {}
 };
 
 // A pass over one block, Pass<N>(workspace, ...).run(block). N is n where that is known in advance, or else 0.

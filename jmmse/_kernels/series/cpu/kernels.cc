@@ -52,7 +52,7 @@ struct Shaped {
 
 // The memory holds the workspace, the checkpoints, and on a CPU the members of the group.
 Count recursion_bytes(const Shape& shape) {
-  return (Recursion::workspace_size(shape) + Recursion::checkpoints_size(shape, shape.steps)) * sizeof(Real);
+  return (Recursion::workspace_size(shape) + Checkpoints::size(shape, shape.steps)) * sizeof(Real);
 }
 
 Count workspace(const Shape& shape, Path, bool on_gpu) {
@@ -63,7 +63,8 @@ bool run(const Job& job, Path path, const Count* items, int count, void* memory,
   auto members = reinterpret_cast<Group::Member*>(static_cast<char*>(memory) + recursion_bytes(job.shape));
   Group group(job, items, count, is_retry(path), members);
   Real* reals = static_cast<Real*>(memory);
-  Recursion(job.shape, job.shape.steps, reals, reals + Recursion::workspace_size(job.shape), group).run();
+  Checkpoints checkpoints(job.shape, reals + Recursion::workspace_size(job.shape), 1);
+  Recursion(job.shape, job.shape.steps, reals, checkpoints, group).run();
   return true;
 }
 

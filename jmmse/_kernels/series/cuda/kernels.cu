@@ -59,15 +59,18 @@ constexpr int kFixedSize = kShape.n <= kMaxLocalStates ? kShape.n : 0, kUnrolled
 
 JMMSE_INLINE void run(const Job& job, Count series) {
   int steps = job.shape.steps;
-  Real* scratch = reinterpret_cast<Real*>(own_scratch(job));
+  // A warp's share of the scratch memory holds its threads' checkpoints, and then their workspaces.
+  int threads = job.items() < kWarp ? job.items() : kWarp;
+  Real* scratch = reinterpret_cast<Real*>(job.scratch + block_number() * threads * job.team_bytes);
 #ifdef JMMSE_WORKSPACE
   Real workspace[JMMSE_WORKSPACE];
 #else
-  Real* workspace = scratch + Recursion::checkpoints_size(kShape, steps);
+  Real* workspace =
+      scratch + threads * Checkpoints::size(kShape, steps) + thread_number() * Recursion::workspace_size(kShape);
 #endif
   char* places[kJobArrays];
   Group group(job, kShape, series, places);
-  Recursion(kShape, steps, workspace, scratch, group).run();
+  Recursion(kShape, steps, workspace, Checkpoints(kShape, scratch + thread_number(), threads), group).run();
 }
 
 }  // namespace
