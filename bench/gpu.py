@@ -17,6 +17,7 @@ import numpy as np
 from harness import batch_size, log_det, log_normal, print_header, random_batch
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
+from scipy.linalg import block_diag
 from workloads import COLUMNS, compare, solve, with_gradient
 
 import jmmse
@@ -42,23 +43,35 @@ def whole_job(build: Callable[[int], jobs.Job], count: int) -> Row:
     return row
 
 
-# Tracks in the plane at constant velocity, with a tenth of their readings missing.
-A, H = np.kron(np.eye(2), [[1, 1], [0, 1]]), np.kron(np.eye(2), [[1, 0]])
+Dynamics = tuple[np.ndarray, np.ndarray]  # a transition, and the rows that are read
 
 
-def track_with_jmmse(variances: Array, y: Array, start: float, result: str) -> Any:
-    (q, r), prior = variances, jmmse.Gaussian(np.zeros(4), start)
+def constant_velocity(axes: int) -> Dynamics:
+    return np.kron(np.eye(axes), [[1, 1], [0, 1]]), np.kron(np.eye(axes), [[1, 0]])
+
+
+def trend_and_season(period: int) -> Dynamics:
+    (trend, level), season = constant_velocity(1), np.vstack([-np.ones(period - 1), np.eye(period - 2, period - 1)])
+    return block_diag(trend, season), np.hstack([level, np.eye(1, period - 1)])
+
+
+PLANE = constant_velocity(2)
+
+
+def track_with_jmmse(variances: Array, y: Array, model: Dynamics, start: float, result: str) -> Any:
+    (q, r), (A, H) = variances, model
+    prior = jmmse.Gaussian(np.zeros(len(A)), start)
     run = {"likelihood": jmmse.kalman_filter, "readings": jmmse.kalman_predict, "states": jmmse.kalman_smoother}[result]
     found, info = run(prior, H, y, noise=r, transition=A, process_noise=q, mask=~jnp.isnan(y))
     return info.log_evidence if result == "likelihood" else (found.mean, found.var)
 
 
-def track_by_textbook(variances: Array, y: Array, start: float, result: str) -> Any:
+def track_by_textbook(variances: Array, y: Array, model: Dynamics, start: float, result: str) -> Any:
     """Kalman's filter and the smoother of Rauch, Tung and Striebel, for one series."""
-    q, r = variances
+    (q, r), (A, H) = variances, model
 
     def predict(mean: Array, P: Array) -> tuple[Array, Array]:
-        return A @ mean, A @ P @ A.T + q * jnp.eye(4)
+        return A @ mean, A @ P @ A.T + q * jnp.eye(len(A))
 
     def update(state: Any, reading: Array) -> Any:
         (mean, P), seen = state, ~jnp.isnan(reading)
@@ -75,14 +88,19 @@ def track_by_textbook(variances: Array, y: Array, start: float, result: str) -> 
         mean, P = mean + gain @ (later[0] - next_mean), P + gain @ (later[1] - next_P) @ gain.T
         return (mean, P), (mean, jnp.diag(P))
 
-    last, (filtered, likelihoods, readings) = lax.scan(update, (jnp.zeros(4), start * jnp.eye(4)), y)
+    last, (filtered, likelihoods, readings) = lax.scan(update, (jnp.zeros(len(A)), start * jnp.eye(len(A))), y)
     if result == "states":
         return lax.scan(step_back, last, filtered, reverse=True)[1]
     return readings if result == "readings" else likelihoods.sum()
 
 
-def tracks(count: int, steps: int, result: str, gradient: bool = False, is_flat: bool = False) -> Row:
-    """The textbook has no flat start, so it gets a vague one, and the two are compared after their first steps."""
+def tracks(
+    count: int, steps: int, result: str, gradient: bool = False, is_flat: bool = False, model: Dynamics = PLANE
+) -> Row:
+    """Series with a tenth of their readings missing.
+
+    The textbook has no flat start, so it gets a vague one, and the two are compared after their first steps.
+    """
 
     def as_result(function: Callable[..., Any]) -> Callable[..., Any]:
         if gradient:
@@ -90,10 +108,11 @@ def tracks(count: int, steps: int, result: str, gradient: bool = False, is_flat:
         return (lambda *args: [a[:, 15:] for a in function(*args)]) if is_flat else function
 
     def row(label: str, sized: Callable[[int], int], **rest: Any) -> None:
-        shape, keys = (sized(count), sized(steps), 2), jax.random.split(jax.random.key(0))
+        shape, keys = (sized(count), sized(steps), len(model[1])), jax.random.split(jax.random.key(0))
         y = jnp.where(jax.random.bernoulli(keys[0], 0.9, shape), jax.random.normal(keys[1], shape).cumsum(1), jnp.nan)
-        ours = partial(track_with_jmmse, start=np.inf if is_flat else 10.0, result=result)
-        theirs = jax.vmap(partial(track_by_textbook, start=100.0 if is_flat else 10.0, result=result), (None, 0))
+        ours = partial(track_with_jmmse, model=model, start=np.inf if is_flat else 10.0, result=result)
+        textbook = partial(track_by_textbook, model=model, start=100.0 if is_flat else 10.0, result=result)
+        theirs = jax.vmap(textbook, (None, 0))
         compare(label, len(y), as_result(ours), [as_result(theirs)], jnp.array([0.1, 1]), y, tolerance=5e-3, **rest)
 
     return row
@@ -108,6 +127,7 @@ ROWS: list[tuple[str, int | None, Row]] = [
     ("Smoothed", 20, tracks(100_000, 200, "states")),
     ("Gradient of the smoothed states", None, tracks(30_000, 200, "states", gradient=True)),
     ("Smoothed from a flat start", None, tracks(100_000, 200, "states", is_flat=True)),
+    ("Likelihood of trends with a season of 12", None, tracks(30_000, 120, "likelihood", model=trend_and_season(12))),
     ("Likelihood of one track of 20,000 steps", None, tracks(1, 20_000, "likelihood")),
     ("Own models, n=8, m=16", 10, own_models(8, 16)),
     ("Own models, n=16, m=32", 3, own_models(16, 32)),

@@ -26,6 +26,12 @@ class RoundingBound {
     return (through_H * square_root(noise_inflation_) + through_prior + noise_inflation_) * rounding(model);
   }
 
+  // For a further step that may magnify the square of an error by this much.
+  JMMSE_INLINE void magnify(Real factor) {
+    each(0, offset_weight_.rows, [&](int j) INLINED { offset_weight_(j) = offset_weight_(j) * square_root(factor); });
+    amplification = amplification * factor;
+  }
+
   // Whether rounding cannot move this mean too far.
   JMMSE_INLINE Mask holds(const Whitened& model, Matrix<Scalar> mean, Real chi2) const {
     Real offset = team_sum(

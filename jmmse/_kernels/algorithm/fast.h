@@ -24,7 +24,7 @@ class Fast {
     return Whitened::private_size(n) + Information::private_size(n) + n;
   }
 
-  JMMSE_INLINE bool run(Group& group) { return run_stages(*this, group); }
+  JMMSE_INLINE bool run(Group& group) { return run_stages(*this, group, model.load(group)); }
 
   JMMSE_INLINE Mask factor() {
     if (only_factors_prior()) {
@@ -38,15 +38,13 @@ class Fast {
   }
 
   JMMSE_INLINE Mask apply() {
-    Matrix<Scalar> prior_mean = model.in.mean;
     if (only_factors_prior()) {
       chi2 = 0;
-      fill(mean, prior_mean);
+      fill(mean, model.in.mean);
       return is_all_finite(mean);
     }
-    chi2 = form.update(model.signal, shape.has(kMultiplier) || shape.is_reverse(), quiet);
-    multiply_vector(0, n, 0, n, model.L, form.z, [&](int j, Scalar shift) INLINED { mean(j) = prior_mean(j) + shift; });
-    return bound.holds(model, mean, chi2);
+    solve_for_z();
+    return find_mean();
   }
 
   JMMSE_INLINE void store_data(Group& group) {
@@ -94,7 +92,18 @@ class Fast {
   Store store;
   Matrix<Scalar> mean;
 
- private:
+ protected:
+  JMMSE_INLINE void solve_for_z() {
+    chi2 = form.update(model.signal, shape.has(kMultiplier) || shape.is_reverse(), quiet);
+  }
+
+  // Returns whether it can be trusted.
+  JMMSE_INLINE Mask find_mean() {
+    Matrix<Scalar> prior_mean = model.in.mean;
+    multiply_vector(0, n, 0, n, model.L, form.z, [&](int j, Scalar shift) INLINED { mean(j) = prior_mean(j) + shift; });
+    return bound.holds(model, mean, chi2);
+  }
+
   // As in a Kalman prediction.
   JMMSE_INLINE bool only_factors_prior() const { return m == 0 && !shape.is_reverse(); }
 

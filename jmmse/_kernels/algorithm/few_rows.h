@@ -19,7 +19,7 @@ class FewRows {
     mean = arena.take(n);
   }
 
-  JMMSE_INLINE bool run(Group& group) { return run_stages(*this, group); }
+  JMMSE_INLINE bool run(Group& group) { return run_stages(*this, group, model.load(group)); }
 
   JMMSE_INLINE Mask factor() {
     Mask is_proper = team_all(n, [&](int j) INLINED { return model.penalty(j) != 0; });
@@ -27,7 +27,7 @@ class FewRows {
     // The factor's errors are roundings of the prior's spread, however far the data narrow it.
     Mask trusted = is_proper & (square_root(bound.strength) <= model.max_inflation());
     trusted = trusted & (bound.amplification <= kMaxSdChange);
-    if (!model.in.shape.shared && !any(trusted)) return trusted;
+    if (!any(trusted)) return trusted;
     for (int i = 0; i < m; ++i) {
       project(i);
       update_factor(i);

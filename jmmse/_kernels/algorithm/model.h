@@ -19,8 +19,15 @@ class Whitened {
 
   // Loads the model and its first data. Returns whether the model is usable.
   JMMSE_INLINE Mask load(Group& group) {
+    return load(group, []() INLINED { return everywhere(true); });
+  }
+
+  // The same, where `adjust_noise` may change the variances once the prior is known, or reject the model.
+  template <class F>
+  JMMSE_INLINE Mask load(Group& group, F adjust_noise) {
     in.load(group);
     Mask usable = in.dense.is_definite() & factor_prior();
+    usable = usable & adjust_noise();
     usable = usable & weigh_rows();
     whiten_H();
     whiten_data(true);

@@ -54,15 +54,16 @@ class Store {
   const Shape shape_;
 };
 
-// Loads and factors each lane's model, and applies it to all its data. Returns whether that leaves any problem pending.
-// Each stage returns whether its results can be trusted.
+// Factors each lane's model, which is loaded, and applies it to all its data. Returns whether that leaves any problem
+// pending. Each stage returns whether its results can be trusted.
 template <class Method>
-JMMSE_INLINE bool run_stages(Method& method, Group& group) {
+JMMSE_INLINE bool run_stages(Method& method, Group& group, Mask usable) {
   bool shared = method.model.in.shape.shared;
-  Mask trusted = method.model.load(group);
-  trusted = trusted & method.factor();
-  if (!shared && !any(trusted)) {  // the next path will write all the rest
-    method.store.status(group, trusted, kOk);
+  Mask trusted = usable & method.factor();
+  if (!any(trusted)) {  // the next path will write all the rest
+    Count step = 0;
+    do method.store.status(group, trusted, kOk);
+    while (shared && group.go_to_next_work(step));
     return true;
   }
   Mask all_settled = trusted;

@@ -63,6 +63,7 @@ JMMSE_INLINE T throughout_team(T holds) {
 #include "group.h"
 #include "../algorithm/paths.h"
 #include "../algorithm/few_rows.h"
+#include "../algorithm/exact_rows.h"
 #include "routines.h"
 #include "row_products.h"
 // clang-format on
@@ -86,8 +87,8 @@ Count workspace(const Shape& shape, Path path, bool on_gpu) {
   if (path == kRoutinePath && shape.has(kInformation)) return measure<InverseRoot>(shape);
   if (path == kRoutinePath) return shape.has(kSignal) ? measure<Products>(shape) : measure<Times>(shape);
   if (path == kFewRowsPath || path == kWideFewRowsPath) return measure<FewRows>(shape);
-  bool in_registers = on_gpu && shape.team == 1 && path == kFastPath;
-  return shape.is_reverse() ? measure<FastReverse>(shape) : measure<Fast>(shape, in_registers);
+  if (shape.is_reverse()) return measure<FastReverse>(shape);
+  return on_gpu ? measure<Fast>(shape, shape.team == 1 && path == kFastPath) : measure<ExactRows>(shape);
 }
 
 // N is n where that is known in advance, or else 0.
@@ -123,8 +124,11 @@ bool run(const Job& job, Path path, const Count* items, int count, void* memory,
   if (path == kRoutinePath && job.shape.has(kSignal)) return run_method<Products>(job.shape, group, memory);
   if (path == kRoutinePath) return run_method<Times>(job.shape, group, memory);
   if (path == kFewRowsPath || path == kWideFewRowsPath) return run_method<FewRows>(job.shape, group, memory);
-  return job.shape.is_reverse() ? run_method<FastReverse>(job.shape, group, memory)
-                                : run_fast(job.shape, group, memory);
+  if (job.shape.is_reverse()) return run_method<FastReverse>(job.shape, group, memory);
+  bool leaves_pending = run_fast(job.shape, group, memory);
+  if (!leaves_pending || !ExactRows::suits(job.shape, job.repeats)) return leaves_pending;
+  Group pending(job, items, count, true, false);
+  return run_method<ExactRows>(job.shape, pending, memory);
 }
 
 }  // namespace

@@ -10,7 +10,8 @@ class Checkpoints : Shaped {
     return s.goes_back() * Count(count_blocks(s, steps)) * (factor_size(s) + s.bundle * member_size(s));
   }
 
-  // Its numbers lie `spacing` apart. The threads of a warp interleave theirs, so that they touch neighbouring addresses.
+  // Its numbers lie `spacing` apart. The threads of a warp interleave theirs, so that they touch neighbouring
+  // addresses.
   JMMSE_INLINE Checkpoints(const Shape& s, Real* memory, int spacing) : Shaped{s}, memory_(memory), spacing_(spacing) {}
 
   // The other parts of a factor serve the checks of the first visit alone.
@@ -35,7 +36,9 @@ class Checkpoints : Shaped {
   }
 
  private:
-  JMMSE_INLINE static Count factor_size(const Shape& s) { return Count(s.n) * (s.n + 1) / 2 + s.n * (2 + kCareful) + 1; }
+  JMMSE_INLINE static Count factor_size(const Shape& s) {
+    return Count(s.n) * (s.n + 1) / 2 + s.n * (2 + kCareful) + 1;
+  }
   // A gradient reads no probe on the way back.
   JMMSE_INLINE static int mean_columns(const Shape& s) { return s.is_reverse() ? 1 : kTrackColumns; }
   JMMSE_INLINE static Count member_size(const Shape& s) {
@@ -52,7 +55,7 @@ class Checkpoints : Shaped {
   template <Direction kDirection>
   JMMSE_INLINE void copy(Real*& at, Columns a) const {
     for (int j = 0; j < a.cols; ++j) {
-      for (int i = 0; i < a.rows; ++i, at += spacing_) kDirection == kSave ? *at = a(i, j) : a(i, j) = *at;
+      for (int i = 0; i < a.rows; ++i, at += spacing_) kDirection == kSave ? * at = a(i, j) : a(i, j) = *at;
     }
   }
 

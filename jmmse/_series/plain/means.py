@@ -8,8 +8,8 @@ could really occur, and is most often close to the worst.
 
 But a sign is chosen before later steps have magnified or damped it, and the errors that matter may then cancel. So the
 third, *opposed* probe errs another way: the exact rows take turns in sign, and each transition's rounding enlarges the
-part of the error that the filter forgets last. It also takes the *coarse* rows, whose rounding is no longer small beside
-their noise. Several of those may err as one large coordinate would, and so move no other. Here each enlarges its
+part of the error that the filter forgets last. It also takes the *coarse* rows, whose rounding is no longer small
+beside their noise. Several of those may err as one large coordinate would, and so move no other. Here each enlarges its
 innovation instead.
 """
 
