@@ -55,7 +55,10 @@ class Checkpoints : Shaped {
   template <Direction kDirection>
   JMMSE_INLINE void copy(Real*& at, Columns a) const {
     for (int j = 0; j < a.cols; ++j) {
-      for (int i = 0; i < a.rows; ++i, at += spacing_) kDirection == kSave ? * at = a(i, j) : a(i, j) = *at;
+      for (int i = 0; i < a.rows; ++i, at += spacing_) {
+        if constexpr (kDirection == kSave) *at = a(i, j);
+        if constexpr (kDirection == kRestore) a(i, j) = *at;
+      }
     }
   }
 
