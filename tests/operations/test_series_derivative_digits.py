@@ -56,6 +56,21 @@ def test_the_gradient_in_one_shock_that_two_precise_sensors_see(implementation):
     assert_allclose(jax.jit(differentiate(evidence))(f32(1)), (shocks**2 - 1).sum(), atol=0.02)
 
 
+@pytest.mark.parametrize("n, wrap", [(2, Diagonal), (9, Factor)])
+def test_the_gradient_in_a_process_noise_beside_more_precise_sensors_than_states(n, wrap):
+    """They tell each state of a random walk, so a shock's variance has the slope Σ (shock² - 1) / 2."""
+    rng = np.random.default_rng(15)
+    H, shocks = rng.normal(size=(n + 1, n)), rng.normal(size=(20, n))
+    y = shocks.cumsum(0) @ H.T + 1e-9 * rng.normal(size=(20, n + 1))
+
+    def evidence(variances):
+        process_noise = wrap(variances if wrap is Diagonal else jnp.diag(variances**0.5))
+        model = dict(noise=1e-18, transition=np.eye(n), process_noise=process_noise)
+        return kalman_filter(Gaussian(np.zeros(n), 1.0), H, y, **model)[1].log_evidence
+
+    assert_allclose(jax.jit(jax.grad(evidence))(np.ones(n)), (shocks[1:] ** 2 - 1).sum(0) / 2, atol=1e-4)
+
+
 @pytest.mark.parametrize("together", [False, True])
 def test_a_left_out_reading_beside_far_more_precise_ones(together):
     """Three sensors of one level: in turn, or at once with correlated noise."""

@@ -115,6 +115,15 @@ JMMSE_INLINE void multiply(Columns A, Right B, Columns C, Tolerance tolerance = 
   });
 }
 
+// C -= a bᵀ.
+template <class Entry>
+JMMSE_INLINE void subtract_outer(Columns C, Columns a, Entry b) {
+  in_strips(0, C.rows, [&](int top, int, auto strip) INLINED {
+    auto part = strip.at(a(top));
+    for (int j = 0; j < C.cols; ++j) (strip.at(C(top, j)) - part * b(j)).store(C(top, j));
+  });
+}
+
 // The squared length of each row of a lower triangular matrix.
 JMMSE_INLINE void square_rows(Columns L, Columns squares) {
   for (int i = 0; i < L.rows; ++i) squares(i) = sum(0, i + 1, [&](int k) INLINED { return abs2(L(i, k)); });

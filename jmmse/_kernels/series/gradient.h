@@ -22,31 +22,28 @@ JMMSE_INLINE Mask resolves(Columns variances, Columns peak_curvature) {
 template <int N>
 class ModelGradient : Shaped {
  public:
-  JMMSE_INLINE ModelGradient(Workspace& w, Arena& arena) : Shaped(w), w_(w), N_(arena.take_columns(s_.n, s_.n)) {
-    product_ = arena.take_columns(s_.n, s_.n), other_ = arena.take_columns(s_.n, s_.n), NK_ = arena.take_columns(s_.n);
-  }
+  JMMSE_INLINE ModelGradient(Workspace& w, Arena& arena) : Shaped(w), w_(w), N_(w, arena), product_(N_.spare) {}
 
   JMMSE_INLINE void run(Block block) {
     bool has_flat = any(w_.totals.has_flat != 0);
-    fill(N_, w_.curvature);
+    N_.load();
     for (int t = block.count - 1; t >= 0; --t) {
       if (block.goes_on(t)) through_transition(t, w_.terms[t]);
-      through_rows(t, w_.terms[t]);
+      through_rows(block, t, w_.terms[t]);
       if (!has_flat) continue;
-      remove_shares_on_both_sides(w_.links[t], N_);
+      N_.remove_flat_shares(w_.links[t]);
       if (moves_matrices(s_)) restore_response(w_.links[t], w_.response);
     }
-    fill(w_.curvature, N_);
+    N_.store(block);
     if (!kCareful) require(w_.totals.retry, holds_, kIllConditioned);
   }
 
  private:
   JMMSE_INLINE void through_transition(int t, ModelTerms terms) {
     Columns A = w_.transitions[t].A;
-    fill(terms.process, [&](int i, int j) INLINED { return N_(i, s_.has_factored_process() ? j : i); });
+    if (s_.has(kProcessBar)) N_.copy_to(terms.process);
     if (!kCareful && s_.has(kProcessBar)) holds_ = holds_ & resolves(w_.processes[t].variances, w_.peak_curvature);
-    w_.transitions[t].pull_back_curvature(N_, product_, other_);
-    raise_peaks();
+    N_.through_transition(w_.transitions[t]);
     if (!moves_matrices(s_)) return;
     Link link = w_.links[t];
     multiply(link.G, w_.response, product_);
@@ -54,31 +51,22 @@ class ModelGradient : Shaped {
     multiply(product_, A, w_.response);
   }
 
-  JMMSE_INLINE void through_rows(int t, ModelTerms terms) {
+  JMMSE_INLINE void through_rows(Block block, int t, ModelTerms terms) {
     Gains g = w_.gains[t];
     for (int i = s_.m - 1; i >= 0; --i) {
       Columns K = g.gain.column(i), h = w_.rows[t].h.column(i);
-      multiply(N_, K, NK_);
-      Real precision = terms.noise(i, terms.noise.cols > 1 ? i : 0) = g.precision(i) + dot(K, NK_);
+      Real precision = terms.noise(i, terms.noise.cols > 1 ? i : 0) = g.precision(i) + N_.along(K);
       if (!kCareful) {
         Real size = sum(0, s_.n, [&](int j) INLINED { return abs2(K(j)) * w_.peak_curvature(j); });
         holds_ = holds_ & (size * kRoundoff <= Float(kMaxFastGradientError) * precision);
       }
       if (s_.has_dense_noise() && s_.has(kNoiseBar)) between_rows(i, K, h, terms.noise);
-      // N + hᵀv + vᵀh is the new N.
-      for (int j = 0; j < s_.n; ++j) NK_(j) = precision * Float(0.5) * h(j) - NK_(j);
-      fill(N_, [&](int j, int k) INLINED { return N_(j, k) + h(j) * NK_(k) + NK_(j) * h(k); });
-      raise_peaks();
+      N_.through_row(Count(block.first + t) * s_.m + i, h, g.precision(i), precision);
       if (moves_matrices(s_)) respond_to_row(i, K, h, w_.links[t], terms);
     }
     if (!s_.has_dense_noise()) return;
     undo_in_columns(w_.noises[t], terms.H);
     if (s_.has(kNoiseBar) && !sums_decorrelated_noise(s_)) to_given_rows(w_.noises[t], terms.noise);
-  }
-
-  // On the fast path. N keeps the rounding of the largest that it has been, for several steps.
-  JMMSE_INLINE void raise_peaks() {
-    for (int j = 0; !kCareful && j < s_.n; ++j) w_.peak_curvature(j) = larger(N_(j, j), w_.peak_curvature(j));
   }
 
   // Π of a precise row on which later ones are regressed is the difference of far larger terms.
@@ -98,7 +86,7 @@ class ModelGradient : Shaped {
       Pi(i, j) = Pi(j, i) = -sum(0, s_.n, [&](int k) INLINED { return slopes(j, k) * K(k); });
       for (int k = 0; k < s_.n; ++k) add_product(slopes(j, k), h(k), Pi(i, j));
     }
-    for (int k = 0; k < s_.n; ++k) slopes(i, k) = h(k) * Pi(i, i) - NK_(k);
+    for (int k = 0; k < s_.n; ++k) slopes(i, k) = h(k) * Pi(i, i) - N_.times_gain(k);
   }
 
   JMMSE_INLINE void respond_to_row(int i, Columns K, Columns h, Link link, ModelTerms terms) {
@@ -108,7 +96,8 @@ class ModelGradient : Shaped {
   }
 
   Workspace& w_;
-  Columns N_, product_, other_, NK_;
+  Curvature<kCareful> N_;
+  Columns product_;
   Mask holds_ = everywhere(true);
 };
 

@@ -17,6 +17,7 @@
 #include "means.h"
 #include "smoother.h"
 #include "cotangents.h"
+#include "curvature.h"
 #include "gradient.h"
 #include "states_gradient.h"
 #include "prior_gradient.h"
@@ -123,7 +124,7 @@ class Recursion : Shaped {
     group_.turn_round();
     set_identity(w_.later_z), fill(w_.later_flat, w_.factor.flat);
     if (!kCareful && s_.smooth) w_.totals.retry = w_.totals.retry + w_.totals.flat_left;
-    clear(w_.curvature), clear(w_.peak_curvature), clear(w_.response);
+    clear(w_.curvature), clear(w_.curvature_root), clear(w_.peak_curvature), clear(w_.response);
     w_.totals.inflation = 0;
     for_each_member([&](int member) INLINED {
       Track track = w_.tracks[member];

@@ -54,6 +54,15 @@ class Nonzeros {
     });
   }
 
+  // C = B A.
+  JMMSE_INLINE void multiply_on_right(Columns B, Columns A, Columns C) const {
+    clear(C);
+    for_each([&](int i, int k) INLINED {
+      Real entry = A(i, k);
+      for (int j = 0; j < C.rows; ++j) add_product(C(j, k), B(j, i), entry);
+    });
+  }
+
  private:
   struct Place {
     short row, column;

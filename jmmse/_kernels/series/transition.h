@@ -60,6 +60,12 @@ struct Transition {
     }
   }
 
+  // T = T A. `spare` has the shape of T.
+  JMMSE_INLINE void pull_back_root(Columns T, Columns spare) const {
+    nonzeros.are_few() ? nonzeros.multiply_on_right(T, A, spare) : multiply(T, A, spare);
+    fill(T, spare);
+  }
+
  private:
   JMMSE_INLINE void times(Columns left, Columns right, Columns product) const {
     nonzeros.are_few() ? nonzeros.multiply(left, right, product) : multiply(left, right, product);

@@ -7,6 +7,9 @@ enum TrackColumn { kOfMean, kOfRows, kCarried = kCareful ? 2 : 1, kOpposed = kCa
 // How many steps of something a block keeps.
 JMMSE_INLINE int copies(const Shape& s, bool varies) { return varies ? s.block : 1; }
 
+// Of the curvature's root. With this many to spare, folding them in costs about as much as a row does.
+JMMSE_INLINE constexpr int root_rows(const Shape& s) { return s.n + s.n / 2 + 1; }
+
 // A block of one array: a column for each step, or one for all.
 struct Timeline {
   Columns steps;
@@ -251,7 +254,8 @@ struct Workspace : Shaped {
   ModelTotals& totals;
   Factor factor;
   Spread prior;
-  Columns later_z, later_flat, curvature, peak_curvature, response;  // going backwards: see smoother.h and gradient.h
+  Columns later_z, later_flat, response;              // going backwards: see smoother.h and gradient.h
+  Columns curvature, curvature_root, peak_curvature;  // see curvature.h
   Real* scratch;
   Records<Transition> transitions;
   Records<Spread> processes;
@@ -280,9 +284,10 @@ struct Workspace : Shaped {
         prior(s, arena),
         later_z(arena.take_columns(s.n, s.n)),
         later_flat(arena.take_columns(s.n)),
-        curvature(arena.take_columns(s.n, s.n)),
-        peak_curvature(arena.take_columns(s.n)),
         response(arena.take_columns(s.n, s.n)),
+        curvature(arena.take_columns(s.n, s.n)),
+        curvature_root(arena.take_columns(root_rows(s), s.n * (kCareful && reads_evidence(s)))),
+        peak_curvature(arena.take_columns(s.n)),
         scratch(arena.reserve(Scratch<0>::size(s.n) + factoring_size(s))),
         transitions(s, arena, copies(s, s.varies(kTransition))),
         processes(s, arena, copies(s, s.varies(kProcess))),
