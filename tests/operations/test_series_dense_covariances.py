@@ -1,4 +1,4 @@
-"""What the rounding of a dense prior or process noise may hide from a series."""
+"""What the rounding of a dense covariance may hide from a series."""
 
 import numpy as np
 from numpy.testing import assert_allclose
@@ -27,6 +27,16 @@ def test_a_dense_prior_is_singular_although_no_pivot_shows_it(implementation):
     cov = F @ np.linalg.inv(np.eye(2) + F[:, :2].mT @ F[:, :2] / noise) @ F.mT
     assert_allclose(std[ok], np.sqrt(np.diagonal(cov, axis1=1, axis2=2))[ok], rtol=0.1)
     assert constant_state(Gaussian(f32([0, 0, 0]), f32(F @ F.mT)), np.eye(2, 3), y, 0.1, implementation)[2].all()
+
+
+def test_a_flat_start_is_determined_beside_a_far_more_precise_sensor_with_correlated_noise(implementation):
+    """Decorrelation adds 1e6 times its row to the others. Three rows determine the state as H⁻¹y."""
+    H, sd = np.random.default_rng(16).normal(size=(100, 1, 3, 3)) + 5 * np.eye(3), np.array([1e-6, 1, 1])
+    R = np.where(np.eye(3), 1, 0.9) * np.outer(sd, sd)
+    flat, inverse = Gaussian(f32([0, 0, 0]), np.inf), np.linalg.inv(H[:, 0])
+    _, std, ok = constant_state(flat, H, np.zeros((1, 3)), f32(R), implementation)
+    assert ok.all()
+    assert_allclose(std, np.sqrt(np.diagonal(inverse @ R @ inverse.mT, axis1=1, axis2=2)), rtol=0.05)
 
 
 def test_data_that_take_away_a_variance_which_rounding_made_are_refused(implementation):

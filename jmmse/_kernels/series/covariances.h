@@ -95,13 +95,18 @@ class Covariances : Shaped {
 
   // Sets the row's share in each column, and with kTidy the size of its terms. See `shares_of` in covariances.py.
   template <class Size>
-  JMMSE_INLINE Real find_shares(Columns h, Size size, Mask is_exact) {
+  JMMSE_INLINE Real find_shares(Columns h, Size size, Columns correlated, Mask is_exact) {
     Real largest = 0;
     Tolerance tolerance = tolerance_.loosened(is_exact & (tolerance_.finite != 0));
     for (int k = 0; k < s_.n; ++k) {
       shares_(k) = dot(h, f_.L.column(k), k);
       if (!kTidy) continue;
       sizes_(k) = sum(k, s_.n, [&](int j) INLINED { return size(j) * magnitude(f_.L(j, k)); });
+      if (s_.has_dense_noise() && any(f_.flat(k) != 0)) {
+        Real own_size = sum(k, s_.n, [&](int j) INLINED { return magnitude(correlated(j) * f_.L(j, k)); });
+        shares_(k) = select(f_.flat(k) != 0, dot(correlated, f_.L.column(k), k), shares_(k));
+        sizes_(k) = select(f_.flat(k) != 0, own_size, sizes_(k));
+      }
       shares_(k) = without_residue(shares_(k), sizes_(k), tolerance.of(f_.flat(k) != 0));
       if (any(f_.flat(k) != 0))
         largest = larger(keep(f_.flat(k) != 0, ratio_or_zero(magnitude(shares_(k)), sizes_(k))), largest);
@@ -115,7 +120,7 @@ class Covariances : Shaped {
   JMMSE_INLINE void put_readings(int t, Columns H) {
     Columns shares{w_.staging, s_.n, s_.m, s_.n}, variances = w_.of_rows.column(0);
     for (int i = 0; i < s_.m; ++i) {
-      find_shares(H.column(i), [&](int j) INLINED { return magnitude(H(j, i)); }, everywhere(false));
+      find_shares(H.column(i), [&](int j) INLINED { return magnitude(H(j, i)); }, H.column(i), everywhere(false));
       Mask is_open = !all_of(s_.n * kTidy, [&](int k) INLINED { return (f_.flat(k) == 0) | (shares_(k) == 0); });
       variances(i) = select(is_open, infinity(), dot(shares_, shares_));
       if (watches_exact_rows_) {
@@ -135,7 +140,7 @@ class Covariances : Shaped {
     if (kVisit != kAgain) clear(g.information);
     for (int i = 0; i < s_.m; ++i) {
       Columns h = rows.h.column(i), h_size = rows.size.column(i), gain = g.gain.column(i);
-      Real faint = find_shares(h, h_size, noise.sd(i) == 0);
+      Real faint = find_shares(h, h_size, rows.correlated.column(i), noise.sd(i) == 0);
       if (kTidy) fill(flags_, f_.flat);
       Sweep<kTidy> sweep(turns_, tolerance_);
       sweep.plan(noise.sd(i), shares_, f_.flat);

@@ -132,6 +132,7 @@ class Inputs : Shaped {
         if (kCareful) total = total + magnitude(h) * Float(1.0 / (s_.m * s_.n));  // which cannot overflow
       }
     }
+    fill(rows.correlated, rows.h);
     for (int j = 0; s_.has_dense_noise() && j < s_.n; ++j) {
       decorrelate(noise, [&](int i) -> Real& { return rows.h(j, i); }, [&](int i) -> Real& { return rows.size(j, i); });
     }

@@ -38,9 +38,10 @@ struct Noise {
 };
 
 struct Rows {
-  Columns h, size;  // a column for each row
-  Columns rounded;  // the size of the caller's entries that may have been rounded
-  Columns given;    // the caller's, masked or not, for predicting the readings
+  Columns h, size;     // a column for each row
+  Columns rounded;     // the size of the caller's entries that may have been rounded
+  Columns given;       // the caller's, masked or not, for predicting the readings
+  Columns correlated;  // h before a dense noise is decorrelated
   Real& fault;
 
   JMMSE_INLINE Rows(const Shape& s, Arena& a)
@@ -48,6 +49,7 @@ struct Rows {
         size(a.take_columns(s.n, s.m)),
         rounded(a.take_columns(s.n, s.m * kCareful)),
         given(a.take_columns(s.n, s.m * predicts_readings(s))),
+        correlated(a.take_columns(s.n, s.m * s.has_dense_noise())),
         fault(a.take_one<Real>()) {}
 };
 

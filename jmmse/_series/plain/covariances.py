@@ -65,13 +65,21 @@ def with_z(columns: Columns) -> Columns:
     return columns._replace(matrix=stack(columns.matrix, eye_like(columns.matrix)))
 
 
-def shares_of(s: Series, H: Array, H_size: Array, columns: Columns, tolerance: Tolerance) -> tuple[Array, ...]:
+def shares_of(
+    s: Series, H: Array, H_size: Array, H_correlated: Array, columns: Columns, tolerance: Tolerance
+) -> tuple[Array, ...]:
     """Each row's share in each column, and the size of its terms. A row that barely sees the flat columns sees none.
 
-    Last comes the share of its terms that each row has lost by that.
+    In a flat column they are those of the caller's row. Decorrelation adds multiples of the earlier rows, which have no
+    share in what is still flat, and whose terms may be large enough to make any share look faint.
+
+    Last comes the share of its terms that each row has lost.
     """
-    sizes = matmul(H_size, jnp.abs(columns.matrix))
-    shares = without_residue(matmul(H, columns.matrix), sizes, tolerance.of(columns.flat))
+    shares, sizes = matmul(H, columns.matrix), matmul(H_size, jnp.abs(columns.matrix))
+    if s.options.dense_noise:
+        shares = jnp.where(columns.flat, matmul(H_correlated, columns.matrix), shares)
+        sizes = jnp.where(columns.flat, matmul(jnp.abs(H_correlated), jnp.abs(columns.matrix)), sizes)
+    shares = without_residue(shares, sizes, tolerance.of(columns.flat))
     largest = jnp.where(columns.flat, ratio_or_zero(jnp.abs(shares), sizes), 0).max(-1, keepdims=True)
     is_faint = largest <= faint_tolerance(s)
     return jnp.where(columns.flat & is_faint, 0, shares), sizes, jnp.where(is_faint, largest, 0)
@@ -81,9 +89,10 @@ def update(s: Series, columns: Columns, rows: Rows, tolerance: Tolerance) -> tup
     """Take in the rows one by one."""
 
     def one_row(columns: Columns, i: Any) -> tuple[Columns, Gain]:
-        h, h_size, sd, observed = (row_of(a, i) for a in (rows.H, rows.H_size, rows.sd, rows.observed))
+        h, h_size, h_correlated = row_of((rows.H, rows.H_size, rows.H_correlated), i)
+        sd, observed = row_of((rows.sd, rows.observed), i)
         of_state = columns._replace(matrix=columns.matrix[..., : s.n, :])
-        shares, sizes, faint = shares_of(s, h, h_size, of_state, tolerance.loosened(sd == 0))
+        shares, sizes, faint = shares_of(s, h, h_size, h_correlated, of_state, tolerance.loosened(sd == 0))
         noise = Lead(jnp.zeros_like(columns.matrix[..., :1]), sd, jnp.zeros_like(sd))
         turned, lead = sweep(columns, shares, noise, tolerance)
         variance = jnp.where(lead.flat, jnp.inf, jnp.where(observed, lead.share**2, 0))

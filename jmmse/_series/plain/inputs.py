@@ -32,6 +32,7 @@ class Rows(NamedTuple):
     whitener: Any  # (m, m), unit lower triangular, or None if the noise is diagonal
     H: Array  # (m, n), 0 where a row is not observed
     H_size: Array  # the size of the terms in each entry
+    H_correlated: Array  # H before the regression
     H_rounded: Array  # the size of the caller's entries, but for ±1, which is taken to be meant
     has_exact: Array  # (1, 1)
     fault: Array
@@ -83,7 +84,7 @@ def observed_rows(s: Series, t: Any) -> Rows:
         (~every((variances == 0) | (variances > s.limits.tiny)), Status.UNDERFLOW),
     )
     rounded = jnp.where(jnp.abs(given) == 1, 0, jnp.abs(given))
-    return Rows(observed, sd, whitener, *decorrelated(whitener, given), rounded, has_exact, fault)
+    return Rows(observed, sd, whitener, *decorrelated(whitener, given), given, rounded, has_exact, fault)
 
 
 def decorrelated(whitener: Any, a: Array) -> tuple[Array, Array]:

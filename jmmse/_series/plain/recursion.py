@@ -231,7 +231,7 @@ def _inflation(information: Array, variances: Array) -> Array:
 
 
 def _readings(s: Series, H: Array, f: Filter, tolerance: Tolerance, wanted: Collection[str]) -> Results:
-    factor = f.columns._replace(matrix=covariances.shares_of(s, H, jnp.abs(H), f.columns, tolerance)[0])
+    factor = f.columns._replace(matrix=covariances.shares_of(s, H, jnp.abs(H), H, f.columns, tolerance)[0])
     variances = covariances.variances(factor)
     cov = with_open(gram(factor.matrix), variances == jnp.inf)
     readings = {"reading_mean": matmul(H, f.track.columns[..., :1]), "reading_cov": cov, "reading_var": variances}
