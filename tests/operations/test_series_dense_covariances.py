@@ -1,6 +1,7 @@
 """What the rounding of a dense covariance may hide from a series."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from series_reference import LEVEL, TREND, constant_state
 
@@ -47,10 +48,14 @@ def test_data_that_take_away_a_variance_which_rounding_made_are_refused(implemen
     assert not constant_state(prior, np.eye(3), np.zeros((1, 3)), 1.0, implementation)[2].any()
 
 
-def test_exact_readings_heed_what_a_dense_process_noise_may_hide(implementation):
-    """They see two shocks whole, and would leave of a third, which rounding hides, all the variance that there is."""
+@pytest.mark.parametrize("first", [0, 1e4])
+def test_exact_readings_heed_what_a_dense_process_noise_may_hide(implementation, first):
+    """They see two shocks whole, and would leave of a third, which rounding hides, all the variance that there is.
+
+    The rounding of a large `first` reading exceeds that standard deviation, but is soon forgotten.
+    """
     shocks = np.random.default_rng(7).normal(size=(3, 3)) * [1, 1, 1e-4]
-    y, start = np.zeros((8, 2)), Gaussian(f32([0, 0, 0]), 0.0)
+    y, start = np.outer(0.5 ** np.arange(20), [first, 0]), Gaussian(f32([first, 0, 0]), 0.0)
 
     def run(process_noise):
         model = dict(noise=0.0, transition=f32(np.eye(3) / 2), process_noise=process_noise, check=False)

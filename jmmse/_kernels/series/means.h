@@ -3,7 +3,10 @@
 
 JMMSE_INLINE Real with_sign_of(Real sign, Real size) { return select(sign < 0, -size, size); }
 
-constexpr unsigned kGoldenRatio = 0x9E3779B9;  // its fractional part, in 32 bits
+JMMSE_INLINE Float random_sign(unsigned draw) {
+  constexpr unsigned kGoldenRatio = 0x9E3779B9;  // its fractional part, in 32 bits
+  return draw * draw * kGoldenRatio >> 31 ? -1 : 1;
+}
 
 // How far rounding may move a mean, in standard deviations.
 constexpr Float kShift = kCareful ? kMaxProbe : kMaxProbe / kFastMargin;
@@ -27,14 +30,14 @@ JMMSE_INLINE Real third_of_digits(const Workspace& w, const Totals& totals, Real
 template <bool kExact>
 JMMSE_INLINE Mask is_clearly_right(const Workspace& w, const Totals& totals, Columns reach, Columns columns,
                                    Columns variances) {
-  Real few =
-      select(totals.has_noisy + totals.is_doubtful != 0, kFewRoundings * w.limits.u, kMaxProbe * w.limits.u_two_thirds);
+  Real few = select(totals.has_noisy != 0, kFewRoundings * w.limits.u, kMaxProbe * w.limits.u_two_thirds);
+  Mask may_leave = (w.totals.has_exact != 0) & (totals.is_doubtful == 0);
   return all_of(columns.rows, [&](int i) INLINED -> Mask {
     Mask is_small = abs2(columns(i, kOfRows)) <= kShift * kShift * variances(i);
     if (!kExact) return is_small;
     Real spread = select(variances(i) == 0, 1, totals.exact_spread);
     Real allowed = lesser(few * reach(i), third_of_digits(w, totals, reach(i), columns(i, kOfMean), spread));
-    return is_small | ((w.totals.has_exact != 0) & (magnitude(columns(i, kOfRows)) <= allowed));
+    return is_small | (may_leave & (magnitude(columns(i, kOfRows)) <= allowed));
   });
 }
 
@@ -44,22 +47,23 @@ JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Colum
                                  Columns variances) {
   if (!kCareful) return keep(!is_clearly_right<kExact>(w, totals, reach, columns, variances), Real(1));
   const Limits& limits = w.limits;
-  Mask rows_hold = everywhere(true), carried_holds = rows_hold;
+  Mask rows_hold = everywhere(true), carried_holds = rows_hold, is_doubtful = totals.is_doubtful != 0;
   Real few = kFewRoundings * limits.u, fades = select(totals.has_noisy != 0, few, limits.u_two_thirds);
   Real spread = select(totals.has_exact != 0, totals.exact_spread, 1), negligible = kNegligibleRoundings * limits.u;
   for (int i = 0; i < columns.rows; ++i) {
     Real sd = square_root(variances(i)), allowed = kShift * sd;
     Real carried = larger(magnitude(columns(i, kOpposed)), magnitude(columns(i, kCarried)));
-    Real by_rows = keep(sd != 0, magnitude(columns(i, kOfRows))), spare = keep(allowed > carried, allowed - carried);
+    Real by_rows = keep((sd != 0) | is_doubtful, magnitude(columns(i, kOfRows)));
+    Real spare = keep(allowed > carried, allowed - carried);
     rows_hold = rows_hold & (by_rows <= allowed + spare + negligible * reach(i));
     Real mean = columns(i, kOfMean), kept = lesser(few * reach(i), third_of_digits(w, totals, reach(i), mean, spread));
     Mask has_digits = carried <= third_of_digits(w, totals, reach(i), mean, select(sd == 0, 1, spread));
-    Mask has_died = (sd <= fades * reach(i)) & (totals.is_doubtful == 0);
-    has_died = has_died & (by_rows <= negligible * (magnitude(mean) + limits.sqrt_u * reach(i)));
+    Mask is_still = by_rows <= negligible * (magnitude(mean) + limits.sqrt_u * reach(i));
+    Mask has_died = (sd <= fades * reach(i)) & is_still;
     carried_holds = carried_holds & ((carried <= allowed + kept) | (has_died & has_digits));
   }
   Real fault = 0, ill = Float(kIllConditioned);
-  note(fault, !rows_hold, fault_of_rows(totals));
+  note(fault, !rows_hold, select(is_doubtful, Real(kImpreciseCovariance), fault_of_rows(totals)));
   note(fault, !carried_holds, select(totals.hides_variance != 0, Real(kImpreciseCovariance), ill));
   return fault;
 }
@@ -234,15 +238,16 @@ class MeanRecursion : Shaped {
 
   // See `with_hidden` in means.py.
   JMMSE_INLINE void feed_hidden(Spread process, int step) {
-    Mask hides = is_unresolved(process) & ((process.is_doubtful != 0) | (w_.totals.has_exact == 0));
+    Mask has_exact = w_.totals.has_exact != 0, is_doubtful = has_exact & (process.is_doubtful != 0);
+    Mask hides = is_unresolved(process) & (is_doubtful | !has_exact);
     if (!any(hides)) return;
     for (int j = 0; j < s_.n; ++j) {
-      unsigned draw = unsigned(step) * s_.n + j;
-      Float share = draw * draw * kGoldenRatio >> 31 ? -kProbeOfUnresolved : kProbeOfUnresolved;
-      add_product(x_(j, kCarried), Real(share), keep(hides, process.unresolved(j)));
+      Real hidden = kProbeOfUnresolved * process.unresolved(j);
+      add_product(x_(j, kCarried), Real(random_sign(unsigned(step) * s_.n + j)), keep(hides, hidden));
+      add_product(x_(j, kOfRows), Real(2 * random_sign(step)), keep(is_doubtful, hidden));
     }
     totals_.hides_variance = select(hides, 1, totals_.hides_variance);
-    totals_.is_doubtful = larger(process.is_doubtful, totals_.is_doubtful);
+    totals_.is_doubtful = select(is_doubtful, 1, totals_.is_doubtful);
   }
 
   Workspace& w_;

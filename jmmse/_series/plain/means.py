@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..._base import every, matmul, roundoff, total
+from ..._base import beside, every, matmul, roundoff, total
 from ..._solver import Status, first_fault
 from ..problem import Series
 from .covariances import Gain, row_of
@@ -43,7 +43,7 @@ class Track(NamedTuple):
     exact_spread: Array  # the least innovation sd of an exact row, as a share of its terms: 1 at most, and 0 for none
     exact_cancellation: Array  # the largest Σ |h K| of an exact row, where Σ h K is 1
     hides_variance: Array  # whether the second probe has been fed what a dense covariance may hide
-    is_doubtful: Array  # whether any process noise has been: see `Spread`
+    is_doubtful: Array  # whether any process noise has been, beside exact rows: see `Spread`
 
 
 class Inherited(NamedTuple):
@@ -172,16 +172,19 @@ def with_hidden(track: Track, t: Array, process: Spread, has_exact: Array) -> Tr
     """Feeds the second probe what a dense process noise may hide. Later steps, or the smoother, may bring it out.
 
     That is a noise, which grows as the root of the steps. So its signs are not the worst, but pseudo-random.
+
+    The second probe is excused the rounding of exact rows, which can exceed a hidden standard deviation. So beside
+    those the first is fed too: twice as much, as it may grow twice as large, and in the direction that hides most.
     """
-    hides = ~every(process.unresolved == 0) & (process.is_doubtful | ~has_exact)
-    n = process.unresolved.shape[-2]
-    draws = t.astype(jnp.uint32) * n + jnp.arange(n, dtype=jnp.uint32)[:, None]
-    is_negative = (draws * draws * jnp.uint32(GOLDEN_RATIO)) >> 31 == 1
-    hidden = PROBE_OF_UNRESOLVED * jnp.where(hides, jnp.where(is_negative, -process.unresolved, process.unresolved), 0)
+    is_doubtful = process.is_doubtful & has_exact
+    hides = ~every(process.unresolved == 0) & (is_doubtful | ~has_exact)
+    hidden, n = PROBE_OF_UNRESOLVED * process.unresolved, process.unresolved.shape[-2]
+    of_rows = jnp.where(is_doubtful, _with_random_sign(t, 2 * hidden), 0)
+    carried = jnp.where(hides, _with_random_sign(t * n + jnp.arange(n)[:, None], hidden), 0)
     return track._replace(
-        columns=track.columns.at[..., 2:3].add(hidden),
+        columns=track.columns.at[..., 1:3].add(beside(of_rows, carried)),
         hides_variance=track.hides_variance | hides,
-        is_doubtful=track.is_doubtful | process.is_doubtful,
+        is_doubtful=track.is_doubtful | is_doubtful,
     )
 
 
@@ -196,15 +199,17 @@ def rounding_fault(s: Series, track: Track, columns: Array, variances: Array) ->
     u, sd = s.input_roundoff, jnp.sqrt(variances)
     size, by_rows, carried, opposed = jnp.split(jnp.abs(columns), 4, -1)
     allowed, carried = MAX_PROBE * sd, jnp.maximum(carried, opposed)
+    # A variance of 0 leaves only a residue in the first probe, unless that variance is hidden.
+    by_rows = jnp.where((sd != 0) | track.is_doubtful, by_rows, 0)
     spare = jnp.where(allowed > carried, allowed - carried, 0)
-    rows_hold = (sd == 0) | (by_rows <= allowed + spare + NEGLIGIBLE_ROUNDINGS * u * track.reach)
+    rows_hold = by_rows <= allowed + spare + NEGLIGIBLE_ROUNDINGS * u * track.reach
 
     spread = jnp.where(track.has_exact, track.exact_spread, 1)
     few_roundings = jnp.minimum(FEW_ROUNDINGS * u * track.reach, _third_of_digits(u, track, size, spread))
     has_digits = carried <= _third_of_digits(u, track, size, jnp.where(sd == 0, 1, spread))
     carried_holds = (carried <= allowed + few_roundings) | (_has_died(u, track, sd, size, by_rows) & has_digits)
     return first_fault(
-        (~every(rows_hold), _fault_of_rows(track)),
+        (~every(rows_hold), jnp.where(track.is_doubtful, Status.IMPRECISE_COVARIANCE, _fault_of_rows(track))),
         (~every(carried_holds), jnp.where(track.hides_variance, Status.IMPRECISE_COVARIANCE, Status.ILL_CONDITIONED)),
     )
 
@@ -215,9 +220,7 @@ def _has_died(u: float, track: Track, sd: Array, size: Array, by_rows: Array) ->
     is_small = sd <= jnp.where(track.has_noisy, FEW_ROUNDINGS * u, u ** (2 / 3)) * track.reach
     # Noisy rows that still move a coordinate have measured it that well. That is judged by its own size, which the
     # terms of a transition may far exceed, unless it is only their residue.
-    is_still = (sd == 0) | (by_rows <= NEGLIGIBLE_ROUNDINGS * u * (size + u**0.5 * track.reach))
-    # Beside a doubtful process noise, an sd that seems to have died may be the hidden one.
-    return is_small & is_still & ~track.is_doubtful
+    return is_small & (by_rows <= NEGLIGIBLE_ROUNDINGS * u * (size + u**0.5 * track.reach))
 
 
 def _third_of_digits(u: float, track: Track, size: Array, spread: Array) -> Array:
@@ -236,3 +239,8 @@ def _fault_of_rows(track: Track) -> Array:
 
 def _with_sign_of(sign: Array, size: Array) -> Array:
     return jnp.where(sign < 0, -size, size)
+
+
+def _with_random_sign(draw: Array, size: Array) -> Array:
+    draw = draw.astype(jnp.uint32)
+    return jnp.where((draw * draw * jnp.uint32(GOLDEN_RATIO)) >> 31 == 1, -size, size)
