@@ -5,7 +5,7 @@
 JMMSE_INLINE void respond(Columns response, Columns K, Columns h, Columns z_gain, Columns to_y) {
   multiply(response, K, to_y);
   add(to_y, z_gain);
-  add(response, [&](int j, int k) INLINED { return -(to_y(j) * h(k)); });
+  subtract_outer(response, to_y, h);
 }
 
 // A row of dense noise is the caller's plus multiples of the earlier ones. This takes a cotangent back through that.

@@ -260,7 +260,7 @@ class CovariancesGradient : Shaped {
     for (int i = s_.m - 1; i >= 0; --i) {
       Columns K = g.gain.column(i), h = w_.rows[t].h.column(i), to_y = step_.mean_to_y.column(i);
       multiply(step_.kept, K, to_y);
-      add(step_.kept, [&](int j, int k) INLINED { return -(to_y(j) * h(k)); });
+      subtract_outer(step_.kept, to_y, h);
       if (s_.smooth) respond(bar_.response, K, h, w_.links[t].z_gain.column(i), step_.z_to_y.column(i));
       if (!reads_filtered_means(s_)) continue;
       nu(i) = g.precision(i) * w_.history[t].innovations(i) - dot(K, pull_);
