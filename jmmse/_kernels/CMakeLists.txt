@@ -47,8 +47,14 @@ target_include_directories(jmmse SYSTEM PRIVATE ${JMMSE_XLA_INCLUDE})
 target_link_libraries(jmmse PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(jmmse PROPERTIES SUFFIX .so)
 
+set(JMMSE_QUICK_SETS "" CACHE STRING "Instruction sets whose kernels are built in a quarter of the time, and run slower")
+
 # The algorithm, once for each number type. `vector_bits` is 0 for a single lane.
 function(add_kernels name vector_bits)
+  if(name IN_LIST JMMSE_QUICK_SETS)
+    list(APPEND ARGN -DJMMSE_QUICK_BUILD)
+    list(REMOVE_ITEM unrolled ${name})
+  endif()
   foreach(bits 32 64)
     set(lanes 1)
     if(vector_bits)
@@ -105,7 +111,8 @@ else()
   set(unrolled avx2 avx512)
   target_compile_definitions(jmmse PRIVATE JMMSE_AVX)
   # jaxlib itself needs more than SSE4.2. Few processors lack AVX2, so this kernel is not worth a long build.
-  add_kernels(baseline 128 -msse4.2 -DJMMSE_QUICK_BUILD)
+  list(APPEND JMMSE_QUICK_SETS baseline)
+  add_kernels(baseline 128 -msse4.2)
   add_kernels(avx2 256 -mavx2 -mfma)
   # These are over a third of the build, so by default only a machine that can run them builds them.
   set(host_flags "")

@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import re
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from jax.experimental import topologies
 from reference import Case, outputs, score
 
 import jmmse
+from jmmse._native import cuda
 
 pytestmark = [
     pytest.mark.slow,
@@ -50,7 +52,8 @@ def compiled_text(loss, inputs):
     inputs = jax.tree.map(placed, inputs)
     # Left to choose, JAX 0.10.2 gathers on a GPU the results of a `cond` that are also the program's.
     shardings = None, jax.tree.map(lambda a: a.sharding, inputs)
-    with jax.enable_x64(False):
+    # To XLA a kernel is only bytes. test_cuda.py has NVRTC compile them, which takes minutes.
+    with jax.enable_x64(False), mock.patch.object(cuda, "compiled", lambda *_: b""):
         return jax.jit(jax.value_and_grad(loss), out_shardings=shardings).lower(inputs).compile().as_text()
 
 

@@ -82,7 +82,7 @@ def test_a_later_path_compiles(path, complex_):
     [
         (4, LIKELIHOOD, 0, "sm_90", 0),
         (4, GRADIENT, 0, "sm_80", 11 * 1024),
-        (3, OF_READINGS, 1, "sm_90", 11 * 1024),
+        (2, OF_READINGS, 1, "sm_90", 11 * 1024),
         (4, SMOOTHER, 1, "sm_75", 11 * 1024),
         (13, SMOOTHER, 1, "sm_90", 11 * 1024),
     ],
