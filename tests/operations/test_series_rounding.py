@@ -139,6 +139,20 @@ def test_the_rounding_of_a_transition_adds_up_in_its_lasting_mode(implementation
     assert info.ok[:50].mean() > 0.7 and errors[info.ok].max() < 0.5
 
 
+@pytest.mark.parametrize("run", [kalman_filter, kalman_smoother])
+@pytest.mark.parametrize("noise", [1e-6, 1e6])
+def test_a_small_difference_of_large_states_is_held_to_its_own_deviation(implementation, run, noise):
+    """The first state is 100 and a shock, by way of two large constants. Its readings have no error."""
+    large, shares = np.geomspace(1e2, 1e6, 200), np.random.default_rng(3).uniform(0.2, 0.4, 200)
+    A = np.tile(np.diag([0.0, 1, 1]), (200, 1, 1, 1))
+    A[:, 0, 0, 1], A[:, 0, 0, 2] = shares + 100 / large, -shares
+    prior, shock = Gaussian(f32(np.c_[np.full(200, 100), large, large]), 0.0), Diagonal(f32([1e-6, 0, 0]))
+    model = dict(noise=noise, transition=f32(A), process_noise=shock, check=False, implementation=implementation)
+    states, info = run(prior, f32(np.eye(1, 3)), np.full((3, 1), 100, f32), **model)
+    errors = abs(states.mean[:, -1, 0] - 100) / states.std[:, -1, 0]
+    assert info.ok[:50].all() and errors[info.ok].max() < 0.5
+
+
 def test_a_transition_does_not_round_to_a_whole_number():
     y = f32(1000 * np.exp(-2e-8 * np.arange(10_000))[:, None])
     with jax.enable_x64(False):

@@ -47,20 +47,23 @@ JMMSE_INLINE Real rounding_fault(const Workspace& w, const Totals& totals, Colum
                                  Columns variances) {
   if (!kCareful) return keep(!is_clearly_right<kExact>(w, totals, reach, columns, variances), Real(1));
   const Limits& limits = w.limits;
-  Mask rows_hold = everywhere(true), carried_holds = rows_hold, is_doubtful = totals.is_doubtful != 0;
-  Real few = kFewRoundings * limits.u, fades = select(totals.has_noisy != 0, few, limits.u_two_thirds);
-  Real spread = select(totals.has_exact != 0, totals.exact_spread, 1), negligible = kNegligibleRoundings * limits.u;
+  Mask rows_hold = everywhere(true), carried_holds = rows_hold;
+  Mask has_exact = totals.has_exact != 0, is_doubtful = totals.is_doubtful != 0;
+  Real few = kFewRoundings * limits.u, beside_exact = select(totals.has_noisy != 0, few, limits.u_two_thirds);
+  Real fades = select(has_exact, beside_exact, Real(limits.residue));
+  Real spread = select(has_exact, totals.exact_spread, 1), negligible = kNegligibleRoundings * limits.u;
   for (int i = 0; i < columns.rows; ++i) {
     Real sd = square_root(variances(i)), allowed = kShift * sd;
     Real carried = larger(magnitude(columns(i, kOpposed)), magnitude(columns(i, kCarried)));
     Real by_rows = keep((sd != 0) | is_doubtful, magnitude(columns(i, kOfRows)));
     Real spare = keep(allowed > carried, allowed - carried);
-    rows_hold = rows_hold & (by_rows <= allowed + spare + negligible * reach(i));
-    Real mean = columns(i, kOfMean), kept = lesser(few * reach(i), third_of_digits(w, totals, reach(i), mean, spread));
+    Real mean = columns(i, kOfMean), own_size = magnitude(mean) + limits.sqrt_u * reach(i);
+    rows_hold = rows_hold & (by_rows <= allowed + spare + negligible * select(has_exact, reach(i), own_size));
+    Real of_exact_rows = lesser(few * reach(i), third_of_digits(w, totals, reach(i), mean, spread));
+    Real few_roundings = select(has_exact, of_exact_rows, few * magnitude(mean));
     Mask has_digits = carried <= third_of_digits(w, totals, reach(i), mean, select(sd == 0, 1, spread));
-    Mask is_still = by_rows <= negligible * (magnitude(mean) + limits.sqrt_u * reach(i));
-    Mask has_died = (sd <= fades * reach(i)) & is_still;
-    carried_holds = carried_holds & ((carried <= allowed + kept) | (has_died & has_digits));
+    Mask has_died = (sd <= fades * reach(i)) & (by_rows <= negligible * own_size);
+    carried_holds = carried_holds & ((carried <= allowed + few_roundings) | (has_died & has_digits));
   }
   Real fault = 0, ill = Float(kIllConditioned);
   note(fault, !rows_hold, select(is_doubtful, Real(kImpreciseCovariance), fault_of_rows(totals)));

@@ -104,11 +104,7 @@ class SmoothedMeans : Shaped {
       if (s_.has(kMean)) fill(w_.mean.at(t, s_.n), mean_.x);
       Real fault = w_.gains[t].update_fault;
       require(fault, all_of(s_.n, [&](int i) INLINED { return w_.limits.fits(mean_.x(i)); }), kOverflow);
-      // See `reach_by_then` in means.py.
-      fill(reach_, [&](int i, int) INLINED {
-        Real by_then = lesser(magnitude(w_.history[t].predicted(i, kCarried)) * (1 / w_.limits.u), track_.reach(i));
-        return larger(magnitude(mean_.x(i)), select(track_.totals.has_exact != 0, track_.reach(i), by_then));
-      });
+      fill(reach_, [&](int i, int) INLINED { return larger(magnitude(mean_.x(i)), track_.reach(i)); });
       Columns reach = kCareful ? reach_ : track_.reach, variances = w_.gains[t].variances;
       note(fault, has_exact ? rounding_fault<true>(w_, track_.totals, reach, mean_.x, variances)
                             : rounding_fault(w_, track_.totals, reach, mean_.x, variances));

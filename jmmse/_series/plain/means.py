@@ -24,7 +24,15 @@ from ..._solver import Status, first_fault
 from ..problem import Series
 from .covariances import Gain, row_of
 from .inputs import Rows, Spread, decorrelated, fits, zero_tolerance
-from .thresholds import FEW_ROUNDINGS, MAX_PROBE, NEGLIGIBLE_ROUNDINGS, OFFSET_IN_H, PROBE_MARGIN, PROBE_OF_UNRESOLVED
+from .thresholds import (
+    FEW_ROUNDINGS,
+    MAX_PROBE,
+    NEGLIGIBLE_ROUNDINGS,
+    OFFSET_IN_H,
+    PROBE_MARGIN,
+    PROBE_OF_UNRESOLVED,
+    RESIDUE_ROUNDINGS,
+)
 
 GOLDEN_RATIO = 0x9E3779B9  # its fractional part, in 32 bits
 
@@ -188,12 +196,6 @@ def with_hidden(track: Track, t: Array, process: Spread, has_exact: Array) -> Tr
     )
 
 
-def reach_by_then(s: Series, last: Track, predicted: Array, smoothed: Array) -> Array:
-    """The reach of a smoothed state. A later state that is larger excuses nothing, unless exact rows determine both."""
-    by_then = jnp.minimum(jnp.abs(predicted[..., 2:3]) / s.input_roundoff, last.reach)
-    return jnp.maximum(jnp.abs(smoothed[..., :1]), jnp.where(last.has_exact, last.reach, by_then))
-
-
 def rounding_fault(s: Series, track: Track, columns: Array, variances: Array) -> Array:
     """Whether the probes in `columns` are small beside these variances."""
     u, sd = s.input_roundoff, jnp.sqrt(variances)
@@ -202,25 +204,32 @@ def rounding_fault(s: Series, track: Track, columns: Array, variances: Array) ->
     # A variance of 0 leaves only a residue in the first probe, unless that variance is hidden.
     by_rows = jnp.where((sd != 0) | track.is_doubtful, by_rows, 0)
     spare = jnp.where(allowed > carried, allowed - carried, 0)
-    rows_hold = by_rows <= allowed + spare + NEGLIGIBLE_ROUNDINGS * u * track.reach
+    # Exact rows hand a coordinate the rounding of their terms. Without them it is excused only its own, since the terms
+    # of a transition may far exceed it. Its own size is at least their residue.
+    own_size = size + u**0.5 * track.reach
+    rows_hold = by_rows <= allowed + spare + NEGLIGIBLE_ROUNDINGS * u * jnp.where(
+        track.has_exact, track.reach, own_size
+    )
 
     spread = jnp.where(track.has_exact, track.exact_spread, 1)
-    few_roundings = jnp.minimum(FEW_ROUNDINGS * u * track.reach, _third_of_digits(u, track, size, spread))
+    of_exact_rows = jnp.minimum(FEW_ROUNDINGS * u * track.reach, _third_of_digits(u, track, size, spread))
+    few_roundings = jnp.where(track.has_exact, of_exact_rows, FEW_ROUNDINGS * u * size)
     has_digits = carried <= _third_of_digits(u, track, size, jnp.where(sd == 0, 1, spread))
-    carried_holds = (carried <= allowed + few_roundings) | (_has_died(u, track, sd, size, by_rows) & has_digits)
+    # Noisy rows that still move a coordinate have measured it that well.
+    has_died = (sd <= _dead_share(s, track) * track.reach) & (by_rows <= NEGLIGIBLE_ROUNDINGS * u * own_size)
+    carried_holds = (carried <= allowed + few_roundings) | (has_died & has_digits)
     return first_fault(
         (~every(rows_hold), jnp.where(track.is_doubtful, Status.IMPRECISE_COVARIANCE, _fault_of_rows(track))),
         (~every(carried_holds), jnp.where(track.hides_variance, Status.IMPRECISE_COVARIANCE, Status.ILL_CONDITIONED)),
     )
 
 
-def _has_died(u: float, track: Track, sd: Array, size: Array, by_rows: Array) -> Array:
-    """Whether a standard deviation has died away below the rounding of the data, and so is no measure of an error."""
+def _dead_share(s: Series, track: Track) -> Array:
+    """The share of its reach under which a standard deviation has died away, and so is no measure of an error."""
     # If all rows are exact, no noise holds a small sd up, so it counts as dying from further off.
-    is_small = sd <= jnp.where(track.has_noisy, FEW_ROUNDINGS * u, u ** (2 / 3)) * track.reach
-    # Noisy rows that still move a coordinate have measured it that well. That is judged by its own size, which the
-    # terms of a transition may far exceed, unless it is only their residue.
-    return is_small & (by_rows <= NEGLIGIBLE_ROUNDINGS * u * (size + u**0.5 * track.reach))
+    beside_exact = jnp.where(track.has_noisy, FEW_ROUNDINGS * s.input_roundoff, s.input_roundoff ** (2 / 3))
+    # Without exact rows a small sd is meant, unless it is what the arithmetic has left of a zero.
+    return jnp.where(track.has_exact, beside_exact, RESIDUE_ROUNDINGS * roundoff(s.y.dtype))
 
 
 def _third_of_digits(u: float, track: Track, size: Array, spread: Array) -> Array:

@@ -210,7 +210,7 @@ def _smooth(s: Series, last: Filter, history: History, wanted: Collection[str]) 
             (~fits(s, covariances.finite_variances(factor)) | ~fits(s, columns[..., :1]), Status.OVERFLOW),
             (~(inflation * s.input_roundoff**2 <= MAX_LEAK), Status.ILL_CONDITIONED),
         )
-        track = last.track._replace(reach=means.reach_by_then(s, last.track, h.predicted, columns))
+        track = last.track._replace(reach=jnp.maximum(last.track.reach, jnp.abs(columns[..., :1])))
         rounding_fault = means.rounding_fault(s, track, columns, variances)
         verdict = verdict.noting(t, model_fault, rounding_fault)
         return (z, z_factor, inflation, verdict), _states(s, columns, factor, variances, wanted)

@@ -24,7 +24,7 @@ OFFSET_IN_H = 8.0
 # A row determines a flat direction once its share is over this many roundings of its terms. With less, the variance
 # would have no digit, and the direction stays flat until a later row resolves it.
 FLAT_ROUNDINGS = 32.0
-# What a state carries may be off by this many roundings of its terms, whatever its variance.
+# What a state carries may be off by this many roundings, whatever its variance.
 FEW_ROUNDINGS = 16.0
 # What the arithmetic leaves of a zero in a finite column, in its own roundings of the terms.
 RESIDUE_ROUNDINGS = 1024.0
