@@ -23,6 +23,19 @@ SUPPORT = str(Path(__file__).parent / "tests" / "support")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SUPPORT, os.getenv("PYTHONPATH")]))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--first-cases", action="store_true", help="run only the first case of each parametrised test")
+
+
+@pytest.hookimpl(trylast=True)  # after the choice by markers
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--first-cases"):
+        first = {}
+        for item in items:
+            first.setdefault(item.nodeid.partition("[")[0], item)
+        items[:] = first.values()
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers(config):
     """Only the whole suite is worth the time that workers take to start."""
